@@ -1,0 +1,28 @@
+"""Training callbacks for PyTorch Lightning that stay exact on every engine and across a resume."""
+
+from importlib import import_module
+from importlib.metadata import version
+from types import ModuleType
+
+from lightning_ballast import rules
+from lightning_ballast.callbacks.ema import EMA
+from lightning_ballast.callbacks.gradient_clip import GradientClip
+from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError, UnsupportedError
+
+__version__ = version("lightning-ballast")
+__all__ = [
+    "EMA",
+    "BallastError",
+    "CheckpointError",
+    "ConfigurationError",
+    "GradientClip",
+    "UnsupportedError",
+    "rules",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`lb.testing` is imported on first use, so that training jobs do not pay for it."""
+    if name == "testing":
+        return import_module(f"{__name__}.testing")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,83 @@
+"""Checks of constructor arguments. Numbers may come as strings, since YAML reads `1e3` as one."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from lightning_ballast.errors import ConfigurationError
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    at_least: float = -math.inf,
+    below: float = math.inf,
+    at_most: float = math.inf,
+) -> float:
+    """`value` as a finite float within the bounds."""
+    parsed = _as_float(value)
+    if above < parsed < below and at_least <= parsed <= at_most:
+        return parsed
+    bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
+    wanted = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+    raise ConfigurationError(f"`{name}` must be a finite number{wanted and ', '}{wanted}; got {value!r}.")
+
+
+def whole_number(name: str, value: Any, *, at_least: int) -> int:
+    parsed = _as_float(value)
+    if parsed.is_integer() and parsed >= at_least:
+        return int(parsed)
+    raise ConfigurationError(f"`{name}` must be a whole number, at least {at_least}; got {value!r}.")
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if isinstance(value, str) and value in options:
+        return value
+    raise ConfigurationError(f"`{name}` must be one of {', '.join(map(repr, options))}; got {value!r}.")
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise ConfigurationError(f"`{name}` must be True or False; got {value!r}.")
+
+
+def patterns(name: str, value: Any) -> tuple[str, ...]:
+    """One name, or any collection of names, as a tuple."""
+    if value is None:
+        return ()
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    items = tuple(value) if is_collection else (value,)
+    if all(isinstance(item, str) and item for item in items):
+        return items
+    raise ConfigurationError(f"`{name}` must be a name or a list of names, such as ['head', '*.bias']; got {value!r}.")
+
+
+def device(name: str, value: Any) -> torch.device:
+    """A device that this machine has."""
+    try:
+        parsed = torch.device(value)
+    except (RuntimeError, TypeError):
+        parsed = None
+    accelerator = torch.accelerator.current_accelerator()
+    if parsed is None or parsed.type not in ("cpu", accelerator and accelerator.type):
+        raise ConfigurationError(f"`{name}` must be None, 'cpu' or this machine's accelerator; got {value!r}.")
+    return parsed
+
+
+def is_number(value: Any) -> bool:
+    return not math.isnan(_as_float(value))
+
+
+def _as_float(value: Any) -> float:
+    """NaN, which fails every bound, stands for "not a number"."""
+    if isinstance(value, bool):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

@@ -1,0 +1,1 @@
+"""One file a callback. None of them knows which engine runs."""

@@ -1,0 +1,145 @@
+"""What Ballast's callbacks share: a coordinator, and the life cycle of saved state."""
+
+from typing import Any, ClassVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast import log
+from lightning_ballast.checkpoint.state import check_version, seal
+from lightning_ballast.step import Coordinator, Participant
+from lightning_ballast.strategy import Adapter
+
+
+class BallastCallback(Callback, Participant):
+    """The first such callback in the Trainer's list passes Lightning's hooks to the coordinator, for all of them."""
+
+    _coordinator: Coordinator | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        members = [c for c in trainer.callbacks if isinstance(c, BallastCallback)]  # type: ignore[attr-defined]
+        if members[0] is self:
+            coordinator = Coordinator(trainer, members)
+            for member in members:
+                member._coordinator = coordinator
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation()
+
+    @override
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation()
+
+    @override
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if coordinator := self._led():
+            coordinator.start_batch()
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if coordinator := self._led():
+            coordinator.before_backward()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if coordinator := self._led():
+            coordinator.before_optimizer_step(optimizer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if coordinator := self._led():
+            coordinator.end_batch()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end(failed=False)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end(failed=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_coordinator": None}
+
+    def _start(self) -> Adapter:
+        assert self._coordinator is not None, "a subclass that overrides `setup` must call `super().setup`"
+        return self._coordinator.start()
+
+    def _start_evaluation(self) -> None:
+        self._start()
+
+    def _catch_up(self) -> None:
+        if self._coordinator is not None:
+            self._coordinator.catch_up()
+
+    def _led(self) -> Coordinator | None:
+        coordinator = self._coordinator
+        return coordinator if coordinator is not None and coordinator.participants[0] is self else None
+
+    def _end(self, *, failed: bool) -> None:
+        if (coordinator := self._coordinator) is None:
+            return
+        for member in coordinator.participants:
+            assert isinstance(member, BallastCallback)
+            member._coordinator = None
+        coordinator.end(failed=failed)
+
+
+class StatefulCallback(BallastCallback):
+    """A callback that is saved in checkpoints."""
+
+    checkpoint_key: ClassVar[str]
+    """Fixed, so that a subclass reads the same checkpoints and another library's class of that name does not."""
+
+    _loaded_in_this_run = False
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return self.checkpoint_key
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._loaded_in_this_run = False
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
+        return seal(self._save())
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict, self.state_key)
+        self._load(state_dict)
+        self._loaded_in_this_run = True
+
+    def _save(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _load(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _checkpoint_lacks_state(self, trainer: Trainer, consequence: str) -> bool:
+        """Whether the run began from a checkpoint with nothing for this callback, and warns if so."""
+        if trainer.ckpt_path is None or self._loaded_in_this_run:
+            return False
+        log.warning(
+            f"The checkpoint {trainer.ckpt_path} has no state for {self.state_key}: it holds weights only, "
+            f"or was saved without this callback. {consequence}"
+        )
+        return True

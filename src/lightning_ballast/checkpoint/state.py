@@ -1,0 +1,36 @@
+"""The envelope around each callback's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_ballast.errors import CheckpointError
+
+FORMAT_VERSION = 1
+
+
+def seal(state: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **state}
+
+
+def check_version(state: Any, owner: str) -> None:
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if not isinstance(version, int) or version < 1:
+        raise CheckpointError(
+            f"The state given to {owner} has no valid format version (got {version!r}), so Ballast did not write it. "
+            f"Pass what `state_dict()` returned, or remove {owner!r} from the checkpoint's 'callbacks'."
+        )
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"The state of {owner} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-ballast."
+        )
+
+
+def check_fields(state: Any, owner: str, **kinds: Any) -> None:
+    """Refuses a state in which a field is missing or has another type."""
+    for field, kind in kinds.items():
+        if not isinstance(state, Mapping) or field not in state or not isinstance(state[field], kind):
+            raise CheckpointError(
+                f"The state of {owner} is damaged: {field!r} is missing or has the wrong type. Use another "
+                f"checkpoint, or remove {owner!r} from this one's 'callbacks' to start that callback afresh."
+            )

@@ -1,0 +1,73 @@
+"""Names as users know them: those of the unwrapped model."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from lightning_ballast.errors import ConfigurationError
+
+_WRAPPER_PARTS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+
+
+def clean(name: str) -> str:
+    """`name` without the parts that FSDP, activation checkpointing and `torch.compile` add.
+
+    >>> clean("body._orig_mod.0._fsdp_wrapped_module.weight")
+    'body.0.weight'
+    """
+    return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_PARTS)
+
+
+def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Every path to every submodule. A wrapper and the module inside it have the same name."""
+    for name, module in root.named_modules(remove_duplicate=False):
+        yield clean(name), module
+
+
+def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argument: str) -> set[str]:
+    """The names in `known` that the patterns select. `known` maps a name to the other names of the same tensor.
+
+    A pattern is a dotted path or a glob. One that matches a module selects all that is inside it.
+
+    >>> sorted(resolve(["head"], {"embed.weight": ["head.weight"], "body.bias": []}, argument="exclude"))
+    ['embed.weight']
+    """
+    inside: dict[str, set[str]] = {}
+    for name, aliases in known.items():
+        for spelling in (name, *aliases):
+            for path in _paths_to(spelling):
+                inside.setdefault(path, set()).add(name)
+    selected: set[str] = set()
+    for pattern in patterns:
+        matches = [path for path in inside if path == pattern or fnmatchcase(path, pattern)]
+        if not matches:
+            raise ConfigurationError(
+                f"`{argument}` names {pattern!r}, which matches no tensor of the model. {_suggest(pattern, inside)}"
+            )
+        selected.update(*(inside[path] for path in matches))
+    return selected
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    """A list of names that is short enough for a message.
+
+    >>> listed("abcd", most=2)
+    'a, b and 2 more'
+    """
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _paths_to(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def _suggest(pattern: str, paths: Iterable[str]) -> str:
+    paths = list(paths)
+    close = [path for path in paths if path.endswith(f".{pattern}")] or get_close_matches(pattern, paths)
+    if close:
+        return f"Did you mean {listed(map(repr, close))}?"
+    return f"Its top-level names are {listed((repr(path) for path in paths if '.' not in path), most=10)}."

@@ -1,0 +1,17 @@
+"""The maths of the callbacks, with no Trainer and no engine."""
+
+from lightning_ballast.rules.clipping import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, ZScoreNorm
+from lightning_ballast.rules.decay import ConstantDecay, DecayRule, HalfLife, WarmupDecay
+
+__all__ = [
+    "AdaptiveNorm",
+    "ByValue",
+    "ConstantDecay",
+    "DecayRule",
+    "FixedNorm",
+    "HalfLife",
+    "NormRule",
+    "PercentileNorm",
+    "WarmupDecay",
+    "ZScoreNorm",
+]

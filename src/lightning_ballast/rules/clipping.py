@@ -1,0 +1,180 @@
+"""Where to clip.
+
+A rule holds settings alone. Its history is one small tensor that it replaces and never changes, and it never
+branches on a value: so the history lives on the accelerator, and no step waits for the host to read a norm.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_ballast.arguments import number, whole_number
+
+EPSILON = 1e-6
+
+
+def clip_coefficient(norm: Tensor, threshold: Tensor) -> Tensor:
+    """`min(1, threshold / (norm + 1e-6))`, and 1 where that is not a number."""
+    padded = norm + EPSILON
+    return torch.where(padded > threshold, threshold / padded, 1.0)
+
+
+class NormRule(ABC):
+    """Chooses the largest global norm that a step may have. Subclass this for a rule of your own."""
+
+    def start(self) -> Tensor:
+        """The history before the first step."""
+        return torch.empty(0, dtype=torch.float64)
+
+    @abstractmethod
+    def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
+        """The limit for a step whose raw norm is `norm`."""
+
+    def record(self, history: Tensor, norm: Tensor) -> Tensor:
+        """A new history of the same shape, after an applied step. It is discarded if `norm` is not finite."""
+        return history
+
+    def resume(self, history: Tensor) -> Tensor:
+        """Fits a saved history to this rule's settings."""
+        return history
+
+
+@dataclass
+class FixedNorm(NormRule):
+    """The same limit at every step."""
+
+    max_norm: float
+
+    def __post_init__(self) -> None:
+        self.max_norm = number("max_norm", self.max_norm, above=0)
+
+    @override
+    def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
+        return torch.full_like(norm, self.max_norm)
+
+
+class _WindowRule(NormRule):
+    """The history is the last `window` values, newest last, with NaN in the places not yet filled."""
+
+    window: int
+
+    @override
+    def resume(self, history: Tensor) -> Tensor:
+        return torch.cat([history.new_full((self.window,), math.nan), history])[-self.window :].clone()
+
+    @staticmethod
+    def _push(history: Tensor, value: Tensor) -> Tensor:
+        return torch.cat([history[1:], value.reshape(1)])
+
+
+@dataclass
+class AdaptiveNorm(_WindowRule):
+    """`mean_factor * mean + std_factor * std` of the recent norms, each recorded as it was after clipping."""
+
+    mean_factor: float = 1.5
+    std_factor: float = 2.0
+    window: int = 3000
+    initial: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.mean_factor = number("mean_factor", self.mean_factor, above=0)
+        self.std_factor = number("std_factor", self.std_factor, at_least=0)
+        self.window = whole_number("window", self.window, at_least=1)
+        self.initial = number("initial", self.initial, above=0)
+
+    @override
+    def start(self) -> Tensor:
+        return self.resume(torch.tensor([self.initial], dtype=torch.float64))
+
+    @override
+    def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
+        mean = history.nanmean()
+        return self.mean_factor * mean + self.std_factor * (history - mean).square().nanmean().sqrt()
+
+    @override
+    def record(self, history: Tensor, norm: Tensor) -> Tensor:
+        return self._push(history, torch.minimum(norm, self.threshold(history, norm)))
+
+
+@dataclass
+class PercentileNorm(_WindowRule):
+    """AutoClip: a percentile of the recent raw norms, this step's included."""
+
+    percentile: float = 10.0
+    window: int = 1000
+
+    def __post_init__(self) -> None:
+        self.percentile = number("percentile", self.percentile, at_least=0, at_most=100)
+        self.window = whole_number("window", self.window, at_least=1)
+
+    @override
+    def start(self) -> Tensor:
+        return self.resume(super().start())
+
+    @override
+    def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
+        return self._push(history, norm.nan_to_num(math.nan, posinf=math.nan)).nanquantile(self.percentile / 100)
+
+    @override
+    def record(self, history: Tensor, norm: Tensor) -> Tensor:
+        return self._push(history, norm)
+
+
+@dataclass
+class ZScoreNorm(NormRule):
+    """ZClip: pulls an outlier back towards the running mean, the harder the further out it lies.
+
+    Other steps, and the first `warmup_steps`, have no limit but `max_norm`. The history is (count, mean, variance).
+    """
+
+    z_threshold: float = 2.5
+    smoothing: float = 0.97
+    warmup_steps: int = 25
+    max_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        self.z_threshold = number("z_threshold", self.z_threshold, above=0)
+        self.smoothing = number("smoothing", self.smoothing, above=0, below=1)
+        self.warmup_steps = whole_number("warmup_steps", self.warmup_steps, at_least=2)
+        if self.max_norm is not None:
+            self.max_norm = number("max_norm", self.max_norm, above=0)
+
+    @override
+    def start(self) -> Tensor:
+        return torch.zeros(3, dtype=torch.float64)
+
+    @override
+    def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
+        return self._outlier_limit(history, norm).clamp(max=self.max_norm or math.inf)
+
+    @override
+    def record(self, history: Tensor, norm: Tensor) -> Tensor:
+        count, mean, variance = history.unbind()
+        value = torch.minimum(norm, self._outlier_limit(history, norm))
+        warming_up = count < self.warmup_steps
+        share = torch.where(warming_up, 1 / (count + 1), 1 - self.smoothing)
+        new_mean = mean + share * (value - mean)
+        # During the warm-up this is Welford's update of the population variance.
+        spread = (value - new_mean) * (value - torch.where(warming_up, mean, new_mean))
+        return torch.stack([count + 1, new_mean, variance + share * (spread - variance)])
+
+    def _outlier_limit(self, history: Tensor, norm: Tensor) -> Tensor:
+        count, mean, variance = history.unbind()
+        std = variance.sqrt()
+        z = (norm - mean) / (std + EPSILON)
+        is_outlier = (count >= self.warmup_steps) & (z > self.z_threshold)
+        return torch.where(is_outlier, mean + self.z_threshold**2 * std / z, math.inf)
+
+
+@dataclass
+class ByValue:
+    """Clamps each element of the gradient to `[-max_value, max_value]`."""
+
+    max_value: float
+
+    def __post_init__(self) -> None:
+        self.max_value = number("max_value", self.max_value, above=0)

@@ -1,0 +1,1 @@
+"""Norms, averages, swaps and transfers, each written once, on shards."""

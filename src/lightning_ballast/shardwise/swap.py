@@ -1,0 +1,99 @@
+"""Puts an average into the model, for a while or for good."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from torch import Tensor
+
+from lightning_ballast.shardwise.average import Average
+from lightning_ballast.shardwise.buckets import slices
+from lightning_ballast.shardwise.transfer import deliver
+from lightning_ballast.strategy import Adapter, Shard
+
+
+def overwrite(adapter: Adapter, average: Average) -> None:
+    with adapter.edit_weights():
+        for shard, values in _delivered(adapter, average):
+            shard.read().data.copy_(values)
+
+
+class Swap:
+    """Going in may be a collective. Coming out never is, so a rank that fails alone still gets its weights back.
+
+    Where the average is laid out and typed like the weights, the two trade places. Other live values wait in host
+    memory, so a swap takes no more than a bucket of the accelerator's memory.
+    """
+
+    def __init__(self, adapter: Adapter, average: Average) -> None:
+        self.adapter = adapter
+        self._average = average
+        self._undo: list[Callable[[], None]] = []
+        self._active = False
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The live weights are back inside the block, and the average is in its own storage."""
+        if not self._active:
+            yield
+            return
+        self.adapter.check_editable()
+        self.swap_out()
+        try:
+            yield
+        except Exception:
+            if self.adapter.group.size == 1:  # other ranks would not be there to swap in again
+                self.swap_in()
+            raise
+        self.swap_in()
+
+    def swap_in(self) -> None:
+        self._active = True
+        try:
+            with self.adapter.edit_weights():
+                for copy in self.adapter.gathered_copies():
+                    self._set_aside(partial(Tensor.detach, copy))
+                for shard, values in _delivered(self.adapter, self._average):
+                    self._put(shard, values)
+        except BaseException:
+            self.swap_out()
+            raise
+
+    def swap_out(self) -> None:
+        if not self._active:
+            return
+        self._active = False
+        with self.adapter.edit_weights(communicate=False):
+            while self._undo:
+                self._undo.pop()()
+
+    def _put(self, shard: Shard, values: Tensor) -> None:
+        is_own_part = values is self._average.parts[shard.name].values
+        # A forward may write to a buffer, and that must not end up in the average.
+        if is_own_part and shard.parameter is not None and values.dtype == shard.read().dtype:
+            _exchange(shard, values)
+            self._undo.append(partial(_exchange, shard, values))
+        else:
+            self._set_aside(shard.read)
+            shard.read().data.copy_(values)
+
+    def _set_aside(self, read: Callable[[], Tensor]) -> None:
+        kept = read().data.to("cpu", copy=True)
+
+        def put_back() -> None:
+            read().data.copy_(kept)
+
+        self._undo.append(put_back)
+
+
+def _delivered(adapter: Adapter, average: Average) -> Iterator[tuple[Shard, Tensor]]:
+    shards = adapter.weights | adapter.buffers
+    targets = {name: shards[name].layout for name in average.parts}
+    return ((shards[name], values) for name, values in deliver(average.parts, targets, average.group))
+
+
+def _exchange(shard: Shard, values: Tensor) -> None:
+    for live, average in slices(shard.read().data, values):
+        held = live.clone()
+        live.copy_(average)
+        average.copy_(held)

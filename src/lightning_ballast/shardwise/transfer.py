@@ -1,0 +1,57 @@
+"""Moves tensors from one layout to another, in bounded buckets and never pickled.
+
+Saving, loading, resuming on another world size and handing a placed average to all ranks are all this one move.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_ballast.shardwise.buckets import buckets
+from lightning_ballast.strategy import Group, Layout
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's part of a tensor that Ballast owns."""
+
+    layout: Layout
+    values: Tensor
+
+
+def deliver(parts: Mapping[str, Part], targets: Mapping[str, Layout], group: Group) -> Iterator[tuple[str, Tensor]]:
+    """Yields what this rank holds of each target. A collective, unless every part is replicated.
+
+    A part that is already laid out as wanted yields its own `values`. Other results are views to copy at once.
+    """
+    spread = [name for name in targets if not parts[name].layout.replicated]
+    differs = group.any([parts[name].layout != targets[name] for name in spread])
+    remote = {name: parts[name] for name, on_some_rank in zip(spread, differs, strict=True) if on_some_rank}
+    for name, target in targets.items():
+        if name not in remote:
+            part = parts[name]
+            yield name, part.values if part.layout == target else target.cut(part.values)
+    for name, full in _assemble(remote, group):
+        yield name, targets[name].cut(full)
+
+
+def _assemble(parts: Mapping[str, Part], group: Group) -> Iterator[tuple[str, Tensor]]:
+    routes: dict[tuple[int | None, torch.dtype], list[str]] = {}
+    for name, part in parts.items():
+        routes.setdefault((part.layout.source, part.values.dtype), []).append(name)
+    for (source, dtype), route in routes.items():
+        for bucket in buckets(route, lambda name: parts[name].layout.numel):
+            sizes = [parts[name].layout.numel for name in bucket]
+            flat = torch.zeros(sum(sizes), dtype=dtype, device=group.device)
+            fulls = {n: piece.view(parts[n].layout.shape) for n, piece in zip(bucket, flat.split(sizes), strict=True)}
+            for name, full in fulls.items():
+                if parts[name].layout.counted:
+                    parts[name].layout.cut(full).copy_(parts[name].values)
+            if source is None:
+                # One rank fills each byte, so a sum of bytes gathers any layout, bit for bit.
+                group.sum_(flat.view(torch.uint8))
+            else:
+                group.broadcast_(flat.view(torch.uint8), source)
+            yield from fulls.items()

@@ -1,0 +1,6 @@
+"""One coordinator a Trainer: what happened in this step, and the order of the phases."""
+
+from lightning_ballast.step.coordinator import Coordinator
+from lightning_ballast.step.phases import Participant, Step
+
+__all__ = ["Coordinator", "Participant", "Step"]

@@ -1,0 +1,8 @@
+"""Where the data lives on each engine. Nothing above this layer knows which engine runs."""
+
+from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, check_strategy
+from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.interface import Adapter, Gradients, Shard
+from lightning_ballast.strategy.layout import Layout
+
+__all__ = ["Adapter", "Gradients", "Group", "Layout", "Shard", "adapter_for", "adapter_for_module", "check_strategy"]

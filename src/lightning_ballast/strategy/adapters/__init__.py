@@ -1,0 +1,1 @@
+"""One adapter an engine. Only these modules touch the private attributes of the engines."""

@@ -1,0 +1,126 @@
+"""ZeRO-1 and 2: a parameter group is one flat tensor. Each rank has all of it to compute with, and the masters of
+one window of it."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.replicated import Located
+from lightning_ballast.strategy.interface import Gradients
+from lightning_ballast.strategy.layout import Layout
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where one parameter lies in its group."""
+
+    layout: Layout
+    working: Tensor
+    """All of the parameter, inside the group's flat working copy."""
+    partition: Tensor
+    """This rank's masters for the group."""
+    window: slice
+    """The parameter's elements in `partition`."""
+
+
+class _PartitionedAdapter(DeepSpeedAdapter):
+    @abstractmethod
+    def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
+        """For each group: its parameters, their offsets, the flat working copy and this rank's masters."""
+
+    @cached_property
+    def _slots(self) -> dict[nn.Parameter, _Slot]:
+        slots = {}
+        for parameters, offsets, working, partition in self._flat_groups():
+            size = partition.numel()
+            for parameter, offset in zip(parameters, offsets, strict=True):
+                start = self.group.rank * size - offset  # of this rank's window, seen from the parameter
+                layout = Layout.flat_range(parameter.shape, start, start + size)
+                window = slice(max(-start, 0), max(-start, 0) + layout.local_shape[0])
+                slots[parameter] = _Slot(layout, working.data[offset : offset + layout.numel], partition, window)
+        return slots
+
+    @override
+    def gathered_copies(self) -> list[Tensor]:
+        return [working.data for _, _, working, _ in self._flat_groups()]
+
+    @override
+    def _locate_parameter(self, parameter: nn.Parameter) -> Located:
+        if parameter not in self._slots:  # frozen when DeepSpeed started
+            return super()._locate_parameter(parameter)
+        slot = self._slots[parameter]
+        return slot.layout, lambda: slot.partition.data[slot.window]
+
+    @override
+    def _refresh_working_copies(self, communicate: bool) -> None:
+        if communicate:
+            self._wrapper.update_lp_params()
+        for parameter, slot in self._slots.items():
+            # After `fit`, Lightning moves the parameters to the CPU, out of the flat tensor.
+            if parameter.data_ptr() != slot.working.data_ptr():
+                parameter.data.copy_(slot.working.view(parameter.shape))
+
+    @override
+    def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
+        return [list(self._slots)]
+
+
+class Zero12Adapter(_PartitionedAdapter):
+    @override
+    def gradients(self, optimizer: Optimizer) -> Gradients:
+        gradients = Gradients(self._loss_scale(optimizer))
+        for parameter, gradient in self._owned_gradients():
+            gradients.add(self._name_of(parameter), gradient, replicas=1)
+        return gradients
+
+    def _owned_gradients(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        wrapper = self._wrapper
+        if wrapper.cpu_offload:
+            wrapper._wait_for_offload_copies()
+            for parameter, slot in self._slots.items():
+                assert slot.partition.grad is not None
+                yield parameter, slot.partition.grad[slot.window]
+            return
+        for index, owned in enumerate(wrapper.params_in_partition):
+            pieces = (g for g in wrapper.averaged_gradients[index] if g.numel() and not hasattr(g, "_zero_padding"))
+            # Not strict: the padding at the end carries no mark.
+            yield from zip((parameter for parameter in owned if parameter.numel()), pieces, strict=False)
+
+    @override
+    def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
+        # Not `_hp_mapping`, which is wrong with `round_robin_gradients`.
+        wrapper = self._wrapper
+        return zip(
+            wrapper.round_robin_bit16_groups,
+            wrapper.round_robin_bit16_offsets,
+            wrapper.bit16_groups_flat,
+            wrapper.single_partition_of_fp32_groups,
+            strict=True,
+        )
+
+
+class BF16Adapter(_PartitionedAdapter):
+    """Stage 1 in bf16 with fp32 accumulation: the masters are partitioned, but the gradients are whole."""
+
+    @override
+    def gradients(self, optimizer: Optimizer) -> Gradients:
+        gradients = Gradients()
+        for parameters, tensors in zip(self._wrapper.bf16_groups, self._wrapper.fp32_groups_gradients, strict=True):
+            for parameter, gradient in zip(parameters, tensors, strict=True):
+                gradients.add(self._name_of(parameter), gradient, self.group.size)
+        return gradients
+
+    @override
+    def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
+        wrapper = self._wrapper
+        offsets = [list(accumulate((p.numel() for p in group[:-1]), initial=0)) for group in wrapper.bf16_groups]
+        return zip(
+            wrapper.bf16_groups, offsets, wrapper.bf16_groups_flat, wrapper.fp32_groups_flat_partition, strict=True
+        )

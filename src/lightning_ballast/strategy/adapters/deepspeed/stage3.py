@@ -1,0 +1,80 @@
+"""ZeRO-3: every parameter is cut into equal, padded ranges, one a rank."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.replicated import Located
+from lightning_ballast.strategy.interface import Gradients
+from lightning_ballast.strategy.layout import Layout
+
+
+class Zero3InferenceAdapter(DeepSpeedAdapter):
+    """Outside `fit` there are no masters, only the ranges that the forward gathers."""
+
+    _editable_in_forward = False
+
+    @override
+    def _locate_parameter(self, parameter: Any) -> Located:
+        size = parameter.ds_tensor.ds_numel
+        layout = Layout.flat_range(parameter.ds_shape, self.group.rank * size, (self.group.rank + 1) * size)
+        (count,) = layout.local_shape
+        return layout, lambda: parameter.ds_tensor.data[:count]
+
+    @override
+    def _drop_gathered(self) -> None:
+        self._wrapper.partition_all_parameters()
+
+
+class Zero3Adapter(Zero3InferenceAdapter):
+    @override
+    def gradients(self, optimizer: Optimizer) -> Gradients:
+        wrapper = self._wrapper
+        gradients = Gradients(self._loss_scale(optimizer))
+        for parameter, (sub_group, position, window) in self._slots.items():
+            if wrapper.offload_optimizer:
+                gradient = wrapper.fp32_partitioned_groups_flat[sub_group].grad[window]
+            else:
+                gradient = wrapper.averaged_gradients[sub_group][position][: window.stop - window.start]
+            gradients.add(self._name_of(parameter), gradient, replicas=1)
+        return gradients
+
+    @cached_property
+    def _slots(self) -> dict[nn.Parameter, tuple[int, int, slice]]:
+        """For each trained parameter: its sub-group, its place in that, and its elements in the flat masters."""
+        wrapper, slots = self._wrapper, {}
+        for parameters in wrapper.fp16_groups:
+            for position, parameter in enumerate(parameters):
+                sub_group, offset, _ = wrapper.grad_position[wrapper.get_param_id(parameter)]
+                (count,) = super()._locate_parameter(parameter)[0].local_shape
+                slots[parameter] = sub_group, position, slice(offset, offset + count)
+        return slots
+
+    @override
+    def _locate_parameter(self, parameter: Any) -> Located:
+        layout, read = super()._locate_parameter(parameter)
+        if parameter not in self._slots:  # frozen when DeepSpeed started
+            return layout, read
+        sub_group, _, window = self._slots[parameter]
+        masters = self._wrapper.fp32_partitioned_groups_flat[sub_group]
+        return layout, lambda: masters.data[window]
+
+    @override
+    def _drop_gathered(self) -> None:
+        self._wrapper.parameter_offload.partition_all_parameters()
+
+    @override
+    def _refresh_working_copies(self, communicate: bool) -> None:
+        wrapper = self._wrapper
+        for working, masters in zip(
+            wrapper.fp16_partitioned_groups_flat, wrapper.fp32_partitioned_groups_flat, strict=True
+        ):
+            working.data.copy_(masters.data)
+
+    @override
+    def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
+        return self._wrapper.fp16_groups

@@ -1,0 +1,82 @@
+"""FSDP2 and tensor parallelism, alone or together: a parameter is a DTensor, and each rank holds a box of it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.distributed.tensor.placement_types import _StridedShard
+from typing_extensions import override
+
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
+from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.layout import Layout
+
+
+class DTensorAdapter(ReplicatedAdapter):
+    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None) -> None:
+        super().__init__(module, group, scaler)
+        self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+        self._editable_in_forward = not self._units
+
+    @override
+    def _locate(self, fetch: Callable[[], Tensor]) -> Located:
+        tensor: Any = fetch()
+        if not isinstance(tensor, DTensor):
+            return super()._locate(fetch)
+        return _layout_of(tensor, self.group), lambda: fetch()._local_tensor  # type: ignore[attr-defined]
+
+    @override
+    def _drop_gathered(self) -> None:
+        for unit in self._units:
+            state: Any = unit._get_fsdp_state()
+            # Not `reshard()`: that does nothing for a root unit whose forward an exception cut short.
+            for parameters in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+                if parameters is not None:
+                    parameters._to_sharded()
+
+    @override
+    def _local_gradient(self, parameter: Any) -> Tensor:
+        if not isinstance(parameter.grad, DTensor):
+            return super()._local_gradient(parameter)
+        if parameter.grad.placements != parameter.placements:
+            # Sequence parallelism leaves partial sums. The optimizer would reduce them later in any case.
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        return parameter.grad.to_local()
+
+
+def _layout_of(tensor: DTensor, group: Group) -> Layout:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    _check_is_box(tensor)
+    split_over = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
+    parts = math.prod(mesh.size(axis) for axis in split_over)
+    if parts == 1:
+        return Layout.whole(tensor.shape, group)
+    sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    coordinate = mesh.get_coordinate()
+    assert coordinate is not None
+    # A mesh that is a slice of a larger one has copies along the other axes. The one with rank 0 in it counts.
+    counted = 0 in mesh.mesh and not any(at for axis, at in enumerate(coordinate) if axis not in split_over)
+    ranges = tuple((offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+    return Layout(tuple(tensor.shape), ranges, replicas=group.size // parts, counted=counted)
+
+
+def _check_is_box(tensor: DTensor) -> None:
+    """A strided shard is a box when it only says that later axes split its dimension first, as FSDP2 over TP does."""
+    placements: Any = tensor.placements
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, _StridedShard):
+            later = [a for a in range(axis + 1, len(placements)) if getattr(placements[a], "dim", -1) == placement.dim]
+            is_box = placement.split_factor == math.prod(tensor.device_mesh.size(a) for a in later)
+        else:
+            is_box = placement.is_replicate() or isinstance(placement, Shard)
+        if not is_box:
+            raise UnsupportedError(
+                f"A tensor of shape {tuple(tensor.shape)} has the placements {placements}, which Ballast cannot map "
+                "to a part of the full tensor. Use `Shard` and `Replicate` for parameters and buffers."
+            )

@@ -1,0 +1,105 @@
+"""FSDP1: each unit flattens its parameters into one tensor, and each rank holds a range of that."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.tensor import DTensor
+from torch.distributed.utils import _free_storage
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
+from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.layout import Layout
+
+
+class FSDP1Adapter(ReplicatedAdapter):
+    _editable_in_forward = False
+
+    def __init__(
+        self, module: nn.Module, group: Group, scaler: GradScaler | None, units: list[FullyShardedDataParallel]
+    ) -> None:
+        super().__init__(module, group, scaler)
+        self._units: list[Any] = [unit for unit in units if unit._handle is not None]
+        for unit in self._units:
+            _check_unit(unit, group)
+        self._positions = {
+            id(parameter): (unit, index)
+            for unit in self._units
+            for index, parameter in enumerate(unit._handle.flat_param._params)
+        }
+
+    @override
+    def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
+        # For a fused optimizer the sharded scaler looks for an overflow in this rank's shard alone, and the ranks
+        # then disagree on whether the step happened. Unscaling shares the verdict.
+        if self._scaler is not None and self._scaler_record(optimizer)["stage"] is OptState.READY:
+            self._scaler.unscale_(optimizer)
+        return super().watch_step(optimizer)
+
+    @override
+    def _locate_parameter(self, parameter: nn.Parameter) -> Located:
+        if id(parameter) not in self._positions:  # one of FSDP's `ignored_states`
+            return super()._locate_parameter(parameter)
+        unit, index = self._positions[id(parameter)]
+        flat = unit._handle.flat_param
+        shape, info = flat._shapes[index], flat._shard_param_infos[index]
+        offset, count = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
+
+        def read() -> Tensor:
+            # Unlike `parameter.data`, this is the shard even while the unit is gathered. It appears at first forward.
+            return getattr(flat, "_local_shard", flat).data[offset : offset + count]
+
+        if not unit._handle.uses_sharded_strategy:
+            return Layout.whole(shape, self.group), lambda: read().view(shape)
+        start = info.intra_param_start_idx if info.in_shard else 0
+        across = _replication_group(unit)
+        replicas, counted = (across.size(), across.rank() == 0) if across else (1, True)
+        return Layout.flat_range(shape, start, start + count, replicas=replicas, counted=counted), read
+
+    @override
+    def _drop_gathered(self) -> None:
+        for unit in self._units:
+            handle = unit._handle
+            flat = handle.flat_param
+            if not hasattr(flat, "_local_shard"):
+                continue
+            if flat.data_ptr() != flat._local_shard.data_ptr():  # an exception cut a forward short
+                handle._training_state = HandleTrainingState.IDLE
+                handle.reshard(False)
+            if handle.uses_sharded_strategy:
+                for gathered in (flat._full_param_padded, getattr(flat, "_full_prec_full_param_padded", None)):
+                    if gathered is not None and gathered.untyped_storage().size():
+                        _free_after_use(gathered, unit)
+            handle._prefetched = False
+
+
+def _free_after_use(gathered: Tensor, unit: Any) -> None:
+    if gathered.device.type != "cpu":  # it was allocated on FSDP's own stream, and kernels may still be reading it
+        gathered.record_stream(unit._device_handle.current_stream())
+    _free_storage(gathered)
+
+
+def _replication_group(unit: Any) -> Any:
+    """The ranks that hold the same shard under hybrid sharding."""
+    return getattr(unit, "_inter_node_pg", None)
+
+
+def _check_unit(unit: Any, group: Group) -> None:
+    if not unit._use_orig_params:
+        raise UnsupportedError(
+            "With `use_orig_params=False`, FSDP hides the model's parameters inside flat tensors. "
+            "Use `FSDPStrategy(use_orig_params=True)`, which is Lightning's default."
+        )
+    across = _replication_group(unit)
+    covered = unit.world_size * (across.size() if across else 1)
+    if covered != group.size or any(isinstance(p, DTensor) for p in unit._handle.flat_param._params):
+        raise UnsupportedError(
+            f"An FSDP unit spans {covered} of the {group.size} ranks, or holds tensor-parallel weights. "
+            "To combine kinds of parallelism, use ModelParallelStrategy."
+        )

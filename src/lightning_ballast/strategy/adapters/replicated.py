@@ -1,0 +1,198 @@
+"""One device and DDP: every rank holds every tensor. The other adapters change what differs from this."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast import names
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.interface import Adapter, Gradients, Shard
+from lightning_ballast.strategy.layout import Layout
+
+Located = tuple[Layout, Callable[[], Tensor]]
+"""Where a tensor's local values belong, and how to read them."""
+
+_Found = TypeVar("_Found")
+_STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+class ReplicatedAdapter(Adapter):
+    _editable_in_forward = True
+
+    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None = None) -> None:
+        self.module = module
+        self.group = group
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._optimized: dict[Optimizer, tuple[int, frozenset[str]]] = {}
+
+    @cached_property
+    def weights(self) -> dict[str, Shard]:
+        self._drop_gathered()
+        found = (
+            (f"{path}.{name}", parameter, parameter)
+            for path, module in names.named_modules(self.module)
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        )
+        return {
+            name: Shard(name, *self._locate_parameter(parameter), aliases, parameter)
+            for name, aliases, parameter in _merge_tied(found)
+        }
+
+    @cached_property
+    def buffers(self) -> dict[str, Shard]:
+        # Modules assign new tensors to their buffers, so each read goes through the module.
+        found = (
+            (f"{path}.{name}", buffer, partial(getattr, module, name))
+            for path, module in names.named_modules(self.module)
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        )
+        return {name: Shard(name, *self._locate(fetch), aliases) for name, aliases, fetch in _merge_tied(found)}
+
+    @override
+    @contextmanager
+    def edit_weights(self, *, communicate: bool = True) -> Iterator[None]:
+        with torch.no_grad():
+            self._drop_gathered()
+            yield
+            self._refresh_working_copies(communicate)
+
+    @override
+    def check_editable(self) -> None:
+        trainer, hook = getattr(self.module, "_trainer", None), getattr(self.module, "_current_fx_name", None)
+        if not self._editable_in_forward and trainer and trainer.state.status == "running" and hook in _STEP_METHODS:
+            raise UnsupportedError(
+                f"The weights cannot be exchanged inside `{hook}`, where this engine holds gathered copies of them. "
+                "Do it in a hook between batches, such as `on_train_batch_end` or `on_validation_batch_end`."
+            )
+
+    @override
+    def gathered_copies(self) -> list[Tensor]:
+        return []
+
+    @override
+    def optimized(self, optimizer: Optimizer) -> frozenset[str]:
+        groups = self._parameter_groups(optimizer)
+        count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
+        if optimizer not in self._optimized or self._optimized[optimizer][0] != count:
+            shards = (self._shard_of.get(id(parameter)) for group in groups for parameter in group)
+            self._optimized[optimizer] = count, frozenset(shard.name for shard in shards if shard)
+        return self._optimized[optimizer][1]
+
+    @override
+    def at_boundary(self) -> bool:
+        return True
+
+    @override
+    def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
+        if self._scaler is None:
+            return lambda: True
+        # The scaler fills this record during the step and then lets go of it. A fused optimizer is called even
+        # on an overflow, so the record is the one witness that serves all optimizers.
+        record = self._scaler_record(optimizer)
+        return lambda: record["stage"] is OptState.STEPPED and not any(record["found_inf_per_device"].values())
+
+    @override
+    def gradients(self, optimizer: Optimizer) -> Gradients:
+        gradients = Gradients(self._loss_scale(optimizer))
+        for group in self._parameter_groups(optimizer):
+            for parameter in group:
+                if parameter.grad is None:
+                    continue
+                shard = self._shard_of.get(id(parameter))
+                layout = shard.layout if shard else self._locate_parameter(parameter)[0]
+                gradients.add(self._name_of(parameter), self._local_gradient(parameter), layout.replicas)
+        return gradients
+
+    @override
+    def own_clipping(self) -> str | None:
+        return None
+
+    @override
+    def check_training(self) -> None:
+        pass
+
+    @cached_property
+    def _shard_of(self) -> dict[int, Shard]:
+        return {id(shard.parameter): shard for shard in self.weights.values()}
+
+    def _name_of(self, parameter: nn.Parameter) -> str:
+        shard = self._shard_of.get(id(parameter))
+        return shard.name if shard else "(a parameter outside the model)"
+
+    def _locate(self, fetch: Callable[[], Tensor]) -> Located:
+        return Layout.whole(fetch().shape, self.group), fetch
+
+    def _locate_parameter(self, parameter: nn.Parameter) -> Located:
+        return self._locate(lambda: parameter)
+
+    def _drop_gathered(self) -> None:
+        """Frees the full weights that a forward left behind, so that the next one gathers them anew."""
+
+    def _refresh_working_copies(self, communicate: bool) -> None:
+        """Brings the tensors that the forward uses in line with the masters."""
+
+    def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
+        return [group["params"] for group in optimizer.param_groups]
+
+    def _local_gradient(self, parameter: Any) -> Tensor:
+        if not parameter.grad.is_sparse:
+            return parameter.grad
+        parameter.grad = parameter.grad.coalesce()  # repeated indices must be added before they are squared
+        return parameter.grad.values()
+
+    def _loss_scale(self, optimizer: Optimizer) -> Tensor | float | None:
+        if self._scaler is None:
+            return None
+        # Lightning has unscaled, unless the optimizer is fused and does that itself.
+        still_scaled = self._scaler_record(optimizer)["stage"] is OptState.READY
+        return self._scaler._get_scale_async() if still_scaled else 1.0
+
+    def _scaler_record(self, optimizer: Optimizer) -> dict[str, Any]:
+        assert self._scaler is not None
+        return self._scaler._per_optimizer_states[id(optimizer)]
+
+
+class DDPAdapter(ReplicatedAdapter):
+    """Refuses the DDP options under which the replicas are not the same."""
+
+    def __init__(
+        self, module: nn.Module, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
+    ) -> None:
+        super().__init__(module, group, scaler)
+        ignored = wrapper.parameters_to_ignore
+        if trained := [name for name, p in module.named_parameters() if name in ignored and p.requires_grad]:
+            raise UnsupportedError(
+                f"DDP is told to ignore {names.listed(trained)}, so each rank may hold other values, and Ballast "
+                "cannot tell what the whole model is. Let DDP reduce them, or shard them as DTensors."
+            )
+        if any(isinstance(state, PostLocalSGDState) for _, state in wrapper._comm_hooks):
+            raise UnsupportedError(
+                "With post-local SGD each rank has its own weights and gradients, so there is no one model to "
+                "average or clip. Remove `ddp_comm_state=PostLocalSGDState(...)`, or Ballast's callbacks."
+            )
+        if wrapper.process_group.size() != group.size:
+            raise UnsupportedError(
+                f"DDP reduces over {wrapper.process_group.size()} of the {group.size} ranks, and Ballast cannot "
+                "tell what the others hold. Remove `process_group`, or use ModelParallelStrategy."
+            )
+
+
+def _merge_tied(found: Iterable[tuple[str, Tensor, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:
+    """From (name, tensor, payload) to (first name, other names, payload), once for each distinct tensor."""
+    merged: dict[int, tuple[list[str], _Found]] = {}
+    for name, tensor, payload in found:
+        merged.setdefault(id(tensor), ([], payload))[0].append(names.clean(name))
+    for (first, *others), payload in merged.values():
+        yield first, tuple(others), payload

@@ -1,0 +1,64 @@
+"""The ranks of a run, and the few collectives that Ballast uses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_ballast.errors import BallastError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Group:
+    """All ranks of one Trainer. In one process every collective is a no-op."""
+
+    rank: int
+    size: int
+    device: torch.device
+    """Where a tensor must be to take part in a collective."""
+
+    @property
+    def statistics_dtype(self) -> torch.dtype:
+        return torch.float32 if self.device.type == "mps" else torch.float64
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self._has_peers():
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
+        if self._has_peers():
+            dist.broadcast(tensor, source)
+        return tensor
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether some rank has set it."""
+        if not flags or self.size == 1:
+            return flags
+        return self.sum_(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raises on every rank what the block raised on any. The block itself must not communicate."""
+        error = None
+        try:
+            yield
+        except BallastError as caught:
+            error = caught
+        if self.any([error is not None])[0]:
+            errors: list[Any] = [error] * self.size
+            if self.size > 1:
+                dist.all_gather_object(errors, error)
+            raise error or next(filter(None, errors))
+
+    def _has_peers(self) -> bool:
+        if self.size > 1 and not (dist.is_initialized() and dist.get_world_size() == self.size):
+            raise UnsupportedError(
+                f"This state is spread over {self.size} ranks, and their process group is gone. "
+                "Use it before the group is destroyed, or load it from a checkpoint."
+            )
+        return self.size > 1

@@ -1,0 +1,63 @@
+"""FSDP2 and tensor parallelism for a module that does not shard itself."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from typing_extensions import override
+
+
+class AutoParallelStrategy(ModelParallelStrategy):
+    """Leaves a module alone if its `configure_model` has sharded it."""
+
+    def __init__(self, units: Collection[type[nn.Module]] = (), **options: Any) -> None:
+        super().__init__(**options)
+        self._units = tuple(units)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        if not _is_sharded(module):
+            self.precision_plugin.convert_module(module)
+            if self.device_mesh["tensor_parallel"].size() > 1:
+                _split_linear_layers(module, self.device_mesh["tensor_parallel"])
+            if self.device_mesh["data_parallel"].size() > 1 or not _is_sharded(module):
+                _shard_fully(module, self._units, self.device_mesh["data_parallel"])
+        # Lightning insists on an override of this hook, which it has already called by now.
+        module.configure_model = lambda: None  # type: ignore[method-assign]
+        try:
+            super().setup(trainer)
+        finally:
+            del module.configure_model
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return any(isinstance(part, FSDPModule) for part in module.modules()) or any(
+        isinstance(parameter, DTensor) for parameter in module.parameters()
+    )
+
+
+def _split_linear_layers(module: nn.Module, mesh: DeviceMesh) -> None:
+    """Each plain, untied Linear computes a share of its outputs and gathers the rest, which suits any model."""
+    uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+    for layer in list(module.modules()):
+        if type(layer) is nn.Linear and all(uses[id(parameter)] == 1 for parameter in layer.parameters()):
+            parallelize_module(layer, mesh, ColwiseParallel(output_layouts=Replicate()))
+
+
+def _shard_fully(module: LightningModule, units: tuple[type[nn.Module], ...], mesh: DeviceMesh) -> None:
+    for unit in reversed([part for part in module.modules() if isinstance(part, units) and part is not module]):
+        fully_shard(unit, mesh=mesh)
+    if not module.automatic_optimization and units and all(isinstance(p, DTensor) for p in module.parameters()):
+        return  # a root unit would make the whole step, with its backward and update, one forward
+    fully_shard(module, mesh=mesh)
+    # Lightning calls these directly, and they need not go through `forward`.
+    for method in ("training_step", "validation_step", "test_step", "predict_step"):
+        register_fsdp_forward_method(module, method)

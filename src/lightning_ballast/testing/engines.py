@@ -1,0 +1,103 @@
+"""A Trainer for each engine, by name."""
+
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import FSDPPrecision, MixedPrecision, Precision
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, Strategy
+from torch import nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from lightning_ballast import arguments
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.testing.auto_parallel import AutoParallelStrategy
+from lightning_ballast.testing.cpu_strategies import CpuDeepSpeedStrategy, CpuFSDPStrategy
+
+ENGINES = ("single", "ddp", "fsdp1", "fsdp2", "tp", "zero0", "zero1", "zero2", "zero3")
+
+_QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+# DeepSpeed allocates its buckets in full, and the defaults take gigabytes.
+_SMALL_BUCKETS = {"reduce_bucket_size": 1_000_000, "allgather_bucket_size": 1_000_000}
+
+
+def engine_trainer(
+    engine: str,
+    *,
+    units: Collection[type[nn.Module]] = (),
+    sharded_checkpoint: bool = False,
+    strategy_options: Mapping[str, Any] | None = None,
+    zero_options: Mapping[str, Any] | None = None,
+    timeout: float = 25,
+    **trainer_options: Any,
+) -> Trainer:
+    """A Trainer that runs any LightningModule on the real engine: on the CPU, unless `accelerator="cuda"` is given.
+
+    Inside `Workers.run` it joins those ranks. Elsewhere Lightning starts `devices` ranks, 2 by default, as usual.
+
+    Args:
+        engine: One of `ENGINES`.
+        units: The module classes that FSDP1 and FSDP2 shard separately. The rest forms the root unit.
+        sharded_checkpoint: Whether FSDP and tensor parallelism save a folder of shards, and not one file.
+        strategy_options: Further arguments of the engine's Lightning strategy.
+        zero_options: Further entries of DeepSpeed's `zero_optimization` config.
+        timeout: The seconds after which a collective fails.
+        **trainer_options: Arguments of the Trainer. Loggers, checkpoints and progress bars are off by default.
+    """
+    arguments.choice("engine", engine, ENGINES)
+    ranks = 1 if engine == "single" else dist.get_world_size() if dist.is_initialized() else 2
+    options = {**_QUIET, "accelerator": "cpu", "devices": ranks, **trainer_options}
+    on_cpu = options["accelerator"] == "cpu"
+    if engine == "single":
+        strategy: Strategy | str = "auto"
+    else:
+        settings = {"timeout": timedelta(seconds=timeout), **(strategy_options or {})}
+        if engine.startswith("zero"):
+            strategy = _deepspeed(int(engine[-1]), on_cpu, settings, zero_options or {})
+        else:
+            world = options["devices"] * options.get("num_nodes", 1)
+            strategy = _torch_strategy(engine, world, on_cpu, units, sharded_checkpoint, settings)
+    if options.get("precision") == "16-mixed" and not engine.startswith("zero"):
+        del options["precision"]
+        options["plugins"] = [*options.get("plugins", []), _scaled_fp16(engine, "cpu" if on_cpu else "cuda")]
+    return Trainer(strategy=strategy, **options)
+
+
+def _torch_strategy(
+    engine: str, world: int, on_cpu: bool, units: Collection[type[nn.Module]], sharded: bool, settings: dict[str, Any]
+) -> Strategy:
+    if engine == "ddp":
+        return DDPStrategy(**settings)
+    if engine == "fsdp1":
+        kind = "sharded" if sharded else "full"
+        defaults: dict[str, Any] = {"auto_wrap_policy": set(units) or None, "state_dict_type": kind}
+        return (CpuFSDPStrategy if on_cpu else FSDPStrategy)(**defaults | settings)
+    data, tensor = (world, 1) if engine == "fsdp2" else (1, world)
+    mesh = {"data_parallel_size": data, "tensor_parallel_size": tensor, "save_distributed_checkpoint": sharded}
+    return AutoParallelStrategy(units=units, **mesh | settings)
+
+
+def _deepspeed(stage: int, on_cpu: bool, settings: dict[str, Any], zero_options: Mapping[str, Any]) -> Strategy:
+    if find_spec("deepspeed") is None:
+        raise ConfigurationError(
+            f"The engine 'zero{stage}' needs DeepSpeed, which is not installed. Install Ballast's extra `[deepspeed]`."
+        )
+    defaults: dict[str, Any] = {"stage": stage, "logging_batch_size_per_gpu": 1, **_SMALL_BUCKETS}
+    strategy = (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(**defaults | settings)
+    config: Any = strategy.config
+    config.setdefault("zero_force_ds_cpu_optimizer", False)  # offload then needs no C++ build
+    config.setdefault("zero_optimization", {}).update(zero_options)
+    return strategy
+
+
+def _scaled_fp16(engine: str, device: str) -> Precision:
+    """Given only the flag, Lightning falls back to bf16 on the CPU, and refuses it for ModelParallelStrategy."""
+    if engine != "fsdp1":
+        return MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
+    plugin = FSDPPrecision("16-mixed")
+    plugin.scaler = ShardedGradScaler(device)
+    return plugin

@@ -1,0 +1,84 @@
+"""What runs inside one of `Workers`' processes."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_only
+
+# These would make Lightning take the ranks for those of a cluster job.
+_LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "LSB_", "JSM_", "OMPI_", "PMI_", "GROUP_RANK", "NODE_RANK")
+
+
+@dataclass
+class Reply:
+    value: Any = None
+    traceback: str = ""
+
+
+def serve(
+    connection: Connection,
+    environment: dict[str, str],
+    rank: int,
+    ranks: int,
+    backend: str,
+    collective_timeout: float,
+    store: Path,
+    stack_file: Path,
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
+    stacks = stack_file.open("w")
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    environment = {key: value for key, value in environment.items() if not key.startswith(_LAUNCHER_PREFIXES)} | {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",  # nothing listens: the ranks meet through a file
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+
+    def join() -> None:
+        torch.set_num_threads(max(1, torch.get_num_threads() // max(ranks, 2)))
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        timeout = timedelta(seconds=collective_timeout)
+        dist.init_process_group(backend, store.as_uri(), timeout, world_size=ranks, rank=rank)
+
+    def call_next() -> Any:
+        function, args, kwargs = pickle.loads(call)
+        return function(*args, **kwargs)
+
+    try:
+        _answer(connection, join, environment)
+        while True:
+            call = connection.recv_bytes()
+            _answer(connection, call_next, environment)
+    except (EOFError, ConnectionError):
+        os._exit(0)  # gloo sometimes aborts in an orderly exit
+
+
+def _answer(connection: Connection, task: Callable[[], Any], environment: dict[str, str]) -> None:
+    # Lightning changes both of these as it runs.
+    os.environ.clear()
+    os.environ.update(environment)
+    rank_zero_only.rank = int(environment["RANK"])  # type: ignore[attr-defined]
+    try:
+        reply = pickle.dumps(Reply(task()))
+    except BaseException:
+        reply = pickle.dumps(Reply(traceback=traceback.format_exc()))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    connection.send_bytes(reply)

@@ -1,0 +1,1 @@
+"""Models, plain loops and helpers that the CPU and GPU suites share."""

@@ -1,0 +1,65 @@
+"""Runs the body of a test that is marked `ranks(n)` on each of n real ranks."""
+
+import inspect
+import logging
+import os
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import settings
+from loguru import logger
+
+from lightning_ballast.testing import Workers
+from tests.support.running import DEVICE
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+_pools = {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    if arguments.get("engine") == "single":
+        # With no process group, as users run it: on gloo Lightning never evaluates in inference mode.
+        environment = dict(os.environ)
+        _quietly(pyfuncitem.obj, arguments)
+        assert not dist.is_initialized()
+        assert dict(os.environ) == environment
+    else:
+        pool(marker.args[0]).run(_quietly, pyfuncitem.obj, arguments)
+    return True
+
+
+def pytest_sessionfinish():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def pool(ranks):
+    if DEVICE == "cuda":
+        ranks = min(ranks, torch.cuda.device_count())
+    if ranks not in _pools:
+        _pools[ranks] = Workers(ranks, backend="nccl" if DEVICE == "cuda" else "gloo")
+    return _pools[ranks]
+
+
+def on_ranks(ranks, function, *args, **kwargs):
+    """For a test that drives several runs from the outside."""
+    return pool(ranks).run(_quietly, function, kwargs, args)
+
+
+def _quietly(function, kwargs, args=()):
+    logger.remove()
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return function(*args, **kwargs)
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,185 @@
+"""Builds Trainers, and looks at their results through the engines' own public functions."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import Logger
+from loguru import logger
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from lightning_ballast.testing import ENGINES, engine_trainer
+from tests.support.models import Unit
+
+DEVICE = os.environ.get("BALLAST_TEST_DEVICE", "cpu")
+
+_OFFLOAD = {"strategy_options": {"offload_optimizer": True}}
+VARIANTS = {
+    "fsdp1-grad-op": {"strategy_options": {"sharding_strategy": "SHARD_GRAD_OP"}},
+    "fsdp1-no-shard": {"strategy_options": {"sharding_strategy": "NO_SHARD"}},
+    "fsdp2-children": {},
+    "zero2-round-robin": {"zero_options": {"round_robin_gradients": True}},
+    "zero2-aligned": {"zero_options": {"parameter_alignment": True}},
+    "zero2-offload": _OFFLOAD,
+    "zero3-offload": _OFFLOAD,
+    "zero3-small-groups": {
+        "strategy_options": {"sub_group_size": 20},
+        "zero_options": {"stage3_param_persistence_threshold": 0},
+    },
+}
+"""Settings that move an engine's data. "fsdp2-children" has no root unit."""
+
+HALF_VARIANTS = {
+    "zero1-fp32-accumulation": {"config": {"data_types": {"grad_accum_dtype": "fp32"}}},
+    "zero2-fp32-accumulation": {"config": {"data_types": {"grad_accum_dtype": "fp32"}}},
+    "zero2-bf16-masters": {"config": {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}},
+}
+"""The same, for bf16 alone."""
+
+ALL_SETUPS = (*ENGINES, *VARIANTS)
+ZERO = ("zero0", "zero1", "zero2", "zero3")
+TORCH_ENGINES = ("single", "ddp", "fsdp1", "fsdp2", "tp")
+
+
+def on_engines(*engines, ranks=2):
+    """Runs the test once for each `engine`, on all of that engine's ranks."""
+
+    def decorate(test):
+        return pytest.mark.ranks(ranks)(pytest.mark.parametrize("engine", engines or ENGINES)(test))
+
+    return decorate
+
+
+def make_trainer(engine, callbacks=(), *, config=None, loss_scale=None, **options):
+    variant = dict({**VARIANTS, **HALF_VARIANTS}.get(engine, {}))
+    config = {**variant.pop("config", {}), **(config or {})}
+    for key in ("strategy_options", "zero_options"):
+        options[key] = {**variant.get(key, {}), **options.get(key, {})}
+    if loss_scale is not None:
+        options["precision"] = "16-mixed"
+        if engine.startswith("zero"):
+            # Stage 0 is right only with no scaling.
+            scaling = {"loss_scale": 1} if engine == "zero0" else {"initial_scale_power": loss_scale.bit_length() - 1}
+            options["strategy_options"] |= scaling
+    defaults = {"num_sanity_val_steps": 0, "max_epochs": 1, "use_distributed_sampler": False, "log_every_n_steps": 1}
+    trainer = engine_trainer(
+        engine.split("-")[0], units=[Unit], accelerator=DEVICE, callbacks=list(callbacks), **defaults | options
+    )
+    trainer.shard_root = engine != "fsdp2-children"
+    if loss_scale is not None and not engine.startswith("zero"):
+        scaler = trainer.precision_plugin.scaler
+        scaler.load_state_dict(scaler.state_dict() | {"scale": float(loss_scale)})
+    if config:
+        trainer.strategy.config.update(config)
+    return trainer
+
+
+def fit(engine, model, callbacks=(), *, ckpt_path=None, **options):
+    trainer = make_trainer(engine, callbacks, **options)
+    trainer.fit(model, ckpt_path=ckpt_path)
+    return trainer
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def from_all_ranks(value):
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def collectives_so_far():
+    return dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0
+
+
+def full_weights(trainer):
+    """Whole parameters, on the host."""
+    wrapped = trainer.strategy.model
+    if any(isinstance(module, FullyShardedDataParallel) for module in wrapped.modules()):
+        with FullyShardedDataParallel.summon_full_params(wrapped, writeback=False):
+            return _copies(trainer.lightning_module, lambda parameter: parameter)
+    for module in wrapped.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return _copies(trainer.lightning_module, _whole)
+
+
+def saved_average(ema):
+    stored = from_all_ranks(ema.state_dict())[0]["average"]
+    return stored and stored["tensors"]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Within an absolute tolerance, whatever the dtypes. A tolerance of 0 asks for the same bits."""
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_dtype=False, check_device=False)
+
+
+@contextmanager
+def logged_messages():
+    messages = []
+    sink = logger.add(lambda message: messages.append(message.record["message"]))
+    try:
+        yield messages
+    finally:
+        logger.remove(sink)
+
+
+class Metrics(Logger):
+    """Keeps what the Trainer logs, on every rank."""
+
+    name, version = "metrics", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(dict(metrics))
+
+    def log_hyperparams(self, *args, **kwargs):
+        pass
+
+    def __getitem__(self, key):
+        return [row[key] for row in self.rows if key in row]
+
+
+def at(hook, action):
+    """A callback that calls `action(trainer, module)` in the named hook."""
+    callback = Callback()
+    setattr(callback, hook, lambda trainer, module, *args, **kwargs: action(trainer, module))
+    return callback
+
+
+def _whole(parameter):
+    if isinstance(parameter, DTensor):
+        return parameter.full_tensor()
+    if not any(hasattr(parameter, mark) for mark in ("ds_id", "_hp_mapping")):
+        return parameter
+    import deepspeed
+
+    optimizer = getattr(parameter, "_z3_optimizer", None)
+    if optimizer is not None and parameter.requires_grad:
+        return deepspeed.utils.safe_get_full_fp32_param(parameter)
+    with deepspeed.zero.GatheredParameters(parameter):
+        return parameter.clone()
+
+
+def _copies(module, whole):
+    with torch.no_grad():
+        return {
+            _plain_name(name): whole(parameter).to("cpu", copy=True) for name, parameter in module.named_parameters()
+        }
+
+
+def _plain_name(name):
+    for part in ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."):
+        name = name.replace(part, "")
+    return name
