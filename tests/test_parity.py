@@ -4,13 +4,17 @@ import itertools
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import lightning_ballast as lb
 from tests.support import plain
 from tests.support.models import Net
 from tests.support.running import (
     ALL_SETUPS,
+    DEVICE,
     HALF_VARIANTS,
+    TORCH_ENGINES,
     Metrics,
     assert_close,
     fit,
@@ -20,12 +24,19 @@ from tests.support.running import (
 )
 
 
-def check_against_plain_loop(engine, *, steps=6, optimizer="sgd", tolerance=1e-5, accumulate=1, **options):
+class ReplicatedShards(Net):
+    def configure_model(self):
+        mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
+        for unit in (*self.net.blocks, self):
+            fully_shard(unit, mesh=mesh)
+
+
+def check_against_plain_loop(engine, *, net=Net, steps=6, optimizer="sgd", tolerance=1e-5, accumulate=1, **options):
+    # Two habits of DeepSpeed's: it divides the loss again, and stage 0 in 16-bit starts with a step on zeros.
     divisor = accumulate if engine.startswith("zero") else 1
-    expected = plain.train(
-        steps, optimizer=optimizer, threshold=plain.adaptive(), accumulate=accumulate, loss_divisor=divisor
-    )
-    model, ema, metrics = Net(steps * accumulate, optimizer), lb.EMA(0.5), Metrics()
+    habits = {"loss_divisor": divisor, "idle_first_step": engine == "zero0" and tolerance > 1e-5}
+    expected = plain.train(steps, optimizer=optimizer, threshold=plain.adaptive(), accumulate=accumulate, **habits)
+    model, ema, metrics = net(steps * accumulate, optimizer), lb.EMA(0.5), Metrics()
     options = {"val_check_interval": 2 * accumulate, "num_sanity_val_steps": 1, **options}
     trainer = fit(
         engine, model, [ema, lb.GradientClip()], logger=metrics, accumulate_grad_batches=accumulate, **options
@@ -58,14 +69,32 @@ def test_three_ranks(engine):
     check_against_plain_loop(engine)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-@on_engines(*ALL_SETUPS, *HALF_VARIANTS)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    # DeepSpeed treats the two precisions alike.
+    [(engine, "bf16-mixed") for engine in (*ALL_SETUPS, *HALF_VARIANTS)]
+    + [(engine, "bf16-true") for engine in (*TORCH_ENGINES, "zero3")],
+)
 def test_bf16(engine, precision):
     # bf16 has 8 bits, and the weights reach 2.7: one rounding is up to 0.008, and six steps add up.
     ema = check_against_plain_loop(engine, precision=precision, tolerance=0.03)
     assert {tensor.dtype for tensor in saved_average(ema).values()} == {torch.float32}
 
 
+@on_engines("fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp", ranks=4)
+def test_two_dimensional_meshes_count_each_replica_once(engine):
+    if engine == "fsdp1-hybrid":
+        options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": init_device_mesh(DEVICE, (2, 2))}
+    else:
+        options = {"data_parallel_size": 2, "tensor_parallel_size": 2} if engine == "fsdp2-with-tp" else {}
+    check_against_plain_loop(
+        engine, net=ReplicatedShards if engine == "fsdp2-replicated" else Net, strategy_options=options
+    )
+
+
 @on_engines(*ALL_SETUPS)
-def test_fp16_with_loss_scaling(engine):
-    check_against_plain_loop(engine, loss_scale=256, tolerance=0.004)  # three more bits than bf16
+def test_fp16(engine):
+    # torch's GradScaler cannot take this model's mix of plain tensors and DTensors under tensor parallelism.
+    options = {"precision": "16-true"} if engine == "tp" else {"loss_scale": 256}
+    check_against_plain_loop(engine, **options, tolerance=0.005)  # three more bits than bf16

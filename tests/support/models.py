@@ -2,8 +2,10 @@
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.wrap import wrap
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
@@ -29,9 +31,14 @@ class Sharding(LightningModule):
         self.sharded = False
 
     def configure_model(self):
-        if self.device_mesh is None or self.sharded:
+        if self.sharded:
             return
         self.sharded = True
+        if isinstance(self.trainer.strategy, FSDPStrategy) and not self.automatic_optimization:
+            for name, child in self.named_children():
+                setattr(self, name, wrap(child, auto_wrap_policy=None))
+        if self.device_mesh is None:
+            return
         self.trainer.precision_plugin.convert_module(self)
         data, tensor = self.device_mesh["data_parallel"], self.device_mesh["tensor_parallel"]
         units = [module for module in self.modules() if isinstance(module, Unit)]
@@ -190,6 +197,11 @@ class Vector(Unit):
         self.w = nn.Parameter(distribute_tensor(self.w.data, mesh, [Shard(0)]), self.w.requires_grad)
 
 
+def plain_sgd(parameters):
+    """A momentum too small to matter: under FSDP, Lightning cannot resume an optimizer that has no state."""
+    return torch.optim.SGD(parameters, lr=1.0, momentum=1e-30)
+
+
 class Linear(Sharding):
     """The loss is `slope @ w`, so the gradient is `slope`, and SGD with a rate of 1 moves `w` by `-slope`."""
 
@@ -197,7 +209,7 @@ class Linear(Sharding):
         super().__init__(batches)
         self.body = Vector(len(slope))
         self.slope = slope
-        self.make_optimizer = optimizer or (lambda parameters: torch.optim.SGD(parameters, lr=1.0))
+        self.make_optimizer = optimizer or plain_sgd
         self.overflow_at = overflow_at
 
     def one(self):
@@ -248,7 +260,7 @@ class TwoPlayers(Sharding):
         one = torch.ones((), device=self.trainer.strategy.root_device)
         players = zip((self.generator, self.critic), self.optimizers(), (1.0, 0.1), strict=True)
         for player, optimizer, factor in players:
-            if player is self.generator and batch_idx % self.generator_every:
+            if factor == 1.0 and batch_idx % self.generator_every:
                 continue
             with self.toggled_optimizer(optimizer):
                 optimizer.zero_grad()

@@ -77,6 +77,7 @@ class Outcome:
             return model["net"](torch.arange(VOCABULARY))
 
 
+@torch.enable_grad()
 def train(
     steps,
     *,
@@ -88,10 +89,15 @@ def train(
     max_value=None,
     accumulate=1,
     loss_divisor=1,
+    idle_first_step=False,
 ):
     model = torch.nn.ModuleDict({"net": Network()})
     optimizer = make_optimizer(optimizer, model)
     outcome = Outcome(model, {})
+    if idle_first_step:
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        optimizer.step()
     for step in range(steps):
         if step == start:
             outcome.average = {name: tensor.detach().double().clone() for name, tensor in _followed(model).items()}

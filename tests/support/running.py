@@ -36,7 +36,9 @@ VARIANTS = {
 HALF_VARIANTS = {
     "zero1-fp32-accumulation": {"config": {"data_types": {"grad_accum_dtype": "fp32"}}},
     "zero2-fp32-accumulation": {"config": {"data_types": {"grad_accum_dtype": "fp32"}}},
-    "zero2-bf16-masters": {"config": {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}},
+    "zero2-bf16-masters": {
+        "config": {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}}
+    },
 }
 """The same, for bf16 alone."""
 

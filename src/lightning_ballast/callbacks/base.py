@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.checkpoint.state import check_version, seal
 from lightning_ballast.step import Coordinator, Participant
-from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy import Adapter, explain_failure
 
 
 class BallastCallback(Callback, Participant):
@@ -70,10 +70,13 @@ class BallastCallback(Callback, Participant):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._coordinator is not None:
+            explain_failure(trainer, exception)
         self._end(failed=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_coordinator": None}
+        # Lightning lends each callback the module's `log` methods, which would drag the model along.
+        return {key: value for key, value in vars(self).items() if key not in ("_coordinator", "log", "log_dict")}
 
     def _start(self) -> Adapter:
         assert self._coordinator is not None, "a subclass that overrides `setup` must call `super().setup`"

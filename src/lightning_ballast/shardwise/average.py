@@ -74,17 +74,17 @@ class Average:
     @torch.no_grad()
     def update(self, decay: float) -> None:
         """No communication."""
-        for name, (average, read) in self._buffers.items():
-            if (shape := read().shape) != average.shape:
+        for name, (first_shape, read) in self._buffer_shapes.items():
+            if (shape := read().shape) != first_shape:
                 raise ConfigurationError(
-                    f"The buffer {name!r} changed its shape from {tuple(average.shape)} to {tuple(shape)}, so it has "
+                    f"The buffer {name!r} changed its shape from {tuple(first_shape)} to {tuple(shape)}, so it has "
                     f"no average. Use `EMA(exclude=[{name!r}])` or `EMA(buffers='copy')`."
                 )
         for pairs in self._direct.values():
             torch._foreach_lerp_([average for average, _ in pairs], [read() for _, read in pairs], 1 - decay)
         for averages, lives in _converted(self._converting):
             torch._foreach_lerp_(averages, lives, 1 - decay)
-        for averages, lives in _converted(self._buffers.values()):
+        for averages, lives in _converted(self._buffers):
             _lerp_keeping_infinities(averages, lives, 1 - decay)
 
     def collect(self, layouts: Mapping[str, Layout]) -> dict[str, Part]:
@@ -104,7 +104,8 @@ class Average:
         """Lets go of the model."""
         self._direct: dict[tuple[torch.device, torch.dtype], list[_Pair]] = {}
         self._converting: list[_Pair] = []
-        self._buffers: dict[str, _Pair] = {}
+        self._buffers: list[_Pair] = []
+        self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
 
     def __reduce__(self) -> tuple[type["Average"], tuple[Group, dict[str, Part]]]:
         return Average, (self.group, self.parts)
@@ -112,11 +113,13 @@ class Average:
     def _keep(self, shard: Shard, part: Part) -> None:
         self.parts[shard.name] = part
         average, live = part.values, shard.read()
+        if shard.parameter is None:  # on every rank, so that all raise together
+            self._buffer_shapes[shard.name] = live.shape, shard.read
         if not average.numel():
             return
         pair = average, _reader(shard, part.layout)
         if shard.parameter is None:
-            self._buffers[shard.name] = pair
+            self._buffers.append(pair)
         elif (average.device, average.dtype) == (live.device, live.dtype):
             self._direct.setdefault((average.device, average.dtype), []).append(pair)
         else:

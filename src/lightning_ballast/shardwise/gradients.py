@@ -38,7 +38,7 @@ def largest_element(gradients: Gradients, group: Group) -> Tensor:
 
 def multiply_(gradients: Gradients, factor: Tensor) -> None:
     for (device, dtype), tensors in _by_kind(gradients.tensors).items():
-        local = factor.to(device, torch.promote_types(dtype.to_real(), torch.float32))
+        local = factor.to(device, torch.promote_types(dtype, torch.float32))
         # On the CPU a look at the factor is free, and saves a pass over the gradients.
         if device.type != "cpu" or local != 1:
             torch._foreach_mul_(tensors, local)

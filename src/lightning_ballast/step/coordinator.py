@@ -37,6 +37,7 @@ class Coordinator:
         """Call when a loop starts: only then is the checkpoint loaded on every engine."""
         if self.adapter is None:
             self.adapter = adapter_for(self.trainer)
+            _ = self.adapter.weights  # listed now, between batches, since that may drop gathered weights
             if self.fitting:
                 self.adapter.check_training()
                 self._watch_for_bypassed_steps()

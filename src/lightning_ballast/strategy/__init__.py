@@ -4,5 +4,16 @@ from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, c
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter, Gradients, Shard
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.upstream import explain_failure
 
-__all__ = ["Adapter", "Gradients", "Group", "Layout", "Shard", "adapter_for", "adapter_for_module", "check_strategy"]
+__all__ = [
+    "Adapter",
+    "Gradients",
+    "Group",
+    "Layout",
+    "Shard",
+    "adapter_for",
+    "adapter_for_module",
+    "check_strategy",
+    "explain_failure",
+]

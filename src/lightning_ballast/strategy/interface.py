@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -44,7 +45,7 @@ class Gradients:
     def add(self, name: str, tensor: Tensor, replicas: int) -> None:
         if tensor.numel():
             self.names.append(name)
-            self.tensors.append(tensor)
+            self.tensors.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
             self.replicas.append(replicas)
 
 

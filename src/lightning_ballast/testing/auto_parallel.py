@@ -48,7 +48,8 @@ def _split_linear_layers(module: nn.Module, mesh: DeviceMesh) -> None:
     """Each plain, untied Linear computes a share of its outputs and gathers the rest, which suits any model."""
     uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     for layer in list(module.modules()):
-        if type(layer) is nn.Linear and all(uses[id(parameter)] == 1 for parameter in layer.parameters()):
+        can_split = type(layer) is nn.Linear and layer.out_features >= mesh.size()
+        if can_split and all(uses[id(parameter)] == 1 for parameter in layer.parameters()):
             parallelize_module(layer, mesh, ColwiseParallel(output_layouts=Replicate()))
 
 

@@ -48,7 +48,7 @@ def engine_trainer(
         timeout: The seconds after which a collective fails.
         **trainer_options: Arguments of the Trainer. Loggers, checkpoints and progress bars are off by default.
     """
-    arguments.choice("engine", engine, ENGINES)
+    check_installed(engine)
     ranks = 1 if engine == "single" else dist.get_world_size() if dist.is_initialized() else 2
     options = {**_QUIET, "accelerator": "cpu", "devices": ranks, **trainer_options}
     on_cpu = options["accelerator"] == "cpu"
@@ -67,6 +67,13 @@ def engine_trainer(
     return Trainer(strategy=strategy, **options)
 
 
+def check_installed(engine: str) -> None:
+    if arguments.choice("engine", engine, ENGINES).startswith("zero") and find_spec("deepspeed") is None:
+        raise ConfigurationError(
+            f"The engine {engine!r} needs DeepSpeed, which is not installed. Install Ballast's extra `[deepspeed]`."
+        )
+
+
 def _torch_strategy(
     engine: str, world: int, on_cpu: bool, units: Collection[type[nn.Module]], sharded: bool, settings: dict[str, Any]
 ) -> Strategy:
@@ -82,10 +89,6 @@ def _torch_strategy(
 
 
 def _deepspeed(stage: int, on_cpu: bool, settings: dict[str, Any], zero_options: Mapping[str, Any]) -> Strategy:
-    if find_spec("deepspeed") is None:
-        raise ConfigurationError(
-            f"The engine 'zero{stage}' needs DeepSpeed, which is not installed. Install Ballast's extra `[deepspeed]`."
-        )
     defaults: dict[str, Any] = {"stage": stage, "logging_batch_size_per_gpu": 1, **_SMALL_BUCKETS}
     strategy = (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(**defaults | settings)
     config: Any = strategy.config

@@ -1,6 +1,7 @@
 """What runs inside one of `Workers`' processes."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -63,11 +64,17 @@ def serve(
 
     try:
         _answer(connection, join, environment)
+        modules = 0
         while True:
+            if len(sys.modules) > modules:
+                # DeepSpeed runs the collector many times a run, and each pass would walk all that is imported.
+                modules = len(sys.modules)
+                gc.collect()
+                gc.freeze()
             call = connection.recv_bytes()
             _answer(connection, call_next, environment)
     except (EOFError, ConnectionError):
-        os._exit(0)  # gloo sometimes aborts in an orderly exit
+        return  # multiprocessing then skips the interpreter's orderly exit, in which gloo sometimes aborts
 
 
 def _answer(connection: Connection, task: Callable[[], Any], environment: dict[str, str]) -> None:

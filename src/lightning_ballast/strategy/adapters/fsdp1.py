@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _free_storage
 from torch.optim import Optimizer
@@ -25,6 +25,7 @@ class FSDP1Adapter(ReplicatedAdapter):
         self, module: nn.Module, group: Group, scaler: GradScaler | None, units: list[FullyShardedDataParallel]
     ) -> None:
         super().__init__(module, group, scaler)
+        self._all_units = units
         self._units: list[Any] = [unit for unit in units if unit._handle is not None]
         for unit in self._units:
             _check_unit(unit, group)
@@ -35,11 +36,23 @@ class FSDP1Adapter(ReplicatedAdapter):
         }
 
     @override
+    def check_training(self) -> None:
+        wraps_training_step = any(unit.module is self.module for unit in self._all_units)
+        if wraps_training_step and not self.module.automatic_optimization:
+            raise UnsupportedError(
+                "With manual optimization, FSDP around the whole LightningModule never finishes a backward before "
+                "the optimizer steps, and old gradients survive `zero_grad`. Wrap the submodules instead: call "
+                "`torch.distributed.fsdp.wrap.wrap` on each in `configure_model`."
+            )
+
+    @override
     def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
         # For a fused optimizer the sharded scaler looks for an overflow in this rank's shard alone, and the ranks
         # then disagree on whether the step happened. Unscaling shares the verdict.
         if self._scaler is not None and self._scaler_record(optimizer)["stage"] is OptState.READY:
             self._scaler.unscale_(optimizer)
+            verdicts = self._scaler_record(optimizer)["found_inf_per_device"]
+            verdicts.update({device: flag.view(()) for device, flag in verdicts.items()})  # as fused Adam wants it
         return super().watch_step(optimizer)
 
     @override
@@ -64,13 +77,15 @@ class FSDP1Adapter(ReplicatedAdapter):
 
     @override
     def _drop_gathered(self) -> None:
+        for wrapper in self._all_units:
+            wrapper.training_state = TrainingState.IDLE  # which it is not, if an exception cut a forward short
         for unit in self._units:
             handle = unit._handle
+            handle._training_state = HandleTrainingState.IDLE
             flat = handle.flat_param
             if not hasattr(flat, "_local_shard"):
                 continue
-            if flat.data_ptr() != flat._local_shard.data_ptr():  # an exception cut a forward short
-                handle._training_state = HandleTrainingState.IDLE
+            if flat.data_ptr() != flat._local_shard.data_ptr():
                 handle.reshard(False)
             if handle.uses_sharded_strategy:
                 for gathered in (flat._full_param_padded, getattr(flat, "_full_prec_full_param_padded", None)):

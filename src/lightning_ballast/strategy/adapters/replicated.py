@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
@@ -168,7 +169,7 @@ class DDPAdapter(ReplicatedAdapter):
     """Refuses the DDP options under which the replicas are not the same."""
 
     def __init__(
-        self, module: nn.Module, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
+        self, module: LightningModule, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
     ) -> None:
         super().__init__(module, group, scaler)
         ignored = wrapper.parameters_to_ignore
@@ -177,7 +178,8 @@ class DDPAdapter(ReplicatedAdapter):
                 f"DDP is told to ignore {names.listed(trained)}, so each rank may hold other values, and Ballast "
                 "cannot tell what the whole model is. Let DDP reduce them, or shard them as DTensors."
             )
-        if any(isinstance(state, PostLocalSGDState) for _, state in wrapper._comm_hooks):
+        states = [getattr(module.trainer.strategy, "_ddp_comm_state", None), *(s for _, s in wrapper._comm_hooks)]
+        if any(isinstance(state, PostLocalSGDState) for state in states):
             raise UnsupportedError(
                 "With post-local SGD each rank has its own weights and gradients, so there is no one model to "
                 "average or clip. Remove `ddp_comm_state=PostLocalSGDState(...)`, or Ballast's callbacks."

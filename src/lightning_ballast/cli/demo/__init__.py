@@ -1,0 +1,61 @@
+"""`ballast demo`: trains a small language model with EMA and adaptive clipping, stops halfway, and resumes."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_ballast import arguments
+from lightning_ballast.cli.demo.data import GLOBAL_BATCH, read_text
+from lightning_ballast.cli.demo.job import Job, train
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.testing import ENGINES, Workers
+from lightning_ballast.testing.engines import check_installed
+
+
+def add_command(commands: Any) -> None:
+    summary = "train a small byte-level transformer with EMA and adaptive clipping, stop halfway, and resume"
+    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser.add_argument("--engine", choices=ENGINES, default="ddp", metavar="NAME", help="%(choices)s (default: ddp)")
+    parser.add_argument("--ranks", metavar="N", help="processes (default: 2, and 1 for single)")
+    parser.add_argument("--steps", metavar="N", default=400, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--data", metavar="FILE", type=Path, help="any text file (default: the Python manual)")
+    parser.add_argument("--cpu", action="store_true", help="stay on the CPU even if there are GPUs")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    gpus = 0 if options.cpu else torch.cuda.device_count()
+    ranks = _ranks(options.engine, options.ranks, gpus)
+    steps = arguments.whole_number("--steps", options.steps, at_least=2)
+    check_installed(options.engine)
+    text = read_text(options.data)
+    on_gpus = gpus >= ranks
+    print(
+        f"Training on {len(text):,} bytes of {options.data or 'the Python manual'} for {steps} steps: "
+        f"{options.engine}, {ranks} rank{'s' * (ranks > 1)}, {'CUDA' if on_gpus else 'CPU'}.",
+        flush=True,
+    )
+    workers = Workers(ranks, timeout=None, backend="nccl" if on_gpus else "gloo", collective_timeout=300)
+    with tempfile.TemporaryDirectory(prefix="ballast-demo-") as folder, workers:
+        job = Job(options.engine, "cuda" if on_gpus else "cpu", text, steps, Path(folder))
+        checkpoint = workers.run(train, job, stop_at=steps // 2)[0].checkpoint
+        print(f"Stopped at step {steps // 2}. A new model and Trainer resume from the checkpoint.", flush=True)
+        result = workers.run(train, job, stop_at=steps, resume_from=checkpoint)[0]
+    print(f"Steps clipped:                   {result.clipped:.1%}")
+    print(f"Validation perplexity, live:     {result.live:.4f}")
+    print(f"Validation perplexity, averaged: {result.averaged:.4f}")
+
+
+def _ranks(engine: str, asked: str | None, gpus: int) -> int:
+    if asked is None:
+        return 1 if engine == "single" or gpus == 1 else 2
+    ranks = arguments.whole_number("--ranks", asked, at_least=1)
+    if engine == "single" and ranks > 1:
+        raise ConfigurationError(f"The engine 'single' has one rank; got --ranks {ranks}. Try `--engine ddp`.")
+    if GLOBAL_BATCH % ranks:
+        divisors = ", ".join(str(count) for count in range(1, GLOBAL_BATCH + 1) if GLOBAL_BATCH % count == 0)
+        raise ConfigurationError(f"{ranks} ranks cannot share a batch of {GLOBAL_BATCH}. Set --ranks to {divisors}.")
+    return ranks

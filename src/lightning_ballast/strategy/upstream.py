@@ -1,0 +1,17 @@
+"""Failures that the engines have with no callback attached, and that no hook comes early enough to refuse."""
+
+from lightning.pytorch import Trainer
+
+
+def explain_failure(trainer: Trainer, exception: BaseException) -> None:
+    """Adds the cause and the way out to an exception that names neither."""
+    engine = trainer.strategy.model
+    loading_for_evaluation = trainer.ckpt_path is not None and trainer.state.fn != "fit"
+    cannot_load = getattr(engine, "checkpoint_engine", True) is None
+    if isinstance(exception, AttributeError) and loading_for_evaluation and cannot_load:
+        exception.add_note(
+            "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder, with or without callbacks. "
+            "Make one file of it with `lightning.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict`"
+            ", and pass that with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy. "
+            "The file keeps the average."
+        )

@@ -1,0 +1,137 @@
+"""What every adapter promises, checked on the real engines against plain PyTorch."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_ballast.strategy import adapter_for
+from tests.support import plain
+from tests.support.models import VOCABULARY, Net, Network, Ramp, global_batch
+from tests.support.running import (
+    ALL_SETUPS,
+    HALF_VARIANTS,
+    assert_close,
+    at,
+    collectives_so_far,
+    fit,
+    from_all_ranks,
+    make_trainer,
+    on_engines,
+)
+
+
+def reference():
+    return torch.nn.ModuleDict({"net": Network()})
+
+
+def check_shards(shards, expected, tolerance):
+    assert list(shards) == list(expected)
+    for name, shard in shards.items():
+        assert type(shard.read().data) is torch.Tensor
+        assert shard.layout.shape == expected[name].shape
+        assert_close(shard.read().data, shard.layout.cut(expected[name].data), tolerance)
+    layouts = from_all_ranks({name: shard.layout for name, shard in shards.items()})
+    for name, full in expected.items():
+        held, counted = torch.zeros(full.shape), torch.zeros(full.shape)
+        for layout in (of_rank[name] for of_rank in layouts):
+            layout.cut(held).add_(1)
+            layout.cut(counted).add_(layout.counted)
+        assert (counted == 1).all(), name
+        assert (held == shards[name].layout.replicas).all(), name
+
+
+@on_engines(*ALL_SETUPS)
+def test_shards_tile_the_model_and_follow_its_training(engine):
+    adapters, checked = [], []
+
+    def make_adapter(trainer, module):
+        before = collectives_so_far()
+        adapters.append(adapter_for(trainer))
+        assert adapters[0].weights["net.tokens.embed.weight"].aliases == ("net.tokens.head.weight",)
+        assert collectives_so_far() == before
+
+    def check(trainer, module):
+        expected = plain.train(trainer.global_step)
+        check_shards(adapters[0].weights, expected.weights, 1e-5)
+        check_shards(adapters[0].buffers, dict(expected.model.named_buffers()), 0)
+        assert adapters[0].optimized(trainer.optimizers[0]) >= set(expected.weights) - {"net.tokens.shift"}
+        checked.append(trainer.global_step)
+
+    callbacks = [at("on_train_start", make_adapter), at("on_train_batch_end", check), at("on_validation_end", check)]
+    fit(engine, Net(2), callbacks, val_check_interval=1, num_sanity_val_steps=0)
+    assert checked == [1, 1, 2, 2]
+
+
+@on_engines()
+def test_shards_outside_fit(engine):
+    found = []
+    check = at("on_test_start", lambda trainer, _: found.append(adapter_for(trainer).weights))
+    make_trainer(engine, [check]).test(Net(), verbose=False)
+    check_shards(found[0], dict(reference().named_parameters()), 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    [(engine, "32-true") for engine in ALL_SETUPS] + [(e, "bf16-mixed") for e in (*ALL_SETUPS, *HALF_VARIANTS)],
+)
+def test_an_edit_reaches_the_next_forward_even_after_an_evaluation(engine, precision):
+    edited = reference().eval()
+    for parameter in edited.parameters():
+        parameter.data.uniform_(-1, 1, generator=torch.Generator().manual_seed(parameter.numel()))
+
+    def edit_between_two_batches(trainer, module):
+        adapter = adapter_for(trainer)
+        with adapter.edit_weights():
+            for name, shard in (adapter.weights | adapter.buffers).items():
+                shard.read().data.copy_(shard.layout.cut(edited.state_dict()[name]))
+
+    model = Net(1)
+    model.val_dataloader = lambda: range(2)
+    fit(engine, model, [at("on_validation_batch_end", edit_between_two_batches)], precision=precision)
+    before, after = model.seen["validate"]
+    expected = edited["net"](torch.arange(VOCABULARY))
+    assert (before - expected).abs().max() > 0.5
+    assert_close(after, expected, 1e-5 if precision == "32-true" else 0.03)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "loss_scale"), [(engine, None) for engine in ALL_SETUPS] + [(e, 256) for e in ALL_SETUPS if e != "tp"]
+)
+def test_gradients_are_the_reduced_shards_of_the_plain_ones(engine, loss_scale):
+    expected = reference()
+    inputs, targets, _ = global_batch(0)
+    F.cross_entropy(expected["net"](inputs), targets).backward()
+    found = {}
+
+    def read(trainer, module):
+        adapter = adapter_for(trainer)
+        gradients = adapter.gradients(trainer.optimizers[0])
+        assert (gradients.scale is None) == (loss_scale is None)
+        for name, tensor, replicas in zip(gradients.names, gradients.tensors, gradients.replicas, strict=True):
+            layout = adapter.weights[name].layout
+            wanted = layout.cut(expected.get_parameter(name).grad)
+            assert_close(tensor.flatten() / (gradients.scale or 1), wanted.flatten(), 2e-3 if loss_scale else 1e-6)
+            found[name] = tensor.numel() / replicas
+
+    fit(engine, Net(1), [at("on_before_optimizer_step", read)], loss_scale=loss_scale)
+    trained = sum(parameter.numel() for parameter in expected.parameters() if parameter.requires_grad)
+    assert sum(from_all_ranks(sum(found.values()))) == trained
+
+
+@on_engines()
+def test_the_boundary_and_the_outcome_of_each_step(engine):
+    outcomes, watches = [], []
+
+    def watch(trainer, module):
+        adapter = adapter_for(trainer)
+        if adapter.at_boundary():
+            watches.append(adapter.watch_step(trainer.optimizers[0]))
+
+    def note(trainer, module):
+        outcomes.append(watches.pop()() if watches else None)
+
+    callbacks = [at("on_before_optimizer_step", watch), at("on_train_batch_end", note)]
+    fit(engine, Ramp(6, overflow_at=[3]), callbacks, loss_scale=16, accumulate_grad_batches=2)
+    assert outcomes == [None, True, None, False, None, True]

@@ -1,0 +1,98 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_ballast.cli import main
+from lightning_ballast.cli.demo import data
+from lightning_ballast.cli.demo.job import Job, train
+from lightning_ballast.cli.demo.model import ByteTransformer
+from tests.support import plain
+from tests.support.running import DEVICE, on_engines
+
+STEPS = 6
+
+
+@pytest.fixture(scope="module")
+def plain_perplexities():
+    """Live and averaged, from the demo's model and batches in a plain loop that is never stopped."""
+    text = data.read_text(None)
+    training_bytes, windows = data.split(text)
+    torch.manual_seed(0)
+    model = ByteTransformer(text, STEPS)
+    optimizer, threshold = model.configure_optimizers(), plain.adaptive()
+    average = [parameter.detach().clone() for parameter in model.parameters()]
+
+    def loss(batch):
+        return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+    for step, batch in enumerate(data.TrainingBatches(training_bytes, STEPS, 0, 1)):
+        optimizer.zero_grad()
+        loss(batch).backward()
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+        torch.nn.utils.clip_grad_norm_(model.parameters(), threshold(norm.item()))
+        optimizer.step()
+        for mean, parameter in zip(average, model.parameters(), strict=True):
+            mean += (1 - (1 + step) / (10 + step)) * (parameter.detach() - mean)
+    with torch.no_grad():
+        live = loss(windows).exp().item()
+        for mean, parameter in zip(average, model.parameters(), strict=True):
+            parameter.copy_(mean)
+        return live, loss(windows).exp().item()
+
+
+@on_engines()
+def test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine(engine, tmp_path, plain_perplexities):
+    job = Job(engine, DEVICE, data.read_text(None), STEPS, tmp_path)
+    result = train(job, STEPS, resume_from=train(job, STEPS // 2).checkpoint)
+    assert (result.live, result.averaged) == pytest.approx(plain_perplexities, rel=1e-5)
+
+
+def test_the_command_runs_from_an_installed_wheel_in_any_folder(tmp_path, plain_perplexities):
+    site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", *install, Path(__file__).parents[1]], check=True)
+    assert (site / "lightning_ballast" / "py.typed").exists()
+
+    command = [site / "bin" / "ballast", "demo", "--steps", str(STEPS), "--cpu"]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    run = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True, timeout=180)
+    assert (run.returncode, run.stderr.count("Warning")) == (0, 0), run.stderr
+    assert "ddp, 2 ranks, CPU" in run.stdout
+    assert f"{STEPS}/{STEPS}" in run.stdout
+    printed = [float(value) for value in re.findall(r"Validation perplexity, \w+: +([\d.]+)", run.stdout)]
+    assert printed == pytest.approx(plain_perplexities, rel=1e-5)
+    assert not list(elsewhere.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--steps", "1"], "`--steps` must be a whole number, at least 2; got '1'"),
+        (["--ranks", "5"], "5 ranks cannot share a batch of 24"),
+        (["--ranks", "two"], "got 'two'"),
+        (["--engine", "single", "--ranks", "2"], "'single' has one rank"),
+        (["--data", "missing.txt"], "Cannot read --data missing.txt: No such file"),
+        (["--data", "."], "Is a directory"),
+        (["--data", "short.txt"], "has 5 bytes. Give a file of at least 7,920"),
+    ],
+)
+def test_bad_options_get_one_line(options, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("short.txt").write_text("short")
+    assert main(["demo", *options]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_the_shortest_file_has_a_validation_batch_that_training_never_sees():
+    text = b"".join(bytes([passage]) * 132 for passage in range(60))
+    training_bytes, windows = data.split(text)
+    assert windows.shape == (24, 33)
+    assert set(windows.flatten().tolist()).isdisjoint(training_bytes.tolist())

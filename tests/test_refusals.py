@@ -1,0 +1,186 @@
+"""What Ballast cannot do right, it refuses before the first step, on every rank, with the way out."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
+from torch.distributed.tensor import DTensor, Partial
+
+import lightning_ballast as lb
+from tests.support.models import Net, Ramp, TwoPlayers, filled
+from tests.support.running import assert_close, fit, on_engines, rank
+
+
+def check_refused(engine, message, model=None, error=lb.UnsupportedError, callback=None, **options):
+    model = model or Ramp()
+    with pytest.raises(error, match=message):
+        fit(engine, model, [callback or lb.EMA()], **options)
+    assert not model.seen["train"]
+
+
+class Homemade(Strategy):
+    root_device, is_global_zero = torch.device("cpu"), True
+    model_to_device = reduce = barrier = all_gather = lambda *args, **kwargs: None
+
+    def broadcast(self, obj, src=0):
+        return obj
+
+
+class Wrapping(SingleDeviceStrategy):
+    def _setup_model(self, model):
+        return nn.Sequential(model)
+
+
+class Subclassed(SingleDeviceStrategy):
+    pass
+
+
+def plain_trainer(strategy, callback):
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
+    return Trainer(strategy=strategy, accelerator="cpu", max_epochs=1, callbacks=[callback], **options)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"), [(Homemade, "where Homemade keeps"), (Wrapping, "wrapped the model in Sequential")]
+)
+def test_an_unknown_strategy(strategy, message):
+    with pytest.raises(lb.UnsupportedError, match=f"{message}.*Use SingleDeviceStrategy"):
+        plain_trainer(strategy(), lb.GradientClip()).fit(Ramp())
+
+
+def test_a_subclass_of_a_known_strategy_is_welcome():
+    model = Ramp()
+    plain_trainer(Subclassed(), lb.EMA(0.5)).fit(model)
+    assert_close(model.seen["validate"], [filled(3.0625)], 0)
+
+
+@on_engines("ddp")
+def test_ddp_whose_replicas_differ(engine):
+    state = post_localSGD_hook.PostLocalSGDState(None, dist.group.WORLD, start_localSGD_iter=1)
+    local = {"ddp_comm_state": state, "ddp_comm_hook": post_localSGD_hook.post_localSGD_hook}
+    check_refused(engine, "post-local SGD", strategy_options={**local, "model_averaging_period": 2})
+
+    alone = [dist.new_group([member]) for member in range(2)][rank()]
+    check_refused(engine, "over 1 of the 2 ranks", strategy_options={"process_group": alone})
+
+    model = Net()
+    model._ddp_params_and_buffers_to_ignore = ["net.blocks.0.gain"]
+    check_refused(engine, r"ignore net\.blocks\.0\.gain", model)
+
+
+@on_engines("fsdp1")
+def test_fsdp1_with_flat_parameters_or_a_smaller_group(engine):
+    check_refused(engine, "use_orig_params=True", strategy_options={"use_orig_params": False})
+    alone = [dist.new_group([member]) for member in range(2)][rank()]
+    check_refused(engine, "spans 1 of the 2 ranks", strategy_options={"process_group": alone})
+
+
+@on_engines("fsdp1")
+def test_manual_optimization_inside_an_fsdp1_root(engine):
+    model = TwoPlayers()
+    model.sharded = True  # leaves the wrapping to Lightning
+    check_refused(engine, "never finishes a backward.*configure_model", model)
+
+
+@on_engines("tp")
+def test_a_parameter_that_is_a_partial_sum(engine):
+    class PartialRamp(Ramp):
+        def configure_model(self):
+            mesh = self.device_mesh["tensor_parallel"]
+            self.body.w = nn.Parameter(DTensor.from_local(self.body.w.data, mesh, [Partial()]))
+
+    check_refused(engine, "Use `Shard` and `Replicate`", PartialRamp())
+
+
+@on_engines("zero0")
+def test_deepspeed_stage_0_with_a_loss_scale(engine):
+    check_refused(engine, "never applied.*stage 1", precision="16-mixed")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "options", "message"),
+    [
+        ("zero3", {"zero_options": {"zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
+        ("zero2", {"config": {"torch_autocast": {"enabled": True, "dtype": "float16"}}}, "torch_autocast"),
+    ],
+)
+def test_deepspeed_features_that_move_the_data(engine, options, message):
+    check_refused(engine, message, **options)
+
+
+@on_engines("zero0")
+def test_an_unknown_deepspeed_optimizer_wrapper(engine):
+    from deepspeed.ops.adam import FusedAdam
+
+    class UnbuiltFusedAdam(FusedAdam):
+        """Selects DeepSpeed's fused wrapper, without compiling the kernel."""
+
+        def __init__(self, parameters):
+            torch.optim.Optimizer.__init__(self, parameters, {"lr": 1.0})
+
+        def step(self):
+            pass
+
+    check_refused(engine, "FP16_Optimizer.*stage 1", Ramp(optimizer=UnbuiltFusedAdam), precision="bf16-mixed")
+
+
+@pytest.mark.parametrize(
+    ("exclude", "message"),
+    [
+        ("net.block", "Did you mean 'net.blocks'"),
+        ("head", "Did you mean 'net.tokens.head'"),
+        ("zzz*", "top-level names are 'net'"),
+        ("net", "nothing to average"),
+    ],
+)
+@on_engines("single", "fsdp1")
+def test_names_that_select_nothing_or_everything(engine, exclude, message):
+    check_refused(engine, message, Net(), lb.ConfigurationError, lb.EMA(exclude=exclude))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: lb.EMA(1.0), "`decay`.*below 1; got 1.0"),
+        (lambda: lb.EMA(float("nan")), "`decay`.*got nan"),
+        (lambda: lb.EMA("slow"), "`decay`.*got 'slow'"),
+        (lambda: lb.EMA(every_n_steps=0), "`every_n_steps`.*at least 1; got 0"),
+        (lambda: lb.EMA(start_step=1.5), "`start_step` must be a whole number"),
+        (lambda: lb.EMA(start_step=True), "`start_step`.*got True"),
+        (lambda: lb.EMA(placement="rank1"), "'sharded', 'rank0'; got 'rank1'"),
+        (lambda: lb.EMA(buffers=True), "'average', 'copy'; got True"),
+        (lambda: lb.EMA(device="gpu"), "`device`.*got 'gpu'"),
+        (lambda: lb.EMA(device="meta"), "`device`.*got 'meta'"),
+        (lambda: lb.EMA(pin_memory="no"), "True or False; got 'no'"),
+        (lambda: lb.EMA(exclude=[3]), r"`exclude`.*got \[3\]"),
+        (lambda: lb.GradientClip(0), "`max_norm`.*above 0; got 0"),
+        (lambda: lb.GradientClip("auto"), "'adaptive', 'zscore', 'percentile'.*got 'auto'"),
+        (lambda: lb.GradientClip(None), "got None"),
+        (lambda: lb.rules.HalfLife(-1), "`steps`.*got -1"),
+        (lambda: lb.rules.PercentileNorm(101), "at most 100; got 101"),
+        (lambda: lb.rules.AdaptiveNorm(window=0), "`window`.*got 0"),
+        (lambda: lb.rules.ZScoreNorm(smoothing=1), "`smoothing`.*got 1"),
+        (lambda: lb.rules.ByValue(float("inf")), "`max_value`.*got inf"),
+    ],
+)
+def test_bad_arguments_are_named(build, message):
+    with pytest.raises(lb.ConfigurationError, match=message):
+        build()
+
+
+def test_numbers_may_be_spelled_as_yaml_reads_them():
+    ema = lb.EMA("999e-3", start_step="1e3", every_n_steps=10.0)
+    assert (ema.rule.decay, ema.start_step, ema.every_n_steps) == (0.999, 1000, 10)
+    assert lb.GradientClip("1e-1").rule == lb.rules.FixedNorm(0.1)
+
+
+def test_importing_ballast_does_not_import_deepspeed_or_the_test_engines():
+    code = "import sys, lightning_ballast; print({'deepspeed', 'lightning_ballast.testing'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

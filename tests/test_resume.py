@@ -1,0 +1,97 @@
+"""Stopped and resumed equals never stopped. A new callback joins these tests with an entry in `CALLBACKS`."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lightning_ballast as lb
+from tests.support.models import Net
+from tests.support.plugin import on_ranks
+from tests.support.running import ENGINES, assert_close, fit, from_all_ranks, full_weights
+
+CALLBACKS = {
+    "ema-and-adaptive-clip": lambda: [lb.EMA(lb.rules.WarmupDecay(0.9)), lb.GradientClip()],
+    "strided-ema-and-zscore-clip": lambda: [
+        lb.GradientClip(lb.rules.ZScoreNorm(warmup_steps=4)),
+        lb.EMA(0.8, every_n_steps=2, placement="rank0", device="cpu"),
+    ],
+    "late-ema-and-percentile-clip": lambda: [
+        lb.EMA(0.5, start_step=4),
+        lb.GradientClip(lb.rules.PercentileNorm(50, window=4)),
+    ],
+}
+FORMATS = [(engine, False) for engine in ENGINES] + [(engine, True) for engine in ("fsdp1", "fsdp2", "tp")]
+STEPS, STOP = 7, 3
+
+
+def run(engine, case, folder, *, resume=False, batches=STEPS, **options):
+    """What a run of 7 steps ends with. One that does not resume leaves a checkpoint of step 3 behind."""
+    model, callbacks = Net(batches), CALLBACKS[case]()
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=STOP, save_top_k=0 if resume else -1)
+    options = {"max_steps": STEPS, "max_epochs": -1, "num_sanity_val_steps": 1, "val_check_interval": 1, **options}
+    ckpt_path = folder / f"step={STOP}.ckpt" if resume else None
+    trainer = fit(engine, model, [*callbacks, saver], enable_checkpointing=True, ckpt_path=ckpt_path, **options)
+    assert trainer.global_step == STEPS
+    return {
+        "weights": full_weights(trainer),
+        "validation": model.seen["validate"][STOP - STEPS :],
+        "state": from_all_ranks([callback.state_dict() for callback in callbacks])[0],
+    }
+
+
+def assert_same(actual, expected, tolerance):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same(actual[key], expected[key], tolerance)
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair, tolerance)
+    elif isinstance(expected, torch.Tensor):
+        assert actual.dtype == expected.dtype
+        assert_close(actual.nan_to_num(-1), expected.nan_to_num(-1), tolerance)
+    else:
+        assert actual == expected
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("case", CALLBACKS)
+@pytest.mark.parametrize(("engine", "sharded"), FORMATS)
+def test_resume_is_exact_to_the_bit(engine, sharded, case, tmp_path):
+    uninterrupted = run(engine, case, tmp_path, sharded_checkpoint=sharded)
+    assert_same(run(engine, case, tmp_path, resume=True, sharded_checkpoint=sharded), uninterrupted, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "options"),
+    [
+        ("single", {"batches": STOP}),
+        ("fsdp2", {"batches": STOP}),
+        ("ddp", {"loss_scale": 256}),
+        ("ddp", {"precision": "bf16-true"}),
+        ("fsdp1", {"precision": "bf16-mixed"}),
+        ("zero0", {"precision": "bf16-mixed"}),
+        ("zero2", {"loss_scale": 256}),
+        ("zero3", {"precision": "bf16-mixed"}),
+        ("zero2-offload", {}),
+        ("ddp", {"accumulate_grad_batches": 2, "batches": 2 * STEPS, "val_check_interval": 2}),
+        ("zero2", {"accumulate_grad_batches": 2, "batches": 2 * STEPS, "val_check_interval": 2}),
+    ],
+    ids=str,
+)
+def test_resume_at_an_epochs_end_in_16_bit_and_with_accumulation(engine, options, tmp_path):
+    case = next(iter(CALLBACKS))
+    uninterrupted = run(engine, case, tmp_path, **options)
+    assert_same(run(engine, case, tmp_path, resume=True, **options), uninterrupted, 0)
+
+
+@pytest.mark.parametrize("case", list(CALLBACKS)[:1])
+@pytest.mark.parametrize(
+    ("engine", "sharded"), [("ddp", False), ("fsdp1", False), ("fsdp1", True), ("fsdp2", False), ("fsdp2", True)]
+)
+def test_state_from_two_ranks_resumes_on_one_and_on_three(engine, sharded, case, tmp_path):
+    uninterrupted = on_ranks(2, run, engine, case, tmp_path, sharded_checkpoint=sharded)[0]
+    for ranks in (1, 3):
+        for resumed in on_ranks(ranks, run, engine, case, tmp_path, resume=True, sharded_checkpoint=sharded):
+            assert_same(resumed, uninterrupted, 1e-5)
