@@ -65,7 +65,7 @@ def test_the_command_runs_from_an_installed_wheel_in_any_folder(tmp_path, plain_
     run = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True, timeout=180)
     assert (run.returncode, run.stderr.count("Warning")) == (0, 0), run.stderr
     assert "ddp, 2 ranks, CPU" in run.stdout
-    assert f"{STEPS}/{STEPS}" in run.stdout
+    assert f"| {STEPS}/{STEPS}" in run.stdout
     printed = [float(value) for value in re.findall(r"Validation perplexity, \w+: +([\d.]+)", run.stdout)]
     assert printed == pytest.approx(plain_perplexities, rel=1e-5)
     assert not list(elsewhere.iterdir())

@@ -112,7 +112,16 @@ def test_deepspeed_stage_0_with_a_loss_scale(engine):
     ],
 )
 def test_deepspeed_features_that_move_the_data(engine, options, message):
+    from deepspeed.utils import groups
+
     check_refused(engine, message, **options)
+    try:
+        # DeepSpeed leaves the refused setting on for the rest of the process.
+        model = Ramp()
+        fit(engine, model, [lb.EMA(0.5)])
+        assert model.seen["validate"][0].tolist() == [3.0625] * 5
+    finally:
+        groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
 
 
 @on_engines("zero0")

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_ballast as lb
 from lightning_ballast.testing import RankFailure, Workers, engine_trainer
-from tests.support.running import assert_close, full_weights, on_engines
+from tests.support.models import Ramp
+from tests.support.running import assert_close, fit, full_weights, on_engines
 
 
 class Ordinary(LightningModule):
@@ -60,6 +61,10 @@ def waits_for_rank_one(what_it_does):
     dist.barrier()
 
 
+def run_a_trainer():
+    fit("ddp", Ramp(1))
+
+
 def naps():
     time.sleep(60)
 
@@ -92,8 +97,7 @@ def test_workers_are_reused():
 )
 def test_a_failure_shows_each_ranks_stack_and_the_workers_recover(fault, report):
     with Workers(2) as workers:
-        workers.run(waits_for_rank_one, os.getpid)
-        workers.run(total_and_process, 0)  # imports this file, which the short limit must not cover
+        workers.run(run_a_trainer)  # which resets signal handlers, and imports what the short limit must not cover
         workers.timeout = 3
         with pytest.raises(RankFailure, match=f"(?s){report}"):
             workers.run(waits_for_rank_one, fault)

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import tempfile
 import warnings
 
 import pytest
@@ -18,6 +19,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _pools = {}
+if "BALLAST_TEST_FOLDER" not in os.environ:  # the ranks inherit it
+    _folder = tempfile.TemporaryDirectory(prefix="ballast-tests-")
+    os.environ["BALLAST_TEST_FOLDER"] = _folder.name
 
 
 @pytest.hookimpl(tryfirst=True)

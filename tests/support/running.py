@@ -68,6 +68,7 @@ def make_trainer(engine, callbacks=(), *, config=None, loss_scale=None, **option
             scaling = {"loss_scale": 1} if engine == "zero0" else {"initial_scale_power": loss_scale.bit_length() - 1}
             options["strategy_options"] |= scaling
     defaults = {"num_sanity_val_steps": 0, "max_epochs": 1, "use_distributed_sampler": False, "log_every_n_steps": 1}
+    defaults["default_root_dir"] = os.environ["BALLAST_TEST_FOLDER"]
     trainer = engine_trainer(
         engine.split("-")[0], units=[Unit], accelerator=DEVICE, callbacks=list(callbacks), **defaults | options
     )

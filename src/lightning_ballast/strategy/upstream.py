@@ -11,7 +11,6 @@ def explain_failure(trainer: Trainer, exception: BaseException) -> None:
     if isinstance(exception, AttributeError) and loading_for_evaluation and cannot_load:
         exception.add_note(
             "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder, with or without callbacks. "
-            "Make one file of it with `lightning.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict`"
-            ", and pass that with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy. "
-            "The file keeps the average."
+            "Make one file of it with Lightning's `convert_zero_checkpoint_to_fp32_state_dict`, which keeps the "
+            "average, and pass that with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy."
         )

@@ -6,13 +6,15 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -37,11 +39,12 @@ def serve(
     collective_timeout: float,
     store: Path,
     stack_file: Path,
+    stack_requests: Connection,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     stacks = stack_file.open("w")
-    faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
+    # A thread, since a Trainer resets every signal handler when it ends.
+    threading.Thread(target=_write_stack_on_request, args=(stack_requests, stacks), daemon=True).start()
     environment = {key: value for key, value in environment.items() if not key.startswith(_LAUNCHER_PREFIXES)} | {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
@@ -71,6 +74,8 @@ def serve(
                 modules = len(sys.modules)
                 gc.collect()
                 gc.freeze()
+            faulthandler.disable()
+            faulthandler.enable(stacks)
             call = connection.recv_bytes()
             _answer(connection, call_next, environment)
     except (EOFError, ConnectionError):
@@ -89,3 +94,9 @@ def _answer(connection: Connection, task: Callable[[], Any], environment: dict[s
     sys.stdout.flush()
     sys.stderr.flush()
     connection.send_bytes(reply)
+
+
+def _write_stack_on_request(requests: Connection, stacks: TextIO) -> None:
+    with suppress(EOFError, OSError):
+        while requests.recv_bytes():
+            faulthandler.dump_traceback(stacks)

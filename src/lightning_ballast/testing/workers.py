@@ -3,10 +3,10 @@
 import multiprocessing
 import os
 import pickle
-import signal
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -33,6 +33,7 @@ class _Rank:
     process: BaseProcess
     connection: Connection
     stack_file: Path
+    stack_requests: Connection
 
 
 class Workers:
@@ -93,12 +94,14 @@ class Workers:
         folder = Path(self._folder.name)
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()
+            their_requests, our_requests = context.Pipe(duplex=False)
             stack_file = folder / f"stack-{rank}"
             settings = rank, self.ranks, self.backend, self.collective_timeout, folder / "store", stack_file
-            process = context.Process(target=serve, args=(theirs, dict(os.environ), *settings))
+            process = context.Process(target=serve, args=(theirs, dict(os.environ), *settings, their_requests))
             process.start()
             theirs.close()
-            self._members.append(_Rank(process, ours, stack_file))
+            their_requests.close()
+            self._members.append(_Rank(process, ours, stack_file, our_requests))
         # Ranks are no daemons, which could not start DataLoader workers, and Python waits for such at exit.
         Finalize(self, _end, (self._members, 5), exitpriority=10)
         self._results(_START_SECONDS)
@@ -146,9 +149,10 @@ def _receive(connection: Connection) -> Reply | None:
 
 
 def _stack_of(member: _Rank) -> str:
-    if not member.stack_file.exists() or not member.process.is_alive() or member.process.pid is None:
+    if not member.stack_file.exists() or not member.process.is_alive():
         return "(no stack: it had not started yet, or has just ended)"
-    os.kill(member.process.pid, signal.SIGUSR1)
+    with suppress(OSError):
+        member.stack_requests.send_bytes(b"stack")
     stack = ""
     for _ in range(50):
         time.sleep(0.1)
@@ -162,6 +166,7 @@ def _end(members: list[_Rank], grace: float) -> None:
     """A rank leaves when its connection closes."""
     for member in members:
         member.connection.close()
+        member.stack_requests.close()
     while members:
         process = members.pop().process
         process.join(grace)

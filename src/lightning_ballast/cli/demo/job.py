@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics.text import Perplexity
 from typing_extensions import override
 
 from lightning_ballast.callbacks.ema import EMA
 from lightning_ballast.callbacks.gradient_clip import GradientClip
 from lightning_ballast.cli.demo.model import Block, ByteTransformer
+from lightning_ballast.cli.demo.progress import StepBar
 from lightning_ballast.rules import WarmupDecay
 from lightning_ballast.testing import engine_trainer
 
@@ -63,13 +64,18 @@ def train(job: Job, stop_at: int, resume_from: str | None = None) -> Result:
         job.engine,
         units=[Block],
         accelerator=job.accelerator,
-        callbacks=[EMA(WarmupDecay(0.98)), GradientClip("adaptive"), saver, live, TQDMProgressBar(refresh_rate=10)],
+        callbacks=[
+            EMA(WarmupDecay(0.98)),
+            GradientClip("adaptive"),
+            saver,
+            live,
+            StepBar(job.steps),
+        ],
         max_steps=stop_at,
         val_check_interval=stop_at,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         enable_checkpointing=True,
-        enable_progress_bar=True,
         timeout=300,
     )
     trainer.fit(model, ckpt_path=resume_from)

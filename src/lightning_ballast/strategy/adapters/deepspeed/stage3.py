@@ -27,7 +27,11 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
 
     @override
     def _drop_gathered(self) -> None:
-        self._wrapper.partition_all_parameters()
+        offload = getattr(self._wrapper, "parameter_offload", self._wrapper)
+        offload.partition_all_parameters()
+        # Once any engine in the process has asked for hierarchical partitions, all later ones keep such copies.
+        for parameter in self.module.parameters():
+            parameter.ds_secondary_tensor = None  # type: ignore[attr-defined]
 
 
 class Zero3Adapter(Zero3InferenceAdapter):
@@ -62,10 +66,6 @@ class Zero3Adapter(Zero3InferenceAdapter):
         sub_group, _, window = self._slots[parameter]
         masters = self._wrapper.fp32_partitioned_groups_flat[sub_group]
         return layout, lambda: masters.data[window]
-
-    @override
-    def _drop_gathered(self) -> None:
-        self._wrapper.parameter_offload.partition_all_parameters()
 
     @override
     def _refresh_working_copies(self, communicate: bool) -> None:
