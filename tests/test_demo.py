@@ -71,10 +71,22 @@ def test_the_command_runs_from_an_installed_wheel_in_any_folder(tmp_path, plain_
     assert not list(elsewhere.iterdir())
 
 
+def test_under_faults_the_protected_run_ends_near_the_clean_one(tmp_path, capfd):
+    assert main(["demo", "--faults", "--cpu", "--plot", str(tmp_path / "curves.png")]) == 0
+    printed = capfd.readouterr().out
+    clean, unprotected, protected = map(float, re.findall(r"Validation loss, \w+: +([\d.]+|nan)", printed))
+    assert protected == pytest.approx(clean, rel=0.02)
+    assert not unprotected < 1.2 * clean
+    assert "after 3 skips and 1 rollback" in printed
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--steps", "1"], "`--steps` must be a whole number, at least 2; got '1'"),
+        (["--faults", "--steps", "50"], "at least 200; got '50'"),
+        (["--faults", "--plot", "missing/a.png"], "Cannot write --plot missing/a.png"),
         (["--ranks", "5"], "5 ranks cannot share a batch of 24"),
         (["--ranks", "two"], "got 'two'"),
         (["--engine", "single", "--ranks", "2"], "'single' has one rank"),

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
-from tests.support.models import Net
+from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.plugin import on_ranks
 from tests.support.running import ENGINES, assert_close, fit, from_all_ranks, full_weights
 
@@ -19,14 +19,24 @@ CALLBACKS = {
         lb.EMA(0.5, start_step=4),
         lb.GradientClip(lb.rules.PercentileNorm(50, window=4)),
     ],
+    "everything": lambda: [
+        lb.EMA(0.5),
+        lb.GradientClip(),
+        # At the stop, one has never trained, one is inside a window, one is past it, and one has it ahead.
+        lb.LayerFreezer({"*.0.up": 5, "*.0.down": [1, 4], "*.1.up": 2, "*.1.down": [4, 5], "*.1.gain": -1}),
+        lb.UnusedParameters(action="raise"),
+        lb.NonFiniteGuard(),
+        lb.SpikeRollback(1000, snapshot_every=1, confirm_steps=0),
+    ],
 }
+FAULTS = {"everything": {1: NAN, 3: SPIKE, 5: NAN}}
 FORMATS = [(engine, False) for engine in ENGINES] + [(engine, True) for engine in ("fsdp1", "fsdp2", "tp")]
 STEPS, STOP = 7, 3
 
 
 def run(engine, case, folder, *, resume=False, batches=STEPS, **options):
     """What a run of 7 steps ends with. One that does not resume leaves a checkpoint of step 3 behind."""
-    model, callbacks = Net(batches), CALLBACKS[case]()
+    model, callbacks = FaultyNet(batches, faults=FAULTS.get(case)), CALLBACKS[case]()
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=STOP, save_top_k=0 if resume else -1)
     options = {"max_steps": STEPS, "max_epochs": -1, "num_sanity_val_steps": 1, "val_check_interval": 1, **options}
     ckpt_path = folder / f"step={STOP}.ckpt" if resume else None
@@ -50,13 +60,18 @@ def assert_same(actual, expected, tolerance):
     elif isinstance(expected, torch.Tensor):
         assert actual.dtype == expected.dtype
         assert_close(actual.nan_to_num(-1), expected.nan_to_num(-1), tolerance)
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=tolerance, abs=0)
     else:
         assert actual == expected
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("case", CALLBACKS)
-@pytest.mark.parametrize(("engine", "sharded"), FORMATS)
+@pytest.mark.parametrize(
+    ("engine", "sharded", "case"),
+    [(*kind, "everything") for kind in FORMATS]
+    + [(engine, False, case) for case in list(CALLBACKS)[:-1] for engine in ("single", "ddp", "fsdp2", "zero3")],
+)
 def test_resume_is_exact_to_the_bit(engine, sharded, case, tmp_path):
     uninterrupted = run(engine, case, tmp_path, sharded_checkpoint=sharded)
     assert_same(run(engine, case, tmp_path, resume=True, sharded_checkpoint=sharded), uninterrupted, 0)
@@ -81,12 +96,12 @@ def test_resume_is_exact_to_the_bit(engine, sharded, case, tmp_path):
     ids=str,
 )
 def test_resume_at_an_epochs_end_in_16_bit_and_with_accumulation(engine, options, tmp_path):
-    case = next(iter(CALLBACKS))
+    case = "everything"
     uninterrupted = run(engine, case, tmp_path, **options)
     assert_same(run(engine, case, tmp_path, resume=True, **options), uninterrupted, 0)
 
 
-@pytest.mark.parametrize("case", list(CALLBACKS)[:1])
+@pytest.mark.parametrize("case", ["everything"])
 @pytest.mark.parametrize(
     ("engine", "sharded"), [("ddp", False), ("fsdp1", False), ("fsdp1", True), ("fsdp2", False), ("fsdp2", True)]
 )

@@ -7,7 +7,22 @@ from types import ModuleType
 from lightning_ballast import rules
 from lightning_ballast.callbacks.ema import EMA
 from lightning_ballast.callbacks.gradient_clip import GradientClip
-from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError, UnsupportedError
+from lightning_ballast.callbacks.layer_freezer import LayerFreezer
+from lightning_ballast.callbacks.non_finite_guard import NonFiniteGuard
+from lightning_ballast.callbacks.spike_rollback import SpikeRollback
+from lightning_ballast.callbacks.step_timer import StepTimer, Timings
+from lightning_ballast.callbacks.unused_parameters import UnusedParameters
+from lightning_ballast.callbacks.usage_report import UsageReport
+from lightning_ballast.errors import (
+    BallastError,
+    CheckpointError,
+    ConfigurationError,
+    DivergenceError,
+    NonFiniteError,
+    StorageError,
+    UnsupportedError,
+    UnusedParametersError,
+)
 
 __version__ = version("lightning-ballast")
 __all__ = [
@@ -15,8 +30,19 @@ __all__ = [
     "BallastError",
     "CheckpointError",
     "ConfigurationError",
+    "DivergenceError",
     "GradientClip",
+    "LayerFreezer",
+    "NonFiniteError",
+    "NonFiniteGuard",
+    "SpikeRollback",
+    "StepTimer",
+    "StorageError",
+    "Timings",
     "UnsupportedError",
+    "UnusedParameters",
+    "UnusedParametersError",
+    "UsageReport",
     "rules",
 ]
 

@@ -1,7 +1,9 @@
 """Checks of constructor arguments. Numbers may come as strings, since YAML reads `1e3` as one."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -67,6 +69,18 @@ def device(name: str, value: Any) -> torch.device:
     if parsed is None or parsed.type not in ("cpu", accelerator and accelerator.type):
         raise ConfigurationError(f"`{name}` must be None, 'cpu' or this machine's accelerator; got {value!r}.")
     return parsed
+
+
+def function(name: str, value: Any) -> Callable[..., Any] | None:
+    if value is None or callable(value):
+        return value
+    raise ConfigurationError(f"`{name}` must be a function or None; got {value!r}.")
+
+
+def local_folder(name: str, value: Any) -> Path:
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value and "://" not in value):
+        return Path(value).expanduser()
+    raise ConfigurationError(f"`{name}` must be the path of a folder on this machine; got {value!r}.")
 
 
 def is_number(value: Any) -> bool:

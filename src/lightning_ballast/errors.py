@@ -15,3 +15,19 @@ class UnsupportedError(BallastError, RuntimeError):
 
 class CheckpointError(BallastError, RuntimeError):
     """Saved state is damaged, is from a newer release, or belongs to another model."""
+
+
+class StorageError(BallastError, OSError):
+    """A snapshot or an incident could not be written or read."""
+
+
+class UnusedParametersError(BallastError, RuntimeError):
+    """`UnusedParameters` found something that the engine, or its `action`, does not allow."""
+
+
+class NonFiniteError(BallastError, FloatingPointError):
+    """`NonFiniteGuard` has given up. The model holds its last good state."""
+
+
+class DivergenceError(BallastError, RuntimeError):
+    """`SpikeRollback` has given up. The model holds its last good state."""

@@ -1,6 +1,6 @@
 """Names as users know them: those of the unwrapped model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
@@ -44,7 +44,7 @@ def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argu
         matches = [path for path in inside if path == pattern or fnmatchcase(path, pattern)]
         if not matches:
             raise ConfigurationError(
-                f"`{argument}` names {pattern!r}, which matches no tensor of the model. {_suggest(pattern, inside)}"
+                f"`{argument}` names {pattern!r}, which matches nothing in the model. {_suggest(pattern, inside)}"
             )
         selected.update(*(inside[path] for path in matches))
     return selected
@@ -58,6 +58,17 @@ def listed(names: Iterable[str], most: int = 5) -> str:
     """
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def summarised(names: Collection[str], known: Iterable[str]) -> str:
+    """`listed`, with a module's name in place of its contents where all of them are meant.
+
+    >>> summarised(["a.weight", "a.bias", "b.bias"], ["a.weight", "a.bias", "b.weight", "b.bias"])
+    'a, b.bias'
+    """
+    meant = set(names)
+    mixed = {path for name in known if name not in meant for path in _paths_to(name)}
+    return listed(dict.fromkeys(next((path for path in _paths_to(name) if path not in mixed), name) for name in names))
 
 
 def _paths_to(name: str) -> list[str]:

@@ -147,6 +147,12 @@ def make_optimizer(kind, module):
     groups = [{"params": others, "weight_decay": 0.1}, {"params": biases, "weight_decay": 0.0}]
     if kind == "sgd":
         return torch.optim.SGD(groups, lr=0.05, momentum=0.5)
+    if kind == "dampened":
+        return torch.optim.SGD(groups, lr=0.05, momentum=0.5, dampening=0.5)
+    if kind == "amsgrad":
+        return torch.optim.Adam(groups, lr=0.01, eps=1e-4, amsgrad=True)
+    if kind == "rmsprop":
+        return torch.optim.RMSprop(groups, lr=0.003, eps=1e-3, momentum=0.5)
     return torch.optim.AdamW(groups, lr=0.01, eps=1e-4, fused=kind == "fused")
 
 

@@ -1,5 +1,6 @@
 """Builds Trainers, and looks at their results through the engines' own public functions."""
 
+import json
 import os
 from contextlib import contextmanager
 
@@ -120,6 +121,31 @@ def saved_average(ema):
     return stored and stored["tensors"]
 
 
+def local_moments(trainer):
+    """Copies of this rank's optimizer state, in the engine's own layout."""
+    outer = trainer.optimizers[0]
+    states = [state for state in getattr(outer, "optimizer", outer).state.values() if state and state.get("step", 1)]
+    return [{key: getattr(value, "_local_tensor", value).clone() for key, value in state.items()} for state in states]
+
+
+def incidents(folder):
+    path = folder / "ballast_incidents.jsonl"
+    from_all_ranks(None)  # rank 0 has written by now
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def leftovers(trainer):
+    """The hooks and interceptors of Ballast's that are still on the model, its optimizers and the Trainer."""
+    module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    found = [hook for part in module.modules() for hook in (part._forward_pre_hooks | part._forward_hooks).values()]
+    found += [hook for parameter in module.parameters() for hook in (parameter._backward_hooks or {}).values()]
+    for outer in trainer.optimizers:
+        found += getattr(outer, "optimizer", outer)._optimizer_step_pre_hooks.values()
+    owners = trainer, trainer.strategy, loop, loop.val_loop
+    found += [value for owner in owners for value in vars(owner).values() if hasattr(value, "__wrapped__")]
+    return [hook for hook in found if "lightning_ballast" in f"{hook!r}{getattr(hook, '__code__', '')}"]
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     """Within an absolute tolerance, whatever the dtypes. A tolerance of 0 asks for the same bits."""
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_dtype=False, check_device=False)
@@ -169,8 +195,10 @@ def _whole(parameter):
     import deepspeed
 
     optimizer = getattr(parameter, "_z3_optimizer", None)
-    if optimizer is not None and parameter.requires_grad:
-        return deepspeed.utils.safe_get_full_fp32_param(parameter)
+    if optimizer is not None and any(parameter is held for group in optimizer.fp16_groups for held in group):
+        flag, parameter.requires_grad = parameter.requires_grad, True  # or DeepSpeed gives None
+        whole, parameter.requires_grad = deepspeed.utils.safe_get_full_fp32_param(parameter), flag
+        return whole
     with deepspeed.zero.GatheredParameters(parameter):
         return parameter.clone()
 

@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.checkpoint.state import check_version, seal
+from lightning_ballast.checkpoint.state import check_fields, check_version, seal
 from lightning_ballast.step import Coordinator, Participant
+from lightning_ballast.step.reporting import report_incident
 from lightning_ballast.strategy import Adapter, explain_failure
 
 
@@ -50,7 +51,12 @@ class BallastCallback(Callback, Participant):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if coordinator := self._led():
-            coordinator.before_backward()
+            coordinator.before_backward(loss)
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if coordinator := self._led():
+            coordinator.after_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -63,6 +69,11 @@ class BallastCallback(Callback, Participant):
     ) -> None:
         if coordinator := self._led():
             coordinator.end_batch()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if coordinator := self._led():
+            coordinator.end_training()
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -82,6 +93,14 @@ class BallastCallback(Callback, Participant):
         assert self._coordinator is not None, "a subclass that overrides `setup` must call `super().setup`"
         return self._coordinator.start()
 
+    @property
+    def _trainer(self) -> Trainer:
+        assert self._coordinator is not None
+        return self._coordinator.trainer
+
+    def _report(self, kind: str, message: str, **details: Any) -> None:
+        report_incident(self._trainer, self._start().group, kind, message, **details)
+
     def _start_evaluation(self) -> None:
         self._start()
 
@@ -96,10 +115,12 @@ class BallastCallback(Callback, Participant):
     def _end(self, *, failed: bool) -> None:
         if (coordinator := self._coordinator) is None:
             return
-        for member in coordinator.participants:
-            assert isinstance(member, BallastCallback)
-            member._coordinator = None
-        coordinator.end(failed=failed)
+        try:
+            coordinator.end(failed=failed)
+        finally:
+            for member in coordinator.participants:
+                assert isinstance(member, BallastCallback)
+                member._coordinator = None
 
 
 class StatefulCallback(BallastCallback):
@@ -146,3 +167,36 @@ class StatefulCallback(BallastCallback):
             f"or was saved without this callback. {consequence}"
         )
         return True
+
+
+class SteeringCallback(StatefulCallback):
+    """A callback that freezes, withholds or rewinds, and so saves what that leaves untold in the optimizer's state."""
+
+    steers = True
+    _notes: dict[str, Any] | None = None
+
+    @override
+    def start_run(self, trainer: Trainer, adapter: Adapter) -> None:
+        if self._loaded_in_this_run and self._notes is not None:
+            adapter.updates.load_notes(self._notes)
+
+    @override
+    def end_run(self, trainer: Trainer, *, failed: bool) -> None:
+        self._take_notes()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        self._take_notes()
+        return {"optimizer_notes": self._notes}
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        check_fields(state, self.state_key, optimizer_notes=dict | None)
+        if state["optimizer_notes"] is not None:
+            check_fields(state["optimizer_notes"], self.state_key, unstepped=list, missed_steps=dict)
+        self._notes = state["optimizer_notes"]
+
+    def _take_notes(self) -> None:
+        coordinator = self._coordinator
+        if coordinator is not None and coordinator.fitting and coordinator.adapter is not None:
+            self._notes = coordinator.adapter.updates.notes()

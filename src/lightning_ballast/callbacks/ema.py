@@ -3,22 +3,24 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import StatefulCallback
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.live_saves import saving_live_weights
+from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.rules import ConstantDecay, DecayRule
 from lightning_ballast.shardwise.average import Average, Storage
 from lightning_ballast.shardwise.placement import PLACEMENTS
-from lightning_ballast.shardwise.swap import Swap, overwrite
+from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
 from lightning_ballast.step import Step
 from lightning_ballast.strategy import Adapter, Shard, adapter_for_module
 
@@ -72,6 +74,7 @@ class EMA(StatefulCallback):
         self._waiting: list[Shard] = []
         self._swap: Swap | None = None
         self._evaluation = ExitStack()
+        self._written_buffers: set[str] = set()
 
     @property
     def num_updates(self) -> int:
@@ -104,11 +107,18 @@ class EMA(StatefulCallback):
         finally:
             self._swap = None
             swap.swap_out()
+            if written := sorted(set(swap.written_buffers) - self._written_buffers):
+                self._written_buffers.update(written)
+                log.warning(
+                    f"The buffers {names.listed(written)} were written to while the average was in the model, and "
+                    "that is undone now. To keep such writes, name them in `exclude`, or use `buffers='copy'`."
+                )
 
     def copy_to(self, module: nn.Module | None = None) -> None:
         """Overwrites the weights with the average, for good. Call it on every rank.
 
-        `module` defaults to the model that was last run, and may also be an unsharded model of the same shape.
+        `module` defaults to the model that was last run, and may also be an unsharded model of the same shape,
+        which then gets the live values of all that is not averaged too.
         Before the first update it changes nothing, and warns.
         """
         self._catch_up()
@@ -117,7 +127,13 @@ class EMA(StatefulCallback):
             return
         with self._live():
             adapter = self._adapter_for(module)
-            overwrite(adapter, self._state.bind(adapter, self.state_key))
+            average, source = self._state.bind(adapter, self.state_key), self._model() if self._model else None
+            if source is not None and source is not adapter.module:
+                rest = live_values(self._adapter_for(source), but=average.parts)
+                shapes = {name: part.layout.shape for name, part in rest.parts.items()}
+                check_fit(shapes, adapter.weights | adapter.buffers, self.state_key)
+                overwrite(adapter, rest)
+            overwrite(adapter, average)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -173,14 +189,29 @@ class EMA(StatefulCallback):
                 state.num_updates += 1
 
     @override
+    def mark(self) -> Any:
+        return replace(self._state, average=None), self._state.average and frozenset(self._state.average.parts)
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        counters, averaged = mark
+        self._state = replace(counters, average=None if averaged is None else self._state.average)
+        if self._state.average is not None:
+            self._state.average.keep_only([shard for shard in self._candidates.values() if shard.name in averaged])
+            self._waiting = [shard for shard in self._candidates.values() if shard.name not in averaged]
+
+    @override
+    def rewound_tensors(self) -> dict[str, Tensor]:
+        return {name: part.values for name, part in self._state.average.parts.items()} if self._state.average else {}
+
+    @override
     def end_run(self, trainer: Trainer, *, failed: bool) -> None:
         self._evaluation.close()
         shards, self._candidates, self._waiting = self._candidates, {}, []
         if (average := self._state.average) is not None:
             average.release()
             # Like the model, which Lightning has just moved there: rank 0 can then export it without the others.
-            finished_fit = trainer.state.fn == "fit" and not failed
-            if finished_fit and shards and all(shard.layout.replicated for shard in shards.values()):
+            if not failed and shards and all(shard.layout.replicated for shard in shards.values()):
                 average.replicate_on_host()
 
     @override

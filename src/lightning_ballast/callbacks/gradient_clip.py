@@ -1,13 +1,14 @@
 """Gradient clipping by the true global norm, or by value."""
 
 import math
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_ballast import arguments, log
@@ -51,6 +52,7 @@ class GradientClip(StatefulCallback):
     def __init__(self, max_norm: float | str | NormRule | ByValue = "adaptive") -> None:
         self.rule = _as_rule(max_norm)
         self._records: dict[int, _Record] = {}
+        self._model: weakref.ref[nn.Module] | None = None
         self._threshold: Tensor | None = None
         self._clipped = torch.zeros(())
         self._metrics: dict[str, Tensor] = {}
@@ -68,6 +70,10 @@ class GradientClip(StatefulCallback):
             )
         if self._checkpoint_lacks_state(trainer, "The clipping history starts afresh."):
             self._records = {}
+        elif self._records and self._model is not None and self._model() is not adapter.module:
+            log.warning("GradientClip was last used with another model. The clipping history starts afresh.")
+            self._records = {}
+        self._model = weakref.ref(adapter.module)
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
@@ -106,11 +112,23 @@ class GradientClip(StatefulCallback):
             self._metrics[f"max_grad_norm{suffix}"] = self._threshold
 
     @override
+    def mark(self) -> Any:
+        return dict(self._records)
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        self._records = dict(mark)
+
+    @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
         metrics, self._metrics = self._metrics, {}
         if not trainer.barebones:
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_model": None}
 
     @override
     def _save(self) -> dict[str, Any]:
@@ -131,6 +149,7 @@ class GradientClip(StatefulCallback):
         check_fields(state, self.state_key, rule=str, optimizers=dict)
         for saved in state["optimizers"].values():
             check_fields(saved, self.state_key, history=Tensor, steps=int, clipped_steps=int)
+        self._model = None  # the state belongs to whichever model runs next
         if state["rule"] != type(self.rule).__name__:
             log.warning(f"The checkpoint clipped with {state['rule']}, not {self.rule}. The history starts afresh.")
             self._records = {}

@@ -2,6 +2,7 @@
 
 from lightning_ballast.rules.clipping import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, ZScoreNorm
 from lightning_ballast.rules.decay import ConstantDecay, DecayRule, HalfLife, WarmupDecay
+from lightning_ballast.rules.spikes import Outliers
 
 __all__ = [
     "AdaptiveNorm",
@@ -11,6 +12,7 @@ __all__ = [
     "FixedNorm",
     "HalfLife",
     "NormRule",
+    "Outliers",
     "PercentileNorm",
     "WarmupDecay",
     "ZScoreNorm",

@@ -71,6 +71,12 @@ class Average:
             layout, live = layouts[shard.name], shard.read()
             self._keep(shard, Part(layout, storage.copy(_reader(shard, layout)(), live)))
 
+    def keep_only(self, shards: Iterable[Shard]) -> None:
+        parts, self.parts = self.parts, {}
+        self.release()
+        for shard in shards:
+            self._keep(shard, parts[shard.name])
+
     @torch.no_grad()
     def update(self, decay: float) -> None:
         """No communication."""

@@ -18,10 +18,10 @@ def place(shards: Iterable[Shard], placement: str, group: Group) -> dict[str, La
             layouts[shard.name] = Layout.on_rank(shard.layout.shape, 0, group)
         else:
             to_share_out.append(shard)
-    return layouts | _share_out(to_share_out, group)
+    return layouts | share_out(to_share_out, group)
 
 
-def _share_out(shards: list[Shard], group: Group) -> dict[str, Layout]:
+def share_out(shards: list[Shard], group: Group) -> dict[str, Layout]:
     """Lays the tensors end to end and cuts that into equal shares.
 
     Cuts fall between rows, since a range of rows is a view whatever the memory format.

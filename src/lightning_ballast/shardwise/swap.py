@@ -1,14 +1,14 @@
 """Puts an average into the model, for a while or for good."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from torch import Tensor
 
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.buckets import slices
-from lightning_ballast.shardwise.transfer import deliver
+from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.strategy import Adapter, Shard
 
 
@@ -16,6 +16,12 @@ def overwrite(adapter: Adapter, average: Average) -> None:
     with adapter.edit_weights():
         for shard, values in _delivered(adapter, average):
             shard.read().data.copy_(values)
+
+
+def live_values(adapter: Adapter, but: Collection[str]) -> Average:
+    """The model's own tensors, but for some, in the form that `overwrite` takes."""
+    shards = adapter.weights | adapter.buffers
+    return Average(adapter.group, {n: Part(s.layout, s.read().data) for n, s in shards.items() if n not in but})
 
 
 class Swap:
@@ -28,7 +34,9 @@ class Swap:
     def __init__(self, adapter: Adapter, average: Average) -> None:
         self.adapter = adapter
         self._average = average
-        self._undo: list[Callable[[], None]] = []
+        self._undo = ExitStack()
+        self.written_buffers: list[str] = []
+        """Those that changed while the average was in. Coming out undoes that too."""
         self._active = False
 
     @contextmanager
@@ -64,26 +72,33 @@ class Swap:
             return
         self._active = False
         with self.adapter.edit_weights(communicate=False):
-            while self._undo:
-                self._undo.pop()()
+            self._undo.close()
 
     def _put(self, shard: Shard, values: Tensor) -> None:
         is_own_part = values is self._average.parts[shard.name].values
         # A forward may write to a buffer, and that must not end up in the average.
         if is_own_part and shard.parameter is not None and values.dtype == shard.read().dtype:
             _exchange(shard, values)
-            self._undo.append(partial(_exchange, shard, values))
+            self._undo.callback(_exchange, shard, values)
         else:
             self._set_aside(shard.read)
             shard.read().data.copy_(values)
+            if shard.parameter is None:
+                self._undo.callback(self._note_write, shard, shard.read().data.to("cpu", copy=True))
+
+    def _note_write(self, shard: Shard, given: Tensor) -> None:
+        now = shard.read().data.to(given)
+        if now.shape == given.shape and not now.allclose(given, rtol=0, atol=0, equal_nan=True):
+            self.written_buffers.append(shard.name)
 
     def _set_aside(self, read: Callable[[], Tensor]) -> None:
         kept = read().data.to("cpu", copy=True)
 
         def put_back() -> None:
-            read().data.copy_(kept)
+            if read().shape == kept.shape:  # a buffer that has grown, such as a cache, stays as it is now
+                read().data.copy_(kept)
 
-        self._undo.append(put_back)
+        self._undo.callback(put_back)
 
 
 def _delivered(adapter: Adapter, average: Average) -> Iterator[tuple[Shard, Tensor]]:

@@ -2,18 +2,25 @@
 
 from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, check_strategy
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.interface import Adapter, Gradients, Shard
+from lightning_ballast.strategy.interface import Adapter, Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.shard import Gradients, Shard
 from lightning_ballast.strategy.upstream import explain_failure
+from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.wrapping import leaving_out
 
 __all__ = [
     "Adapter",
     "Gradients",
     "Group",
+    "Impasse",
     "Layout",
     "Shard",
+    "Usage",
+    "Wait",
     "adapter_for",
     "adapter_for_module",
     "check_strategy",
     "explain_failure",
+    "leaving_out",
 ]

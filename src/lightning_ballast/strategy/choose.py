@@ -10,9 +10,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.adapters.ddp import DDPAdapter
 from lightning_ballast.strategy.adapters.dtensor import DTensorAdapter
 from lightning_ballast.strategy.adapters.fsdp1 import FSDP1Adapter
-from lightning_ballast.strategy.adapters.replicated import DDPAdapter, ReplicatedAdapter
+from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
 

@@ -1,6 +1,6 @@
 """The ranks of a run, and the few collectives that Ballast uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,20 @@ class Group:
         if self._has_peers():
             dist.broadcast(tensor, source)
         return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's `tensor`, stacked in rank order, on `device`."""
+        stacked = torch.zeros((self.size, *tensor.shape), dtype=tensor.dtype, device=self.device)
+        stacked[self.rank].copy_(tensor, non_blocking=True)
+        return self.sum_(stacked)
+
+    def gather_later(self, tensor: Tensor) -> Callable[[], list[Any]]:
+        """`gather` of a host tensor. Only a call of the result, which gives lists, waits for the device."""
+        if self.device.type != "cuda":
+            return self.gather(tensor).tolist
+        gathered = self.gather(tensor.pin_memory()).to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event()
+        return lambda: arrived.synchronize() or gathered.tolist()
 
     def any(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether some rank has set it."""

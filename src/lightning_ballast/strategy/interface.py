@@ -1,52 +1,27 @@
 """What the rest of Ballast may ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.shard import Gradients, Shard
+from lightning_ballast.strategy.updates import Updates
+from lightning_ballast.strategy.usage import Usage
 
 
 @dataclass(frozen=True)
-class Shard:
-    """This rank's part of one parameter or buffer."""
+class Wait:
+    """A stretch of the forward in which the engine waits for other ranks. It starts before all hooks of `first`."""
 
-    name: str
-    layout: Layout
-    read: Callable[[], Tensor]
-    """Returns the local values, perhaps empty, as a plain tensor that shares the engine's memory. A function,
-    because engines, optimizers and `Module.to` replace storage. Write to its `.data`, inside `edit_weights`."""
-    aliases: tuple[str, ...] = ()
-    """The other names of a tied tensor."""
-    parameter: nn.Parameter | None = None
-    """None for a buffer."""
-
-    @property
-    def trainable(self) -> bool:
-        return self.parameter is not None and self.parameter.requires_grad
-
-
-@dataclass
-class Gradients:
-    """This rank's reduced gradients for one optimizer. Changing them in place changes the step."""
-
-    scale: Tensor | float | None = None
-    """The loss scale that is still on them: 1 once a scaler has taken it off, and None with no loss scaling."""
-    names: list[str] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-    replicas: list[int] = field(default_factory=list)
-
-    def add(self, name: str, tensor: Tensor, replicas: int) -> None:
-        if tensor.numel():
-            self.names.append(name)
-            self.tensors.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-            self.replicas.append(replicas)
+    first: nn.Module
+    last: nn.Module
+    """It ends when this module's pre-hooks have run, or after its whole call if `includes_call`."""
+    includes_call: bool = False
 
 
 class Adapter(ABC):
@@ -103,3 +78,36 @@ class Adapter(ABC):
     @abstractmethod
     def check_training(self) -> None:
         """Refuses, or warns of, settings that matter only when training."""
+
+    @abstractmethod
+    def loss_scale(self) -> float | None:
+        """None with no loss scaling. It may make the host wait."""
+
+    @abstractmethod
+    def unscaled_loss(self, loss: Tensor) -> Tensor:
+        """What `on_before_backward` was given, less any loss scale."""
+
+    @abstractmethod
+    def unscale(self, optimizer: Optimizer) -> None:
+        """At a boundary: lets torch's loss scaler, if there is one, look at the gradients now."""
+
+    @abstractmethod
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        """Sets `requires_grad` by name, between steps, and keeps the engine's reduction right. May be a collective."""
+
+    @abstractmethod
+    def check_thawing(self) -> None:
+        """Refuses settings under which what trains cannot change in mid-run."""
+
+    @property
+    @abstractmethod
+    def updates(self) -> Updates:
+        """Only in `fit`."""
+
+    @abstractmethod
+    def watch_usage(self) -> Usage:
+        """Adds hooks, until the result is closed."""
+
+    @abstractmethod
+    def waits(self) -> list[Wait]:
+        """Where a forward communicates."""

@@ -38,6 +38,11 @@ class Layout:
         return cls(tuple(shape), ((0, 0),), flat=True, source=source)
 
     @classmethod
+    def private(cls, shape: Sequence[int]) -> "Layout":
+        """For values that mean something to this rank alone."""
+        return cls(tuple(shape), tuple((0, size) for size in shape) or ((0, 1),), flat=not shape)
+
+    @classmethod
     def flat_range(
         cls, shape: Sequence[int], start: int, stop: int, *, replicas: int = 1, counted: bool = True
     ) -> "Layout":

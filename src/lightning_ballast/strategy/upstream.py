@@ -8,7 +8,9 @@ def explain_failure(trainer: Trainer, exception: BaseException) -> None:
     engine = trainer.strategy.model
     loading_for_evaluation = trainer.ckpt_path is not None and trainer.state.fn != "fit"
     cannot_load = getattr(engine, "checkpoint_engine", True) is None
-    if isinstance(exception, AttributeError) and loading_for_evaluation and cannot_load:
+    is_zero3 = getattr(trainer.strategy, "zero_stage_3", False)
+    fails_to_load = (isinstance(exception, AttributeError) and cannot_load) or "size mismatch" in str(exception)
+    if loading_for_evaluation and is_zero3 and fails_to_load:
         exception.add_note(
             "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder, with or without callbacks. "
             "Make one file of it with Lightning's `convert_zero_checkpoint_to_fp32_state_dict`, which keeps the "

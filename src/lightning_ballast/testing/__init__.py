@@ -1,6 +1,21 @@
-"""The real engines on a laptop's CPU, for your tests and ours."""
+"""For your tests and ours: the update check, and the real engines on a laptop's CPU."""
 
 from lightning_ballast.testing.engines import ENGINES, engine_trainer
+from lightning_ballast.testing.update_check import (
+    Reason,
+    UpdateReport,
+    assert_parameters_updated,
+    check_parameters_updated,
+)
 from lightning_ballast.testing.workers import RankFailure, Workers
 
-__all__ = ["ENGINES", "RankFailure", "Workers", "engine_trainer"]
+__all__ = [
+    "ENGINES",
+    "RankFailure",
+    "Reason",
+    "UpdateReport",
+    "Workers",
+    "assert_parameters_updated",
+    "check_parameters_updated",
+    "engine_trainer",
+]

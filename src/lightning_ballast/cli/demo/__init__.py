@@ -1,14 +1,19 @@
 """`ballast demo`: trains a small language model with EMA and adaptive clipping, stops halfway, and resumes."""
 
 import argparse
+import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from lightning_ballast import arguments
+from lightning_ballast.cli.demo import plot
 from lightning_ballast.cli.demo.data import GLOBAL_BATCH, read_text
+from lightning_ballast.cli.demo.faults import FEWEST_STEPS
 from lightning_ballast.cli.demo.job import Job, train
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.testing import ENGINES, Workers
@@ -23,13 +28,21 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--steps", metavar="N", default=400, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--data", metavar="FILE", type=Path, help="any text file (default: the Python manual)")
     parser.add_argument("--cpu", action="store_true", help="stay on the CPU even if there are GPUs")
+    parser.add_argument("--seed", metavar="N", default=0, help="of the weights and the batches (default: 0)")
+    parser.add_argument("--faults", action="store_true", help="compare a clean, an unprotected and a protected run")
+    parser.add_argument(
+        "--plot", metavar="PNG", type=Path, default="faults.png", help="of --faults (default: faults.png)"
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     gpus = 0 if options.cpu else torch.cuda.device_count()
     ranks = _ranks(options.engine, options.ranks, gpus)
-    steps = arguments.whole_number("--steps", options.steps, at_least=2)
+    steps = arguments.whole_number("--steps", options.steps, at_least=FEWEST_STEPS if options.faults else 2)
+    seed = arguments.whole_number("--seed", options.seed, at_least=0) % 2**31
+    if options.faults:
+        plot.check_can_draw(options.plot)
     check_installed(options.engine)
     text = read_text(options.data)
     on_gpus = gpus >= ranks
@@ -40,13 +53,43 @@ def run(options: argparse.Namespace) -> None:
     )
     workers = Workers(ranks, timeout=None, backend="nccl" if on_gpus else "gloo", collective_timeout=300)
     with tempfile.TemporaryDirectory(prefix="ballast-demo-") as folder, workers:
-        job = Job(options.engine, "cuda" if on_gpus else "cpu", text, steps, Path(folder))
-        checkpoint = workers.run(train, job, stop_at=steps // 2)[0].checkpoint
-        print(f"Stopped at step {steps // 2}. A new model and Trainer resume from the checkpoint.", flush=True)
-        result = workers.run(train, job, stop_at=steps, resume_from=checkpoint)[0]
+        job = Job(options.engine, "cuda" if on_gpus else "cpu", text, steps, Path(folder), seed)
+        if options.faults:
+            _compare_under_faults(workers, job, options.plot)
+        else:
+            _stop_and_resume(workers, job)
+
+
+def _stop_and_resume(workers: Workers, job: Job) -> None:
+    checkpoint = workers.run(train, job, stop_at=job.steps // 2)[0].checkpoint
+    print(f"Stopped at step {job.steps // 2}. A new model and Trainer resume from the checkpoint.", flush=True)
+    result = workers.run(train, job, stop_at=job.steps, resume_from=checkpoint)[0]
     print(f"Steps clipped:                   {result.clipped:.1%}")
+    print(f"Steps skipped, and rollbacks:    {result.skips}, {result.rollbacks}")
     print(f"Validation perplexity, live:     {result.live:.4f}")
     print(f"Validation perplexity, averaged: {result.averaged:.4f}")
+
+
+def _compare_under_faults(workers: Workers, job: Job, picture: Path) -> None:
+    runs = {}
+    for name in ("clean", "unprotected", "protected"):
+        variant = replace(
+            job, folder=job.folder / name, faults=name != "clean", protected=name == "protected", title=name
+        )
+        runs[name] = workers.run(train, variant, stop_at=job.steps)
+    validation = {name: math.log(ranks[0].averaged) for name, ranks in runs.items()}
+    for name, (result, *_) in runs.items():
+        change = f" ({validation[name] / validation['clean'] - 1:+.1%})" * (
+            name != "clean" and math.isfinite(validation[name])
+        )
+        healing = f", after {result.skips} skips and {result.rollbacks} rollback{'s' * (result.rollbacks != 1)}"
+        print(f"Validation loss, {name + ':':<13}{validation[name]:.4f}{change}{healing * (name == 'protected')}")
+    curves = {
+        name: [fmean(step) for step in zip(*(rank.losses for rank in ranks), strict=True)]
+        for name, ranks in runs.items()
+    }
+    plot.draw(picture, curves, validation)
+    print(f"The loss curves are in {picture}.")
 
 
 def _ranks(engine: str, asked: str | None, gpus: int) -> int:

@@ -47,17 +47,17 @@ def split(text: bytes) -> tuple[Tensor, Tensor]:
 class TrainingBatches:
     """This rank's share of each step's batch. Lightning saves its position, so a resume skips nothing."""
 
-    def __init__(self, data: Tensor, steps: int, rank: int, num_replicas: int) -> None:
+    def __init__(self, data: Tensor, steps: int, rank: int, num_replicas: int, seed: int = 0) -> None:
         self._windows = data.unfold(0, _WINDOW, 1)
         self._steps, self._share = steps, slice(rank, None, num_replicas)
-        self._position = 0
+        self._position, self._first_seed = 0, seed * 1_000_003
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[Tensor]:
         while self._position < self._steps:
-            generator = torch.Generator().manual_seed(self._position)
+            generator = torch.Generator().manual_seed(self._first_seed + self._position)
             starts = torch.randint(len(self._windows), (GLOBAL_BATCH,), generator=generator)
             self._position += 1
             yield self._windows[starts[self._share]].long()

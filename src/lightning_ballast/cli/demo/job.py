@@ -14,6 +14,9 @@ from typing_extensions import override
 
 from lightning_ballast.callbacks.ema import EMA
 from lightning_ballast.callbacks.gradient_clip import GradientClip
+from lightning_ballast.callbacks.non_finite_guard import NonFiniteGuard
+from lightning_ballast.callbacks.spike_rollback import SpikeRollback
+from lightning_ballast.cli.demo.faults import Faults
 from lightning_ballast.cli.demo.model import Block, ByteTransformer
 from lightning_ballast.cli.demo.progress import StepBar
 from lightning_ballast.rules import WarmupDecay
@@ -27,6 +30,10 @@ class Job:
     text: bytes
     steps: int
     folder: Path
+    seed: int = 0
+    faults: bool = False
+    protected: bool = True
+    title: str = "Training"
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,10 @@ class Result:
     clipped: float
     live: float
     averaged: float
+    skips: int
+    rollbacks: int
+    losses: list[float]
+    """This rank's."""
 
 
 class _LivePerplexity(Callback):
@@ -57,27 +68,29 @@ def train(job: Job, stop_at: int, resume_from: str | None = None) -> Result:
     # The engines have much to say about a run this small.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    model = ByteTransformer(job.text, job.steps)
+    torch.manual_seed(job.seed)
+    model = ByteTransformer(job.text, job.steps, job.seed)
     saver, live = ModelCheckpoint(job.folder, every_n_train_steps=stop_at), _LivePerplexity()
+    bar = StepBar(job.steps, job.title)
+    # The default interval would cost a large part of so short a run.
+    guard, rollback = NonFiniteGuard(), SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
+    callbacks: list[Callback] = [EMA(WarmupDecay(0.98)), GradientClip("adaptive"), saver, live, bar]
+    callbacks += [guard, rollback] * job.protected + [Faults(job.steps)] * job.faults
     trainer = engine_trainer(
         job.engine,
         units=[Block],
         accelerator=job.accelerator,
-        callbacks=[
-            EMA(WarmupDecay(0.98)),
-            GradientClip("adaptive"),
-            saver,
-            live,
-            StepBar(job.steps),
-        ],
+        callbacks=callbacks,
         max_steps=stop_at,
         val_check_interval=stop_at,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         enable_checkpointing=True,
+        default_root_dir=job.folder,
         timeout=300,
     )
     trainer.fit(model, ckpt_path=resume_from)
-    metrics = trainer.callback_metrics
-    return Result(saver.best_model_path, float(metrics["grad_clip_fraction"]), live.value, float(metrics["perplexity"]))
+    clipped, averaged = (float(trainer.callback_metrics[name]) for name in ("grad_clip_fraction", "perplexity"))
+    return Result(
+        saver.best_model_path, clipped, live.value, averaged, guard.num_skipped, rollback.num_rollbacks, bar.losses
+    )

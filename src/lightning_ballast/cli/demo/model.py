@@ -35,10 +35,10 @@ class Block(nn.Module):
 
 
 class ByteTransformer(LightningModule):
-    def __init__(self, text: bytes, steps: int) -> None:
+    def __init__(self, text: bytes, steps: int, seed: int = 0) -> None:
         super().__init__()
         self._training_bytes, self._validation_windows = data.split(text)
-        self._steps = steps
+        self._steps, self._seed = steps, seed
         self.embed = nn.Embedding(256, _WIDTH)
         self.position = nn.Parameter(0.1 * torch.randn(data.CONTEXT, _WIDTH))
         self.blocks = nn.Sequential(*(Block() for _ in range(_LAYERS)))
@@ -69,7 +69,7 @@ class ByteTransformer(LightningModule):
 
     @override
     def train_dataloader(self) -> data.TrainingBatches:
-        return data.TrainingBatches(self._training_bytes, self._steps, **self._share())
+        return data.TrainingBatches(self._training_bytes, self._steps, seed=self._seed, **self._share())
 
     @override
     def val_dataloader(self) -> DataLoader[Tensor]:

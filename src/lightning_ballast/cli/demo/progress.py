@@ -11,6 +11,7 @@ from typing_extensions import override
 class StepBar(Callback):
     def __init__(self, steps: int, title: str = "Training") -> None:
         self._steps, self._title = steps, title
+        self.losses: list[float] = []
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -28,7 +29,8 @@ class StepBar(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._bar.set_postfix_str(f"loss {float(outputs['loss']):.3f}", refresh=False)
+        self.losses.append(float(outputs["loss"]))
+        self._bar.set_postfix_str(f"loss {self.losses[-1]:.3f}", refresh=False)
         self._bar.update()
 
     @override

@@ -1,7 +1,8 @@
 """FSDP2 and tensor parallelism, alone or together: a parameter is a DTensor, and each rank holds a box of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,10 @@ from typing_extensions import override
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.updates import PaddedUpdates, Updates
+from lightning_ballast.strategy.usage import Impasse, Usage
 
 
 class DTensorAdapter(ReplicatedAdapter):
@@ -23,6 +27,35 @@ class DTensorAdapter(ReplicatedAdapter):
         super().__init__(module, group, scaler)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         self._editable_in_forward = not self._units
+
+    @override
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        super().set_trainable(flags)
+        for parameters in self._parameter_sets():
+            parameters._init_mp_dtypes()  # FSDP2 takes them from what is trainable at the first forward
+
+    @cached_property
+    def updates(self) -> Updates:
+        return PaddedUpdates(self)
+
+    @override
+    def watch_usage(self) -> Usage:
+        members = {
+            self._name_of(member.sharded_param): (member, parameters)
+            for parameters in self._parameter_sets()
+            for member in parameters.fsdp_params
+        }
+        return _FSDP2Usage(self, members) if members else Usage(self)
+
+    @override
+    def waits(self) -> list[Wait]:
+        if self._units:
+            return [Wait(unit, unit) for unit in self.module.modules() if isinstance(unit, FSDPModule)]
+        return [
+            Wait(layer, layer, includes_call=True)
+            for layer in self.module.modules()
+            if any(isinstance(parameter, DTensor) for parameter in layer.parameters(recurse=False))
+        ]
 
     @override
     def _locate(self, fetch: Callable[[], Tensor]) -> Located:
@@ -33,12 +66,15 @@ class DTensorAdapter(ReplicatedAdapter):
 
     @override
     def _drop_gathered(self) -> None:
+        # Not `reshard()`: that does nothing for a root unit whose forward an exception cut short.
+        for parameters in self._parameter_sets():
+            parameters._to_sharded()
+
+    def _parameter_sets(self) -> Iterator[Any]:
+        """FSDP2's groups of parameters that are gathered and reduced together."""
         for unit in self._units:
             state: Any = unit._get_fsdp_state()
-            # Not `reshard()`: that does nothing for a root unit whose forward an exception cut short.
-            for parameters in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-                if parameters is not None:
-                    parameters._to_sharded()
+            yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
 
     @override
     def _local_gradient(self, parameter: Any) -> Tensor:
@@ -48,6 +84,37 @@ class DTensorAdapter(ReplicatedAdapter):
             # Sequence parallelism leaves partial sums. The optimizer would reduce them later in any case.
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         return parameter.grad.to_local()
+
+
+class _FSDP2Usage(Usage):
+    """The graph holds the gathered parameters, which appear at a unit's first forward."""
+
+    def __init__(self, adapter: DTensorAdapter, members: dict[str, tuple[Any, Any]]) -> None:
+        super().__init__(adapter)
+        self._members = members
+
+    @override
+    def before_backward(self, loss: Tensor) -> Impasse | None:
+        super().before_backward(loss)
+        bundles: dict[Any, list[str]] = {}
+        for name, (_, parameters) in self._members.items():
+            pads_unused = getattr(parameters, "reduce_scatter_unused_params", False)
+            bundles.setdefault(parameters if pads_unused else name, []).append(name)
+        return self._mismatch(
+            self._predict(loss),
+            bundles.values(),
+            "FSDP2 reduces the gradients that each rank has, and their sizes would not match. Make each of them "
+            "reach the loss on every rank, if need be multiplied by 0, or call "
+            "`set_reduce_scatter_unused_params(True)` on a unit that every rank uses.",
+        )
+
+    @override
+    def _leaves(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in super()._leaves():
+            if name not in self._members:
+                yield name, parameter
+            elif (gathered := getattr(self._members[name][0], "_unsharded_param", None)) is not None:
+                yield name, gathered
 
 
 def _layout_of(tensor: DTensor, group: Group) -> Layout:

@@ -1,10 +1,12 @@
 """FSDP1: each unit flattens its parameters into one tensor, and each rank holds a range of that."""
 
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.tensor import DTensor
@@ -13,9 +15,13 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.updates import PaddedUpdates, Updates
+from lightning_ballast.strategy.usage import Impasse, Usage
 
 
 class FSDP1Adapter(ReplicatedAdapter):
@@ -49,11 +55,21 @@ class FSDP1Adapter(ReplicatedAdapter):
     def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
         # For a fused optimizer the sharded scaler looks for an overflow in this rank's shard alone, and the ranks
         # then disagree on whether the step happened. Unscaling shares the verdict.
-        if self._scaler is not None and self._scaler_record(optimizer)["stage"] is OptState.READY:
-            self._scaler.unscale_(optimizer)
-            verdicts = self._scaler_record(optimizer)["found_inf_per_device"]
-            verdicts.update({device: flag.view(()) for device, flag in verdicts.items()})  # as fused Adam wants it
+        self.unscale(optimizer)
         return super().watch_step(optimizer)
+
+    @cached_property
+    def updates(self) -> Updates:
+        return _FSDP1Updates(self, [unit._handle for unit in self._units])
+
+    @override
+    def watch_usage(self) -> Usage:
+        handles = [unit._handle for unit in self._units]
+        return _FSDP1Usage(self, {handle: list(map(self._name_of, handle.flat_param._params)) for handle in handles})
+
+    @override
+    def waits(self) -> list[Wait]:
+        return [Wait(unit, unit.module) for unit in self._units]
 
     @override
     def _locate_parameter(self, parameter: nn.Parameter) -> Located:
@@ -92,6 +108,58 @@ class FSDP1Adapter(ReplicatedAdapter):
                     if gathered is not None and gathered.untyped_storage().size():
                         _free_after_use(gathered, unit)
             handle._prefetched = False
+
+
+class _FSDP1Updates(PaddedUpdates):
+    def __init__(self, adapter: FSDP1Adapter, handles: list[Any]) -> None:
+        super().__init__(adapter)
+        self._unsharded = [handle for handle in handles if not handle.uses_sharded_strategy]
+
+    @override
+    def after_backward(self) -> None:
+        """A wholly frozen NO_SHARD unit keeps the forward's views, and would next take them for its parameters."""
+        for handle in self._unsharded:
+            if not handle.flat_param.requires_grad:
+                handle._use_sharded_views()
+
+
+class _FSDP1Usage(Usage):
+    """Each forward computes with new views of a unit's flat parameter, and never with the parameters."""
+
+    def __init__(self, adapter: FSDP1Adapter, units: dict[Any, list[str]]) -> None:
+        super().__init__(adapter)
+        self._units = units
+        self._view_nodes: dict[Any, str] = {}
+        for handle, members in units.items():
+            hook_views = torch.compiler.disable(partial(self._hook_views, members))
+            self._hooks.enter_context(intercepted(handle, "_get_unflat_views", hook_views))
+
+    @override
+    def start_batch(self) -> None:
+        super().start_batch()
+        self._view_nodes.clear()
+
+    @override
+    def before_backward(self, loss: Tensor) -> Impasse | None:
+        super().before_backward(loss)
+        return self._mismatch(
+            self._predict(loss),
+            self._units.values(),
+            "FSDP reduces a unit on the ranks whose loss depends on it, and they would wait for the others. "
+            "Make the unit's output reach the loss on every rank, if need be multiplied by 0.",
+        )
+
+    @override
+    def _name_of(self, node: Any) -> str | None:
+        return self._view_nodes.get(node) or super()._name_of(node)
+
+    def _hook_views(self, members: list[str], make_views: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        views = list(make_views(*args, **kwargs))
+        for name, view in zip(members, views, strict=True):
+            if view.grad_fn is not None and self._adapter.weights[name].trainable:
+                self._view_nodes[view.grad_fn] = name
+                view.register_hook(self._marker(name))
+        return views
 
 
 def _free_after_use(gathered: Tensor, unit: Any) -> None:

@@ -1,24 +1,24 @@
-"""One device and DDP: every rank holds every tensor. The other adapters change what differs from this."""
+"""Every rank holds every tensor, as on one device. The other adapters change what differs from this."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
-from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.interface import Adapter, Gradients, Shard
+from lightning_ballast.strategy.interface import Adapter, Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.shard import Gradients, Shard
+from lightning_ballast.strategy.updates import Updates
+from lightning_ballast.strategy.usage import Usage
 
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
@@ -39,6 +39,12 @@ class ReplicatedAdapter(Adapter):
     @cached_property
     def weights(self) -> dict[str, Shard]:
         self._drop_gathered()
+        tensors = (*self.module.named_parameters(), *self.module.named_buffers())
+        if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
+            raise UnsupportedError(
+                f"{names.listed(lazy)} belong to a lazy module, and have no shape yet. "
+                "Run one forward before `fit`, or in the module's `setup`."
+            )
         found = (
             (f"{path}.{name}", parameter, parameter)
             for path, module in names.named_modules(self.module)
@@ -57,7 +63,7 @@ class ReplicatedAdapter(Adapter):
             (f"{path}.{name}", buffer, partial(getattr, module, name))
             for path, module in names.named_modules(self.module)
             for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         )
         return {name: Shard(name, *self._locate(fetch), aliases) for name, aliases, fetch in _merge_tied(found)}
 
@@ -68,6 +74,7 @@ class ReplicatedAdapter(Adapter):
             self._drop_gathered()
             yield
             self._refresh_working_copies(communicate)
+            torch.clear_autocast_cache()  # of the 16-bit casts, inside the user's own `autocast`
 
     @override
     def check_editable(self) -> None:
@@ -87,8 +94,14 @@ class ReplicatedAdapter(Adapter):
         groups = self._parameter_groups(optimizer)
         count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
         if optimizer not in self._optimized or self._optimized[optimizer][0] != count:
-            shards = (self._shard_of.get(id(parameter)) for group in groups for parameter in group)
-            self._optimized[optimizer] = count, frozenset(shard.name for shard in shards if shard)
+            held = {id(parameter) for group in groups for parameter in group}
+            unknown = held - self._shard_of.keys()
+            if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
+                raise UnsupportedError(
+                    f"{names.listed(map(names.clean, late))} joined the model after training had started, so Ballast "
+                    "does not follow them. Create them in `configure_model` or earlier, or start a new `fit`."
+                )
+            self._optimized[optimizer] = count, frozenset(self._shard_of[key].name for key in held - unknown)
         return self._optimized[optimizer][1]
 
     @override
@@ -123,6 +136,45 @@ class ReplicatedAdapter(Adapter):
     @override
     def check_training(self) -> None:
         pass
+
+    @override
+    def loss_scale(self) -> float | None:
+        return None if self._scaler is None else self._scaler.get_scale()
+
+    @override
+    def unscaled_loss(self, loss: Tensor) -> Tensor:
+        scale = None if self._scaler is None else self._scaler._get_scale_async()
+        return loss if scale is None else loss / scale.reshape(())
+
+    @override
+    def unscale(self, optimizer: Optimizer) -> None:
+        if self._scaler is not None and self._scaler_record(optimizer)["stage"] is OptState.READY:
+            self._scaler.unscale_(optimizer)
+            verdicts = self._scaler_record(optimizer)["found_inf_per_device"]
+            verdicts.update({device: flag.view(()) for device, flag in verdicts.items()})  # as fused Adam wants it
+
+    @override
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        weights = self.weights
+        self._drop_gathered()  # a unit that is left gathered keeps the old flags
+        for name, flag in flags.items():
+            weights[name].parameter.requires_grad_(flag)  # type: ignore[union-attr]
+
+    @override
+    def check_thawing(self) -> None:
+        pass
+
+    @cached_property
+    def updates(self) -> Updates:
+        return Updates(self)
+
+    @override
+    def watch_usage(self) -> Usage:
+        return Usage(self)
+
+    @override
+    def waits(self) -> list[Wait]:
+        return []
 
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
@@ -163,32 +215,6 @@ class ReplicatedAdapter(Adapter):
     def _scaler_record(self, optimizer: Optimizer) -> dict[str, Any]:
         assert self._scaler is not None
         return self._scaler._per_optimizer_states[id(optimizer)]
-
-
-class DDPAdapter(ReplicatedAdapter):
-    """Refuses the DDP options under which the replicas are not the same."""
-
-    def __init__(
-        self, module: LightningModule, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
-    ) -> None:
-        super().__init__(module, group, scaler)
-        ignored = wrapper.parameters_to_ignore
-        if trained := [name for name, p in module.named_parameters() if name in ignored and p.requires_grad]:
-            raise UnsupportedError(
-                f"DDP is told to ignore {names.listed(trained)}, so each rank may hold other values, and Ballast "
-                "cannot tell what the whole model is. Let DDP reduce them, or shard them as DTensors."
-            )
-        states = [getattr(module.trainer.strategy, "_ddp_comm_state", None), *(s for _, s in wrapper._comm_hooks)]
-        if any(isinstance(state, PostLocalSGDState) for state in states):
-            raise UnsupportedError(
-                "With post-local SGD each rank has its own weights and gradients, so there is no one model to "
-                "average or clip. Remove `ddp_comm_state=PostLocalSGDState(...)`, or Ballast's callbacks."
-            )
-        if wrapper.process_group.size() != group.size:
-            raise UnsupportedError(
-                f"DDP reduces over {wrapper.process_group.size()} of the {group.size} ranks, and Ballast cannot "
-                "tell what the others hold. Remove `process_group`, or use ModelParallelStrategy."
-            )
 
 
 def _merge_tied(found: Iterable[tuple[str, Tensor, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:

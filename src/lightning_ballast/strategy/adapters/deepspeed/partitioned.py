@@ -12,9 +12,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.deepspeed.updates import FlatUpdates, Windows
+from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.adapters.replicated import Located
-from lightning_ballast.strategy.interface import Gradients
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.shard import Gradients
+from lightning_ballast.strategy.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class _Slot:
 
 
 class _PartitionedAdapter(DeepSpeedAdapter):
+    _updates_class = FlatUpdates
+
     @abstractmethod
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
         """For each group: its parameters, their offsets, the flat working copy and this rank's masters."""
@@ -50,6 +55,14 @@ class _PartitionedAdapter(DeepSpeedAdapter):
     @override
     def gathered_copies(self) -> list[Tensor]:
         return [working.data for _, _, working, _ in self._flat_groups()]
+
+    @override
+    def _windows(self) -> Windows:
+        windows: Windows = {partition: [] for *_, partition in self._flat_groups()}
+        for parameter, slot in self._slots.items():
+            if slot.window.stop > slot.window.start:
+                windows[slot.partition].append((self._name_of(parameter), slot.window))
+        return windows
 
     @override
     def _locate_parameter(self, parameter: nn.Parameter) -> Located:
@@ -79,6 +92,10 @@ class Zero12Adapter(_PartitionedAdapter):
         for parameter, gradient in self._owned_gradients():
             gradients.add(self._name_of(parameter), gradient, replicas=1)
         return gradients
+
+    @override
+    def watch_usage(self) -> Usage:
+        return ZeroUsage(self, reduces_each_backward=self._wrapper.partition_gradients)
 
     def _owned_gradients(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
         wrapper = self._wrapper

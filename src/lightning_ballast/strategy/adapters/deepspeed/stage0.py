@@ -11,14 +11,17 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates, Windows
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.updates import Updates
 
 
 class DeepSpeedAdapter(ReplicatedAdapter):
     """Stage 0 in fp32, and stages 0 to 2 outside `fit`: the parameters are their own masters."""
 
     module: LightningModule
+    _updates_class = DeepSpeedUpdates
 
     def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
         super().__init__(module, group)
@@ -61,8 +64,20 @@ class DeepSpeedAdapter(ReplicatedAdapter):
         log.warning(message)
 
     @override
-    def _loss_scale(self, optimizer: Optimizer) -> Tensor | float | None:
+    def loss_scale(self) -> float | None:
         return float(self._wrapper.loss_scale) if self._engine.fp16_enabled() else None
+
+    @cached_property
+    def updates(self) -> Updates:
+        return self._updates_class(self, self._engine, self._windows)
+
+    def _windows(self) -> Windows:
+        held = (parameter for group in self._wrapper.param_groups for parameter in group["params"])
+        return {parameter: [(self._name_of(parameter), slice(None))] for parameter in held}
+
+    @override
+    def _loss_scale(self, optimizer: Optimizer) -> Tensor | float | None:
+        return self.loss_scale()
 
 
 class HalfStage0Adapter(DeepSpeedAdapter):
@@ -97,5 +112,9 @@ class HalfStage0Adapter(DeepSpeedAdapter):
         return self._wrapper.fp16_groups
 
     @override
-    def _loss_scale(self, optimizer: Optimizer) -> Tensor | float | None:
+    def loss_scale(self) -> float | None:
         return 1.0 if self._engine.fp16_enabled() else None
+
+    @override
+    def _windows(self) -> Windows:
+        return {master: [(self._name_of(half), slice(None))] for half, master in self._masters.items()}

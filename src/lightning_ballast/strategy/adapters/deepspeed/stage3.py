@@ -8,9 +8,13 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.deepspeed.updates import FlatUpdates, Windows
+from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.adapters.replicated import Located
-from lightning_ballast.strategy.interface import Gradients
+from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.shard import Gradients
+from lightning_ballast.strategy.usage import Usage
 
 
 class Zero3InferenceAdapter(DeepSpeedAdapter):
@@ -35,6 +39,16 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
 
 
 class Zero3Adapter(Zero3InferenceAdapter):
+    _updates_class = FlatUpdates
+
+    @override
+    def watch_usage(self) -> Usage:
+        return ZeroUsage(self, reduces_each_backward=True)
+
+    @override
+    def waits(self) -> list[Wait]:
+        return [Wait(layer, layer) for layer in self.module.modules() if layer._parameters]
+
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
         wrapper = self._wrapper
@@ -66,6 +80,15 @@ class Zero3Adapter(Zero3InferenceAdapter):
         sub_group, _, window = self._slots[parameter]
         masters = self._wrapper.fp32_partitioned_groups_flat[sub_group]
         return layout, lambda: masters.data[window]
+
+    @override
+    def _windows(self) -> Windows:
+        flats = self._wrapper.fp32_partitioned_groups_flat
+        windows: Windows = {flat: [] for flat in flats}
+        for parameter, (sub_group, _, window) in self._slots.items():
+            if window.stop > window.start:
+                windows[flats[sub_group]].append((self._name_of(parameter), window))
+        return windows
 
     @override
     def _refresh_working_copies(self, communicate: bool) -> None:

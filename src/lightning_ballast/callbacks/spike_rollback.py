@@ -1,0 +1,290 @@
+"""Goes back to a recent healthy state when the loss or the gradient norm spikes."""
+
+import zlib
+from dataclasses import asdict, dataclass, fields
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+from typing_extensions import override
+
+from lightning_ballast import arguments, log, names
+from lightning_ballast.callbacks.base import SteeringCallback
+from lightning_ballast.callbacks.spike_detector import History
+from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.errors import ConfigurationError, DivergenceError
+from lightning_ballast.rules import Outliers
+from lightning_ballast.shardwise.stores import FileStore, MemoryStore
+from lightning_ballast.step import Readings, Step, Verdict
+from lightning_ballast.step.restore_points import RestorePoints
+from lightning_ballast.step.snapshot import TrainingState
+from lightning_ballast.strategy import Adapter
+
+
+@dataclass
+class _Counts:
+    applied_steps: int = 0
+    """Rewound by a rollback, unlike the others."""
+    rollbacks: int = 0
+    rollbacks_without_progress: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    shifts: int = 0
+    lr_cut_steps_left: int = 0
+
+
+class SpikeRollback(SteeringCallback):
+    """On a spike, all ranks restore a recent snapshot in place, and go on with the next batch.
+
+    Weights, buffers, optimizer moments, averages and clip histories are rewound. `global_step`, the data, the
+    schedulers and the loss scale are not.
+
+    Args:
+        max_loss: A mean loss above this is a spike, from the first step on.
+        snapshot_every: The applied steps between two snapshots.
+        confirm_steps: The healthy steps after which a snapshot becomes the restore point.
+        max_rollbacks: At this many rollbacks to one restore point, all ranks raise `DivergenceError`.
+        outliers: The statistical test: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
+        patience: How many statistical outliers in a row are only skipped, before one causes a rollback.
+        lr_factor: Multiplies the learning rate after a rollback,
+        lr_cut_steps: for this many applied steps.
+        folder: Keep the snapshots on a local disk, and not in host memory.
+        exclude: Names or glob patterns of what never changes, such as a frozen backbone, and needs no snapshot.
+    """
+
+    checkpoint_key = "ballast.SpikeRollback"
+    judges = True
+
+    def __init__(
+        self,
+        max_loss: float | None = None,
+        *,
+        snapshot_every: int = 100,
+        confirm_steps: int = 10,
+        max_rollbacks: int = 5,
+        outliers: Outliers | Literal["default"] | None = "default",
+        patience: int = 0,
+        lr_factor: float = 1.0,
+        lr_cut_steps: int = 100,
+        folder: str | Path | None = None,
+        exclude: str | list[str] | tuple[str, ...] = (),
+    ) -> None:
+        self.max_loss = None if max_loss is None else arguments.number("max_loss", max_loss)
+        self.snapshot_every = arguments.whole_number("snapshot_every", snapshot_every, at_least=1)
+        self.confirm_steps = arguments.whole_number("confirm_steps", confirm_steps, at_least=0)
+        self.max_rollbacks = arguments.whole_number("max_rollbacks", max_rollbacks, at_least=1)
+        if not (outliers is None or outliers == "default" or isinstance(outliers, Outliers)):
+            raise ConfigurationError(f"`outliers` must be 'default', None or an `Outliers` rule; got {outliers!r}.")
+        self.outliers = Outliers() if isinstance(outliers, str) else outliers
+        self.patience = arguments.whole_number("patience", patience, at_least=0)
+        self.lr_factor = arguments.number("lr_factor", lr_factor, above=0, at_most=1)
+        self.lr_cut_steps = arguments.whole_number("lr_cut_steps", lr_cut_steps, at_least=1)
+        self.folder = None if folder is None else arguments.local_folder("folder", folder)
+        self.exclude = arguments.patterns("exclude", exclude)
+        self._counts = _Counts()
+        self._histories: dict[int, History] = {}
+        self._state: TrainingState | None = None
+        self._points: RestorePoints | None = None
+        self._since_restore: dict[int, list[Readings]] = {}
+        """For an optimizer that has not been healthy since its last rollback: its outliers since then."""
+        self._spike: tuple[Step, str, Verdict] | None = None
+        self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
+        self._announced_bytes: int | None = None
+
+    @property
+    def num_rollbacks(self) -> int:
+        return self._counts.rollbacks
+
+    @property
+    def local_bytes(self) -> int:
+        """The size of the restore point on this rank, during `fit`. A second snapshot lies beside it."""
+        return self._points.confirmed.local_bytes if self._points else 0
+
+    @override
+    def start_run(self, trainer: Trainer, adapter: Adapter) -> None:
+        if trainer.state.fn != "fit":
+            return
+        super().start_run(trainer, adapter)
+        if not self._loaded_in_this_run:
+            self._checkpoint_lacks_state(trainer, "Its statistics start afresh.")
+            self._counts, self._histories, self._since_restore = _Counts(), {}, {}
+        known = {name: shard.aliases for name, shard in (adapter.weights | adapter.buffers).items()}
+        excluded = names.resolve(self.exclude, known, argument="exclude")
+        if trained := [name for name, shard in adapter.weights.items() if name in excluded and shard.trainable]:
+            raise ConfigurationError(
+                f"`exclude` names {names.listed(trained)}, which can train, so a rollback would leave them as the "
+                "spike made them. Exclude only what is frozen."
+            )
+        assert self._coordinator is not None
+        self._state = TrainingState(adapter, self._coordinator.participants, excluded)
+
+    @override
+    def start_batch(self) -> None:
+        if self._points is None:
+            assert self._state is not None
+            make_store = partial(FileStore, self.folder) if self.folder else MemoryStore
+            self._points = RestorePoints(self._state, make_store, self.confirm_steps, self._trainer.global_step)
+            self._announced_bytes = self.local_bytes
+            self._announce(self.local_bytes, "")
+
+    @override
+    def judge(self, step: Step) -> Verdict:
+        readings, index = step.readings, step.optimizer_index
+        history = self._histories.get(index, History()).under(_checksum(step.adapter.updates.frozen))
+        self._histories[index] = history
+        if grave := self._grave_fault(step):
+            self._since_restore[index] = []
+            return self._answer(step, grave, Verdict.ROLL_BACK)
+        if self.outliers is None or not (outlier := history.outlier(self.outliers, readings)):
+            return Verdict.APPLY
+        if index not in self._since_restore:
+            if self._counts.skipped_in_a_row < self.patience:
+                return self._answer(step, outlier, Verdict.SKIP)
+            self._since_restore[index] = []
+            return self._answer(step, outlier, Verdict.ROLL_BACK)
+        recent = self._since_restore[index] = [*self._since_restore[index], readings][-self.outliers.shift_steps :]
+        if len(recent) == self.outliers.shift_steps and (shifted := history.shifted(self.outliers, recent)):
+            self._histories[index] = shifted
+            return self._answer(step, outlier, Verdict.APPLY)
+        return self._answer(step, outlier, Verdict.ROLL_BACK)
+
+    @override
+    def before_update(self, step: Step) -> None:
+        if self._counts.lr_cut_steps_left and not self._uncut_rates:
+            # For the step alone, since many schedulers compute the next rate from this one.
+            self._uncut_rates = [(group, group["lr"]) for group in step.optimizer.param_groups]
+            for group, rate in self._uncut_rates:
+                group["lr"] = rate * self.lr_factor
+
+    @override
+    def after_update(self, step: Step) -> None:
+        self._restore_rates()
+
+    @override
+    def commit(self, step: Step) -> None:
+        self._since_restore.pop(step.optimizer_index, None)
+        if self.outliers is not None:
+            history = self._histories[step.optimizer_index]
+            self._histories[step.optimizer_index] = history.extended(self.outliers, step.readings)
+
+    @override
+    def roll_back(self) -> None:
+        assert self._points is not None
+        self._points.go_back()
+
+    @override
+    def mark(self) -> Any:
+        return self._counts.applied_steps, dict(self._histories)
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        self._counts.applied_steps, self._histories = mark[0], dict(mark[1])
+
+    @override
+    def settle(self, applied: list[Step]) -> None:
+        counts, points = self._counts, self._points
+        assert points is not None
+        (spike, self._spike) = self._spike, None
+        if spike is not None:
+            self._tell(*spike, restore_point=points.confirmed.step)
+        if not applied:
+            return
+        counts.applied_steps += 1
+        counts.skipped_in_a_row *= spike is not None
+        counts.lr_cut_steps_left = max(counts.lr_cut_steps_left - 1, 0)
+        if points.advance(self._trainer.global_step, snapshot_is_due=counts.applied_steps % self.snapshot_every == 0):
+            counts.rollbacks_without_progress = 0
+        if self._announced_bytes is not None:
+            if (size := points.state.local_bytes()) > self._announced_bytes:
+                self._announce(size, "With the optimizer's state, ")
+            self._announced_bytes = None
+
+    @override
+    def end_run(self, trainer: Trainer, *, failed: bool) -> None:
+        super().end_run(trainer, failed=failed)
+        self._restore_rates()
+        if self._points is not None:
+            self._points.close()
+        self._state = self._points = self._spike = None
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_state": None, "_points": None, "_spike": None, "_uncut_rates": []}
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        return {
+            **super()._save(),
+            "counts": asdict(self._counts),
+            "histories": {index: history.save() for index, history in self._histories.items()},
+            "since_restore": {
+                index: [[each.loss, each.norm] for each in recent] for index, recent in self._since_restore.items()
+            },
+        }
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        keys = [field.name for field in fields(_Counts)]
+        check_fields(state, self.state_key, counts=dict, histories=dict, since_restore=dict)
+        check_fields(state["counts"], self.state_key, **dict.fromkeys(keys, int))
+        histories = {index: History.load(saved, self.state_key) for index, saved in state["histories"].items()}
+        recent = {index: [Readings(*pair) for pair in pairs] for index, pairs in state["since_restore"].items()}
+        super()._load(state)
+        self._counts, self._histories, self._since_restore = _Counts(*map(state["counts"].get, keys)), histories, recent
+
+    def _grave_fault(self, step: Step) -> str | None:
+        readings = step.readings
+        if self.max_loss is not None and readings.loss_is_finite and (readings.loss or 0) > self.max_loss:
+            return f"the loss is {readings.loss:.4g}, above `max_loss={self.max_loss:g}`"
+        assert self._coordinator is not None
+        if readings.finite or any(other.skips_non_finite for other in self._coordinator.participants):
+            return None
+        if not readings.loss_is_finite:
+            return "the loss is not finite"
+        return None if (step.adapter.loss_scale() or 1) > 1 else "the gradients are not finite"
+
+    def _answer(self, step: Step, cause: str, verdict: Verdict) -> Verdict:
+        self._spike = step, cause, verdict
+        return verdict
+
+    def _tell(self, step: Step, cause: str, verdict: Verdict, *, restore_point: int) -> None:
+        counts, start = self._counts, f"Step {step.number}: {cause}."
+        report = partial(self._report, step=step.number, loss=step.readings.loss, grad_norm=step.readings.norm)
+        if verdict is Verdict.SKIP:
+            counts.skipped += 1
+            counts.skipped_in_a_row += 1
+            report("spike_skip", f"{start} The step was skipped.", count=counts.skipped)
+        elif verdict is Verdict.APPLY:
+            counts.shifts += 1
+            counts.rollbacks_without_progress = counts.skipped_in_a_row = 0
+            message = f"{start} It has stayed there on restored weights, so it is taken for the new level."
+            report("level_shift", message, count=counts.shifts)
+        else:
+            counts.rollbacks += 1
+            counts.rollbacks_without_progress += 1
+            counts.lr_cut_steps_left = self.lr_cut_steps if self.lr_factor < 1 else 0
+            message = f"{start} Rolled back to the state before step {restore_point}."
+            report("rollback", message, count=counts.rollbacks, restore_point=restore_point)
+            if counts.rollbacks_without_progress >= self.max_rollbacks:
+                raise DivergenceError(
+                    f"{message} That makes {counts.rollbacks_without_progress} rollbacks with no new restore point, "
+                    "the limit of `max_rollbacks`. The model holds that state. Check the data, lower the learning "
+                    "rate, or set `lr_factor`."
+                )
+
+    def _announce(self, size: int, opening: str) -> None:
+        where = self.folder or "host memory"
+        log.info(
+            f"{opening}SpikeRollback keeps up to 2 snapshots of {size / 2**20:,.1f} MiB for each rank, in {where}."
+        )
+
+    def _restore_rates(self) -> None:
+        while self._uncut_rates:
+            group, rate = self._uncut_rates.pop()
+            group["lr"] = rate
+
+
+@lru_cache(maxsize=4)
+def _checksum(frozen: frozenset[str]) -> int:
+    return zlib.crc32(" ".join(sorted(frozen)).encode())

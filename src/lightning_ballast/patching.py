@@ -1,0 +1,43 @@
+"""Ways into a run where Lightning offers no callback hook."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, `owner.name(...)` runs `around(the_method, ...)`. The class is left alone."""
+    own, method = vars(owner).get(name), getattr(owner, name)
+    active = True
+
+    @wraps(method)
+    def interceptor(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs) if active else method(*args, **kwargs)
+
+    vars(owner)[name] = interceptor
+    try:
+        yield
+    finally:
+        active = False  # someone may have wrapped the interceptor in turn, and then it has to stay
+        if vars(owner).get(name) is interceptor:
+            del vars(owner)[name]
+            if own is not None:
+                vars(owner)[name] = own
+
+
+class ModuleHook:
+    """Calls `action()`, but not inside compiled code. A copy of it, made with a copy of the model, does nothing."""
+
+    def __init__(self, action: Callable[[], None] | None = None) -> None:
+        self._action = action
+
+    def __call__(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._action is not None:
+            self._action()
+
+    def __reduce__(self) -> tuple[type["ModuleHook"], tuple[()]]:
+        return ModuleHook, ()

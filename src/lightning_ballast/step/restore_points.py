@@ -1,0 +1,44 @@
+"""Two snapshots: the one to go back to, and a newer one that has yet to prove healthy."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from lightning_ballast.shardwise.stores import FileStore, Store
+from lightning_ballast.step.snapshot import Snapshot, TrainingState
+
+
+class RestorePoints:
+    def __init__(self, state: TrainingState, make_store: Callable[[], Store], confirm_steps: int, step: int) -> None:
+        self.state, self._confirm_steps = state, confirm_steps
+        self._spare = make_store()
+        self.confirmed = self._take(make_store(), step)
+        self._pending: Snapshot | None = None
+        self._healthy_steps = 0
+
+    def advance(self, step: int, *, snapshot_is_due: bool) -> bool:
+        """Call after each healthy step. Tells whether there is a new restore point."""
+        self._healthy_steps += 1
+        confirmed = self._confirm()
+        # One that is still pending is not overwritten, or a long confirmation would never end.
+        if snapshot_is_due and self._pending is None:
+            self._pending, self._healthy_steps = self._take(self._spare, step), 0
+        return self._confirm() or confirmed
+
+    def go_back(self) -> None:
+        self._pending = None
+        self.confirmed.restore()
+
+    def close(self) -> None:
+        self._spare.close()
+        self.confirmed.store.close()
+
+    def _confirm(self) -> bool:
+        if self._pending is None or self._healthy_steps < self._confirm_steps:
+            return False
+        self._spare, self.confirmed, self._pending = self.confirmed.store, self._pending, None
+        return True
+
+    def _take(self, store: Store, step: int) -> Snapshot:
+        # One node's disk may fill up alone.
+        with self.state.adapter.group.failing_together() if isinstance(store, FileStore) else nullcontext():
+            return Snapshot(self.state, store, step)

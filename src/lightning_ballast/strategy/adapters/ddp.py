@@ -1,0 +1,175 @@
+"""DDP: its reducer knows the parameters that were trainable when it was built, and waits for a gradient of each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from lightning_ballast import names
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
+from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.usage import Impasse, Usage
+
+
+class DDPAdapter(ReplicatedAdapter):
+    module: LightningModule
+
+    def __init__(
+        self, module: LightningModule, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
+    ) -> None:
+        super().__init__(module, group, scaler)
+        self.wrapper: Any = wrapper
+        self._reduced: list[str] | None = None
+        self._trainable_at_first = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+        ignored = wrapper.parameters_to_ignore
+        if trained := [name for name, p in module.named_parameters() if name in ignored and p.requires_grad]:
+            raise UnsupportedError(
+                f"DDP is told to ignore {names.listed(trained)}, so each rank may hold other values, and Ballast "
+                "cannot tell what the whole model is. Let DDP reduce them, or shard them as DTensors."
+            )
+        if self._communicates_with(PostLocalSGDState):
+            raise UnsupportedError(
+                "With post-local SGD each rank has its own weights and gradients, so there is no one model to "
+                "average or clip. Remove `ddp_comm_state=PostLocalSGDState(...)`, or Ballast's callbacks."
+            )
+        if wrapper.process_group.size() != group.size:
+            raise UnsupportedError(
+                f"DDP reduces over {wrapper.process_group.size()} of the {group.size} ranks, and Ballast cannot "
+                "tell what the others hold. Remove `process_group`, or use ModelParallelStrategy."
+            )
+
+    def reduced(self) -> list[str]:
+        """The parameters that the reducer waits for."""
+        if self._reduced is None:
+            held = self._trainable_at_first
+            if not self.sparse():  # for which the reducer cannot list its buckets
+                buckets = self.wrapper.reducer._get_zeros_like_grad_buckets()
+                held = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
+            self._reduced = [name for name, shard in self.weights.items() if id(shard.parameter) in held]
+        return self._reduced
+
+    def sparse(self) -> set[Tensor]:
+        """The parameters for which the reducer expects sparse gradients."""
+        tables = (part for part in self.module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+        return {table.weight for table in tables if table.sparse}
+
+    @override
+    def check_thawing(self) -> None:
+        if self._communicates_with(PowerSGDState):
+            raise UnsupportedError(
+                "PowerSGD keeps state for each of DDP's buckets, and those change when a layer freezes or thaws. "
+                "Freeze for the whole run, or remove `ddp_comm_state=PowerSGDState(...)`."
+            )
+
+    @override
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        super().set_trainable(flags)
+        trainable = [name for name, shard in self.weights.items() if shard.trainable]
+        if trainable == self.reduced():
+            return
+        strategy: Any = self.module.trainer.strategy
+        old = self.wrapper
+        old._remove_autograd_hooks()
+        strategy.model = self.module
+        strategy.configure_ddp()
+        self.wrapper, self._reduced = strategy.model, trainable
+        for hook, state in () if self.wrapper._comm_hooks else old._comm_hooks:  # the user's own
+            self.wrapper.register_comm_hook(state, hook)
+
+    @override
+    def watch_usage(self) -> Usage:
+        return _DDPUsage(self)
+
+    def _communicates_with(self, kind: type) -> bool:
+        configured = getattr(self.module.trainer.strategy, "_ddp_comm_state", None)
+        return any(isinstance(state, kind) for state in (configured, *(s for _, s in self.wrapper._comm_hooks)))
+
+
+class _DDPUsage(Usage):
+    """A rank that reached every parameter blocks inside backward. Zeros from the others release it."""
+
+    _adapter: DDPAdapter
+
+    def __init__(self, adapter: DDPAdapter) -> None:
+        super().__init__(adapter)
+        self._static_graphs: dict[nn.Module, list[set[str]]] = {}
+
+    @override
+    def before_backward(self, loss: Tensor) -> Impasse | None:
+        super().before_backward(loss)
+        wrapper = self._adapter.wrapper
+        is_static = wrapper.static_graph and wrapper.require_backward_grad_sync
+        return self._change_of_graph(self._predict(loss)) if is_static else None
+
+    @override
+    def stop_watching(self) -> bool:
+        super().stop_watching()
+        return self._waits_for_all
+
+    @override
+    def after_backward(self, *, fill: bool) -> Impasse | None:
+        wrapper = self._adapter.wrapper
+        if not wrapper.require_backward_grad_sync or not self._waits_for_all:
+            return None
+        reached, reduced = set(self._in_this_backward), self._adapter.reduced()
+        missing = {name: self._adapter.weights[name].parameter for name in reduced if name not in reached}
+        without_gradient = {name for name, p in missing.items() if p is not None and p.grad is None}
+        self._feed_zeros(missing)
+        # As in a plain loop, what no rank has a gradient for gets no step, and so no weight decay.
+        somewhere = self._adapter.group.any([name not in without_gradient for name in reduced])
+        for name, has_gradient in zip(reduced, somewhere, strict=True):
+            if not has_gradient:
+                missing[name].grad = None  # type: ignore[union-attr]
+        if fill:
+            return None
+        used = self._by_rank(reached)
+        everywhere = set.intersection(*used)
+        if not (culprits := [name for name in reduced if name not in everywhere]):
+            return None
+        return Impasse(
+            culprits,
+            used,
+            exact=True,
+            explanation="DDP waits for a gradient of each parameter on each rank, in every backward that it reduces. "
+            "Remove or freeze what is never used, or go on with `UnusedParameters(action='fill')` or "
+            "`DDPStrategy(find_unused_parameters=True)`.",
+        )
+
+    @property
+    def _waits_for_all(self) -> bool:
+        return not (self._adapter.wrapper.find_unused_parameters or self._adapter.wrapper.static_graph)
+
+    def _change_of_graph(self, local: set[str]) -> Impasse | None:
+        used = self._by_rank(local)
+        first = self._static_graphs.setdefault(self._adapter.wrapper, used)
+        changed = set.union(*(now ^ earlier for now, earlier in zip(used, first, strict=True)))
+        explanation = "DDP was promised that each backward uses the same parameters. Remove `static_graph=True`."
+        return Impasse(sorted(changed), used, self._prediction_is_exact(), explanation) if changed else None
+
+    def _feed_zeros(self, parameters: Mapping[str, Any]) -> None:
+        if not parameters:
+            return
+        sparse = self._adapter.sparse()
+        leaves = list(parameters.values())
+        flags, reached = [leaf.requires_grad for leaf in leaves], set(self._reached)
+        try:
+            for leaf in leaves:
+                leaf.requires_grad_(True)  # `toggle_optimizer` has switched off the other optimizers' parameters
+            torch.autograd.backward(leaves, [_zeros(leaf, leaf in sparse) for leaf in leaves])
+        finally:
+            self._reached = reached
+            for leaf, flag in zip(leaves, flags, strict=True):
+                leaf.requires_grad_(flag)
+
+
+def _zeros(like: Tensor, sparse: bool) -> Tensor:
+    zeros = torch.zeros_like(like)
+    return zeros.to_sparse(1) if sparse else zeros

@@ -1,0 +1,138 @@
+"""Controls what an optimizer step may change."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast.strategy.optimizer_state import OptimizerState, StateEntry
+
+if TYPE_CHECKING:
+    from lightning_ballast.strategy.interface import Adapter
+
+
+class Updates:
+    """For engines on which a parameter with no gradient is left alone. Each step has a `begin` and a `finish`."""
+
+    def __init__(self, adapter: "Adapter") -> None:
+        self._adapter = adapter
+        self.state = OptimizerState(self._state_entries, adapter.group)
+        self.frozen: frozenset[str] = frozenset()
+        self.constant: frozenset[str] = frozenset()
+        """The names that are frozen for the whole run."""
+        self._unstepped: set[str] = set()
+        self._missed_steps: Counter[str] = Counter()
+
+    def start(self, *, resumed: bool) -> None:
+        """Call once, before a run that may freeze, withhold or rewind."""
+        if not resumed and not any(entry.states.get(entry.owner) for entry in self._state_entries()):
+            self._unstepped = {name for name, shard in self._adapter.weights.items() if shard.trainable}
+
+    def notes(self) -> dict[str, Any]:
+        """What the optimizer's own state does not tell. It is the same on all ranks, and must be saved with that."""
+        return {"unstepped": sorted(self._unstepped), "missed_steps": dict(self._missed_steps)}
+
+    def load_notes(self, notes: Mapping[str, Any]) -> None:
+        self._unstepped, self._missed_steps = set(notes["unstepped"]), Counter(notes["missed_steps"])
+
+    def freeze(self, names: frozenset[str]) -> None:
+        """From now on, steps leave these parameters, their moments and their step counts as they are."""
+        self.frozen = names
+        self._drop_gradients(names)
+
+    def after_backward(self) -> None:
+        """For an engine that leaves something undone when backward has passed a frozen part by."""
+
+    def begin(self, optimizer: Optimizer) -> None:
+        self._drop_gradients(self.frozen)  # the module may have switched them on again
+
+    def withhold(self, optimizer: Optimizer) -> None:
+        """The step that has begun changes nothing. A loss scaler still sees an overflow."""
+        self._adapter.unscale(optimizer)  # a scaler fails on an optimizer in which it finds no gradient
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
+        if applied and (self.frozen or self._unstepped):
+            held = self._adapter.optimized(optimizer)
+            self._unstepped.difference_update((self._unstepped & held) - self.frozen)
+            self._missed_steps.update(held & self.frozen)
+
+    def close(self) -> None:
+        """Removes what was added to the engine."""
+
+    def _drop_gradients(self, names: frozenset[str]) -> None:
+        weights = self._adapter.weights
+        for name in names - self.constant:
+            weights[name].parameter.grad = None  # type: ignore[union-attr]
+
+    def _optimizers(self) -> list[Optimizer]:
+        """The optimizers that hold the state."""
+        return self._adapter.module.trainer.optimizers  # type: ignore[union-attr,return-value]
+
+    def _state_entries(self) -> Iterator[StateEntry]:
+        layouts = {id(shard.parameter): shard.layout for shard in self._adapter.weights.values()}
+        for optimizer in self._optimizers():
+            # ZeroRedundancyOptimizer shares the parameters out, and steps this rank's with an optimizer of its own.
+            holder = getattr(optimizer, "optim", optimizer)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    layout = layouts.get(id(parameter))
+                    yield StateEntry(holder, parameter, holder is optimizer and bool(layout and layout.replicated))
+
+
+class PaddedUpdates(Updates):
+    """FSDP cannot resume a trainable parameter that has no optimizer state, so each has a stand-in until it steps."""
+
+    @override
+    def load_notes(self, notes: Mapping[str, Any]) -> None:
+        super().load_notes(notes)
+        self._pad()
+
+    @override
+    def freeze(self, names: frozenset[str]) -> None:
+        super().freeze(names)
+        self._pad()
+
+    @override
+    def begin(self, optimizer: Optimizer) -> None:
+        super().begin(optimizer)
+        for name in self._unstepped - self.frozen:
+            optimizer.state.pop(self._adapter.weights[name].parameter, None)  # type: ignore[arg-type]
+
+    @override
+    def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
+        super().finish(optimizer, applied=applied)
+        if not applied:
+            self._pad()
+
+    def _pad(self) -> None:
+        waiting = {id(shard.parameter) for name, shard in self._adapter.weights.items() if name in self._unstepped}
+        for optimizer in self._optimizers() if waiting else ():
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if id(parameter) in waiting and parameter.numel() and not optimizer.state.get(parameter):
+                        optimizer.state[parameter] = _stand_in(optimizer, group, parameter)
+
+
+@torch.no_grad()
+def _stand_in(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """The state that the optimizer makes for such a parameter, from a step of its double on zeros."""
+    blank = torch.zeros_like(parameter, requires_grad=True)
+    blank.grad = torch.zeros_like(parameter)
+    double = object.__new__(type(optimizer))
+    vars(double).update(
+        {key: value for key, value in vars(optimizer).items() if key != "step"},  # a scheduler's wrapper
+        param_groups=[{**group, "params": [blank]}],
+        state=defaultdict(dict),
+        _optimizer_step_pre_hooks={},
+        _optimizer_step_post_hooks={},
+    )
+    double.step()
+    state = double.state[blank]
+    return state | {"step": state["step"] * 0} if "step" in state else state

@@ -1,0 +1,201 @@
+"""Checks in a unit test that training moves every parameter of a module. It needs no Trainer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ballast import arguments, names
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.testing.borrowing import borrowed, seeded_apart
+from lightning_ballast.testing.model_calls import OutputKey, bind, loss_of, to_device_of
+
+
+class Reason(StrEnum):
+    """Why a parameter was not updated. If the steps differ, the last in this list is given."""
+
+    NO_GRADIENT = "no gradient"
+    ZERO_GRADIENT = "zero gradient"
+    WEIGHT_DECAY_ALONE = "moved by weight decay alone"
+    TOO_SMALL = "update too small for its dtype"
+    NON_FINITE = "non-finite"
+    NOT_IN_OPTIMIZER = "not in the optimizer"
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    """Names in the module's order. A tied parameter appears once."""
+
+    frozen: list[str]
+    trainable: list[str]
+    updated: list[str]
+    not_updated: dict[str, Reason]
+
+
+def check_parameters_updated(
+    module: nn.Module,
+    inputs: Any,
+    target: Any,
+    loss_fn: Callable[[Any, Any], Tensor] | None = None,
+    steps: int = 1,
+    lr: float = 1e-3,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    output_key: OutputKey = None,
+) -> UpdateReport:
+    """Trains for a few steps, and tells which parameters a gradient moved in any of them.
+
+    The module, the optimizer and the random state are left as they were.
+
+    Args:
+        module: Any module. It runs in training mode.
+        inputs: One argument, a tuple of them, or a dict of keywords. Tensors in it move to the module's device.
+        target: The second argument of `loss_fn`.
+        loss_fn: Takes the prediction and the target. By default, MSE.
+        steps: How many steps to take on these inputs.
+        lr: The learning rate, unless `optimizer` is an instance.
+        optimizer: An instance, or a class or function that takes parameters and `lr`. By default, each weight moves
+            by `lr` against the sign of its gradient.
+        kwargs: Keywords to pass beside `inputs`.
+        output_key: A key, an index or a function that picks the prediction from the output. By default, the first
+            item of a tuple or list, or `logits`, `encoder_output`, `combiner_output` or `last_hidden_state`.
+
+    >>> model = nn.Sequential(nn.Linear(2, 1))
+    >>> model.spare = nn.Parameter(torch.ones(1))
+    >>> check_parameters_updated(model, torch.ones(3, 2), torch.full((3, 1), 9.0)).not_updated
+    {'spare': <Reason.NO_GRADIENT: 'no gradient'>}
+    """
+    steps, lr = arguments.whole_number("steps", steps, at_least=1), arguments.number("lr", lr, above=0)
+    loss_fn = arguments.function("loss_fn", loss_fn)
+    parameters = _parameters_of(module)
+    trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+    frozen = [name for name in parameters if name not in trainable]
+    if not trainable:
+        return UpdateReport(frozen, [], [], {})
+    stepper = _optimizer(optimizer, trainable.values(), lr)
+    held = {parameter for group in stepper.param_groups for parameter in group["params"]}
+    outcomes: dict[str, set[Reason | None]] = {name: set() for name in trainable}
+    with torch.inference_mode(False), torch.enable_grad(), borrowed(module, stepper), seeded_apart():
+        args, keywords = bind(module, to_device_of(module, inputs), to_device_of(module, dict(kwargs or {})))
+        target = to_device_of(module, target)
+        for part in module.modules():
+            part.training = True
+
+        def closure() -> Any:
+            for parameter in (*held, *parameters.values()):
+                parameter.grad = None
+            loss = loss_of(module(*args, **keywords), target, loss_fn, output_key)
+            if loss.requires_grad:
+                _backward(loss, [*trainable.values(), *(other for other in held if other.requires_grad)])
+            for name, parameter in trainable.items():
+                gradients.setdefault(name, _fault_of(parameter.grad))
+            return loss
+
+        for _ in range(steps):
+            gradients: dict[str, Reason | None] = {}
+            before = {name: parameter.detach().clone() for name, parameter in trainable.items()}
+            stepper.step(closure)
+            for name, parameter in trainable.items():
+                in_optimizer = parameter in held
+                outcomes[name].add(
+                    _outcome(gradients[name], before[name], parameter) if in_optimizer else Reason.NOT_IN_OPTIMIZER
+                )
+    return UpdateReport(
+        frozen,
+        list(trainable),
+        [name for name, seen in outcomes.items() if None in seen],
+        {name: max(filter(None, seen), key=list(Reason).index) for name, seen in outcomes.items() if None not in seen},
+    )
+
+
+def assert_parameters_updated(module: nn.Module, inputs: Any, target: Any, *args: Any, **options: Any) -> UpdateReport:
+    """`check_parameters_updated`, which fails if a trainable parameter was not updated, or there is none."""
+    __tracebackhide__ = True
+    report = check_parameters_updated(module, inputs, target, *args, **options)
+    if not report.trainable:
+        raise AssertionError(f"{type(module).__name__} has no trainable parameter, so nothing was updated.")
+    if report.not_updated:
+        lines = (f"\n  {name}: {reason}" for name, reason in report.not_updated.items())
+        count = f"{len(report.not_updated)} of {len(report.trainable)}"
+        raise AssertionError(
+            f"{count} trainable parameters of {type(module).__name__} were not updated:{''.join(lines)}"
+        )
+    return report
+
+
+def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
+    if not isinstance(module, nn.Module):
+        raise ConfigurationError(f"`module` must be an instance of `nn.Module`; got {module!r}.")
+    parameters = {names.clean(name): parameter for name, parameter in module.named_parameters()}
+    if empty := [name for name, p in parameters.items() if nn.parameter.is_lazy(p) or p.is_meta]:
+        raise ConfigurationError(
+            f"{names.listed(empty)} have no values yet. Run a lazy module once first, or move a meta one to a device."
+        )
+    return parameters
+
+
+def _optimizer(given: Any, parameters: Iterable[nn.Parameter], lr: float) -> Optimizer:
+    if isinstance(given, Optimizer):
+        return given
+    if given is None:
+        return _SignDescent(parameters, lr)
+    if not callable(given) or not isinstance(made := given(list(parameters), lr=lr), Optimizer):
+        raise ConfigurationError(f"`optimizer` must be an optimizer, or something that makes one; got {given!r}.")
+    return made
+
+
+class _SignDescent(Optimizer):
+    """Any gradient moves its weight, however small it is and however narrow the dtype, so no machine differs."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure()
+        (group,) = self.param_groups
+        for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            stride = (parameter.abs() * torch.finfo(parameter.dtype).eps).clamp_(min=group["lr"])
+            parameter -= stride * parameter.grad.to_dense().sgn()
+        return loss
+
+
+def _backward(loss: Tensor, wanted: list[Tensor]) -> None:
+    """Leaves the gradients of other leaves as they were. `backward(inputs=...)` fails on a reentrant checkpoint."""
+    others, own, waiting = {}, set(wanted), [loss.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node: Any = waiting.pop()
+        if (leaf := getattr(node, "variable", None)) is not None and leaf not in own:
+            others[leaf], leaf.grad = leaf.grad, None
+        following = {child for child, _ in getattr(node, "next_functions", ())} - seen
+        seen |= following
+        waiting.extend(following)
+    try:
+        loss.backward(retain_graph=True)  # the inputs may have a graph of their own, which the next step needs
+    finally:
+        for leaf, gradient in others.items():
+            leaf.grad = gradient
+
+
+def _fault_of(gradient: Tensor | None) -> Reason | None:
+    if gradient is None:
+        return Reason.NO_GRADIENT
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    if not values.isfinite().all():
+        return Reason.NON_FINITE
+    return None if values.any() else Reason.ZERO_GRADIENT
+
+
+def _outcome(fault: Reason | None, before: Tensor, after: Tensor) -> Reason | None:
+    if fault is Reason.NON_FINITE or (before.isfinite() & ~after.isfinite()).any():
+        return Reason.NON_FINITE
+    if torch.equal(before, after):
+        return fault or Reason.TOO_SMALL
+    return fault and Reason.WEIGHT_DECAY_ALONE
