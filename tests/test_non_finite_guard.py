@@ -132,6 +132,14 @@ def test_all_ranks_raise_together_with_the_good_state_in_place(engine, options, 
     assert_close(full_weights(model.trainer)["body.w"], filled(2), 0)
 
 
+def test_the_modules_hook_and_the_trainers_clipping_still_get_the_gradients():
+    model, norms = FaultyRamp(faults={1: NAN}), []
+    model.on_before_optimizer_step = lambda _: norms.append(model.body.w.grad.norm())
+    fit("single", model, [lb.NonFiniteGuard()], gradient_clip_val=0.5, gradient_clip_algorithm="value")
+    assert [norm.isnan() for norm in norms] == [False, True, False, False]
+    assert_close(model.body.w.data, filled(1.5), 0)
+
+
 def test_a_good_step_resets_the_limit():
     guard = lb.NonFiniteGuard(max_consecutive=2)
     fit("single", FaultyRamp(6, faults={0: NAN, 2: NAN, 4: NAN}), [guard])

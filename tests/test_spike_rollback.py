@@ -7,12 +7,14 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.faulty import NAN, SPIKE, FaultyNet, FaultyRamp
-from tests.support.models import Net, TwoPlayers, Vector, filled
+from tests.support.models import Net, Sharding, TwoPlayers, Vector, filled
 from tests.support.running import (
     ALL_SETUPS,
     HALF_VARIANTS,
@@ -98,7 +100,12 @@ def test_the_threshold_is_on_the_true_mean_loss(engine, max_loss, rollbacks):
 def run(faults, batches, *others, model=FaultyRamp, **options):
     """The weight before each step, and the kinds of incident."""
     model, metrics = model(batches, faults=faults), Metrics()
-    fit("single", model, [lb.SpikeRollback(**{"outliers": SHORT, **QUICK, **options}), *others], logger=metrics)
+    fit(
+        "single",
+        model,
+        [lb.SpikeRollback(**{"outliers": SHORT, "patience": 0, **QUICK, **options}), *others],
+        logger=metrics,
+    )
     kinds = [key.removeprefix("incidents/") for row in metrics.rows for key in row if key.startswith("incidents/")]
     return [w[0].item() for w in model.seen["train"]], kinds
 
@@ -155,14 +162,48 @@ def test_a_confirmation_that_is_longer_than_the_interval_still_ends():
 
 
 def test_patience_skips_a_mild_spike_unless_it_persists():
-    assert run({5: 2, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 6], ["spike_skip"] * 2)
+    assert run({5: 2, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 7], ["spike_skip"])  # once is enough to learn
     assert run({5: 2, 6: 2}, 8, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 4], ["spike_skip", "rollback"])
-    assert run({5: 20}, 7, patience=1, max_loss=10)[1] == ["rollback"]
+    assert run({5: 3}, 7, patience=1, max_loss=2)[1] == run({5: 11}, 7, patience=1)[1] == ["rollback"]
 
 
 def test_a_non_finite_step_is_a_spike_unless_the_guard_takes_it():
     assert run({3: NAN}, 5) == ([0, 1, 2, 3, 2], ["rollback"])
     assert run({3: NAN}, 5, lb.NonFiniteGuard()) == ([0, 1, 2, 3, 3], ["skip"])
+
+
+def test_weights_that_give_only_nan_are_rolled_back_before_the_guard_gives_up():
+    def wreck(trainer, module):
+        if trainer.global_step == 3:
+            module.body.w.data.fill_(math.inf)
+
+    weights, kinds = run({}, 11, lb.NonFiniteGuard(), at("on_train_batch_start", wreck))
+    assert (weights[-2:], sorted(kinds)) == ([2, 3], ["rollback"] + ["skip"] * 6)
+
+
+@pytest.mark.parametrize(("classes", "samples"), [(2, 3200), (10, 3202)], ids=["converging", "a-last-batch-of-two"])
+def test_with_the_defaults_hard_batches_cause_no_rollback(classes, samples):
+    class Classifier(Sharding):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, classes))
+
+        def train_dataloader(self):
+            labels = torch.randint(classes, (samples,))
+            points = torch.randn(samples, 8) + (1.5 if classes == 2 else 1) * torch.randn(classes, 8)[labels]
+            return DataLoader(TensorDataset(points, labels), 32, shuffle=True)
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=3e-3)
+
+    torch.manual_seed(0)
+    rollback = lb.SpikeRollback()
+    fit("single", Classifier(), [rollback], max_epochs=10, limit_val_batches=0)
+    counts = rollback.state_dict()["counts"]
+    assert counts["rollbacks"] == 0 < counts["skipped"] < 20
 
 
 @on_engines("single", "fsdp2", "zero2", "zero3")

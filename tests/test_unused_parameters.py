@@ -190,6 +190,17 @@ def test_fill_with_two_optimizers_and_a_sparse_embedding(engine):
     assert_close(model.generator.w.data, -4 * torch.tensor([3.0, 4.0]))
 
 
+@on_engines("ddp")
+def test_what_is_switched_off_for_one_backward_is_not_called_unused(engine):
+    assert not watch(engine, TwoPlayers(), fails="^The engine cannot go on without critic.w.*switched off").never_used
+
+
+@on_engines("ddp")
+def test_it_watches_again_after_a_thaw(engine):
+    report = watch(engine, Branching(two_experts), callbacks=[lb.LayerFreezer({"experts": 2})], fails="from step 2")
+    assert report.never_used == of(2)
+
+
 def test_a_manual_step_lasts_until_every_optimizer_has_stepped():
     class LateGenerator(TwoPlayers):
         def training_step(self, batch, batch_idx):

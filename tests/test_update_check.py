@@ -78,11 +78,11 @@ def test_an_update_in_any_step_counts():
     class Alternating(nn.Module):
         def __init__(self):
             super().__init__()
-            self.branches, self.calls = nn.ModuleList([nn.Linear(3, 2, bias=False) for _ in range(2)]), 0
+            self.branches, self.calls = nn.ModuleList([nn.Linear(3, 2, bias=False) for _ in range(2)]), torch.zeros(())
 
         def forward(self, x):
             self.calls += 1
-            return checkpoint(self.branches[self.calls % 2], x.detach().requires_grad_(), use_reentrant=True)
+            return checkpoint(self.branches[int(self.calls) % 2], x.detach().requires_grad_(), use_reentrant=True)
 
     model = Alternating()
     assert list(check_parameters_updated(model, X, Y).not_updated) == ["branches.0.weight"]

@@ -6,13 +6,16 @@ from types import ModuleType
 
 from lightning_ballast import rules
 from lightning_ballast.callbacks.ema import EMA
+from lightning_ballast.callbacks.embedding_cache import EmbeddingCache
 from lightning_ballast.callbacks.gradient_clip import GradientClip
+from lightning_ballast.callbacks.input_normalizer import InputNormalizer
 from lightning_ballast.callbacks.layer_freezer import LayerFreezer
 from lightning_ballast.callbacks.non_finite_guard import NonFiniteGuard
 from lightning_ballast.callbacks.spike_rollback import SpikeRollback
 from lightning_ballast.callbacks.step_timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused_parameters import UnusedParameters
 from lightning_ballast.callbacks.usage_report import UsageReport
+from lightning_ballast.checkpoint.reading import load_averaged, load_normalizer
 from lightning_ballast.errors import (
     BallastError,
     CheckpointError,
@@ -23,18 +26,24 @@ from lightning_ballast.errors import (
     UnsupportedError,
     UnusedParametersError,
 )
+from lightning_ballast.transforms import BatchScaler, FieldScaler, OneHotDecoder
 
 __version__ = version("lightning-ballast")
 __all__ = [
     "EMA",
     "BallastError",
+    "BatchScaler",
     "CheckpointError",
     "ConfigurationError",
     "DivergenceError",
+    "EmbeddingCache",
+    "FieldScaler",
     "GradientClip",
+    "InputNormalizer",
     "LayerFreezer",
     "NonFiniteError",
     "NonFiniteGuard",
+    "OneHotDecoder",
     "SpikeRollback",
     "StepTimer",
     "StorageError",
@@ -43,6 +52,8 @@ __all__ = [
     "UnusedParameters",
     "UnusedParametersError",
     "UsageReport",
+    "load_averaged",
+    "load_normalizer",
     "rules",
 ]
 

@@ -10,6 +10,9 @@ import torch
 
 from lightning_ballast.errors import ConfigurationError
 
+Count = int | float
+"""A whole number. LightningCLI goes by the annotation, and reads `1e3` as a float."""
+
 
 def number(
     name: str,
@@ -77,10 +80,15 @@ def function(name: str, value: Any) -> Callable[..., Any] | None:
     raise ConfigurationError(f"`{name}` must be a function or None; got {value!r}.")
 
 
-def local_folder(name: str, value: Any) -> Path:
+def local_path(name: str, value: Any) -> Path:
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value and "://" not in value):
         return Path(value).expanduser()
-    raise ConfigurationError(f"`{name}` must be the path of a folder on this machine; got {value!r}.")
+    raise ConfigurationError(f"`{name}` must be a path on this machine; got {value!r}.")
+
+
+def is_list(value: Any) -> bool:
+    """Also a tuple, or OmegaConf's list."""
+    return isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping | range)
 
 
 def is_number(value: Any) -> bool:

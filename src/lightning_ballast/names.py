@@ -39,15 +39,16 @@ def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argu
         for spelling in (name, *aliases):
             for path in _paths_to(spelling):
                 inside.setdefault(path, set()).add(name)
-    selected: set[str] = set()
-    for pattern in patterns:
-        matches = [path for path in inside if path == pattern or fnmatchcase(path, pattern)]
-        if not matches:
-            raise ConfigurationError(
-                f"`{argument}` names {pattern!r}, which matches nothing in the model. {_suggest(pattern, inside)}"
-            )
-        selected.update(*(inside[path] for path in matches))
-    return selected
+    paths = (path for pattern in patterns for path in matching(pattern, inside, argument=argument))
+    return {name for path in paths for name in inside[path]}
+
+
+def matching(pattern: str, paths: Collection[str], *, argument: str) -> list[str]:
+    if matches := [path for path in paths if path == pattern or fnmatchcase(path, pattern)]:
+        return matches
+    raise ConfigurationError(
+        f"`{argument}` names {pattern!r}, which matches nothing in the model. {_suggest(pattern, paths)}"
+    )
 
 
 def listed(names: Iterable[str], most: int = 5) -> str:

@@ -1,6 +1,6 @@
 """Ways into a run where Lightning offers no callback hook."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
@@ -27,6 +27,19 @@ def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterato
             del vars(owner)[name]
             if own is not None:
                 vars(owner)[name] = own
+
+
+@contextmanager
+def switched_off(parameters: Iterable[Any]) -> Iterator[None]:
+    """An engine takes these parameters for frozen inside the block."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
 
 
 class ModuleHook:

@@ -31,7 +31,7 @@ class Sharding(LightningModule):
         self.sharded = False
 
     def configure_model(self):
-        if self.sharded:
+        if self.sharded or self._trainer is None:
             return
         self.sharded = True
         if isinstance(self.trainer.strategy, FSDPStrategy) and not self.automatic_optimization:

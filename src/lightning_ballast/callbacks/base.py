@@ -2,19 +2,20 @@
 
 from typing import Any, ClassVar
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
+from lightning_ballast.frameworks import EitherCallback
 from lightning_ballast.step import Coordinator, Participant
 from lightning_ballast.step.reporting import report_incident
 from lightning_ballast.strategy import Adapter, explain_failure
 
 
-class BallastCallback(Callback, Participant):
+class BallastCallback(EitherCallback, Participant):
     """The first such callback in the Trainer's list passes Lightning's hooks to the coordinator, for all of them."""
 
     _coordinator: Coordinator | None = None

@@ -14,6 +14,7 @@ from typing_extensions import override
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import StatefulCallback
 from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.foreign import ForeignAverage
 from lightning_ballast.checkpoint.live_saves import saving_live_weights
 from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
@@ -50,8 +51,8 @@ class EMA(StatefulCallback):
         self,
         decay: float | DecayRule = 0.999,
         *,
-        every_n_steps: int = 1,
-        start_step: int = 0,
+        every_n_steps: arguments.Count = 1,
+        start_step: arguments.Count = 0,
         device: str | torch.device | None = None,
         pin_memory: bool = True,
         placement: Literal["sharded", "rank0"] = "sharded",
@@ -72,6 +73,7 @@ class EMA(StatefulCallback):
         self._model: weakref.ref[nn.Module] | None = None
         self._candidates: dict[str, Shard] = {}
         self._waiting: list[Shard] = []
+        self._foreign: ForeignAverage | None = None
         self._swap: Swap | None = None
         self._evaluation = ExitStack()
         self._written_buffers: set[str] = set()
@@ -141,11 +143,19 @@ class EMA(StatefulCallback):
         super().setup(trainer, pl_module, stage)
 
     @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._foreign = None if self.state_key in checkpoint["callbacks"] else ForeignAverage.find(checkpoint)
+
+    @override
     def start_run(self, trainer: Trainer, adapter: Adapter) -> None:
         fitting = trainer.state.fn == "fit"
         candidates = self._select(adapter)
         outcome = "The average starts afresh." if fitting else "The live weights are used."
-        if self._checkpoint_lacks_state(trainer, outcome):
+        foreign, self._foreign = self._foreign, None
+        if foreign is not None:
+            self._state = foreign.adopt(adapter, candidates.__contains__, trainer.global_step, self.start_step)
+            log.info(f"EMA found the state of {foreign.writer}. {'It takes over.' if foreign.ready else outcome}")
+        elif self._checkpoint_lacks_state(trainer, outcome):
             self._state = AverageState(applied_steps=trainer.global_step)  # `start_step` may be long past
         elif self._model is not None and self._model() is not adapter.module:
             log.warning(f"EMA was last used with another model, whose average it now drops. {outcome}")
@@ -207,6 +217,7 @@ class EMA(StatefulCallback):
     @override
     def end_run(self, trainer: Trainer, *, failed: bool) -> None:
         self._evaluation.close()
+        self._foreign = None
         shards, self._candidates, self._waiting = self._candidates, {}, []
         if (average := self._state.average) is not None:
             average.release()

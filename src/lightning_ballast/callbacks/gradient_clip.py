@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -15,6 +14,7 @@ from lightning_ballast import arguments, log
 from lightning_ballast.callbacks.base import StatefulCallback
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.frameworks import overrides
 from lightning_ballast.rules import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, ZScoreNorm
 from lightning_ballast.rules.clipping import clip_coefficient
 from lightning_ballast.shardwise.gradients import clamp_, largest_element, multiply_
@@ -64,7 +64,7 @@ class GradientClip(StatefulCallback):
         value = trainer.gradient_clip_val
         if other := (f"`Trainer(gradient_clip_val={value})`" if value else adapter.own_clipping()):
             raise ConfigurationError(f"GradientClip and {other} would both clip the gradients. Remove one of them.")
-        if is_overridden("configure_gradient_clipping", trainer.lightning_module):
+        if overrides(trainer.lightning_module, "configure_gradient_clipping"):
             log.warning(
                 "The module overrides `configure_gradient_clipping`, which runs after GradientClip has clipped."
             )
@@ -98,15 +98,17 @@ class GradientClip(StatefulCallback):
             clamp_(step.gradients, bound)
 
     @override
+    def after_update(self, step: Step) -> None:
+        self._metrics[f"grad_norm{self._suffix(step)}"] = step.norm
+
+    @override
     def commit(self, step: Step) -> None:
         old, norm = self._records[step.optimizer_index], step.norm
         history = old.history
         if isinstance(self.rule, NormRule):
             history = self.rule.record(history, norm).where(norm.isfinite(), history)
         new = self._records[step.optimizer_index] = _Record(history, old.steps + 1, old.clipped_steps + self._clipped)
-        assert self._coordinator is not None
-        suffix = f"/optimizer_{step.optimizer_index}" if len(self._coordinator.trainer.optimizers) > 1 else ""
-        self._metrics[f"grad_norm{suffix}"] = norm
+        suffix = self._suffix(step)
         self._metrics[f"grad_clip_fraction{suffix}"] = new.clipped_steps / new.steps
         if self._threshold is not None:
             self._metrics[f"max_grad_norm{suffix}"] = self._threshold
@@ -162,6 +164,9 @@ class GradientClip(StatefulCallback):
             )
             for index, saved in state["optimizers"].items()
         }
+
+    def _suffix(self, step: Step) -> str:
+        return f"/optimizer_{step.optimizer_index}" if len(self._trainer.optimizers) > 1 else ""
 
     def _new_record(self) -> _Record:
         return _Record(self.rule.start() if isinstance(self.rule, NormRule) else torch.empty(0), 0, torch.zeros(()))

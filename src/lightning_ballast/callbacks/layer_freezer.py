@@ -96,6 +96,7 @@ class LayerFreezer(SteeringCallback):
     def choose_trainable(self) -> None:
         run, step = self._run, self._trainer.global_step
         assert run is not None
+        run.note_training_modes()
         if run.period != (period := run.plan.period(step)):
             run.period = period
             self._change_to(run, run.plan.frozen_at(step), step)
@@ -106,7 +107,16 @@ class LayerFreezer(SteeringCallback):
     @override
     def end_batch(self, applied: list[Step]) -> None:
         assert self._run is not None
-        self._run.buffers.put_back_written()
+        if not self._run.note_training_modes():
+            self._run.buffers.put_back_written()
+            return
+        self._run.buffers.put_back()  # BatchNorm's writes leave no mark
+        if not self._run.warned:
+            self._run.warned = True
+            log.warning(
+                "Something calls `train()` on a frozen module inside a batch, so it runs in training mode. "
+                "LayerFreezer puts its buffers back. Move the call to `on_train_epoch_start`."
+            )
 
     @override
     def rewind(self, mark: Any) -> None:
@@ -168,7 +178,7 @@ class _Run:
     def __init__(self, plan: FreezePlan) -> None:
         self.plan = plan
         self.period: int | None = None
-        self.announced = False
+        self.announced = self.warned = False
         self.switched_off: dict[str, Tensor] = {}
         self.modes: dict[nn.Module, bool] = {}
         self.buffers = BufferCopies(())
@@ -182,6 +192,12 @@ class _Run:
             else:
                 self.switched_off[name] = adapter.weights[name].parameter  # type: ignore[assignment]
         adapter.set_trainable(flags)
+
+    def note_training_modes(self) -> bool:
+        """Whether the user's code has put a frozen module into training mode. It will thaw into that mode."""
+        switched = [module for module in self.modes if module.training]
+        self.modes |= dict.fromkeys(switched, True)
+        return bool(switched)
 
     def keep_in_eval(self, modules: Collection[nn.Module]) -> None:
         """Sets the flags and does not call `train`: some modules, such as LoRA layers, change their weights in it."""

@@ -43,11 +43,11 @@ class NonFiniteGuard(SteeringCallback):
 
     checkpoint_key = "ballast.NonFiniteGuard"
     judges = True
-    skips_non_finite = True
 
-    def __init__(self, action: Literal["skip", "raise"] = "skip", max_consecutive: int = 10) -> None:
+    def __init__(self, action: Literal["skip", "raise"] = "skip", max_consecutive: arguments.Count = 10) -> None:
         self.action = arguments.choice("action", action, ("skip", "raise"))
         self.max_consecutive = arguments.whole_number("max_consecutive", max_consecutive, at_least=1)
+        self.non_finite_limit = self.max_consecutive if self.action == "skip" else 1
         self._counts: dict[int, _Counts] = {}
         self._incidents: list[dict[str, Any]] = []
         self._failure = ""

@@ -1,5 +1,6 @@
 """Goes back to a recent healthy state when the loss or the gradient norm spikes."""
 
+import math
 import zlib
 from dataclasses import asdict, dataclass, fields
 from functools import lru_cache, partial
@@ -11,12 +12,12 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SteeringCallback
-from lightning_ballast.callbacks.spike_detector import History
+from lightning_ballast.callbacks.spike_detector import Detector, History
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import ConfigurationError, DivergenceError
 from lightning_ballast.rules import Outliers
 from lightning_ballast.shardwise.stores import FileStore, MemoryStore
-from lightning_ballast.step import Readings, Step, Verdict
+from lightning_ballast.step import Step, Verdict
 from lightning_ballast.step.restore_points import RestorePoints
 from lightning_ballast.step.snapshot import TrainingState
 from lightning_ballast.strategy import Adapter
@@ -29,7 +30,6 @@ class _Counts:
     rollbacks: int = 0
     rollbacks_without_progress: int = 0
     skipped: int = 0
-    skipped_in_a_row: int = 0
     shifts: int = 0
     lr_cut_steps_left: int = 0
 
@@ -46,7 +46,7 @@ class SpikeRollback(SteeringCallback):
         confirm_steps: The healthy steps after which a snapshot becomes the restore point.
         max_rollbacks: At this many rollbacks to one restore point, all ranks raise `DivergenceError`.
         outliers: The statistical test: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
-        patience: How many statistical outliers in a row are only skipped, before one causes a rollback.
+        patience: How many mild outliers in a row are only skipped, as hard batches, before one causes a rollback.
         lr_factor: Multiplies the learning rate after a rollback,
         lr_cut_steps: for this many applied steps.
         folder: Keep the snapshots on a local disk, and not in host memory.
@@ -60,13 +60,13 @@ class SpikeRollback(SteeringCallback):
         self,
         max_loss: float | None = None,
         *,
-        snapshot_every: int = 100,
-        confirm_steps: int = 10,
-        max_rollbacks: int = 5,
+        snapshot_every: arguments.Count = 100,
+        confirm_steps: arguments.Count = 10,
+        max_rollbacks: arguments.Count = 5,
         outliers: Outliers | Literal["default"] | None = "default",
-        patience: int = 0,
+        patience: arguments.Count = 2,
         lr_factor: float = 1.0,
-        lr_cut_steps: int = 100,
+        lr_cut_steps: arguments.Count = 100,
         folder: str | Path | None = None,
         exclude: str | list[str] | tuple[str, ...] = (),
     ) -> None:
@@ -80,15 +80,13 @@ class SpikeRollback(SteeringCallback):
         self.patience = arguments.whole_number("patience", patience, at_least=0)
         self.lr_factor = arguments.number("lr_factor", lr_factor, above=0, at_most=1)
         self.lr_cut_steps = arguments.whole_number("lr_cut_steps", lr_cut_steps, at_least=1)
-        self.folder = None if folder is None else arguments.local_folder("folder", folder)
+        self.folder = None if folder is None else arguments.local_path("folder", folder)
         self.exclude = arguments.patterns("exclude", exclude)
         self._counts = _Counts()
-        self._histories: dict[int, History] = {}
+        self._detectors: dict[int, Detector] = {}
         self._state: TrainingState | None = None
         self._points: RestorePoints | None = None
-        self._since_restore: dict[int, list[Readings]] = {}
-        """For an optimizer that has not been healthy since its last rollback: its outliers since then."""
-        self._spike: tuple[Step, str, Verdict] | None = None
+        self._spikes: list[tuple[Step, str, Verdict]] = []
         self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
         self._announced_bytes: int | None = None
 
@@ -108,7 +106,7 @@ class SpikeRollback(SteeringCallback):
         super().start_run(trainer, adapter)
         if not self._loaded_in_this_run:
             self._checkpoint_lacks_state(trainer, "Its statistics start afresh.")
-            self._counts, self._histories, self._since_restore = _Counts(), {}, {}
+            self._counts, self._detectors = _Counts(), {}
         known = {name: shard.aliases for name, shard in (adapter.weights | adapter.buffers).items()}
         excluded = names.resolve(self.exclude, known, argument="exclude")
         if trained := [name for name, shard in adapter.weights.items() if name in excluded and shard.trainable]:
@@ -130,24 +128,15 @@ class SpikeRollback(SteeringCallback):
 
     @override
     def judge(self, step: Step) -> Verdict:
-        readings, index = step.readings, step.optimizer_index
-        history = self._histories.get(index, History()).under(_checksum(step.adapter.updates.frozen))
-        self._histories[index] = history
-        if grave := self._grave_fault(step):
-            self._since_restore[index] = []
-            return self._answer(step, grave, Verdict.ROLL_BACK)
-        if self.outliers is None or not (outlier := history.outlier(self.outliers, readings)):
-            return Verdict.APPLY
-        if index not in self._since_restore:
-            if self._counts.skipped_in_a_row < self.patience:
-                return self._answer(step, outlier, Verdict.SKIP)
-            self._since_restore[index] = []
-            return self._answer(step, outlier, Verdict.ROLL_BACK)
-        recent = self._since_restore[index] = [*self._since_restore[index], readings][-self.outliers.shift_steps :]
-        if len(recent) == self.outliers.shift_steps and (shifted := history.shifted(self.outliers, recent)):
-            self._histories[index] = shifted
-            return self._answer(step, outlier, Verdict.APPLY)
-        return self._answer(step, outlier, Verdict.ROLL_BACK)
+        detector, verdict = self._detectors.setdefault(step.optimizer_index, Detector()), Verdict.APPLY
+        if cause := self._grave_fault(step, detector):
+            verdict = detector.demand_rollback()
+        elif self.outliers is not None and step.readings.loss_is_finite:
+            frozen = _checksum(step.adapter.updates.frozen)
+            verdict, cause = detector.judge(step.readings, self.outliers, self.patience, frozen)
+        if cause:
+            self._spikes.append((step, cause, verdict))
+        return verdict
 
     @override
     def before_update(self, step: Step) -> None:
@@ -163,10 +152,7 @@ class SpikeRollback(SteeringCallback):
 
     @override
     def commit(self, step: Step) -> None:
-        self._since_restore.pop(step.optimizer_index, None)
-        if self.outliers is not None:
-            history = self._histories[step.optimizer_index]
-            self._histories[step.optimizer_index] = history.extended(self.outliers, step.readings)
+        self._detectors[step.optimizer_index].commit(step.readings, self.outliers)
 
     @override
     def roll_back(self) -> None:
@@ -175,23 +161,24 @@ class SpikeRollback(SteeringCallback):
 
     @override
     def mark(self) -> Any:
-        return self._counts.applied_steps, dict(self._histories)
+        return self._counts.applied_steps, {index: detector.history for index, detector in self._detectors.items()}
 
     @override
     def rewind(self, mark: Any) -> None:
-        self._counts.applied_steps, self._histories = mark[0], dict(mark[1])
+        self._counts.applied_steps, histories = mark
+        for index, detector in self._detectors.items():
+            detector.history = histories.get(index, History())
 
     @override
     def settle(self, applied: list[Step]) -> None:
         counts, points = self._counts, self._points
         assert points is not None
-        (spike, self._spike) = self._spike, None
-        if spike is not None:
+        spikes, self._spikes = self._spikes, []
+        for spike in spikes:
             self._tell(*spike, restore_point=points.confirmed.step)
         if not applied:
             return
         counts.applied_steps += 1
-        counts.skipped_in_a_row *= spike is not None
         counts.lr_cut_steps_left = max(counts.lr_cut_steps_left - 1, 0)
         if points.advance(self._trainer.global_step, snapshot_is_due=counts.applied_steps % self.snapshot_every == 0):
             counts.rollbacks_without_progress = 0
@@ -206,58 +193,51 @@ class SpikeRollback(SteeringCallback):
         self._restore_rates()
         if self._points is not None:
             self._points.close()
-        self._state = self._points = self._spike = None
+        self._state, self._points, self._spikes = None, None, []
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_state": None, "_points": None, "_spike": None, "_uncut_rates": []}
+        return {**super().__getstate__(), "_state": None, "_points": None, "_spikes": [], "_uncut_rates": []}
 
     @override
     def _save(self) -> dict[str, Any]:
-        return {
-            **super()._save(),
-            "counts": asdict(self._counts),
-            "histories": {index: history.save() for index, history in self._histories.items()},
-            "since_restore": {
-                index: [[each.loss, each.norm] for each in recent] for index, recent in self._since_restore.items()
-            },
-        }
+        detectors = {index: detector.save() for index, detector in self._detectors.items()}
+        return {**super()._save(), "counts": asdict(self._counts), "optimizers": detectors}
 
     @override
     def _load(self, state: dict[str, Any]) -> None:
         keys = [field.name for field in fields(_Counts)]
-        check_fields(state, self.state_key, counts=dict, histories=dict, since_restore=dict)
+        check_fields(state, self.state_key, counts=dict, optimizers=dict)
         check_fields(state["counts"], self.state_key, **dict.fromkeys(keys, int))
-        histories = {index: History.load(saved, self.state_key) for index, saved in state["histories"].items()}
-        recent = {index: [Readings(*pair) for pair in pairs] for index, pairs in state["since_restore"].items()}
+        detectors = {index: Detector.load(saved, self.state_key) for index, saved in state["optimizers"].items()}
         super()._load(state)
-        self._counts, self._histories, self._since_restore = _Counts(*map(state["counts"].get, keys)), histories, recent
+        self._counts, self._detectors = _Counts(*map(state["counts"].get, keys)), detectors
 
-    def _grave_fault(self, step: Step) -> str | None:
+    def _grave_fault(self, step: Step, detector: Detector) -> str:
         readings = step.readings
-        if self.max_loss is not None and readings.loss_is_finite and (readings.loss or 0) > self.max_loss:
+        # An overflow is the loss scaler's business.
+        is_bad = not readings.finite and not (readings.loss_is_finite and (step.adapter.loss_scale() or 1) > 1)
+        detector.non_finite_in_a_row = detector.non_finite_in_a_row + 1 if is_bad else 0
+        if self.max_loss is not None and readings.loss is not None and self.max_loss < readings.loss < math.inf:
             return f"the loss is {readings.loss:.4g}, above `max_loss={self.max_loss:g}`"
+        if not is_bad:
+            return ""
         assert self._coordinator is not None
-        if readings.finite or any(other.skips_non_finite for other in self._coordinator.participants):
-            return None
-        if not readings.loss_is_finite:
-            return "the loss is not finite"
-        return None if (step.adapter.loss_scale() or 1) > 1 else "the gradients are not finite"
-
-    def _answer(self, step: Step, cause: str, verdict: Verdict) -> Verdict:
-        self._spike = step, cause, verdict
-        return verdict
+        if not (limit := max(other.non_finite_limit for other in self._coordinator.participants)):
+            return f"the {'gradients are' if readings.loss_is_finite else 'loss is'} not finite"
+        # A guard skips bad batches. If that does not help, the weights may be at fault: try once before it gives up.
+        count = detector.non_finite_in_a_row
+        return f"{count} steps in a row were not finite" if limit // 2 + 1 == count < limit else ""
 
     def _tell(self, step: Step, cause: str, verdict: Verdict, *, restore_point: int) -> None:
         counts, start = self._counts, f"Step {step.number}: {cause}."
         report = partial(self._report, step=step.number, loss=step.readings.loss, grad_norm=step.readings.norm)
         if verdict is Verdict.SKIP:
             counts.skipped += 1
-            counts.skipped_in_a_row += 1
             report("spike_skip", f"{start} The step was skipped.", count=counts.skipped)
         elif verdict is Verdict.APPLY:
             counts.shifts += 1
-            counts.rollbacks_without_progress = counts.skipped_in_a_row = 0
+            counts.rollbacks_without_progress = 0
             message = f"{start} It has stayed there on restored weights, so it is taken for the new level."
             report("level_shift", message, count=counts.shifts)
         else:

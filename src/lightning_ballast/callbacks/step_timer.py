@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.data import _extract_batch_size
 from typing_extensions import override
 
 from lightning_ballast import arguments, log
@@ -20,7 +19,8 @@ from lightning_ballast.step import Section, Step
 from lightning_ballast.step.reporting import log_now, logger_step
 from lightning_ballast.step.stopwatch import CudaStopwatch, Stopwatch
 from lightning_ballast.step.timing_hooks import GATHER, pausing_for_validation, timing_fetches, timing_gathers
-from lightning_ballast.strategy import Adapter
+from lightning_ballast.step.training_data import batch_length
+from lightning_ballast.strategy import Adapter, data_share
 
 SECTIONS = ("data", "forward", "backward", "optimizer", "other")
 _COLUMNS = (*SECTIONS, GATHER, "samples")
@@ -57,10 +57,10 @@ class StepTimer(BallastCallback):
 
     def __init__(
         self,
-        every_n_steps: int = 50,
+        every_n_steps: arguments.Count = 50,
         *,
         slow_share: float = 0.1,
-        slow_laps: int = 3,
+        slow_laps: arguments.Count = 3,
         batch_size: Callable[[Any], int] | None = None,
         clock: Callable[[], float] | None = None,
     ) -> None:
@@ -91,10 +91,6 @@ class StepTimer(BallastCallback):
             self._run.stopwatch.switch(section)
 
     @override
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.enter("data")  # the loader's workers start now
-
-    @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.enter("other")
 
@@ -102,7 +98,7 @@ class StepTimer(BallastCallback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if self._run is not None:
-            self._run.samples += self.batch_size(batch) if self.batch_size else next(_extract_batch_size(batch), 0) or 0
+            self._run.samples += self.batch_size(batch) if self.batch_size else batch_length(batch) or 0
 
     @override
     def settle(self, applied: list[Step]) -> None:
@@ -157,7 +153,7 @@ class StepTimer(BallastCallback):
         trainer, timings = self._trainer, self.timings
         means = {key: fmean(rank[key] for rank in ranks) for key in _COLUMNS}
         # The ranks of one tensor-parallel group share a batch.
-        samples = means["samples"] * (getattr(trainer, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1)
+        samples = means["samples"] * data_share(trainer)[1]
         timings.steps += steps
         timings.samples += (samples - timings.samples) * steps / timings.steps
         for section in SECTIONS:

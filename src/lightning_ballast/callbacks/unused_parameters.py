@@ -18,7 +18,7 @@ _MOST_BATCHES_A_MANUAL_STEP = 100
 
 
 class UnusedParameters(BallastCallback):
-    """Watches the first steps after each start or resume, reports, and removes its hooks.
+    """Watches the first steps after each start, resume or thaw, reports, and removes its hooks.
 
     Where the engine cannot go on, all ranks raise `UnusedParametersError`, whatever the action.
 
@@ -31,10 +31,11 @@ class UnusedParameters(BallastCallback):
         report: A `UsageReport`, the same on all ranks, or None until the watch is over.
     """
 
-    def __init__(self, steps: int = 1, action: Literal["warn", "raise", "fill"] = "warn") -> None:
+    def __init__(self, steps: arguments.Count = 1, action: Literal["warn", "raise", "fill"] = "warn") -> None:
         self.steps = arguments.whole_number("steps", steps, at_least=1)
         self.action = arguments.choice("action", action, ("warn", "raise", "fill"))
         self.report: UsageReport | None = None
+        self._frozen: frozenset[str] = frozenset()
         self._usage: Usage | None = None
         self._watch: _Watch | None = None
 
@@ -45,8 +46,12 @@ class UnusedParameters(BallastCallback):
 
     @override
     def start_batch(self) -> None:
+        adapter = self._start()
+        before, self._frozen = self._frozen, adapter.updates.frozen
+        if self._watch is None and before is not self._frozen and before - self._frozen:  # a thaw
+            self._remove_hooks()
+            self._watch = _Watch(self._trainer.global_step)
         if self._watch is not None:
-            adapter = self._start()
             self._usage = self._usage or adapter.watch_usage()
             self._watch.batches += 1
             self._watch.trainable.update(name for name, shard in adapter.weights.items() if shard.trainable)
@@ -114,7 +119,8 @@ class UnusedParameters(BallastCallback):
         assert watch is not None and usage is not None
         if (so_far := usage.take()) and any(so_far):
             watch.tally.add((), so_far)
-        watch.tally.add(watch.trainable, impasse.used, exact=impasse.exact)
+        switched_on = [name for name, shard in self._start().weights.items() if shard.trainable]
+        watch.tally.add(switched_on, impasse.used, exact=impasse.exact)
         watch.steps += 1
         self._conclude(watch, f"The engine cannot go on without {names.listed(impasse.names)}. {impasse.explanation}")
 
@@ -124,7 +130,8 @@ class UnusedParameters(BallastCallback):
         optimized = frozenset().union(*map(adapter.optimized, self._trainer.optimizers))
         self.report = report = watch.tally.report(adapter.weights, optimized)
         when = f"in {watch.steps} step{'s' * (watch.steps > 1)} from step {watch.first_step}"
-        message = f"{describe(report, usage.ran, when)}\n{fatal}".rstrip()
+        summary = describe(report, usage.ran, when) if report.has_findings or not fatal else ""
+        message = f"{summary}\n{fatal}".strip()
         self._watch = None
         if not (usage.stop_watching() and self.action == "fill"):
             self._remove_hooks()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_ballast.arguments import number, whole_number
+from lightning_ballast.arguments import Count, number, whole_number
 
 EPSILON = 1e-6
 
@@ -60,11 +60,11 @@ class FixedNorm(NormRule):
 class _WindowRule(NormRule):
     """The history is the last `window` values, newest last, with NaN in the places not yet filled."""
 
-    window: int
+    window: Count
 
     @override
     def resume(self, history: Tensor) -> Tensor:
-        return torch.cat([history.new_full((self.window,), math.nan), history])[-self.window :].clone()
+        return torch.cat([history.new_full((int(self.window),), math.nan), history])[-int(self.window) :].clone()
 
     @staticmethod
     def _push(history: Tensor, value: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class AdaptiveNorm(_WindowRule):
 
     mean_factor: float = 1.5
     std_factor: float = 2.0
-    window: int = 3000
+    window: Count = 3000
     initial: float = 1.0
 
     def __post_init__(self) -> None:
@@ -105,7 +105,7 @@ class PercentileNorm(_WindowRule):
     """AutoClip: a percentile of the recent raw norms, this step's included."""
 
     percentile: float = 10.0
-    window: int = 1000
+    window: Count = 1000
 
     def __post_init__(self) -> None:
         self.percentile = number("percentile", self.percentile, at_least=0, at_most=100)
@@ -133,7 +133,7 @@ class ZScoreNorm(NormRule):
 
     z_threshold: float = 2.5
     smoothing: float = 0.97
-    warmup_steps: int = 25
+    warmup_steps: Count = 25
     max_norm: float | None = None
 
     def __post_init__(self) -> None:

@@ -50,7 +50,7 @@ def merged(windows: Iterable[Window]) -> tuple[Window, ...]:
 
 
 def _windows(name: str, spec: Any) -> list[Window]:
-    if _is_list(spec) and any(map(_is_list, spec)):
+    if arguments.is_list(spec) and any(map(arguments.is_list, spec)):
         return [_window(name, item) for item in spec]
     return [_window(name, spec)]
 
@@ -60,10 +60,12 @@ def _window(name: str, spec: Any) -> Window:
         return ConfigurationError(f"The window {spec!r} of {name!r} {fault}. {_FORMS}")
 
     try:
-        bounds = [arguments.whole_number(name, bound, at_least=-1) for bound in (spec if _is_list(spec) else [spec])]
+        bounds = [
+            arguments.whole_number(name, bound, at_least=-1) for bound in (spec if arguments.is_list(spec) else [spec])
+        ]
     except ConfigurationError:
         raise refuse("is not made of step numbers") from None
-    if not _is_list(spec):
+    if not arguments.is_list(spec):
         if bounds == [0]:
             raise refuse("holds no step")
         return WHOLE_RUN if bounds == [-1] else Window(0, bounds[0])
@@ -73,7 +75,3 @@ def _window(name: str, spec: Any) -> Window:
     if 0 <= last < first:
         raise refuse("ends before it starts")
     return Window(first, math.inf if last == -1 else last + 1)
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | range)

@@ -3,12 +3,11 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lightning_ballast.arguments import number, whole_number
+from lightning_ballast.arguments import Count, number, whole_number
 from lightning_ballast.errors import ConfigurationError
 
-Series = tuple[float, ...]
 _SMALLEST_SPREAD = 1e-8
 
 
@@ -25,16 +24,17 @@ class Outliers:
         min_norm_spread: The same for the gradient norm.
         shift_steps: When this many steps in a row stay high on weights that were just restored, the data has
             changed and not the model, and their level is the new normal.
-        max_shift: But only if that level is at most this many times the old one.
+        severe_ratio: An outlier is severe above this many times the highest mean that the run has had. That is no
+            hard batch, and no new normal.
     """
 
     sigmas: float = 6.0
-    window: int = 128
-    warmup_steps: int = 64
+    window: Count = 128
+    warmup_steps: Count = 64
     min_loss_spread: float = 0.05
     min_norm_spread: float = 0.25
-    shift_steps: int = 4
-    max_shift: float = 10.0
+    shift_steps: Count = 4
+    severe_ratio: float = 10.0
 
     def __post_init__(self) -> None:
         self.sigmas = number("sigmas", self.sigmas, above=0)
@@ -48,29 +48,40 @@ class Outliers:
         self.min_loss_spread = number("min_loss_spread", self.min_loss_spread, at_least=0)
         self.min_norm_spread = number("min_norm_spread", self.min_norm_spread, at_least=0)
         self.shift_steps = whole_number("shift_steps", self.shift_steps, at_least=1)
-        self.max_shift = number("max_shift", self.max_shift, at_least=1)
+        self.severe_ratio = number("severe_ratio", self.severe_ratio, at_least=1)
 
-    def limit(self, series: Series, min_spread: float) -> float:
+
+@dataclass(frozen=True)
+class Series:
+    """The recent values of one quantity."""
+
+    values: tuple[float, ...] = ()
+    peak: float = 0.0
+    """The highest size that their mean has had."""
+
+    def limit(self, rule: Outliers, min_spread: float) -> float:
         """
-        >>> round(Outliers(warmup_steps=2).limit((2.0, 2.0), min_spread=0.05), 6)
+        >>> round(Series((2.0, 2.0)).limit(Outliers(warmup_steps=2), min_spread=0.05), 6)
         2.6
         """
-        series = series[-self.window :]
-        if len(series) < self.warmup_steps:
+        values = self.values[-int(rule.window) :]
+        if len(values) < rule.warmup_steps:
             return math.inf
-        mean = math.fsum(series) / len(series)
-        spread = math.dist(series, [mean] * len(series)) / math.sqrt(len(series))
-        return mean + self.sigmas * max(spread, min_spread * abs(mean), _SMALLEST_SPREAD)
+        mean = statistics.fmean(values)
+        spread = math.dist(values, [mean] * len(values)) / math.sqrt(len(values))
+        return mean + rule.sigmas * max(spread, min_spread * abs(mean), _SMALLEST_SPREAD)
 
-    def extended(self, series: Series, value: float | None) -> Series:
-        return series if value is None or not math.isfinite(value) else (*series, value)[-self.window :]
+    def extended(self, rule: Outliers, value: float | None) -> "Series":
+        if value is None or not math.isfinite(value):
+            return self
+        values = (*self.values, value)[-int(rule.window) :]
+        is_warm = len(values) >= rule.warmup_steps
+        return Series(values, max(self.peak, abs(statistics.fmean(values))) if is_warm else self.peak)
 
-    def shifted(self, series: Series, recent: Sequence[float]) -> Series | None:
-        """The series moved to the level of `recent`, or None if that is too far to believe."""
-        if len(series) < self.warmup_steps or not recent:
-            return series
-        old, new = statistics.fmean(series), statistics.median(recent)
-        if not all(value - old <= (self.max_shift - 1) * abs(old) for value in recent):
-            return None
+    def shifted(self, recent: Sequence[float]) -> "Series":
+        """Moved to the level of `recent`."""
+        if not self.values or not recent:
+            return self
+        old, new = statistics.fmean(self.values), statistics.median(recent)
         stretch = new / old if 0 < old < new else 1.0
-        return tuple(new + (value - old) * stretch for value in series)
+        return replace(self, values=tuple(new + (value - old) * stretch for value in self.values))

@@ -39,6 +39,7 @@ class Coordinator:
         self._applied: list[Step] = []
         self._verdict = Verdict.APPLY
         self._in_batch = False
+        self._in_hooks = False
         self._backward_ran = False
         self._cleanup = ExitStack()
 
@@ -101,7 +102,7 @@ class Coordinator:
         if step.verdict is Verdict.APPLY:
             for participant in self.participants:
                 participant.before_update(step)
-        else:
+        elif not self._in_hooks:
             adapter.updates.withhold(optimizer)
         vars(step).pop("gradients", None)  # or they would outlive the engine's own references
 
@@ -149,8 +150,19 @@ class Coordinator:
         if any(participant.steers for participant in self.participants):
             adapter.updates.start(resumed=self.trainer.ckpt_path is not None)
         self._cleanup.enter_context(intercepted(self.trainer.strategy, "optimizer_step", self._around_step))
+        self._cleanup.enter_context(intercepted(self.trainer.precision_plugin, "_after_closure", self._around_hooks))
         if not self.automatic:
             self._watch_for_bypassed_steps()
+
+    def _around_hooks(self, call_hooks: Callable[..., None], *args: Any) -> None:
+        """Withholding takes the gradients away, and the module's hook and the Trainer's clipping expect them."""
+        self._in_hooks = True
+        try:
+            call_hooks(*args)
+        finally:
+            self._in_hooks = False
+        if self._stepping is not None and (step := self._stepping[0]).verdict is not Verdict.APPLY:
+            step.adapter.updates.withhold(step.optimizer)
 
     def _around_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning has no hook between the step and the schedulers."""

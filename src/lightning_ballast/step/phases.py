@@ -93,7 +93,8 @@ class Participant:
     """Whether it may give a verdict other than APPLY."""
     steers = False
     """Whether it uses `adapter.updates`."""
-    skips_non_finite = False
+    non_finite_limit = 0
+    """For one that skips non-finite steps: how many in a row make it give up."""
 
     def start_run(self, trainer: Trainer, adapter: Adapter) -> None:
         """Before the first batch of a Trainer call, with the model wrapped and the checkpoint loaded."""

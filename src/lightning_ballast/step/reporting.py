@@ -8,10 +8,10 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_ballast import log
 from lightning_ballast.errors import StorageError
+from lightning_ballast.frameworks import is_a
 from lightning_ballast.strategy import Group
 
 INCIDENT_FILE = "ballast_incidents.jsonl"
@@ -50,8 +50,8 @@ def report_incident(
 
 def _log_folder(trainer: Trainer) -> str:
     """As `trainer.log_dir`, which is a collective, and None for some loggers."""
-    logger = trainer.logger
-    folder = logger.log_dir if isinstance(logger, TensorBoardLogger | CSVLogger) else logger and logger.save_dir
+    logger: Any = trainer.logger
+    folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
     return str(folder or trainer.default_root_dir)
 
 

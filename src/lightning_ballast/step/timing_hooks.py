@@ -20,11 +20,11 @@ def timing_fetches(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
     """Data time starts at the fetch itself. The gap between two batches also holds logging and checkpoints."""
     interrupted = None
 
-    def before(start_profiler: Callable[[], None]) -> None:
+    def before(go_on: Callable[..., None], *args: Any) -> None:
         nonlocal interrupted
         interrupted = stopwatch.section
         stopwatch.switch("data")
-        start_profiler()
+        go_on(*args)
 
     def after(stop_profiler: Callable[[], None]) -> None:
         stop_profiler()
@@ -32,7 +32,11 @@ def timing_fetches(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
             stopwatch.switch(interrupted)
 
     loop = trainer.fit_loop.epoch_loop
-    with intercepted(loop, "_on_before_fetch", before), intercepted(loop, "_on_after_fetch", after):
+    with (
+        intercepted(loop, "on_run_start", before),  # the loader's workers start there
+        intercepted(loop, "_on_before_fetch", before),
+        intercepted(loop, "_on_after_fetch", after),
+    ):
         yield
 
 

@@ -1,6 +1,7 @@
 """Where the data lives on each engine. Nothing above this layer knows which engine runs."""
 
-from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, check_strategy
+from lightning_ballast.strategy.batches import data_share, gather_batch
+from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, check_strategy, group_of
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter, Wait
 from lightning_ballast.strategy.layout import Layout
@@ -21,6 +22,9 @@ __all__ = [
     "adapter_for",
     "adapter_for_module",
     "check_strategy",
+    "data_share",
     "explain_failure",
+    "gather_batch",
+    "group_of",
     "leaving_out",
 ]

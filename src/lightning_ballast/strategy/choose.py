@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.frameworks import is_a
 from lightning_ballast.strategy.adapters.ddp import DDPAdapter
 from lightning_ballast.strategy.adapters.dtensor import DTensorAdapter
 from lightning_ballast.strategy.adapters.fsdp1 import FSDP1Adapter
@@ -23,20 +24,23 @@ _WAY_OUT = f"Use {', '.join(_STRATEGIES)} or a subclass that wraps the model as 
 
 def check_strategy(trainer: Trainer) -> None:
     """Refuses a strategy that is none of the known ones, before the model is wrapped."""
-    lineage = _lineage(trainer.strategy)
-    if lineage.isdisjoint(_STRATEGIES) or any("XLA" in name for name in lineage):
+    if not is_a(trainer.strategy, *_STRATEGIES) or is_a(trainer.strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
         raise UnsupportedError(
             f"Ballast does not know where {type(trainer.strategy).__name__} keeps weights and gradients. {_WAY_OUT}"
         )
+
+
+def group_of(trainer: Trainer) -> Group:
+    return Group(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
 
 
 def adapter_for(trainer: Trainer) -> Adapter:
     """The adapter for the model as the Trainer has wrapped it now."""
     check_strategy(trainer)
     module, wrapped = trainer.lightning_module, cast(nn.Module, trainer.strategy.model)
-    group = Group(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+    group = group_of(trainer)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if "DeepSpeedEngine" in _lineage(wrapped):
+    if is_a(wrapped, "DeepSpeedEngine"):
         # Here, so that DeepSpeed is imported only when it is the engine.
         from lightning_ballast.strategy.adapters.deepspeed import deepspeed_adapter
 
@@ -57,7 +61,7 @@ def adapter_for(trainer: Trainer) -> Adapter:
 
 def adapter_for_module(module: nn.Module) -> Adapter:
     """The adapter for a module outside a run: that of its last Trainer, or a plain one."""
-    trainer = module._trainer if isinstance(module, LightningModule) else None
+    trainer = cast(LightningModule, module)._trainer if is_a(module, "LightningModule") else None
     if trainer is not None and trainer.lightning_module is module:
         return adapter_for(trainer)
     if _has_dtensors(module):
@@ -73,7 +77,3 @@ def _has_dtensors(module: nn.Module) -> bool:
     return any(isinstance(unit, FSDPModule) for unit in module.modules()) or any(
         isinstance(parameter, DTensor) for parameter in module.parameters()
     )
-
-
-def _lineage(instance: object) -> set[str]:
-    return {cls.__name__ for cls in type(instance).__mro__}

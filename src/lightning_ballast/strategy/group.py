@@ -49,6 +49,12 @@ class Group:
         arrived = torch.cuda.current_stream().record_event()
         return lambda: arrived.synchronize() or gathered.tolist()
 
+    def gather_objects(self, small: Any) -> list[Any]:
+        gathered = [small] * self.size
+        if self._has_peers():
+            dist.all_gather_object(gathered, small)
+        return gathered
+
     def any(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether some rank has set it."""
         if not flags or self.size == 1:
@@ -64,9 +70,7 @@ class Group:
         except BallastError as caught:
             error = caught
         if self.any([error is not None])[0]:
-            errors: list[Any] = [error] * self.size
-            if self.size > 1:
-                dist.all_gather_object(errors, error)
+            errors = self.gather_objects(error)
             raise error or next(filter(None, errors))
 
     def _has_peers(self) -> bool:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -111,3 +112,7 @@ class Adapter(ABC):
     @abstractmethod
     def waits(self) -> list[Wait]:
         """Where a forward communicates."""
+
+    @abstractmethod
+    def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
+        """Call the result on an output of `inner` that may reach the loss past the modules around it."""

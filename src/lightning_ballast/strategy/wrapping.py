@@ -1,16 +1,16 @@
 """Keeps parameters that never train out of the engine's buckets and partitions, which are laid out when it starts."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ballast.patching import intercepted
+from lightning_ballast.frameworks import is_a
+from lightning_ballast.patching import intercepted, switched_off
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
@@ -27,7 +27,7 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
         return [plain.weights[name].parameter for name in select(plain)]  # type: ignore[misc]
 
     def wrap_in_ddp(wrap: Callable[..., Any], model: nn.Module) -> Any:
-        with _switched_off(chosen()):
+        with switched_off(chosen()):
             return wrap(model)
 
     def start_deepspeed(start: Callable[..., Any], model: nn.Module, optimizer: Optimizer | None, *rest: Any) -> Any:
@@ -36,14 +36,14 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
             trained = [parameter for parameter in group["params"] if parameter.requires_grad]
             if trained and left_out.issuperset(trained):  # ZeRO fails on a group with nothing to train
                 left_out.remove(min(trained, key=lambda parameter: getattr(parameter, "ds_numel", parameter.numel())))
-        with _switched_off(left_out):
+        with switched_off(left_out):
             engine, wrapper = start(model, optimizer, *rest)
         _keep_saving(engine, left_out)
         return engine, wrapper
 
-    if isinstance(trainer.strategy, DeepSpeedStrategy):
+    if is_a(trainer.strategy, "DeepSpeedStrategy"):
         return intercepted(trainer.strategy, "_setup_model_and_optimizer", start_deepspeed)
-    if isinstance(trainer.strategy, DDPStrategy):
+    if is_a(trainer.strategy, "DDPStrategy"):
         return intercepted(trainer.strategy, "_setup_model", wrap_in_ddp)
     return nullcontext()
 
@@ -53,19 +53,7 @@ def _keep_saving(engine: Any, left_out: Collection[Tensor]) -> None:
     find_frozen = engine._get_zero_frozen_param_attributes
 
     def find_frozen_and_left_out(*args: Any) -> Any:
-        with _switched_off(left_out):
+        with switched_off(left_out):
             return find_frozen(*args)
 
     engine._get_zero_frozen_param_attributes = find_frozen_and_left_out
-
-
-@contextmanager
-def _switched_off(parameters: Iterable[Tensor]) -> Iterator[None]:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)

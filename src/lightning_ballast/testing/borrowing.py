@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 def borrowed(module: nn.Module, optimizer: Optimizer) -> Iterator[None]:
     """The real objects and not copies, since a loss function may refer to them, and not all modules can be copied."""
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    tensors = {*module.parameters(), *module.buffers(), *held}
+    plain = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
+    tensors = {*module.parameters(), *module.buffers(), *plain, *held}
     values = {
         tensor: (tensor.data, tensor.detach().clone(), _gradient(tensor), tensor.requires_grad) for tensor in tensors
     }

@@ -21,7 +21,7 @@ class Reason(StrEnum):
     NO_GRADIENT = "no gradient"
     ZERO_GRADIENT = "zero gradient"
     WEIGHT_DECAY_ALONE = "moved by weight decay alone"
-    TOO_SMALL = "update too small for its dtype"
+    TOO_SMALL = "update too small"
     NON_FINITE = "non-finite"
     NOT_IN_OPTIMIZER = "not in the optimizer"
 
@@ -83,8 +83,7 @@ def check_parameters_updated(
     with torch.inference_mode(False), torch.enable_grad(), borrowed(module, stepper), seeded_apart():
         args, keywords = bind(module, to_device_of(module, inputs), to_device_of(module, dict(kwargs or {})))
         target = to_device_of(module, target)
-        for part in module.modules():
-            part.training = True
+        module.train()
 
         def closure() -> Any:
             for parameter in (*held, *parameters.values()):

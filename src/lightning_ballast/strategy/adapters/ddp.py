@@ -138,8 +138,8 @@ class _DDPUsage(Usage):
             culprits,
             used,
             exact=True,
-            explanation="DDP waits for a gradient of each parameter on each rank, in every backward that it reduces. "
-            "Remove or freeze what is never used, or go on with `UnusedParameters(action='fill')` or "
+            explanation="DDP waits for a gradient of each parameter on each rank, in every backward that it reduces, "
+            "even if it is switched off for that one. Remove or freeze what is never used, or go on with `UnusedParameters(action='fill')` or "
             "`DDPStrategy(find_unused_parameters=True)`.",
         )
 

@@ -58,6 +58,19 @@ class DTensorAdapter(ReplicatedAdapter):
         ]
 
     @override
+    def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
+        """A unit gathers its weights again when backward reaches its own output, which this one may never do."""
+        units: list[Any] = self._units
+        around = [unit._get_fsdp_state() for unit in units if unit is not inner and inner in unit.modules()]
+
+        def prepare(output: Any) -> None:
+            for state in around:
+                if state._training_state.name == "FORWARD":
+                    state._register_pre_backward_hook(output)
+
+        return prepare
+
+    @override
     def _locate(self, fetch: Callable[[], Tensor]) -> Located:
         tensor: Any = fetch()
         if not isinstance(tensor, DTensor):

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._runtime_utils import _register_pre_backward_hooks
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _free_storage
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.patching import intercepted
+from lightning_ballast.patching import intercepted, switched_off
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Wait
@@ -72,6 +73,17 @@ class FSDP1Adapter(ReplicatedAdapter):
         return [Wait(unit, unit.module) for unit in self._units]
 
     @override
+    def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
+        """A unit gathers its weights again when backward reaches its own output, which this one may never do."""
+        around: list[Any] = [unit for unit in self._all_units if inner in unit.module.modules()]
+
+        def prepare(output: Any) -> None:
+            for unit in around:
+                _register_pre_backward_hooks(unit, unit, output, unit._handle)
+
+        return prepare
+
+    @override
     def _locate_parameter(self, parameter: nn.Parameter) -> Located:
         if id(parameter) not in self._positions:  # one of FSDP's `ignored_states`
             return super()._locate_parameter(parameter)
@@ -121,6 +133,20 @@ class _FSDP1Updates(PaddedUpdates):
         for handle in self._unsharded:
             if not handle.flat_param.requires_grad:
                 handle._use_sharded_views()
+
+    @override
+    def close(self) -> None:
+        """`fit` restores the flags, and FSDP then refuses to save a parameter that has no optimizer state."""
+        if not self.constant:
+            return
+        strategy, optimizers = self._adapter.module.trainer.strategy, self._optimizers()  # type: ignore[union-attr]
+        never_trained = [self._adapter.weights[name].parameter for name in self.constant]
+
+        def optimizer_state(optimizer: Optimizer) -> Any:
+            with switched_off(never_trained if optimizer in optimizers else ()):
+                return type(strategy).optimizer_state(strategy, optimizer)
+
+        vars(strategy)["optimizer_state"] = optimizer_state
 
 
 class _FSDP1Usage(Usage):

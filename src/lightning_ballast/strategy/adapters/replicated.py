@@ -176,6 +176,10 @@ class ReplicatedAdapter(Adapter):
     def waits(self) -> list[Wait]:
         return []
 
+    @override
+    def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
+        return lambda output: None
+
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
         return {id(shard.parameter): shard for shard in self.weights.values()}

@@ -1,0 +1,112 @@
+"""The hooks of `EmbeddingCache`. They are simple enough for `torch.compile` to trace."""
+
+import copy
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from lightning_ballast import log
+from lightning_ballast.errors import ConfigurationError
+
+
+class Embeddings(dict[str, Any]):
+    """A copy of it, made with a copy of the model, is empty: tensors with a graph cannot be copied."""
+
+    def __reduce__(self) -> tuple[type["Embeddings"], tuple[()]]:
+        return Embeddings, ()
+
+
+class Recorder:
+    """A forward hook. A copy of it, made with a copy of the model, does nothing."""
+
+    def __init__(
+        self,
+        cache: Embeddings | None = None,
+        name: str = "",
+        calls: str = "last",
+        detach: bool = False,
+        to_cpu: bool = False,
+        leaves_unit: Callable[[Any], None] | None = None,
+    ) -> None:
+        self.cache, self.name, self.calls, self.detach, self.to_cpu = cache, name, calls, detach, to_cpu
+        self.leaves_unit = leaves_unit
+        self._warned = False
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self.cache is None or (self.calls == "first" and self.name in self.cache):
+            return
+        if not torch.compiler.is_compiling():
+            if torch._C._current_graph_task_id() != -1:  # a checkpoint computes it again, during a backward
+                return
+            if not self.detach:
+                self._prepare_for_backward(output)
+        value = tree_map_only(Tensor, self._copy, output)
+        self.cache[self.name] = [*self.cache.get(self.name, ()), value] if self.calls == "all" else value
+
+    def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
+        return Recorder, ()
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """A copy, since the next layer may work in place."""
+        tensor = tensor.detach() if self.detach else tensor
+        return tensor.to("cpu", copy=True) if self.to_cpu else tensor.clone()
+
+    def _prepare_for_backward(self, output: Any) -> None:
+        if torch.is_grad_enabled():
+            assert self.leaves_unit is not None
+            self.leaves_unit(output)
+        elif not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or self._warned):
+            self._warned = True
+            log.warning(
+                f"{self.name!r} runs inside a reentrant checkpoint, so its cached value has no gradient. "
+                "Pass `use_reentrant=False` to the checkpoint, or `detach=True` to EmbeddingCache."
+            )
+
+
+@contextmanager
+def merging_into_forward(module: nn.Module, cache: Embeddings, keys: Collection[str]) -> Iterator[None]:
+    """Wraps `forward`, and is no hook: a strategy sends `training_step` through the module's call, hooks and all."""
+    own, inner = vars(module).get("forward"), module.forward
+
+    @wraps(type(module).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self is not module:  # a copy of the model
+            return type(self).forward(self, *args, **kwargs)
+        earlier = {key: cache[key] for key in keys if key in cache}
+        output = inner(*args, **kwargs)
+        if not isinstance(output, dict):
+            return output
+        return _merged(output, {key: cache[key] for key in keys if key in cache and cache[key] is not earlier.get(key)})
+
+    vars(module)["forward"] = MethodType(forward, module)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def forget_compiled_code() -> None:
+    """Code that was compiled before a hook was added never calls it."""
+    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.input_codes.seen:
+        torch._dynamo.reset_code_caches()
+
+
+def _merged(output: dict[Any, Any], values: Mapping[str, Any]) -> dict[Any, Any]:
+    merged = dict(output) if type(output) is dict else copy.copy(output)
+    for key, value in values.items():
+        if key in output:
+            raise ConfigurationError(
+                f"`forward` returns the key {key!r}, which is also the name of a cached module. "
+                "Rename the key, or pass `add_to_forward_output=False`."
+            )
+        merged[key] = value
+    return merged

@@ -1,0 +1,140 @@
+"""`ballast export`: writes a checkpoint's averaged weights as a file of their own."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lightning_ballast import names
+from lightning_ballast.checkpoint.reading import PREFIX, averaged_entries, open_checkpoint
+from lightning_ballast.errors import ConfigurationError, StorageError
+from lightning_ballast.strategy.stored import Opaque, Stored
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_TRAINING_STATE = frozenset(
+    {"callbacks", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
+    | {"ema_state_dict", "_ema_state_dict_ready"}
+)
+
+
+def add_command(commands: Any) -> None:
+    summary = "write a checkpoint's averaged weights as safetensors, or as a .ckpt for load_from_checkpoint"
+    parser = commands.add_parser("export", help=summary, description=summary)
+    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or an FSDP or DeepSpeed folder")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a name that ends in .safetensors or .ckpt")
+    parser.add_argument("--module", metavar="NAME", help="only this submodule, with names that start inside it")
+    parser.add_argument("--dtype", choices=_DTYPES, help="of all floats (default: the average is in float32)")
+    parser.add_argument("--force", action="store_true", help="overwrite OUT")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    out: Path = options.out
+    _check_output(out, options.checkpoint, force=options.force)
+    stored = open_checkpoint(options.checkpoint)
+    weights = dict(averaged_entries(stored))
+    if options.module is not None:
+        weights = _inside(weights, options.module)
+    if options.dtype is not None:
+        dtype = getattr(torch, options.dtype)
+        weights = {key: value.to(dtype) if _is_float(value) else value for key, value in weights.items()}
+    with _replacing(out) as partial:
+        if out.suffix == ".safetensors":
+            _write_safetensors(weights, partial)
+        else:
+            with partial.open("wb") as file:
+                torch.save(_lightning_entries(stored) | {"state_dict": weights}, file)
+    print(f"Wrote {len(weights):,} tensors of step {stored.contents.get('global_step')} to {out}.")
+
+
+def _check_output(out: Path, source: Path, *, force: bool) -> None:
+    if out.suffix not in (".safetensors", ".ckpt"):
+        raise ConfigurationError(f"Cannot tell the format of {out}. Give a name that ends in .safetensors or .ckpt.")
+    if out.is_dir() or out.resolve() == source.resolve():
+        raise ConfigurationError(f"{out} is a folder, or the checkpoint itself. Give another name.")
+    if out.exists() and not force:
+        raise ConfigurationError(f"{out} exists. Give another name, or pass --force to overwrite it.")
+
+
+def _inside(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
+    known: dict[str, Any] = {names.clean(key): value for key, value in weights.items()}
+    start = f"{module.rstrip('.')}."
+    if inside := {name.removeprefix(start): value for name, value in known.items() if name.startswith(start)}:
+        return inside
+    tops = dict.fromkeys(repr(name.partition(".")[0]) for name in known if "." in name)
+    raise ConfigurationError(f"--module {module!r} is no submodule with weights. The model has {names.listed(tops)}.")
+
+
+def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
+    if other := [key for key, value in weights.items() if not isinstance(value, Tensor) or value.is_sparse]:
+        raise ConfigurationError(
+            f"safetensors holds dense tensors only, and not {names.listed(other)}. Export a .ckpt."
+        )
+    seen, separate = set(), {}
+    for key, value in weights.items():
+        # The format has no ties, and a strict load needs every name.
+        is_shared = value.untyped_storage().data_ptr() in seen or value.untyped_storage().nbytes() != value.nbytes
+        seen.add(value.untyped_storage().data_ptr())
+        separate[names.clean(key)] = value.detach().clone().contiguous() if is_shared else value.detach().contiguous()
+    safetensors.torch.save_file(separate, path, {"format": "pt"})
+
+
+def _lightning_entries(stored: Stored) -> dict[str, Any]:
+    """What `load_from_checkpoint`, the module's own hooks and an `InputNormalizer` read."""
+    dropped: list[str] = []
+
+    def plain(entries: Mapping[str, Any]) -> dict[str, Any]:
+        dropped.extend(key for key, value in entries.items() if _has_opaque(value))
+        return {key: value for key, value in entries.items() if not _has_opaque(value)}
+
+    entries = {key: value for key, value in stored.contents.items() if key not in _TRAINING_STATE}
+    if isinstance(entries.get("hyper_parameters"), Mapping):
+        entries["hyper_parameters"] = plain(entries["hyper_parameters"])
+    entries = plain(entries)
+    if normalizer := stored.contents["callbacks"].get(f"{PREFIX}InputNormalizer"):
+        entries["callbacks"] = {f"{PREFIX}InputNormalizer": normalizer}
+    if dropped:
+        print(
+            f"ballast: left out {names.listed(dropped)}, which only pickled code could rebuild. "
+            "Pass such hyperparameters to `load_from_checkpoint`.",
+            file=sys.stderr,
+        )
+    return entries
+
+
+def _has_opaque(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_opaque, (*value, *value.values())))
+    if isinstance(value, list | tuple | set):
+        return any(map(_has_opaque, value))
+    return isinstance(value, Opaque) or callable(value)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+@contextmanager
+def _replacing(out: Path) -> Iterator[Path]:
+    """`out` appears whole, or stays as it was."""
+    try:
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".ballast-") as folder:
+            partial = Path(folder, out.name)
+            partial.touch()
+            mode = partial.stat().st_mode  # as the umask has it: safetensors makes its files private
+            yield partial
+            partial.chmod(mode)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(out)
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or str(error)
+        raise StorageError(f"Cannot write {out}: {cause.splitlines()[0]}. Make room, or give another path.") from None

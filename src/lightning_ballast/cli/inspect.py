@@ -1,0 +1,61 @@
+"""`ballast inspect`: prints the state of each callback in a checkpoint."""
+
+import argparse
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ballast import names
+from lightning_ballast.checkpoint.reading import ballast_states, open_checkpoint
+from lightning_ballast.errors import CheckpointError
+
+_MOST_VALUES = 6
+_INTERNAL = ("aliases", "optimizer_notes", "streak")
+
+
+def add_command(commands: Any) -> None:
+    summary = "print the state of each of Ballast's callbacks in a checkpoint"
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or an FSDP or DeepSpeed folder")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    stored = open_checkpoint(options.checkpoint)
+    if not (states := ballast_states(stored)):
+        raise CheckpointError(f"{stored.path} was saved with none of Ballast's callbacks. There is nothing to show.")
+    print(
+        f"{stored.path}: {stored.kind}, step {stored.contents.get('global_step')}, epoch {stored.contents.get('epoch')}"
+    )
+    for callback, state in states.items():
+        print(callback, *_lines(state, "  "), sep="\n")
+
+
+def _lines(state: Mapping[Any, Any], indent: str) -> Iterator[str]:
+    for key, value in state.items():
+        if key in _INTERNAL:
+            continue
+        if key == "average" and isinstance(value, Mapping):
+            shapes = value.get("shapes", {})
+            elements = sum(map(math.prod, shapes.values()))
+            yield f"{indent}average: {len(shapes):,} tensors, {elements:,} elements"
+        elif isinstance(value, Mapping) and value:
+            yield f"{indent}{key}:"
+            yield from _lines(value, f"{indent}  ")
+        else:
+            yield f"{indent}{key}: {_brief(value)}"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Tensor):
+        value = value[~value.isnan()].tolist()  # a history that is not full is padded with NaN
+    if not isinstance(value, list | Mapping):
+        return str(value)
+    if not all(isinstance(item, float) for item in value):
+        return names.listed(map(str, value))
+    if len(value) <= _MOST_VALUES:
+        return ", ".join(f"{item:.6g}" for item in value) or "none"
+    return f"{len(value):,} values from {min(value):.6g} to {max(value):.6g}, the last {list(value)[-1]:.6g}"

@@ -1,0 +1,52 @@
+"""How the ranks share a global batch."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.strategy.group import Group
+
+
+def data_share(trainer: Trainer) -> tuple[int, int]:
+    """Which share this rank has, and how many there are. The ranks of a tensor-parallel group have the same one."""
+    sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    return sampler["rank"], sampler["num_replicas"]
+
+
+def gather_batch(tensor: Any, share: int, group: Group) -> Tensor:
+    """All shares, joined along the first dimension, in which they may differ. Gradients flow back. A collective."""
+    local = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    if group.size == 1:
+        return local
+    local = torch.atleast_1d(local)
+    facts = group.gather(torch.tensor([share, len(local), hash(tuple(local.shape[1:])) % 2**31])).tolist()
+    if len({rest for _, _, rest in facts}) > 1:
+        raise ConfigurationError(
+            f"The ranks' values differ beyond their first dimension; this rank has {tuple(local.shape)}. "
+            "Pad or pool them to one shape before gathering."
+        )
+    lengths = {owner: length for owner, length, _ in facts}
+    start = sum(length for owner, length in lengths.items() if owner < share)
+    holders = [rank for rank, (owner, _, _) in enumerate(facts) if owner == share]
+    gathered = _Gather.apply(local.to(group.device), group, start, sum(lengths.values()), holders)
+    return gathered.to(local.device)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, local: Tensor, group: Group, start: int, total: int, holders: list[int]) -> Tensor:
+        context.group, context.rows, context.holders = group, slice(start, start + len(local)), holders
+        whole = local.new_zeros((total, *local.shape[1:]))
+        if group.rank == holders[0]:
+            whole[context.rows] = local
+        group.sum_(whole.view(-1).view(torch.uint8))  # one rank fills each byte
+        return whole
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # Each rank's loss depends on this rank's rows, and the engine will average over the shares.
+        summed = context.group.sum_(gradient.clone(memory_format=torch.contiguous_format))
+        return summed[context.rows] / len(context.holders), None, None, None, None

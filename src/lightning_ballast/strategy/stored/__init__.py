@@ -1,0 +1,47 @@
+"""Reads any engine's checkpoint in one plain process. It runs no pickled code, and needs no DeepSpeed."""
+
+from pathlib import Path
+
+from lightning_ballast.errors import CheckpointError
+from lightning_ballast.strategy.stored.deepspeed_folder import read_deepspeed
+from lightning_ballast.strategy.stored.pickles import Opaque, load_file, readable
+from lightning_ballast.strategy.stored.record import Stored
+from lightning_ballast.strategy.stored.shard_folder import ShardFolder
+
+__all__ = ["Opaque", "ShardFolder", "Stored", "read_checkpoint"]
+
+
+def read_checkpoint(path: Path) -> Stored:
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist. Give the path of a checkpoint file or folder.")
+    if path.is_file():
+        stored = _read_file(path)
+    elif (path / "latest").is_file():
+        stored = read_deepspeed(path)
+    elif (path / "meta.pt").is_file():
+        stored = _read_shards(path)
+    else:
+        raise CheckpointError(
+            f"{path} has neither 'meta.pt' nor 'latest', so it is no FSDP or DeepSpeed checkpoint, or its save did "
+            "not finish. Give the path that Lightning saved to."
+        )
+    if "pytorch-lightning_version" not in stored.contents:
+        raise CheckpointError(f"{path} is no Lightning checkpoint. Give one that a Trainer saved.")
+    return stored
+
+
+def _read_file(path: Path) -> Stored:
+    contents = load_file(path)
+    contents = dict(contents) if isinstance(contents, dict) else {}
+    weights = contents.pop("state_dict", {})
+    return Stored(path, "one file", contents, list(weights), weights.__getitem__)
+
+
+def _read_shards(path: Path) -> Stored:
+    folder = ShardFolder(path)
+    with readable(path):
+        # FSDP1 and ModelParallelStrategy name the weights differently.
+        keys = {key.partition(".")[2]: key for key in folder.keys() if key.startswith(("model.", "state_dict."))}  # noqa: SIM118
+        return Stored(
+            path, "sharded", dict(load_file(path / "meta.pt")), list(keys), lambda key: folder.read(keys[key])
+        )
