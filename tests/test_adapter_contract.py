@@ -130,7 +130,7 @@ def test_the_boundary_and_the_outcome_of_each_step(engine):
             watches.append(adapter.watch_step(trainer.optimizers[0]))
 
     def note(trainer, module):
-        outcomes.append(watches.pop()() if watches else None)
+        outcomes.append(watches.pop()(False) if watches else None)
 
     callbacks = [at("on_before_optimizer_step", watch), at("on_train_batch_end", note)]
     fit(engine, Ramp(6, overflow_at=[3]), callbacks, loss_scale=16, accumulate_grad_batches=2)

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from lightning_ballast.cli.demo.model import ByteTransformer
 from tests.support import plain
 from tests.support.running import DEVICE, on_engines
 
+ROOT = Path(__file__).parents[1]
 STEPS = 6
 
 
@@ -53,11 +55,28 @@ def test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine(engine, tm
     assert (result.live, result.averaged) == pytest.approx(plain_perplexities, rel=1e-5)
 
 
-def test_the_command_runs_from_an_installed_wheel_in_any_folder(tmp_path, plain_perplexities):
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """A repository of the files as they are now."""
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    for command in (["init"], ["add", "."], ["-c", "user.name=tests", "-c", "user.email=", "commit", "-m", "."]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_command_runs_in_any_folder_without_deepspeed(source, tmp_path, plain_perplexities):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", *install, Path(__file__).parents[1]], check=True)
+    subprocess.run([sys.executable, "-m", "pip", *install, source(tmp_path / "source")], check=True)
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['deepspeed'] = None")  # as if not installed
     assert (site / "lightning_ballast" / "py.typed").exists()
 
     command = [site / "bin" / "ballast", "demo", "--steps", str(STEPS), "--cpu"]

@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp32_state_dict
 
 import lightning_ballast as lb
+from lightning_ballast.cli import main
 from lightning_ballast.shardwise import buckets
 from tests.support import plain
 from tests.support.models import VOCABULARY, Net, Network, Ramp, filled
@@ -91,13 +91,13 @@ def test_a_fresh_trainer_uses_the_average_of_a_checkpoint(engine, stage, tmp_pat
         with pytest.raises(AttributeError, match=r"ZeRO-3 cannot load a checkpoint folder.*load_full_weights"):
             getattr(make_trainer(engine, [lb.EMA()]), stage)(Ramp(), ckpt_path=path)
         if rank() == 0:
-            convert_zero_checkpoint_to_fp32_state_dict(path, tmp_path / "whole.ckpt")
+            main(["export", str(path), str(tmp_path / "whole.ckpt")])
         torch.distributed.barrier()
         path, options = tmp_path / "whole.ckpt", {"load_full_weights": True}
     model, trainer = Ramp(), make_trainer(engine, [lb.EMA()], strategy_options=options)
     getattr(trainer, stage)(model, ckpt_path=path)
     assert_close(model.seen[stage], [filled(3.0625)], 0)
-    assert_close(full_weights(trainer)["body.w"], filled(4), 0)
+    assert_close(full_weights(trainer)["body.w"], filled(3.0625 if engine == "zero3" else 4), 0)
 
 
 @on_engines("single", "ddp", "fsdp2")

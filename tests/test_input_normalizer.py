@@ -117,12 +117,14 @@ def test_fitted_statistics_are_those_of_the_whole_data_and_are_saved(engine, tmp
     whole = Same(dict.fromkeys(FIELDS, DATA))
     model, normalizer = Looking(loader(shuffle=True, drop_last=True), whole), lb.InputNormalizer(FIELDS)
     trainer = fit(engine, model, [normalizer], use_distributed_sampler=True, num_sanity_val_steps=1)
-    assert_close([model.got[0], model.got[-1]], [expected_batch(DATA)] * 2, 1e-6)  # FSDP and DeepSpeed cast to float32
+    assert_close(
+        [model.got[0], model.got[-1]], [expected_batch(DATA)] * 2, 1e-4
+    )  # FSDP and DeepSpeed cast to float32, and y is 1,500
     trainer.save_checkpoint(tmp_path / "last.ckpt")
 
     resumed = Looking(Same(dict.fromkeys(FIELDS, DATA[:2])))
     fit(engine, resumed, [lb.InputNormalizer(FIELDS)], ckpt_path=tmp_path / "last.ckpt", max_epochs=2)
-    assert_close(resumed.got[-1], expected_batch(DATA[:2]), 1e-6)
+    assert_close(resumed.got[-1], expected_batch(DATA[:2]), 1e-4)
     for transform in (lb.load_normalizer(tmp_path / "last.ckpt"), normalizer.transform):
         assert_close(transform.inverse(expected_batch(DATA)), whole.batch, 1e-9)
 

@@ -249,7 +249,7 @@ def test_buffers_hold_even_if_the_module_ignores_its_mode_or_a_pattern_names_the
 def test_a_call_of_train_inside_a_window_moves_no_statistics_and_holds_after_it():
     model = Backbone()
     model.norm = nn.BatchNorm1d(3).eval()
-    model.on_train_batch_start = lambda *_: model.train().norm(torch.rand(2, 3))
+    model.on_train_batch_start = lambda *_: model.train().norm(torch.rand(2, 3)).grad_fn
     with logged_messages() as messages:
         fit("single", model, [lb.LayerFreezer(["norm"])])
     assert (model.norm.running_mean.tolist(), model.norm.training) == ([0, 0, 0], True)

@@ -1,13 +1,12 @@
 """Stopped and resumed equals never stopped. A new callback joins these tests with an entry in `CALLBACKS`."""
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
 from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.plugin import on_ranks
-from tests.support.running import ENGINES, assert_close, fit, from_all_ranks, full_weights
+from tests.support.running import ENGINES, assert_same, fit, from_all_ranks, full_weights
 
 CALLBACKS = {
     "ema-and-adaptive-clip": lambda: [lb.EMA(lb.rules.WarmupDecay(0.9)), lb.GradientClip()],
@@ -47,23 +46,6 @@ def run(engine, case, folder, *, resume=False, batches=STEPS, **options):
         "validation": model.seen["validate"][STOP - STEPS :],
         "state": from_all_ranks([callback.state_dict() for callback in callbacks])[0],
     }
-
-
-def assert_same(actual, expected, tolerance):
-    if isinstance(expected, dict):
-        assert actual.keys() == expected.keys()
-        for key in expected:
-            assert_same(actual[key], expected[key], tolerance)
-    elif isinstance(expected, list):
-        for pair in zip(actual, expected, strict=True):
-            assert_same(*pair, tolerance)
-    elif isinstance(expected, torch.Tensor):
-        assert actual.dtype == expected.dtype
-        assert_close(actual.nan_to_num(-1), expected.nan_to_num(-1), tolerance)
-    elif isinstance(expected, float):
-        assert actual == pytest.approx(expected, rel=tolerance, abs=0)
-    else:
-        assert actual == expected
 
 
 @pytest.mark.ranks(2)

@@ -162,7 +162,7 @@ def test_a_confirmation_that_is_longer_than_the_interval_still_ends():
 
 
 def test_patience_skips_a_mild_spike_unless_it_persists():
-    assert run({5: 2, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 7], ["spike_skip"])  # once is enough to learn
+    assert run({5: 2, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 8], ["spike_skip"])  # once is enough to learn
     assert run({5: 2, 6: 2}, 8, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 4], ["spike_skip", "rollback"])
     assert run({5: 3}, 7, patience=1, max_loss=2)[1] == run({5: 11}, 7, patience=1)[1] == ["rollback"]
 

@@ -8,6 +8,10 @@ trainer:
           init_args: {steps: 1e3}
         start_step: 2e3
         exclude: [head]
+    - class_path: lightning_ballast.PostHocEMA
+      init_args: {folder: posthoc, sigma_rels: [5e-2, 0.1], snapshot_every: 1e4}
+    - class_path: lightning_ballast.EMATeacher
+      init_args: {student: online, teacher: target, total_steps: 1e5}
     - class_path: lightning_ballast.GradientClip
       init_args:
         max_norm:

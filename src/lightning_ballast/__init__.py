@@ -6,16 +6,18 @@ from types import ModuleType
 
 from lightning_ballast import rules
 from lightning_ballast.callbacks.ema import EMA
+from lightning_ballast.callbacks.ema_teacher import EMATeacher
 from lightning_ballast.callbacks.embedding_cache import EmbeddingCache
 from lightning_ballast.callbacks.gradient_clip import GradientClip
 from lightning_ballast.callbacks.input_normalizer import InputNormalizer
 from lightning_ballast.callbacks.layer_freezer import LayerFreezer
 from lightning_ballast.callbacks.non_finite_guard import NonFiniteGuard
+from lightning_ballast.callbacks.posthoc_ema import PostHocEMA
 from lightning_ballast.callbacks.spike_rollback import SpikeRollback
 from lightning_ballast.callbacks.step_timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused_parameters import UnusedParameters
 from lightning_ballast.callbacks.usage_report import UsageReport
-from lightning_ballast.checkpoint.reading import load_averaged, load_normalizer
+from lightning_ballast.checkpoint.reading import latest_checkpoint, load_averaged, load_normalizer
 from lightning_ballast.errors import (
     BallastError,
     CheckpointError,
@@ -36,6 +38,7 @@ __all__ = [
     "CheckpointError",
     "ConfigurationError",
     "DivergenceError",
+    "EMATeacher",
     "EmbeddingCache",
     "FieldScaler",
     "GradientClip",
@@ -44,6 +47,7 @@ __all__ = [
     "NonFiniteError",
     "NonFiniteGuard",
     "OneHotDecoder",
+    "PostHocEMA",
     "SpikeRollback",
     "StepTimer",
     "StorageError",
@@ -52,6 +56,7 @@ __all__ = [
     "UnusedParameters",
     "UnusedParametersError",
     "UsageReport",
+    "latest_checkpoint",
     "load_averaged",
     "load_normalizer",
     "rules",

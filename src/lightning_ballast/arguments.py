@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,12 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
     raise ConfigurationError(f"`{name}` must be True or False; got {value!r}.")
+
+
+def text(name: str, value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[\w.-]+", value):
+        return value
+    raise ConfigurationError(f"`{name}` must be a name made of letters, digits, '_', '-' and '.'; got {value!r}.")
 
 
 def patterns(name: str, value: Any) -> tuple[str, ...]:

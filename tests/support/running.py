@@ -151,6 +151,23 @@ def assert_close(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_dtype=False, check_device=False)
 
 
+def assert_same(actual, expected, tolerance):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same(actual[key], expected[key], tolerance)
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair, tolerance)
+    elif isinstance(expected, torch.Tensor):
+        assert actual.dtype == expected.dtype
+        assert_close(actual.nan_to_num(-1), expected.nan_to_num(-1), tolerance)
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=tolerance, abs=0)
+    else:
+        assert actual == expected
+
+
 @contextmanager
 def logged_messages():
     messages = []

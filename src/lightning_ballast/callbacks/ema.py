@@ -3,30 +3,29 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+from torch import nn
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.base import StatefulCallback
+from lightning_ballast.callbacks.averaging import AveragingCallback, Tracker, select
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.foreign import ForeignAverage
 from lightning_ballast.checkpoint.live_saves import saving_live_weights
 from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.rules import ConstantDecay, DecayRule
-from lightning_ballast.shardwise.average import Average, Storage
+from lightning_ballast.shardwise.average import Storage
 from lightning_ballast.shardwise.placement import PLACEMENTS
 from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
 from lightning_ballast.step import Step
-from lightning_ballast.strategy import Adapter, Shard, adapter_for_module
+from lightning_ballast.strategy import Adapter, adapter_for_module
 
 
-class EMA(StatefulCallback):
+class EMA(AveragingCallback):
     """Averages the weights once for each applied optimizer step, and validates, tests and predicts with the average.
 
     Each rank updates its own part, in fp32 or wider, with no communication.
@@ -40,6 +39,8 @@ class EMA(StatefulCallback):
         placement: For weights that every rank has: "sharded" gives each rank 1/N, and "rank0" gives rank 0 all.
         buffers: "average" averages float buffers, and "copy" takes the live ones. Integer buffers are always live.
         exclude: Names or glob patterns of modules, parameters or buffers that keep their live values.
+        name: Tells this one from other `EMA` callbacks, in checkpoints and in `load_averaged`.
+        evaluate: Whether validation, test and predict use this average. It may be True for one `EMA` alone.
 
     >>> EMA(0.99, exclude=["discriminator"]).rule
     ConstantDecay(decay=0.99)
@@ -58,21 +59,23 @@ class EMA(StatefulCallback):
         placement: Literal["sharded", "rank0"] = "sharded",
         buffers: Literal["average", "copy"] = "average",
         exclude: str | list[str] | tuple[str, ...] = (),
+        name: str | None = None,
+        evaluate: bool = True,
     ) -> None:
         self.rule = decay if isinstance(decay, DecayRule) else ConstantDecay(decay)
         self.every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, at_least=1)
         self.start_step = arguments.whole_number("start_step", start_step, at_least=0)
         self.buffers = arguments.choice("buffers", buffers, ("average", "copy"))
         self.exclude = arguments.patterns("exclude", exclude)
-        self._storage = Storage(
+        self.name = None if name is None else arguments.text("name", name)
+        self.evaluate = arguments.flag("evaluate", evaluate)
+        storage = Storage(
             arguments.choice("placement", placement, PLACEMENTS),
             None if device is None else arguments.device("device", device),
             arguments.flag("pin_memory", pin_memory),
         )
-        self._state = AverageState()
+        self._trackers = [Tracker(self.rule, storage, self.every_n_steps, self.start_step)]
         self._model: weakref.ref[nn.Module] | None = None
-        self._candidates: dict[str, Shard] = {}
-        self._waiting: list[Shard] = []
         self._foreign: ForeignAverage | None = None
         self._swap: Swap | None = None
         self._evaluation = ExitStack()
@@ -83,9 +86,13 @@ class EMA(StatefulCallback):
         return self._state.num_updates
 
     @property
-    def local_bytes(self) -> int:
-        """The memory that the average takes on this rank."""
-        return self._state.average.local_bytes if self._state.average else 0
+    @override
+    def state_key(self) -> str:
+        return f"{self.checkpoint_key}.{self.name}" if self.name else self.checkpoint_key
+
+    @property
+    def _state(self) -> AverageState:
+        return self._trackers[0].state
 
     @contextmanager
     def averaged(self, module: nn.Module | None = None) -> Iterator[None]:
@@ -140,90 +147,56 @@ class EMA(StatefulCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_while_swapped("Starting a Trainer, which evaluates with the average by itself,")
+        evaluating = [other for other in trainer.callbacks if isinstance(other, EMA) and other.evaluate]  # type: ignore[attr-defined]
+        if len(evaluating) > 1:
+            raise ConfigurationError(
+                f"{len(evaluating)} EMA callbacks would evaluate with their average. Give all but one `evaluate=False`."
+            )
         super().setup(trainer, pl_module, stage)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._foreign = None if self.state_key in checkpoint["callbacks"] else ForeignAverage.find(checkpoint)
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        self._foreign = ForeignAverage.find(checkpoint) if self.evaluate and self._loading is None else None
 
     @override
     def start_run(self, trainer: Trainer, adapter: Adapter) -> None:
         fitting = trainer.state.fn == "fit"
-        candidates = self._select(adapter)
+        candidates, (tracker,) = select(adapter, self.exclude, with_buffers=self.buffers == "average"), self._trackers
         outcome = "The average starts afresh." if fitting else "The live weights are used."
         foreign, self._foreign = self._foreign, None
         if foreign is not None:
-            self._state = foreign.adopt(adapter, candidates.__contains__, trainer.global_step, self.start_step)
+            tracker.state = foreign.adopt(adapter, candidates.__contains__, trainer.global_step, self.start_step)
             log.info(f"EMA found the state of {foreign.writer}. {'It takes over.' if foreign.ready else outcome}")
         elif self._checkpoint_lacks_state(trainer, outcome):
-            self._state = AverageState(applied_steps=trainer.global_step)  # `start_step` may be long past
+            tracker.state = AverageState(applied_steps=trainer.global_step)  # `start_step` may be long past
         elif self._model is not None and self._model() is not adapter.module:
             log.warning(f"EMA was last used with another model, whose average it now drops. {outcome}")
-            self._state = AverageState()
-        elif not fitting and not self.num_updates:
+            tracker.state = AverageState()
+        elif self.evaluate and not fitting and not self.num_updates:
             log.warning(f"EMA has made no update yet. {outcome}")
-        self._candidates = candidates
-        if self._state.begun:
-            self._take_over(self._state, adapter)
+        tracker.start_run(adapter, candidates, self.state_key, fitting=fitting)
         self._model = weakref.ref(adapter.module)
-        self._state.aliases = {alias: name for name, shard in candidates.items() for alias in shard.aliases}
 
     @override
     def start_batch(self) -> None:
         self._refuse_while_swapped("Training")
-        state, adapter = self._state, self._start()
-        if state.average is None and state.applied_steps >= self.start_step:
-            state.average = Average(adapter.group)
-            self._follow(state.average, adapter)
+        super().start_batch()
 
     @override
     def before_update(self, step: Step) -> None:
         self._refuse_while_swapped("An optimizer step")
-        # A weight is its own average until it first trains, so it needs no memory until then.
-        if self._state.average is not None and self._waiting:
-            held = step.names
-            if training := [shard for shard in self._waiting if shard.trainable and shard.name in held]:
-                self._state.average.add(training, self._storage)
-                self._waiting = [shard for shard in self._waiting if shard.name not in self._state.average.parts]
+        super().before_update(step)
 
     @override
     def end_batch(self, applied: list[Step]) -> None:
-        if all(step.names.isdisjoint(self._candidates) for step in applied):
-            return
-        state = self._state
-        state.applied_steps += 1
-        if state.average is not None:
-            state.averaged_steps += 1
-            if state.averaged_steps % self.every_n_steps == 0:
-                state.average.update(self.rule.over(self.every_n_steps, state.averaged_steps))
-                state.num_updates += 1
-
-    @override
-    def mark(self) -> Any:
-        return replace(self._state, average=None), self._state.average and frozenset(self._state.average.parts)
-
-    @override
-    def rewind(self, mark: Any) -> None:
-        counters, averaged = mark
-        self._state = replace(counters, average=None if averaged is None else self._state.average)
-        if self._state.average is not None:
-            self._state.average.keep_only([shard for shard in self._candidates.values() if shard.name in averaged])
-            self._waiting = [shard for shard in self._candidates.values() if shard.name not in averaged]
-
-    @override
-    def rewound_tensors(self) -> dict[str, Tensor]:
-        return {name: part.values for name, part in self._state.average.parts.items()} if self._state.average else {}
+        self._trackers[0].end_batch(applied)
 
     @override
     def end_run(self, trainer: Trainer, *, failed: bool) -> None:
         self._evaluation.close()
         self._foreign = None
-        shards, self._candidates, self._waiting = self._candidates, {}, []
-        if (average := self._state.average) is not None:
-            average.release()
-            # Like the model, which Lightning has just moved there: rank 0 can then export it without the others.
-            if not failed and shards and all(shard.layout.replicated for shard in shards.values()):
-                average.replicate_on_host()
+        super().end_run(trainer, failed=failed)
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -240,57 +213,25 @@ class EMA(StatefulCallback):
     @override
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_swapped("Pickling the callback")
-        return {**super().__getstate__(), "_model": None, "_candidates": {}, "_waiting": []}
+        return {**super().__getstate__(), "_model": None}
 
     @override
     def _start_evaluation(self) -> None:
-        self._evaluation.enter_context(self.averaged(self._start().module))
+        module = self._start().module
+        if self.evaluate:
+            self._evaluation.enter_context(self.averaged(module))
 
     @override
     def _save(self) -> dict[str, Any]:
         with self._live():
-            return self._state.save()
+            return {**self._state.save(self.state_key), "evaluates": self.evaluate}
 
     @override
     def _load(self, state: dict[str, Any]) -> None:
         self._refuse_while_swapped("Loading a state")
-        loaded = AverageState.load(state, self.state_key)
-        running = self._coordinator and self._coordinator.adapter
-        if not running:
+        self._take_over(self._parse([state]))
+        if not (self._coordinator and self._coordinator.adapter):
             self._model = None  # the state belongs to whichever model runs next
-        elif loaded.begun:
-            self._take_over(loaded, running)
-        self._state = loaded
-
-    def _select(self, adapter: Adapter) -> dict[str, Shard]:
-        """The tensors that are averaged, once they train."""
-        shards = adapter.weights | adapter.buffers
-        excluded = names.resolve(self.exclude, {n: shard.aliases for n, shard in shards.items()}, argument="exclude")
-        if excluded.issuperset(adapter.weights):
-            raise ConfigurationError(
-                f"EMA has nothing to average: `exclude={list(self.exclude)}` leaves none of the model's "
-                f"{len(adapter.weights)} parameters. Exclude less, or remove the callback."
-            )
-        return {
-            name: shard
-            for name, shard in shards.items()
-            if name not in excluded
-            and (shard.parameter is not None or (self.buffers == "average" and shard.read().is_floating_point()))
-        }
-
-    def _take_over(self, state: AverageState, adapter: Adapter) -> None:
-        state.check_reachable(adapter)
-        average = state.bind(adapter, self.state_key)
-        if self._coordinator is not None and self._coordinator.fitting:
-            self._follow(average, adapter)
-
-    def _follow(self, average: Average, adapter: Adapter) -> None:
-        """Makes the average ready for updates."""
-        shards = self._candidates.values()
-        average.follow([shard for shard in shards if shard.name in average.parts], self._storage, adapter.group)
-        # Buffers start now, before a forward writes to them.
-        average.add([s for s in shards if s.parameter is None and s.name not in average.parts], self._storage)
-        self._waiting = [shard for shard in shards if shard.name not in average.parts]
 
     def _adapter_for(self, module: nn.Module | None) -> Adapter:
         running = self._coordinator and self._coordinator.adapter

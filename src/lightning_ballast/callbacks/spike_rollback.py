@@ -123,6 +123,7 @@ class SpikeRollback(SteeringCallback):
             assert self._state is not None
             make_store = partial(FileStore, self.folder) if self.folder else MemoryStore
             self._points = RestorePoints(self._state, make_store, self.confirm_steps, self._trainer.global_step)
+            self._start().fences.append(self._points.fence)
             self._announced_bytes = self.local_bytes
             self._announce(self.local_bytes, "")
 
@@ -140,6 +141,8 @@ class SpikeRollback(SteeringCallback):
 
     @override
     def before_update(self, step: Step) -> None:
+        assert self._points is not None
+        self._points.fence()
         if self._counts.lr_cut_steps_left and not self._uncut_rates:
             # For the step alone, since many schedulers compute the next rate from this one.
             self._uncut_rates = [(group, group["lr"]) for group in step.optimizer.param_groups]

@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_ballast.checkpoint import tensors
+from lightning_ballast.checkpoint.folder_saves import trainer_saving_a_folder, write_with_next_save
+from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.errors import CheckpointError, UnsupportedError
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.strategy import Adapter
+from lightning_ballast.shardwise.placement import place
+from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.strategy import Adapter, Group, Shard
 
 _COUNTERS = ("applied_steps", "averaged_steps", "num_updates")
 
@@ -29,27 +36,51 @@ class AverageState:
     def load(cls, state: Mapping[str, Any], owner: str) -> "AverageState":
         check_fields(state, owner, aliases=dict, average=dict | None, **dict.fromkeys(_COUNTERS, int))
         if state["average"] is not None or state["num_updates"]:
-            check_fields(state["average"], owner, shapes=dict, dtypes=dict, tensors=dict)
+            check_fields(state["average"], owner, shapes=dict, dtypes=dict)
+            if "files" in state["average"]:
+                check_fields(state["average"]["files"], owner, folder=str, count=int, save_id=str)
+            else:
+                check_fields(state["average"], owner, tensors=dict)
         return cls(**{name: state[name] for name in _COUNTERS}, aliases=state["aliases"], stored=state["average"])
 
     @property
     def begun(self) -> bool:
         return self.average is not None or self.stored is not None
 
-    def save(self) -> dict[str, Any]:
-        """A collective, unless the average is replicated."""
-        return {
-            **{name: getattr(self, name) for name in _COUNTERS},
-            "aliases": dict(self.aliases),
-            "average": self.stored if self.average is None else tensors.store(self.average),
-        }
+    @property
+    def is_in_files(self) -> bool:
+        return self.stored is not None and "files" in self.stored
 
-    def bind(self, adapter: Adapter, owner: str) -> Average:
+    def save(self, folder: str) -> dict[str, Any]:
+        """A collective, unless the average is replicated. A checkpoint that is a folder gets it in this subfolder."""
+        stored = self.stored
+        if self.average is not None:
+            trainer = trainer_saving_a_folder()
+            in_files = trainer is not None and trainer.world_size == self.average.group.size
+            stored = (
+                write_with_next_save(trainer, self.average, folder)
+                if trainer and in_files
+                else tensors.store(self.average)
+            )
+        return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}
+
+    def bind(self, adapter: Adapter | None, owner: str, checkpoint: Path | None = None) -> Average:
         """The average, once it is known to fit the adapter's model."""
+        if adapter is None or (self.is_in_files and not (checkpoint and checkpoint.is_dir())):
+            raise CheckpointError(
+                f"The average of {owner} is in files inside the checkpoint's folder, and not in this state. "
+                "Pass that folder as `ckpt_path`, or make one file of it with `ballast export`."
+            )
         shards = adapter.weights | adapter.buffers
         if self.stored is not None:
             tensors.check_fit(self.stored["shapes"], shards, owner)
-            self.average, self.stored = tensors.restore(self.stored, adapter.group, owner), None
+            if checkpoint is not None and self.is_in_files:
+                self.average = _read(
+                    ShardFiles(checkpoint, self.stored), {n: shards[n] for n in self.stored["shapes"]}, adapter.group
+                )
+            else:
+                self.average = tensors.restore(self.stored, adapter.group, owner)
+            self.stored = None
         assert self.average is not None
         tensors.check_fit({name: part.layout.shape for name, part in self.average.parts.items()}, shards, owner)
         return self.average
@@ -62,3 +93,12 @@ class AverageState:
                 f"The average is spread over {average.group.size} ranks, but this Trainer has {adapter.group.size}. "
                 "Save a checkpoint from the first Trainer, and pass it to this one as `ckpt_path`."
             )
+
+
+def _read(files: ShardFiles, shards: dict[str, Shard], group: Group) -> Average:
+    layouts = place(shards.values(), "sharded", group)
+    with group.failing_together(), torch.inference_mode(False):
+        if group.rank == 0:
+            files.check()
+        parts = {name: Part(layouts[name], files.read(name, layouts[name], group.rank)) for name in shards}
+    return Average(group, parts)

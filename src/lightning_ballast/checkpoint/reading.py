@@ -2,40 +2,79 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from lightning_ballast import arguments, names
-from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast import arguments, log, names
+from lightning_ballast.checkpoint import stored_averages
 from lightning_ballast.checkpoint.foreign import ForeignAverage
+from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
-from lightning_ballast.errors import CheckpointError
+from lightning_ballast.checkpoint.stored_averages import StoredAverage
+from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.strategy.stored import Stored, read_checkpoint
 from lightning_ballast.transforms import BatchScaler
 
 PREFIX = "ballast."
+PathLike = str | os.PathLike[str]
 
 
-def load_averaged(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_averaged(
+    path: PathLike, *, name: str | None = None, sigma_rel: float | None = None, snapshots: PathLike | None = None
+) -> dict[str, Any]:
     """The whole `state_dict` of the unwrapped model, with the average in it, for a strict `load_state_dict`.
 
     It reads one file, an FSDP folder or a DeepSpeed folder in one plain process, and runs no pickled code. What is
     not averaged has its live value.
+
+    Args:
+        path: The checkpoint.
+        name: That of one `EMA` among several. By default, the one that evaluates.
+        sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
+        snapshots: That callback's folder, if it has moved.
     """
-    entries = averaged_entries(open_checkpoint(path))
+    entries = averaged_entries(open_checkpoint(path), name, sigma_rel, snapshots)
     return {names.clean(key): value.clone() if isinstance(value, Tensor) else value for key, value in entries}
 
 
-def load_normalizer(path: str | os.PathLike[str]) -> BatchScaler:
+def load_normalizer(path: PathLike) -> BatchScaler:
     """The transform of the checkpoint's `InputNormalizer`."""
-    stored = open_checkpoint(path)
-    return BatchScaler.from_state(state_of(stored, "InputNormalizer"), f"{PREFIX}InputNormalizer")
+    return BatchScaler.from_state(state_of(open_checkpoint(path), "InputNormalizer"), f"{PREFIX}InputNormalizer")
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Stored:
+def latest_checkpoint(folder: PathLike) -> Path | None:
+    """The whole `*.ckpt` in `folder` with the highest step, or None. It passes over one that a kill cut short."""
+    whole, faults = [], []
+    for path in sorted(arguments.local_path("folder", folder).glob("*.ckpt")):
+        try:
+            stored = read_checkpoint(path)
+            check_whole(stored)
+        except CheckpointError as error:
+            faults.append(str(error))
+            continue
+        if "callbacks" in stored.contents:  # or it holds weights only
+            whole.append((stored.contents["global_step"], path.stat().st_mtime, path))
+    for fault in faults:
+        log.warning(f"Passing over a checkpoint. {fault}")
+    return max(whole)[2] if whole else None
+
+
+def open_checkpoint(path: PathLike) -> Stored:
     return read_checkpoint(arguments.local_path("path", path))
+
+
+def check_whole(stored: Stored) -> None:
+    def check(state: Any) -> None:
+        if isinstance(state, Mapping) and "shapes" in state and "files" in state:
+            ShardFiles(stored.path, state).check()
+        elif isinstance(state, Mapping):
+            for item in state.values():
+                check(item)
+
+    check({key: state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)})
 
 
 def ballast_states(stored: Stored) -> dict[str, Mapping[str, Any]]:
@@ -51,46 +90,43 @@ def ballast_states(stored: Stored) -> dict[str, Mapping[str, Any]]:
 
 
 def state_of(stored: Stored, callback: str) -> Mapping[str, Any]:
-    if (state := ballast_states(stored).get(callback)) is None:
+    if (state := (states := ballast_states(stored)).get(callback)) is None:
         raise CheckpointError(
-            f"{stored.path} has no state of `lb.{callback}`. Use one that was saved with that callback."
+            f"{stored.path} has no state of `lb.{callback}`, but of {names.listed(states, 12) or 'none of ours'}. "
+            "Use one that was saved with that callback."
         )
     return state
 
 
-def averaged_entries(stored: Stored) -> Iterator[tuple[str, Any]]:
-    """Under the checkpoint's own keys. Tensors may be mapped from its files."""
-    average, aliases = _average_of(stored)
+def averaged_entries(
+    stored: Stored, name: str | None, sigma_rel: float | None, snapshots: PathLike | None
+) -> Iterator[tuple[str, Any]]:
+    """One at a time, under the checkpoint's own keys. Tensors may be mapped from its files."""
+    if (sigma_rel is None and snapshots is not None) or (sigma_rel is not None and name is not None):
+        raise ConfigurationError("`name` picks an EMA, and `sigma_rel` and `snapshots` a PostHocEMA. Give one kind.")
+    if sigma_rel is None:
+        average = _average_of(stored, name)
+    else:
+        folder = None if snapshots is None else arguments.local_path("snapshots", snapshots)
+        average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored.path, sigma_rel, folder)
     known = {names.clean(key) for key in stored.keys}
-    if missing := [name for name in average if name not in known]:
+    if missing := [averaged for averaged in average.readers if averaged not in known]:
         raise CheckpointError(
             f"{stored.path} has an average of {names.listed(missing)}, which its `state_dict` lacks. "
             "Resume from it with a Trainer, and use `EMA.copy_to`."
         )
     for key in stored.keys:
-        name = aliases.get(names.clean(key), names.clean(key))
-        yield key, average[name] if name in average else stored.read(key)
+        read = average.readers.get(average.aliases.get(names.clean(key), names.clean(key)))
+        yield key, read() if read else stored.read(key)
 
 
-def _average_of(stored: Stored) -> tuple[Mapping[str, Any], Mapping[str, str]]:
-    if "EMA" not in ballast_states(stored) and (foreign := ForeignAverage.find(stored.contents)):
+def _average_of(stored: Stored, name: str | None) -> StoredAverage:
+    ours = {key: state for key, state in ballast_states(stored).items() if key.partition(".")[0] == "EMA"}
+    if not ours and name is None and (foreign := ForeignAverage.find(stored.contents)):
         if not foreign.ready:
-            raise _no_update(stored.path)
-        return {names.clean(key): value for key, value in (foreign.average or {}).items()}, {}
-    state = AverageState.load(state_of(stored, "EMA"), f"{PREFIX}EMA")
-    if not state.num_updates or state.stored is None:
-        raise _no_update(stored.path)
-    values = state.stored["tensors"]
-    if bad := [
-        name
-        for name, shape in state.stored["shapes"].items()
-        if list(getattr(values.get(name), "shape", [-1])) != shape
-    ]:
-        raise CheckpointError(
-            f"The average of {names.listed(bad)} in {stored.path} is damaged. Use another checkpoint."
-        )
-    return values, state.aliases
-
-
-def _no_update(path: Path) -> CheckpointError:
-    return CheckpointError(f"{path} was saved before the first update of the average. Use a later checkpoint.")
+            raise stored_averages.no_update(stored.path)
+        values = foreign.average or {}
+        return StoredAverage({names.clean(key): partial(values.get, key) for key in values}, {})
+    usual = [key for key, state in ours.items() if state.get("evaluates", True) or len(ours) == 1]
+    key = f"EMA.{name}" if name else next(iter(usual), "EMA")
+    return stored_averages.tracked(state_of(stored, key), stored.path, PREFIX + key)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from lightning_ballast import names
 from lightning_ballast.checkpoint.reading import PREFIX, averaged_entries, open_checkpoint
-from lightning_ballast.errors import ConfigurationError, StorageError
+from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
+from lightning_ballast.shardwise.stores import bytes_of
 from lightning_ballast.strategy.stored import Opaque, Stored
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -32,6 +33,9 @@ def add_command(commands: Any) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="a name that ends in .safetensors or .ckpt")
     parser.add_argument("--module", metavar="NAME", help="only this submodule, with names that start inside it")
     parser.add_argument("--dtype", choices=_DTYPES, help="of all floats (default: the average is in float32)")
+    parser.add_argument("--name", help="of one EMA among several (default: the one that evaluates)")
+    parser.add_argument("--sigma-rel", metavar="X", help="rebuild the average of this width from a PostHocEMA")
+    parser.add_argument("--snapshots", metavar="FOLDER", help="that callback's folder, if it has moved")
     parser.add_argument("--force", action="store_true", help="overwrite OUT")
     parser.set_defaults(run=run)
 
@@ -40,13 +44,17 @@ def run(options: argparse.Namespace) -> None:
     out: Path = options.out
     _check_output(out, options.checkpoint, force=options.force)
     stored = open_checkpoint(options.checkpoint)
-    weights = dict(averaged_entries(stored))
-    if options.module is not None:
-        weights = _inside(weights, options.module)
-    if options.dtype is not None:
-        dtype = getattr(torch, options.dtype)
-        weights = {key: value.to(dtype) if _is_float(value) else value for key, value in weights.items()}
+    entries = averaged_entries(stored, options.name, options.sigma_rel, options.snapshots)
+    renamed = _inside(stored.keys, options.module)
+    dtype = options.dtype and getattr(torch, options.dtype)
     with _replacing(out) as partial:
+        weights = {
+            renamed[key]: _spooled(
+                value.to(dtype) if dtype and _is_float(value) else value, partial.with_name(str(index))
+            )
+            for index, (key, value) in enumerate(entries)
+            if key in renamed
+        }
         if out.suffix == ".safetensors":
             _write_safetensors(weights, partial)
         else:
@@ -64,13 +72,25 @@ def _check_output(out: Path, source: Path, *, force: bool) -> None:
         raise ConfigurationError(f"{out} exists. Give another name, or pass --force to overwrite it.")
 
 
-def _inside(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
-    known: dict[str, Any] = {names.clean(key): value for key, value in weights.items()}
-    start = f"{module.rstrip('.')}."
-    if inside := {name.removeprefix(start): value for name, value in known.items() if name.startswith(start)}:
+def _inside(keys: list[str], module: str | None) -> dict[str, str]:
+    """From the keys that are exported to their new names."""
+    if module is None:
+        return {key: key for key in keys}
+    known, start = {key: names.clean(key) for key in keys}, f"{module.rstrip('.')}."
+    if inside := {key: name.removeprefix(start) for key, name in known.items() if name.startswith(start)}:
         return inside
-    tops = dict.fromkeys(repr(name.partition(".")[0]) for name in known if "." in name)
+    tops = dict.fromkeys(repr(name.partition(".")[0]) for name in known.values() if "." in name)
     raise ConfigurationError(f"--module {module!r} is no submodule with weights. The model has {names.listed(tops)}.")
+
+
+def _spooled(value: Any, path: Path) -> Any:
+    """The tensor, mapped from a file of its own. Both writers want all tensors at once, and these take no memory."""
+    if not isinstance(value, Tensor) or value.is_sparse:
+        return value
+    if not value.numel():
+        return value.clone()
+    path.write_bytes(bytes_of(value.detach().contiguous()))
+    return torch.from_file(str(path), False, value.numel(), dtype=value.dtype).view(value.shape)
 
 
 def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
@@ -78,13 +98,7 @@ def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
         raise ConfigurationError(
             f"safetensors holds dense tensors only, and not {names.listed(other)}. Export a .ckpt."
         )
-    seen, separate = set(), {}
-    for key, value in weights.items():
-        # The format has no ties, and a strict load needs every name.
-        is_shared = value.untyped_storage().data_ptr() in seen or value.untyped_storage().nbytes() != value.nbytes
-        seen.add(value.untyped_storage().data_ptr())
-        separate[names.clean(key)] = value.detach().clone().contiguous() if is_shared else value.detach().contiguous()
-    safetensors.torch.save_file(separate, path, {"format": "pt"})
+    safetensors.torch.save_file({names.clean(key): value for key, value in weights.items()}, path, {"format": "pt"})
 
 
 def _lightning_entries(stored: Stored) -> dict[str, Any]:
@@ -135,6 +149,8 @@ def _replacing(out: Path) -> Iterator[Path]:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(out)
+    except BallastError:
+        raise
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or str(error)
         raise StorageError(f"Cannot write {out}: {cause.splitlines()[0]}. Make room, or give another path.") from None

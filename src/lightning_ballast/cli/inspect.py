@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.reading import ballast_states, open_checkpoint
+from lightning_ballast.checkpoint.reading import ballast_states, check_whole, open_checkpoint
 from lightning_ballast.errors import CheckpointError
 
 _MOST_VALUES = 6
@@ -25,6 +25,7 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     stored = open_checkpoint(options.checkpoint)
+    check_whole(stored)
     if not (states := ballast_states(stored)):
         raise CheckpointError(f"{stored.path} was saved with none of Ballast's callbacks. There is nothing to show.")
     print(
@@ -42,6 +43,8 @@ def _lines(state: Mapping[Any, Any], indent: str) -> Iterator[str]:
             shapes = value.get("shapes", {})
             elements = sum(map(math.prod, shapes.values()))
             yield f"{indent}average: {len(shapes):,} tensors, {elements:,} elements"
+        elif key == "snapshots":
+            yield f"{indent}snapshots: {len(value)}"
         elif isinstance(value, Mapping) and value:
             yield f"{indent}{key}:"
             yield from _lines(value, f"{indent}  ")

@@ -1,19 +1,21 @@
 """The maths of the callbacks, with no Trainer and no engine."""
 
 from lightning_ballast.rules.clipping import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, ZScoreNorm
-from lightning_ballast.rules.decay import ConstantDecay, DecayRule, HalfLife, WarmupDecay
+from lightning_ballast.rules.decay import ConstantDecay, CosineDecay, DecayRule, HalfLife, PowerDecay, WarmupDecay
 from lightning_ballast.rules.spikes import Outliers
 
 __all__ = [
     "AdaptiveNorm",
     "ByValue",
     "ConstantDecay",
+    "CosineDecay",
     "DecayRule",
     "FixedNorm",
     "HalfLife",
     "NormRule",
     "Outliers",
     "PercentileNorm",
+    "PowerDecay",
     "WarmupDecay",
     "ZScoreNorm",
 ]

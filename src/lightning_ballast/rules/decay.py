@@ -1,11 +1,13 @@
 """How much of the old average an update keeps."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from typing_extensions import override
 
-from lightning_ballast.arguments import number
+from lightning_ballast.arguments import Count, number, whole_number
+from lightning_ballast.rules.posthoc import exponent
 
 
 class DecayRule(ABC):
@@ -63,3 +65,44 @@ class HalfLife(DecayRule):
     @override
     def per_step(self, steps_before: int) -> float:
         return 2 ** (-1 / self.steps)
+
+
+@dataclass
+class CosineDecay(DecayRule):
+    """Goes from `first` to `last` over `steps` steps, and stays there.
+
+    >>> [CosineDecay(0.5, 1, 2).per_step(step) for step in range(4)]
+    [0.5, 0.75, 1.0, 1.0]
+    """
+
+    first: float = 0.996
+    last: float = 1.0
+    steps: Count = 100_000
+
+    def __post_init__(self) -> None:
+        self.first = number("first decay", self.first, at_least=0, at_most=1)
+        self.last = number("last decay", self.last, at_least=0, at_most=1)
+        self.steps = whole_number("steps", self.steps, at_least=1)
+
+    @override
+    def per_step(self, steps_before: int) -> float:
+        return self.last - (self.last - self.first) * (1 + math.cos(math.pi * min(steps_before / self.steps, 1))) / 2
+
+
+@dataclass
+class PowerDecay(DecayRule):
+    """The average's width stays the share `sigma_rel` of the steps so far, and the initial weights count nothing."""
+
+    sigma_rel: float = 0.05
+
+    def __post_init__(self) -> None:
+        self.sigma_rel = number("sigma_rel", self.sigma_rel, above=0, at_most=0.2887)
+        self._exponent = exponent(self.sigma_rel)
+
+    @override
+    def per_step(self, steps_before: int) -> float:
+        return self.over(1, steps_before + 1)
+
+    @override
+    def over(self, stride: int, steps: int) -> float:
+        return (1 - stride / steps) ** (self._exponent + 1)

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.shardwise.buckets import buckets, slices
+from lightning_ballast.shardwise.lerps import Lerps
+from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.strategy import Group, Layout, Shard
-
-_Pair = tuple[Tensor, Callable[[], Tensor]]
-"""A part of the average, and the function that reads the live values that it follows."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,19 @@ class Average:
 
     def __init__(self, group: Group, parts: dict[str, Part] | None = None) -> None:
         self.group = group
-        self.parts = parts or {}
+        self._parts = parts or {}
+        self._offload = Offload()
         self.release()
 
     @property
+    def parts(self) -> dict[str, Part]:
+        """With no update still under way."""
+        self._offload.wait()
+        return self._parts
+
+    @property
     def local_bytes(self) -> int:
-        return sum(part.values.nbytes for part in self.parts.values())
+        return sum(part.values.nbytes for part in self._parts.values())
 
     @property
     def replicated(self) -> bool:
@@ -55,11 +61,10 @@ class Average:
         """Lays the existing parts out to match these shards, and drops the others. A collective."""
         by_name = {shard.name: shard for shard in shards}
         layouts = place(by_name.values(), storage.placement, group)
-        moved = {
-            name: Part(layouts[name], storage.copy(values, by_name[name].read()))
-            for name, values in deliver(self.parts, layouts, self.group)
-        }
-        self.group, self.parts = group, {}
+        old, moved = self.parts, {}
+        for name, values in deliver(old, layouts, self.group):
+            moved[name] = old[name] = Part(layouts[name], storage.copy(values, by_name[name].read()))  # frees the old
+        self.group, self._parts = group, {}
         self.release()
         for name, shard in by_name.items():
             self._keep(shard, moved[name])
@@ -72,7 +77,7 @@ class Average:
             self._keep(shard, Part(layout, storage.copy(_reader(shard, layout)(), live)))
 
     def keep_only(self, shards: Iterable[Shard]) -> None:
-        parts, self.parts = self.parts, {}
+        parts, self._parts = self.parts, {}
         self.release()
         for shard in shards:
             self._keep(shard, parts[shard.name])
@@ -86,12 +91,16 @@ class Average:
                     f"The buffer {name!r} changed its shape from {tuple(first_shape)} to {tuple(shape)}, so it has "
                     f"no average. Use `EMA(exclude=[{name!r}])` or `EMA(buffers='copy')`."
                 )
-        for pairs in self._direct.values():
-            torch._foreach_lerp_([average for average, _ in pairs], [read() for _, read in pairs], 1 - decay)
-        for averages, lives in _converted(self._converting):
-            torch._foreach_lerp_(averages, lives, 1 - decay)
-        for averages, lives in _converted(self._buffers):
-            _lerp_keeping_infinities(averages, lives, 1 - decay)
+        self._offload.wait()
+        self._beside.update(1 - decay)
+        if self._staged:
+            # The next forward writes to the buffers, so those are copied on the device first.
+            pairs = [(stage, read().clone() if is_buffer else read()) for stage, read, is_buffer in self._staged]
+            self._offload.start(pairs, partial(self._on_host.update, 1 - decay))
+
+    def fence(self) -> None:
+        """Call before the weights next change."""
+        self._offload.fence()
 
     def collect(self, layouts: Mapping[str, Layout]) -> dict[str, Part]:
         """A copy in host memory, laid out as asked. A collective, unless the average is replicated."""
@@ -103,14 +112,14 @@ class Average:
         return {name: Part(layout, moved[name]) for name, layout in layouts.items()}
 
     def replicate_on_host(self) -> None:
-        self.parts = self.collect({name: Layout.whole(p.layout.shape, self.group) for name, p in self.parts.items()})
+        self._parts = self.collect({name: Layout.whole(p.layout.shape, self.group) for name, p in self.parts.items()})
         self.release()
 
     def release(self) -> None:
         """Lets go of the model."""
-        self._direct: dict[tuple[torch.device, torch.dtype], list[_Pair]] = {}
-        self._converting: list[_Pair] = []
-        self._buffers: list[_Pair] = []
+        self._offload.wait()
+        self._beside, self._on_host = Lerps(), Lerps()
+        self._staged: list[tuple[Tensor, Callable[[], Tensor], bool]] = []
         self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
 
     def __reduce__(self) -> tuple[type["Average"], tuple[Group, dict[str, Part]]]:
@@ -123,40 +132,20 @@ class Average:
             self._buffer_shapes[shard.name] = live.shape, shard.read
         if not average.numel():
             return
-        pair = average, _reader(shard, part.layout)
-        if shard.parameter is None:
-            self._buffers.append(pair)
-        elif (average.device, average.dtype) == (live.device, live.dtype):
-            self._direct.setdefault((average.device, average.dtype), []).append(pair)
+        read, is_buffer = _reader(shard, part.layout), shard.parameter is None
+        if is_offloaded(average, live):
+            stage = torch.empty_like(average, dtype=live.dtype, pin_memory=average.is_pinned())
+            self._staged.append((stage, read, is_buffer))
+            self._on_host.add(average, stage.detach, is_buffer=is_buffer)
         else:
-            self._converting.append(pair)
+            self._beside.add(average, read, is_buffer=is_buffer)
+
+
+def is_offloaded(average: Tensor, live: Tensor) -> bool:
+    return average.is_cpu and live.is_cuda
 
 
 def _reader(shard: Shard, layout: Layout) -> Callable[[], Tensor]:
     if layout == shard.layout or not layout.ranges:
         return shard.read
     return lambda: layout.cut(shard.read())
-
-
-def _converted(pairs: Iterable[_Pair]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
-    """Buckets of averages, each with its live values on the same device and in the same dtype."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
-    for average, read in pairs:
-        kinds.setdefault((average.device, average.dtype), []).extend(slices(average, read()))
-    for (device, dtype), pieces in kinds.items():
-        for bucket in buckets(pieces, lambda piece: piece[0].numel()):
-            averages = [average for average, _ in bucket]
-            flat = torch.cat([live.reshape(-1) for _, live in bucket]).to(device).to(dtype)
-            yield averages, _split_like(flat, averages)
-
-
-def _lerp_keeping_infinities(averages: list[Tensor], lives: list[Tensor], weight: float) -> None:
-    """Masks and running minima hold infinities, which `lerp` turns into NaN for good. Those take the live value."""
-    old, live = (torch.cat([tensor.reshape(-1) for tensor in tensors]) for tensors in (averages, lives))
-    new = old.lerp_(live, weight)
-    torch._foreach_copy_(averages, _split_like(torch.where(new.isfinite(), new, live), averages))
-
-
-def _split_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    pieces = flat.split([tensor.numel() for tensor in tensors])
-    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]

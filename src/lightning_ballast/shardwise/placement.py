@@ -11,7 +11,7 @@ def place(shards: Iterable[Shard], placement: str, group: Group) -> dict[str, La
     """A layout for each shard's copy. What the engine shards stays as the engine has it."""
     layouts, to_share_out = {}, []
     for shard in shards:
-        if not shard.layout.replicated or group.size == 1:
+        if not shard.layout.replicated or group.size == 1 or placement == "everywhere":
             layouts[shard.name] = shard.layout
         # Buffers such as BatchNorm's differ between ranks, and rank 0's are the ones that a checkpoint stores.
         elif placement == "rank0" or shard.parameter is None or not shard.layout.numel:

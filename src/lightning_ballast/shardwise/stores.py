@@ -12,12 +12,16 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast.errors import StorageError
+from lightning_ballast.shardwise.offload import Offload
 
 
 class Store(ABC):
     @abstractmethod
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         """Replaces all that it held."""
+
+    def fence(self) -> None:  # noqa: B027
+        """Call before the tensors that were written next change."""
 
     @abstractmethod
     def read(self, key: str) -> Tensor:
@@ -33,27 +37,31 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self._copies: dict[str, Tensor] = {}
-        self._written: torch.cuda.Event | None = None
+        self._offload = Offload()
 
     @override
     def write(self, tensors: Mapping[str, Tensor]) -> None:
+        self._offload.wait()
         old, self._copies = self._copies, {}
         for key, tensor in tensors.items():
             copy = old.pop(key, None)
             if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
                 copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-            self._copies[key] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
-        if any(tensor.is_cuda for tensor in tensors.values()):
-            self._written = torch.cuda.current_stream().record_event()
+            self._copies[key] = copy
+        self._offload.start([(self._copies[key], tensor) for key, tensor in tensors.items()])
+
+    @override
+    def fence(self) -> None:
+        self._offload.fence()
 
     @override
     def read(self, key: str) -> Tensor:
-        if self._written is not None:
-            self._written.synchronize()
+        self._offload.wait()
         return self._copies[key]
 
     @override
     def close(self) -> None:
+        self._offload.wait()
         self._copies = {}
 
 
@@ -73,7 +81,7 @@ class FileStore(Store):
             self._file = file = tempfile.TemporaryFile(dir=self._folder, prefix="ballast-snapshot-")  # noqa: SIM115
             for key, tensor in tensors.items():
                 self._index[key] = file.tell(), tensor.shape, tensor.dtype
-                file.write(_bytes_of(tensor.cpu().contiguous()))
+                file.write(bytes_of(tensor.cpu().contiguous()))
             file.flush()
         except OSError as error:
             self.close()
@@ -88,7 +96,7 @@ class FileStore(Store):
         offset, shape, dtype = self._index[key]
         tensor = torch.empty(shape, dtype=dtype)
         self._file.seek(offset)
-        if self._file.readinto(_bytes_of(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
+        if self._file.readinto(bytes_of(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
             raise StorageError(f"A snapshot in {self._folder} is cut short. Resume from a checkpoint.")
         return tensor
 
@@ -100,7 +108,8 @@ class FileStore(Store):
         self._file, self._index = None, {}
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous tensor on the host."""
     if not tensor.numel():
         return memoryview(bytearray())
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

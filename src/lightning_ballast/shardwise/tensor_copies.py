@@ -1,6 +1,6 @@
 """A copy of some shards, in which each rank keeps its own values and its share of the replicated ones."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -27,13 +27,14 @@ def own_values(shards: Mapping[str, Shard], group: Group) -> tuple[dict[str, Lay
 
 class TensorCopies:
     @torch.no_grad()
-    def __init__(self, shards: Mapping[str, Shard], group: Group, store: Store) -> None:
+    def __init__(self, shards: Mapping[str, Shard], group: Group, store: Store, volatile: Collection[str]) -> None:
         """No communication."""
         self._group, self._store = group, store
         self._layouts, values = own_values(shards, group)
         self._keys = list(values)
         self.local_bytes = sum(tensor.nbytes for tensor in values.values())
-        store.write(values)
+        # A store may still be copying during the next forward, which writes to buffers.
+        store.write(values | {key: values[key].clone() for key in volatile if values[key].is_cuda})
 
     def write_back(self, shards: Mapping[str, Shard]) -> None:
         """A collective, if any were replicated."""

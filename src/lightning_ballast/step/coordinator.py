@@ -35,7 +35,7 @@ class Coordinator:
         """Whether gradients are being added up for a step that is still to come."""
         self._judged = any(participant.judges for participant in participants)
         self._reads_norm = self._judged or any(participant.reads_norm for participant in participants)
-        self._stepping: tuple[Step, Callable[[], bool]] | None = None
+        self._stepping: tuple[Step, Callable[[bool], bool]] | None = None
         self._applied: list[Step] = []
         self._verdict = Verdict.APPLY
         self._in_batch = False
@@ -121,6 +121,8 @@ class Coordinator:
             applied = []
         self._undo()
         for participant in self.participants:
+            participant.record()
+        for participant in self.participants:
             participant.settle(applied)
 
     def catch_up(self) -> None:
@@ -198,7 +200,7 @@ class Coordinator:
         if self._stepping is None:
             return
         (step, was_applied), self._stepping = self._stepping, None
-        applied = step.verdict is Verdict.APPLY and was_applied()
+        applied = step.verdict is Verdict.APPLY and was_applied(self._judged and step.readings.finite)
         step.adapter.updates.finish(step.optimizer, applied=applied)
         for participant in self.participants:
             participant.after_update(step)

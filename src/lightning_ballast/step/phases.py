@@ -134,6 +134,9 @@ class Participant:
     def end_batch(self, applied: list[Step]) -> None:
         """After a training batch, with the steps that were applied in it."""
 
+    def record(self) -> None:
+        """When the batch's outcome is final: the place to write to disk."""
+
     def settle(self, applied: list[Step]) -> None:
         """The last thing in a batch, when all state is whole: the place to take a snapshot, or to raise."""
 
@@ -151,6 +154,9 @@ class Participant:
 
     def rewind(self, mark: Any) -> None:
         """Goes back to `mark`. The `rewound_tensors` are filled in next."""
+
+    def after_rollback(self) -> None:
+        """All state has been rewound."""
 
     def rewound_tensors(self) -> dict[str, Tensor]:
         """This rank's large tensors that a snapshot copies."""

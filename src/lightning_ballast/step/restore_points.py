@@ -24,7 +24,13 @@ class RestorePoints:
             self._pending, self._healthy_steps = self._take(self._spare, step), 0
         return self._confirm() or confirmed
 
+    def fence(self) -> None:
+        """Call before the weights next change."""
+        self.confirmed.store.fence()
+        self._spare.fence()
+
     def go_back(self) -> None:
+        self.fence()
         self._pending = None
         self.confirmed.restore()
 

@@ -44,7 +44,9 @@ class Snapshot:
         updates = state.adapter.updates
         self._outline, self._notes = updates.state.outline(), updates.notes()
         self._marks = [participant.mark() for participant in state.participants]
-        self._copies = TensorCopies(state.shards(), state.adapter.group, store)
+        shards = state.shards()
+        buffers = [key for key, shard in shards.items() if key.startswith("model/") and shard.parameter is None]
+        self._copies = TensorCopies(shards, state.adapter.group, store, buffers)
         self.local_bytes = self._copies.local_bytes
 
     def restore(self) -> None:
@@ -56,3 +58,5 @@ class Snapshot:
             adapter.updates.state.rebuild(self._outline)
             self._copies.write_back(self._state.shards())
             adapter.updates.load_notes(self._notes)
+        for participant in self._state.participants:
+            participant.after_rollback()

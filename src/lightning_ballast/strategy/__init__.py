@@ -1,7 +1,7 @@
 """Where the data lives on each engine. Nothing above this layer knows which engine runs."""
 
 from lightning_ballast.strategy.batches import data_share, gather_batch
-from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, check_strategy, group_of
+from lightning_ballast.strategy.choose import adapter_for, adapter_for_module, check_strategy, group_of, saves_folders
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter, Wait
 from lightning_ballast.strategy.layout import Layout
@@ -27,4 +27,5 @@ __all__ = [
     "gather_batch",
     "group_of",
     "leaving_out",
+    "saves_folders",
 ]

@@ -30,6 +30,15 @@ def check_strategy(trainer: Trainer) -> None:
         )
 
 
+def saves_folders(trainer: Trainer) -> bool:
+    """Whether a checkpoint is a folder that every rank writes to."""
+    strategy = trainer.strategy
+    sharded = getattr(strategy, "_state_dict_type", None) == "sharded" or getattr(
+        strategy, "_save_distributed_checkpoint", False
+    )
+    return sharded or is_a(strategy, "DeepSpeedStrategy")
+
+
 def group_of(trainer: Trainer) -> Group:
     return Group(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
 

@@ -30,6 +30,8 @@ class Adapter(ABC):
 
     module: nn.Module
     group: Group
+    fences: list[Callable[[], None]]
+    """`edit_weights` calls these first. Each makes it wait for a copy of the weights that is still under way."""
 
     @property
     @abstractmethod
@@ -65,8 +67,11 @@ class Adapter(ABC):
         """In `on_before_optimizer_step`: whether a real step follows."""
 
     @abstractmethod
-    def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
-        """Call at a boundary. After the step, the result tells whether the update was applied."""
+    def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
+        """Call at a boundary. After the step, the result tells whether the update was applied.
+
+        Its argument says that the gradients are known to be finite, which may save the host a wait.
+        """
 
     @abstractmethod
     def gradients(self, optimizer: Optimizer) -> Gradients:

@@ -13,6 +13,6 @@ def explain_failure(trainer: Trainer, exception: BaseException) -> None:
     if loading_for_evaluation and is_zero3 and fails_to_load:
         exception.add_note(
             "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder, with or without callbacks. "
-            "Make one file of it with Lightning's `convert_zero_checkpoint_to_fp32_state_dict`, which keeps the "
-            "average, and pass that with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy."
+            "Make one file of its average with `ballast export`, and pass that with "
+            "`DeepSpeedStrategy(load_full_weights=True)` or to any other strategy."
         )

@@ -139,8 +139,8 @@ class _DDPUsage(Usage):
             used,
             exact=True,
             explanation="DDP waits for a gradient of each parameter on each rank, in every backward that it reduces, "
-            "even if it is switched off for that one. Remove or freeze what is never used, or go on with `UnusedParameters(action='fill')` or "
-            "`DDPStrategy(find_unused_parameters=True)`.",
+            "even if it is switched off for that one. Remove or freeze what is never used, or go on with "
+            "`UnusedParameters(action='fill')` or `DDPStrategy(find_unused_parameters=True)`.",
         )
 
     @property

@@ -53,7 +53,7 @@ class FSDP1Adapter(ReplicatedAdapter):
             )
 
     @override
-    def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
+    def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
         # For a fused optimizer the sharded scaler looks for an overflow in this rank's shard alone, and the ranks
         # then disagree on whether the step happened. Unscaling shares the verdict.
         self.unscale(optimizer)
@@ -139,7 +139,8 @@ class _FSDP1Updates(PaddedUpdates):
         """`fit` restores the flags, and FSDP then refuses to save a parameter that has no optimizer state."""
         if not self.constant:
             return
-        strategy, optimizers = self._adapter.module.trainer.strategy, self._optimizers()  # type: ignore[union-attr]
+        strategy: Any = self._adapter.module.trainer.strategy  # type: ignore[union-attr]
+        optimizers = self._optimizers()
         never_trained = [self._adapter.weights[name].parameter for name in self.constant]
 
         def optimizer_state(optimizer: Optimizer) -> Any:

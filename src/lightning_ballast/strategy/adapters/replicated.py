@@ -33,6 +33,7 @@ class ReplicatedAdapter(Adapter):
     def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None = None) -> None:
         self.module = module
         self.group = group
+        self.fences = []
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._optimized: dict[Optimizer, tuple[int, frozenset[str]]] = {}
 
@@ -70,6 +71,8 @@ class ReplicatedAdapter(Adapter):
     @override
     @contextmanager
     def edit_weights(self, *, communicate: bool = True) -> Iterator[None]:
+        for fence in self.fences:
+            fence()
         with torch.no_grad():
             self._drop_gathered()
             yield
@@ -109,13 +112,15 @@ class ReplicatedAdapter(Adapter):
         return True
 
     @override
-    def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
+    def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
         if self._scaler is None:
-            return lambda: True
+            return lambda _: True
         # The scaler fills this record during the step and then lets go of it. A fused optimizer is called even
         # on an overflow, so the record is the one witness that serves all optimizers.
         record = self._scaler_record(optimizer)
-        return lambda: record["stage"] is OptState.STEPPED and not any(record["found_inf_per_device"].values())
+        return lambda finite: (
+            record["stage"] is OptState.STEPPED and (finite or not any(record["found_inf_per_device"].values()))
+        )
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:

@@ -33,13 +33,13 @@ class DeepSpeedAdapter(ReplicatedAdapter):
         return self._engine.is_gradient_accumulation_boundary()
 
     @override
-    def watch_step(self, optimizer: Optimizer) -> Callable[[], bool]:
+    def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
         # Not `was_step_applied()`: in manual optimization the next micro-batch may reset it before it is read.
         def applied_steps() -> int:
             return self._engine.global_steps - self._engine.skipped_steps
 
         before = applied_steps()
-        return lambda: applied_steps() > before
+        return lambda _: applied_steps() > before
 
     @override
     def own_clipping(self) -> str | None:

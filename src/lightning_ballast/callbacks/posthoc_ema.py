@@ -1,0 +1,149 @@
+"""Records enough of a run to choose the length of its average afterwards."""
+
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Trainer
+from typing_extensions import override
+
+from lightning_ballast import arguments, log
+from lightning_ballast.callbacks.averaging import AveragingCallback, Tracker, select
+from lightning_ballast.checkpoint import shard_files
+from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.rules import PowerDecay
+from lightning_ballast.shardwise.average import Storage
+from lightning_ballast.step import Step
+from lightning_ballast.strategy import Adapter
+
+
+class PostHocEMA(AveragingCallback):
+    """Tracks power-function averages and writes snapshots of them. It leaves evaluation alone.
+
+    From those, `lb.load_averaged(path, sigma_rel=...)` and `ballast export --sigma-rel` rebuild any other width.
+
+    Args:
+        folder: Where each rank writes its own files. Give each run its own.
+        sigma_rels: The widths that are tracked, as shares of the run.
+        snapshot_every: The applied steps between snapshots. Some tens in a run are enough.
+        every_n_steps: As for `EMA`, like `device`, `buffers` and `exclude`.
+    """
+
+    checkpoint_key = "ballast.PostHocEMA"
+
+    def __init__(
+        self,
+        folder: str | Path,
+        sigma_rels: Sequence[float] = (0.05, 0.10),
+        *,
+        snapshot_every: arguments.Count = 1000,
+        every_n_steps: arguments.Count = 1,
+        device: str | torch.device | None = None,
+        buffers: Literal["average", "copy"] = "average",
+        exclude: str | list[str] | tuple[str, ...] = (),
+    ) -> None:
+        self.folder = arguments.local_path("folder", folder).absolute()
+        rules = [PowerDecay(width) for width in (sigma_rels if arguments.is_list(sigma_rels) else [sigma_rels])]  # type: ignore[arg-type]
+        self.sigma_rels = [rule.sigma_rel for rule in rules]
+        if not rules or len(set(self.sigma_rels)) < len(rules):
+            raise ConfigurationError(f"`sigma_rels` must be different widths, such as (0.05, 0.1); got {sigma_rels!r}.")
+        self.snapshot_every = arguments.whole_number("snapshot_every", snapshot_every, at_least=1)
+        stride = arguments.whole_number("every_n_steps", every_n_steps, at_least=1)
+        if self.snapshot_every % stride:
+            raise ConfigurationError(
+                f"`snapshot_every={snapshot_every}` must be a multiple of `every_n_steps={stride}`."
+            )
+        self.buffers = arguments.choice("buffers", buffers, ("average", "copy"))
+        self.exclude = arguments.patterns("exclude", exclude)
+        storage = Storage("sharded", None if device is None else arguments.device("device", device), True)
+        self._trackers = [Tracker(rule, storage, stride) for rule in rules]
+        self._run_id = ""
+        self._snapshots: list[dict[str, Any]] = []
+        self._snapshot_is_due = False
+
+    @override
+    def start_run(self, trainer: Trainer, adapter: Adapter) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._checkpoint_lacks_state(trainer, "The averages start afresh.")
+        continues = self._loaded_in_this_run or (trainer.ckpt_path is None and trainer.global_step > 0)
+        if not (continues and self._run_id):
+            self._run_id, self._snapshots = adapter.group.gather_objects(uuid.uuid4().hex[:8])[0], []
+            for tracker in self._trackers:
+                tracker.state = AverageState()
+        candidates = select(adapter, self.exclude, with_buffers=self.buffers == "average")
+        for tracker in self._trackers:
+            tracker.start_run(adapter, candidates, self.state_key, fitting=True)
+        self._drop_later_snapshots()
+
+    @override
+    def end_batch(self, applied: list[Step]) -> None:
+        moved = [tracker.end_batch(applied) for tracker in self._trackers]
+        self._snapshot_is_due = moved[0] and self._trackers[0].state.averaged_steps % self.snapshot_every == 0
+
+    @override
+    def record(self) -> None:
+        if not self._snapshot_is_due:
+            return
+        self._snapshot_is_due, group, written = False, self._start().group, []
+        save_id = group.gather_objects(uuid.uuid4().hex[:8])[0]
+        with group.failing_together():
+            for tracker, width in zip(self._trackers, self.sigma_rels, strict=True):
+                average, steps = tracker.state.average, tracker.state.averaged_steps
+                assert average is not None
+                described = shard_files.describe(average, f"{self._run_id}-step-{steps:09}-width-{width}", save_id)
+                shard_files.write(average, self.folder, described)
+                # The newest average has the shapes, and a copy for each snapshot would swell the checkpoint.
+                written.append({"steps": steps, "sigma_rel": width, "files": described["files"]})
+        self._snapshots = [*self._snapshots, *written]
+
+    @override
+    def mark(self) -> Any:
+        return super().mark(), self._snapshots
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        super().rewind(mark[0])
+        self._snapshots, self._snapshot_is_due = mark[1], False
+        self._drop_later_snapshots()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        return {
+            "folder": str(self.folder),
+            "run_id": self._run_id,
+            "sigma_rels": list(self.sigma_rels),
+            "every_n_steps": self._trackers[0].every_n_steps,
+            "snapshots": self._snapshots,
+            "averages": {i: tracker.state.save(f"{self.state_key}.{i}") for i, tracker in enumerate(self._trackers)},
+        }
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        check_fields(state, self.state_key, folder=str, run_id=str, sigma_rels=list, snapshots=list, averages=dict)
+        if state["sigma_rels"] != self.sigma_rels:
+            raise CheckpointError(
+                f"The checkpoint tracked `sigma_rels={state['sigma_rels']}`, and not {self.sigma_rels}. Keep those: "
+                "any other width can be rebuilt from them."
+            )
+        self._take_over(self._parse(list(state["averages"].values())))
+        self._run_id, self._snapshots = state["run_id"], state["snapshots"]
+        if self._snapshots and Path(state["folder"]) != self.folder:
+            log.warning(
+                f"PostHocEMA's earlier snapshots were written to {state['folder']}. Move them to {self.folder}."
+            )
+
+    def _drop_later_snapshots(self) -> None:
+        """They belong to steps that were undone. Each rank removes its own files, since disks may not be shared."""
+        kept, group = {snapshot["files"]["folder"] for snapshot in self._snapshots}, self._start().group
+        for folder in self.folder.glob(f"{self._run_id}-step-*"):
+            with suppress(OSError):  # another rank may have been faster, or not be done
+                for file in folder.glob("rank-*") if folder.name not in kept else ():
+                    if int(file.stem.removeprefix("rank-")) % group.size == group.rank:
+                        file.unlink()
+                folder.rmdir()

@@ -1,0 +1,90 @@
+"""The averages in a checkpoint on disk, read one tensor at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ballast import log, names
+from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.shard_files import ShardFiles
+from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.errors import CheckpointError
+from lightning_ballast.rules import PowerDecay
+from lightning_ballast.rules.posthoc import Profile, exponent, mixture
+
+
+@dataclass(frozen=True)
+class StoredAverage:
+    readers: Mapping[str, Callable[[], Any]]
+    aliases: Mapping[str, str]
+
+
+def tracked(state: Mapping[str, Any], path: Path, owner: str) -> StoredAverage:
+    parsed = AverageState.load(state, owner)
+    if not parsed.num_updates or parsed.stored is None:
+        raise no_update(path)
+    shapes = parsed.stored["shapes"]
+    if parsed.is_in_files:
+        files = ShardFiles(path, parsed.stored)
+        files.check()
+        return StoredAverage({name: partial(files.whole, name) for name in shapes}, parsed.aliases)
+    values = parsed.stored["tensors"]
+    if bad := [name for name, shape in shapes.items() if list(getattr(values.get(name), "shape", [-1])) != shape]:
+        raise CheckpointError(f"The average of {names.listed(bad)} in {path} is damaged. Use another checkpoint.")
+    return StoredAverage({name: partial(values.get, name) for name in shapes}, parsed.aliases)
+
+
+def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path | None) -> StoredAverage:
+    """The average of that width at the checkpoint's step, from a `PostHocEMA`'s state and snapshots."""
+    owner, width = "ballast.PostHocEMA", PowerDecay(sigma_rel).sigma_rel
+    check_fields(state, owner, folder=str, sigma_rels=list, every_n_steps=int, snapshots=list, averages=dict)
+    latest = [tracked(saved, path, owner) for saved in state["averages"].values()]
+    first = state["averages"][0]
+    steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
+    sources = {(steps, exponent(own)): each.readers for own, each in zip(state["sigma_rels"], latest, strict=True)}
+    sources = _snapshots(state, folder or Path(state["folder"]), first["average"], before=steps) | sources
+    weights = cache(partial(mixture, target=(steps, exponent(width))))
+
+    def read(name: str) -> Tensor:
+        # A weight that thawed late is not in the early snapshots.
+        profiles = tuple(profile for profile, readers in sources.items() if name in readers)
+        newest = latest[0].readers[name]()
+        total = torch.zeros_like(newest, dtype=torch.promote_types(newest.dtype, torch.float64))
+        for profile, weight in zip(profiles, weights(profiles), strict=True):
+            total.add_(sources[profile][name](), alpha=weight)
+        return total.to(newest.dtype).where(total.isfinite(), newest)
+
+    return StoredAverage({name: partial(read, name) for name in latest[0].readers}, latest[0].aliases)
+
+
+def no_update(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} was saved before the first update of the average. Use a later checkpoint.")
+
+
+def _snapshots(
+    state: Mapping[str, Any], folder: Path, described: Mapping[str, Any], before: int
+) -> dict[Profile, Mapping[str, Callable[[], Tensor]]]:
+    found: dict[Profile, Mapping[str, Callable[[], Tensor]]] = {}
+    wanted = [snapshot for snapshot in state["snapshots"] if snapshot["steps"] < before]
+    for snapshot in wanted:
+        files = ShardFiles(folder, {**described, "files": snapshot["files"]})
+        try:
+            held = files.names()
+        except CheckpointError:
+            continue
+        found[snapshot["steps"], exponent(snapshot["sigma_rel"])] = {name: partial(files.whole, name) for name in held}
+    if wanted and not found:
+        raise CheckpointError(
+            f"None of the {len(wanted)} snapshots is whole in {folder}. Copy each node's files into one folder, "
+            "and name it with `snapshots`."
+        )
+    if len(found) < len(wanted):
+        log.warning(
+            f"{len(wanted) - len(found)} of {len(wanted)} snapshots are not whole in {folder}, and are left out."
+        )
+    return found

@@ -1,0 +1,57 @@
+"""Copies from the accelerator to the host beside the next step."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+
+class Offload:
+    """One batch of copies at a time, on a side stream, with the work that follows on a thread.
+
+    The sources must not change until `fence` has been called, and the targets are not ready until `wait` has.
+    """
+
+    def __init__(self) -> None:
+        self._stream: torch.cuda.Stream | None = None
+        self._copied: torch.cuda.Event | None = None
+        self._work: Future[None] | None = None
+
+    def start(self, pairs: Sequence[tuple[Tensor, Tensor]], then: Callable[[], None] | None = None) -> None:
+        """`pairs` are (target, source). Sources on the host are copied at once."""
+        self.wait()
+        for target, source in pairs:
+            if not source.is_cuda:
+                target.copy_(source)
+        if on_cuda := [(target, source) for target, source in pairs if source.is_cuda]:
+            self._stream = stream = self._stream or torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for target, source in on_cuda:
+                    target.copy_(source, non_blocking=True)
+                    source.record_stream(stream)  # it may be a temporary
+            self._copied = stream.record_event(torch.cuda.Event(blocking=True))
+        if then is not None:
+            thread = ThreadPoolExecutor(1, "ballast-offload")
+            self._work = thread.submit(_after, self._copied, then)
+            thread.shutdown(wait=False)
+
+    def fence(self) -> None:
+        """Later kernels wait for the copies. The host does not."""
+        if self._copied is not None:
+            torch.cuda.current_stream().wait_event(self._copied)
+
+    def wait(self) -> None:
+        copied, work, self._copied, self._work = self._copied, self._work, None, None
+        if work is not None:
+            work.result()
+        elif copied is not None:
+            copied.synchronize()
+
+
+def _after(copied: torch.cuda.Event | None, then: Callable[[], None]) -> None:
+    if copied is not None:
+        copied.synchronize()
+    with torch.no_grad():
+        then()

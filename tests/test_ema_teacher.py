@@ -1,0 +1,123 @@
+import math
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+import lightning_ballast as lb
+from tests.support.faulty import SPIKE, FaultyRamp
+from tests.support.models import Vector, filled
+from tests.support.running import assert_close, at, collectives_so_far, fit, make_trainer, on_engines
+
+HALF = lb.rules.ConstantDecay(0.5)
+
+
+class Plain(nn.Module):
+    """No unit, so it shares FSDP's root with whatever else is there, and tensor parallelism leaves it whole."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(size))
+
+    def forward(self, one):
+        return self.w * one
+
+
+class Pupil(FaultyRamp):
+    def __init__(self, batches=4, student=Vector, teacher=Vector, frozen=True, **options):
+        super().__init__(batches, **options)
+        self.body, self.teacher = student(5), teacher(5).requires_grad_(not frozen)
+        nn.init.constant_(self.teacher.w, 9)
+        self.taught = []
+
+    def training_step(self, batch, batch_idx):
+        self.taught.append(self.probe().float().clone().detach().cpu())
+        return super().training_step(batch, batch_idx)
+
+    def probe(self):
+        return self.teacher(self.one())
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher"), [(Vector, Vector), (Plain, Plain), (Vector, Plain)], ids=["apart", "together", "mixed"]
+)
+@on_engines()
+def test_the_teachers_forward_is_the_average_however_the_two_are_sharded(engine, student, teacher):
+    model = Pupil(student=student, teacher=teacher)
+    fit(engine, model, [lb.EMATeacher("body", "teacher", HALF)], num_sanity_val_steps=1)
+    assert_close(model.taught, [filled(value) for value in (0, 0.5, 1.25, 2.125)], 0)
+    assert_close(model.seen["validate"], [filled(0), filled(3.0625)], 0)
+
+
+@pytest.mark.parametrize("initialize", [True, False])
+def test_the_cosine_spans_the_run(initialize):
+    model, expected = Pupil(8), 0 if initialize else 9
+    fit(
+        "single",
+        model,
+        [lb.EMATeacher("body", decay=0.5, final_decay=0.9, initialize=initialize)],
+        accumulate_grad_batches=2,
+    )
+    for step in range(4):
+        expected += (1 - (0.9 - 0.4 * (1 + math.cos(math.pi * step / 4)) / 2)) * (step + 1 - expected)
+    assert_close(model.teacher.w.data, filled(expected))
+
+
+@on_engines("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
+def test_in_bf16_small_steps_add_up_across_a_rollback_and_a_resume(engine, tmp_path):
+    def run(*more, **options):
+        model = Pupil(10, frozen=False, faults={6: SPIKE})
+        teacher = lb.EMATeacher("body", decay=lb.rules.ConstantDecay(0.9999), initialize=False)
+        rollback = lb.SpikeRollback(10, snapshot_every=2, confirm_steps=1)
+        callbacks = [teacher, lb.LayerFreezer(["teacher"]), rollback, *more]
+        fit(engine, model, callbacks, precision="bf16-true", sharded_checkpoint=True, **options)
+        stored = teacher.state_dict()["average"]["tensors"]
+        assert_close(list(stored.values()), [filled(expected)] * len(stored), 1e-5)
+
+    expected = 9
+    for step in range(7):
+        expected += 1e-4 * (step + 1 - expected)
+    run(ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1), enable_checkpointing=True)
+    run(ckpt_path=tmp_path / "step=3.ckpt")
+
+
+def test_a_rollback_reaches_the_teachers_forward():
+    model = Pupil(5, frozen=False, faults={3: SPIKE})
+    rollback = lb.SpikeRollback(10, snapshot_every=2, confirm_steps=1)
+    fit("single", model, [lb.EMATeacher("body", decay=HALF), lb.LayerFreezer(["teacher"]), rollback])
+    assert [taught[0] for taught in model.taught] == [0, 0.5, 1.25, 2.125, 1.25]
+
+
+@on_engines("ddp", "fsdp2")
+def test_alike_shards_need_no_collective(engine):
+    def by_step(callbacks):
+        seen = []
+        fit(engine, Pupil(), [*callbacks, at("on_train_batch_end", lambda *_: seen.append(collectives_so_far()))])
+        return seen[3] - seen[2]
+
+    assert by_step([lb.EMATeacher("body")]) == by_step([])
+
+
+@pytest.mark.parametrize(("buffers", "expected"), [("own", 7), ("copy", 4), ("average", 3.0625)])
+def test_buffers(buffers, expected):
+    model = Pupil()
+    model.body.register_buffer("steps", torch.zeros(()))
+    model.teacher.register_buffer("steps", torch.tensor(7.0))
+    count = at("on_before_backward", lambda _, module: module.body.steps.add_(1))
+    fit("single", model, [lb.EMATeacher("body", decay=HALF, buffers=buffers), count])
+    assert model.teacher.steps == expected
+
+
+def test_refusals():
+    wider = Pupil()
+    wider.teacher = Vector(6).requires_grad_(False)
+    for model, teacher, options, message in [
+        (Pupil(frozen=False), "teacher", {}, r"teacher.w can train.*requires_grad_\(False\)"),
+        (wider, "teacher", {}, r"teacher.w has the shape \(6,\), and the model has no body.w like it"),
+        (Pupil(), "teachr", {}, "Did you mean 'teacher'"),
+        (Pupil(), "teacher", {"max_epochs": -1}, "no known length.*total_steps"),
+        (Pupil(), "body.copy", {}, "overlap"),
+    ]:
+        with pytest.raises(lb.ConfigurationError, match=message):
+            make_trainer("single", [lb.EMATeacher("body", teacher)], **options).fit(model)

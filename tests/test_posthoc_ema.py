@@ -1,0 +1,103 @@
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lightning_ballast as lb
+from lightning_ballast.cli import main
+from tests.support.faulty import SPIKE, FaultyRamp
+from tests.support.models import Net, Ramp, filled
+from tests.support.running import assert_close, at, fit, from_all_ranks, full_weights, logged_messages, on_engines
+
+
+def power_average(history, sigma_rel):
+    """Of the weights after each step, in a plain loop."""
+    gamma = np.roots([1, 7, 16 - sigma_rel**-2, 12 - sigma_rel**-2]).real.max()
+    average = 0
+    for step, weights in enumerate(history, 1):
+        average = average + (1 - (1 - 1 / step) ** (gamma + 1)) * (weights - average)
+    return average
+
+
+def steps_in(folder):
+    from_all_ranks(None)
+    return sorted({int(path.name.split("-")[2]) for path in folder.iterdir() if any(path.iterdir())})
+
+
+def test_a_rebuilt_width_matches_one_that_was_tracked(tmp_path):
+    history, name = [], "net.blocks.0.up.weight"
+    callbacks = [
+        lb.PostHocEMA(tmp_path / "snapshots", snapshot_every=10),
+        lb.EMA(lb.rules.PowerDecay(0.15), name="wide", evaluate=False),
+        lb.EMA(lb.rules.PowerDecay(0.075)),
+        lb.LayerFreezer({"net.blocks.1": 25}),
+        at("on_train_batch_end", lambda trainer, _: history.append(full_weights(trainer)[name])),
+    ]
+    fit("single", Net(205), callbacks).save_checkpoint(path := tmp_path / "last.ckpt")
+    for width, tracked in ((0.075, lb.load_averaged(path)), (0.15, lb.load_averaged(path, name="wide"))):
+        assert_close(tracked[name], power_average(history, width))
+        rebuilt, nearest = (lb.load_averaged(path, sigma_rel=sigma_rel) for sigma_rel in (width, 0.1))
+        for key in (name, "net.blocks.1.up.weight"):
+            assert (rebuilt[key] - tracked[key]).norm() < 0.02 * (nearest[key] - tracked[key]).norm()
+    assert main(["export", str(path), str(tmp_path / "out.safetensors"), "--sigma-rel", "0.15"]) == 0
+    assert_close(safetensors.torch.load_file(tmp_path / "out.safetensors"), rebuilt, 0)
+    assert main(["inspect", str(path)]) == 0
+
+
+@on_engines()
+def test_snapshots_of_undone_steps_are_dropped(engine, tmp_path):
+    folder, seen = tmp_path / "snapshots", []
+
+    def run(*more, **options):
+        rollback = lb.SpikeRollback(10, snapshot_every=4, confirm_steps=0, outliers=None)
+        look = at("on_train_batch_start", lambda *_: seen.append(steps_in(folder) if folder.exists() else []))
+        callbacks = [lb.PostHocEMA(folder, snapshot_every=2), rollback, look, *more]
+        trainer = fit(engine, FaultyRamp(11, faults={7: SPIKE}), callbacks, sharded_checkpoint=True, **options)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return lb.load_averaged(tmp_path / "last.ckpt", sigma_rel=0.075)["body.w"]
+
+    first = run(ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1), enable_checkpointing=True)
+    assert (seen[7], seen[8], steps_in(folder)) == ([2, 4, 6], [2, 4], [2, 4, 6])
+    assert_close(first, filled(power_average(range(1, 8), 0.075)), 0.02)
+    seen.clear()
+    assert_close(run(ckpt_path=tmp_path / "step=4.ckpt"), first, 0)
+    assert seen[0] == [2, 4]
+
+
+def test_snapshots_that_have_moved_or_are_cut_short(tmp_path):
+    fit("single", Ramp(7), [lb.PostHocEMA(tmp_path / "old", snapshot_every=2)]).save_checkpoint(
+        path := tmp_path / "a.ckpt"
+    )
+    expected = lb.load_averaged(path, sigma_rel=0.2)
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    with pytest.raises(lb.CheckpointError, match=r"None of the 6 snapshots.*name it with `snapshots`"):
+        lb.load_averaged(path, sigma_rel=0.2)
+    assert_close(lb.load_averaged(path, sigma_rel=0.2, snapshots=tmp_path / "new"), expected, 0)
+    next((tmp_path / "new").rglob("*.safetensors")).write_bytes(b"cut")
+    with logged_messages() as messages:
+        assert_close(lb.load_averaged(path, sigma_rel=0.2, snapshots=tmp_path / "new"), expected, 0.2)
+    assert ["1 of 6 snapshots" in message for message in messages] == [True]
+    with pytest.raises(lb.ConfigurationError, match=r"at most 0.2887; got 0.5"):
+        lb.load_averaged(path, sigma_rel=0.5)
+    with pytest.raises(lb.CheckpointError, match=r"tracked `sigma_rels=\[0.05, 0.1\]`"):
+        fit("single", Ramp(), [lb.PostHocEMA(tmp_path, [0.2])], ckpt_path=path)
+
+
+@on_engines("single", "ddp", "zero3")
+def test_of_several_averages_one_evaluates(engine):
+    model, other = Ramp(), lb.EMA(0, name="live", evaluate=False)
+    fit(engine, model, [other, lb.EMA(0.5), lb.EMA(0.9, name="slow", evaluate=False)])
+    assert_close(model.seen["validate"], [filled(3.0625)], 0)
+    assert other.num_updates == 4
+    with pytest.raises(lb.ConfigurationError, match="Give all but one `evaluate=False`"):
+        fit(engine, Ramp(), [lb.EMA(), lb.EMA(name="second")])
+
+
+def test_the_profiles_of_a_long_run_do_not_overflow():
+    from lightning_ballast.rules.posthoc import exponent, mixture
+
+    profiles = [(step, exponent(width)) for step in range(10**5, 10**7 + 1, 10**5) for width in (0.05, 0.1)]
+    assert_close(torch.tensor(mixture(profiles, profiles[-1])), torch.eye(200)[-1], 1e-4)

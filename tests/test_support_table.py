@@ -1,0 +1,39 @@
+"""The manual's table of callback by engine says what the suite covers."""
+
+import importlib
+from pathlib import Path
+
+import lightning_ballast as lb
+from tests.support.running import ENGINES
+
+SUITES = {
+    lb.EMA: "test_ema_evaluation",
+    lb.PostHocEMA: "test_posthoc_ema",
+    lb.EMATeacher: "test_ema_teacher",
+    lb.GradientClip: "test_gradient_clip",
+    lb.LayerFreezer: "test_layer_freezer",
+    lb.UnusedParameters: "test_unused_parameters",
+    lb.NonFiniteGuard: "test_non_finite_guard",
+    lb.SpikeRollback: "test_spike_rollback",
+    lb.StepTimer: "test_step_timer",
+    lb.EmbeddingCache: "test_embedding_cache",
+    lb.InputNormalizer: "test_input_normalizer",
+}
+
+
+def engines_of(suite):
+    tests = vars(importlib.import_module(f"tests.{suite}")).values()
+    marks = [mark for test in tests for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
+    return {engine for mark in marks if mark.args[0] == "engine" for engine in mark.args[1]}
+
+
+def test_the_table_is_what_the_suite_covers():
+    assert set(SUITES) == {kind for kind in vars(lb).values() if hasattr(kind, "on_train_start")}
+    rows = [["Callback", *ENGINES]]
+    rows += [
+        [f"`{kind.__name__}`", *("✓" * (name in engines_of(suite)) for name in ENGINES)]
+        for kind, suite in SUITES.items()
+    ]
+    lines = (Path(__file__).parents[1] / "docs" / "engines.md").read_text().split("\n| Callback ")[1].split("\n\n")[0]
+    table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in f"| Callback {lines}".splitlines()]
+    assert [table[0], *table[2:]] == rows

@@ -1,0 +1,93 @@
+"""Two torchrun agents with two ranks each. The nodes share the checkpoint folder, and no other."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
+
+import lightning_ballast as lb
+from tests.support import plain_recovery
+from tests.support.faulty import NAN, SPIKE, FaultyNet
+from tests.support.running import assert_close, fit, full_weights
+from tests.test_parity import ReplicatedShards
+
+SETUPS = ("ddp", "fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp")
+
+
+class Replicated(FaultyNet, ReplicatedShards):
+    pass
+
+
+def run_on_this_rank(engine, checkpoints):
+    def run(*more, **options):
+        if engine == "fsdp1-hybrid":
+            options["strategy_options"] = {
+                "sharding_strategy": "HYBRID_SHARD",
+                "device_mesh": init_device_mesh("cpu", (2, 2)),
+            }
+        elif engine == "fsdp2-with-tp":
+            options["strategy_options"] = {"data_parallel_size": 2, "tensor_parallel_size": 2}
+        model = (Replicated if engine == "fsdp2-replicated" else FaultyNet)(7, faults={1: NAN, 5: SPIKE})
+        model.train_dataloader = model.val_dataloader = lambda: DataLoader([{"x": float(i)} for i in range(7)])
+        callbacks = [
+            lb.EMA(0.5),
+            lb.PostHocEMA(f"{engine}/posthoc", snapshot_every=2),
+            lb.GradientClip(),
+            lb.LayerFreezer({"net.blocks.0": 4}),
+            lb.UnusedParameters(action="raise"),
+            lb.NonFiniteGuard(),
+            lb.SpikeRollback(500, snapshot_every=2, confirm_steps=1, folder="snapshots"),
+            lb.StepTimer(2),
+            lb.EmbeddingCache("net.blocks.1"),
+            lb.InputNormalizer({"x": "fit"}),
+        ]
+        options |= {"num_nodes": 2, "devices": 2, "sharded_checkpoint": True, "default_root_dir": engine, "timeout": 90}
+        return fit(engine, model, [*callbacks, *more], **options)
+
+    run(ModelCheckpoint(checkpoints, engine, every_n_train_steps=3), max_steps=3, enable_checkpointing=True)
+    trainer = run(ckpt_path=checkpoints / f"{engine}.ckpt")
+    frozen = {"frozen": lambda step: ["net.blocks.0"] * (step < 4)}
+    expected = plain_recovery.train(7, **frozen, skipped=[1], rolled_back=[5], resumed_at=3, clip=True)
+    assert_close(full_weights(trainer), expected.weights)
+    assert_close(trainer.lightning_module.seen["validate"][-1], expected.output(averaged=True))
+
+
+def test_all_callbacks_on_two_nodes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    agents = []
+    try:
+        for node in range(2):
+            (tmp_path / f"node{node}").mkdir()
+            launch = f"--nnodes 2 --nproc-per-node 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
+            command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "-m", __name__, tmp_path]
+            with (tmp_path / f"node{node}.log").open("w") as log:
+                agents.append(
+                    subprocess.Popen(command, cwd=tmp_path / f"node{node}", env=environment, stdout=log, stderr=log)
+                )
+        codes = [agent.wait(240) for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert codes == [0, 0], (tmp_path / "node0.log").read_text()[-6000:]
+    for engine in SETUPS:
+        assert [(tmp_path / f"node{node}" / engine / "ballast_incidents.jsonl").exists() for node in range(2)] == [
+            True,
+            False,
+        ]
+
+
+if __name__ == "__main__":
+    for setup in SETUPS:
+        run_on_this_rank(setup, Path(sys.argv[1]))
+    dist.barrier()
+    os._exit(0)  # gloo sometimes aborts in the interpreter's orderly exit
