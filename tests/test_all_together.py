@@ -42,13 +42,13 @@ def all_callbacks(windows, order):
     return callbacks
 
 
-def check(engine, folder, *, nans, spikes, windows, order, accumulate=1, resume_at=None):
+def check(engine, folder, *, nans, spikes, windows, order, accumulate=1, resume_at=None, **trainer_options):
     faults = {step * accumulate: SPIKE for step in spikes} | {step * accumulate: NAN for step in nans}
 
     def run(steps, *more, **options):
         model, callbacks = FaultyNet(STEPS * accumulate, faults=faults), all_callbacks(windows, order)
         options |= {"max_steps": steps, "accumulate_grad_batches": accumulate, "val_check_interval": accumulate}
-        trainer = fit(engine, model, [*callbacks, *more], **options)
+        trainer = fit(engine, model, [*callbacks, *more], **options, **trainer_options)
         assert not leftovers(trainer)
         assert len(pickle.dumps(callbacks)) < 100_000
         return trainer

@@ -35,8 +35,12 @@ class Pupil(FaultyRamp):
         self.taught.append(self.probe().float().clone().detach().cpu())
         return super().training_step(batch, batch_idx)
 
+    def forward(self, part="body"):
+        return getattr(self, part)(self.one())
+
     def probe(self):
-        return self.teacher(self.one())
+        with torch.no_grad():
+            return self("teacher")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.checkpoint import shard_files
+from lightning_ballast.frameworks import is_a
 from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import saves_folders
@@ -26,12 +27,9 @@ def trainer_saving_a_folder() -> Trainer | None:
     while frame := frame and frame.f_back:
         if frame.f_code.co_name in ("dump_checkpoint", "save_checkpoint"):
             callers.setdefault(frame.f_code.co_name, frame.f_locals.get("self"))
-    trainer: Any = getattr(callers.get("dump_checkpoint"), "trainer", None)
-    return (
-        trainer
-        if trainer is not None and trainer is callers.get("save_checkpoint") and saves_folders(trainer)
-        else None
-    )
+    if not is_a(callers.get("save_checkpoint"), "Trainer") or "dump_checkpoint" not in callers:
+        return None
+    return callers["save_checkpoint"] if saves_folders(callers["save_checkpoint"]) else None
 
 
 def write_with_next_save(trainer: Trainer, average: Average, folder: str) -> dict[str, Any]:

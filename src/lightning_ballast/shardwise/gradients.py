@@ -1,31 +1,59 @@
 """Measures and changes this rank's gradients, without making the host wait for the accelerator."""
 
 import math
-from collections.abc import Iterable
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
+from lightning_ballast.shardwise.buckets import BUCKET_ELEMENTS
 from lightning_ballast.strategy import Gradients, Group
 
 # The CPU kernel adds in fp32, one element after another, and is 0.25% off at 38 million elements.
 _CPU_CHUNK = 2**16
+_SMALL = 2**12
+"""Below this many elements, a call costs the CPU more than a copy does."""
 
 
 def squared_norm(gradients: Gradients, group: Group) -> Tensor:
     """This rank's share of the squared, unscaled global norm: the sum over ranks counts each replica once."""
-    kinds: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = {}
-    for tensor, replicas in zip(gradients.tensors, gradients.replicas, strict=True):
-        pieces = kinds.setdefault((tensor.device, tensor.dtype, replicas), [])
-        if tensor.is_cpu and tensor.numel() > _CPU_CHUNK:
-            pieces.extend(tensor.reshape(-1).split(_CPU_CHUNK))
-        else:
-            pieces.append(tensor)
-    total = _zero(group)
-    for (_, dtype, replicas), pieces in kinds.items():
-        norms = torch._foreach_norm(pieces, 2, dtype=torch.promote_types(dtype, torch.float32))
-        total += torch.stack(norms).to(total).square().sum() / replicas
+    counts, total = set(gradients.replicas), _zero(group)
+    for replicas in sorted(counts):
+        pairs = zip(gradients.tensors, gradients.replicas, strict=True)
+        alike = gradients.tensors if len(counts) == 1 else [tensor for tensor, own in pairs if own == replicas]
+        for (device, dtype), tensors in _by_kind(alike).items():
+            wide = torch.promote_types(dtype, torch.float32)
+            if device.type == "cpu":
+                norms = torch.cat(_cpu_norms(tensors, wide))
+            else:
+                norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+            total += norms.to(total).square().sum() / replicas
     return total / _scale(gradients, total) ** 2
+
+
+def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> list[Tensor]:
+    """The norms of pieces that cover the tensors."""
+    small, flats = [], []
+    for tensor in tensors:
+        if tensor.numel() < _SMALL:
+            small.append(tensor)
+        else:
+            flats.append(tensor.reshape(-1))
+    step = BUCKET_ELEMENTS // _SMALL
+    joined = (_flatten_dense_tensors(small[start : start + step]) for start in range(0, len(small), step))
+    norms = []
+    for flat in chain(flats, joined):
+        # The kernel widens all that it is given at once, so 16-bit values go in pieces that fit the cache.
+        for piece in (flat,) if flat.dtype == wide else (part.to(wide) for part in flat.split(4 * _CPU_CHUNK)):
+            rest = piece.numel() % _CPU_CHUNK
+            if rest:
+                norms.append(torch.linalg.vector_norm(piece[-rest:], dim=0, keepdim=True))
+            if rest < piece.numel():
+                norms.append(torch.linalg.vector_norm((piece[:-rest] if rest else piece).view(-1, _CPU_CHUNK), dim=1))
+    return norms
 
 
 def largest_element(gradients: Gradients, group: Group) -> Tensor:
@@ -37,11 +65,10 @@ def largest_element(gradients: Gradients, group: Group) -> Tensor:
 
 
 def multiply_(gradients: Gradients, factor: Tensor) -> None:
+    if factor.is_cpu and factor == 1:  # there a look at the factor is free, and saves a pass over the gradients
+        return
     for (device, dtype), tensors in _by_kind(gradients.tensors).items():
-        local = factor.to(device, torch.promote_types(dtype, torch.float32))
-        # On the CPU a look at the factor is free, and saves a pass over the gradients.
-        if device.type != "cpu" or local != 1:
-            torch._foreach_mul_(tensors, local)
+        torch._foreach_mul_(tensors, factor.to(device, torch.promote_types(dtype, torch.float32)))
 
 
 def clamp_(gradients: Gradients, bound: Tensor) -> None:
@@ -54,11 +81,9 @@ def clamp_(gradients: Gradients, bound: Tensor) -> None:
             tensor.clamp_(lower, upper)
 
 
-def _by_kind(tensors: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for tensor in tensors:
-        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    return kinds
+def _by_kind(tensors: list[Any]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
+    kinds = _group_tensors_by_device_and_dtype([tensors]) if tensors else {}
+    return {kind: lists[0] for kind, (lists, _) in kinds.items()}
 
 
 def _scale(gradients: Gradients, like: Tensor) -> Tensor | float:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +29,18 @@ _Found = TypeVar("_Found")
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
+@dataclass(frozen=True)
+class _Members:
+    """What one optimizer holds."""
+
+    parameters: list[nn.Parameter]
+    names: list[str]
+    replicas: list[int]
+    in_model: frozenset[str]
+    ordinary: bool
+    """Whether all are real, and none is empty."""
+
+
 class ReplicatedAdapter(Adapter):
     _editable_in_forward = True
 
@@ -35,7 +49,7 @@ class ReplicatedAdapter(Adapter):
         self.group = group
         self.fences = []
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._optimized: dict[Optimizer, tuple[int, frozenset[str]]] = {}
+        self._optimized: dict[Optimizer, _Members] = {}
 
     @cached_property
     def weights(self) -> dict[str, Shard]:
@@ -94,18 +108,7 @@ class ReplicatedAdapter(Adapter):
 
     @override
     def optimized(self, optimizer: Optimizer) -> frozenset[str]:
-        groups = self._parameter_groups(optimizer)
-        count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
-        if optimizer not in self._optimized or self._optimized[optimizer][0] != count:
-            held = {id(parameter) for group in groups for parameter in group}
-            unknown = held - self._shard_of.keys()
-            if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
-                raise UnsupportedError(
-                    f"{names.listed(map(names.clean, late))} joined the model after training had started, so Ballast "
-                    "does not follow them. Create them in `configure_model` or earlier, or start a new `fit`."
-                )
-            self._optimized[optimizer] = count, frozenset(self._shard_of[key].name for key in held - unknown)
-        return self._optimized[optimizer][1]
+        return self._members(optimizer).in_model
 
     @override
     def at_boundary(self) -> bool:
@@ -124,14 +127,15 @@ class ReplicatedAdapter(Adapter):
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
-        gradients = Gradients(self._loss_scale(optimizer))
-        for group in self._parameter_groups(optimizer):
-            for parameter in group:
-                if parameter.grad is None:
-                    continue
-                shard = self._shard_of.get(id(parameter))
-                layout = shard.layout if shard else self._locate_parameter(parameter)[0]
-                gradients.add(self._name_of(parameter), self._local_gradient(parameter), layout.replicas)
+        members, scale = self._members(optimizer), self._loss_scale(optimizer)
+        found: list[Any] = [parameter.grad for parameter in members.parameters]
+        # With thousands of small tensors, a loop in Python would cost more than the norm does.
+        if members.ordinary and set(map(type, found)) == {Tensor} and not any(map(attrgetter("is_sparse"), found)):
+            return Gradients(scale, list(members.names), found, list(members.replicas))
+        gradients = Gradients(scale)
+        for parameter, name, replicas in zip(members.parameters, members.names, members.replicas, strict=True):
+            if parameter.grad is not None:
+                gradients.add(name, self._local_gradient(parameter), replicas)
         return gradients
 
     @override
@@ -188,6 +192,27 @@ class ReplicatedAdapter(Adapter):
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
         return {id(shard.parameter): shard for shard in self.weights.values()}
+
+    def _members(self, optimizer: Optimizer) -> "_Members":
+        groups = self._parameter_groups(optimizer)
+        count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
+        if optimizer not in self._optimized or len(self._optimized[optimizer].parameters) != count:
+            held = [parameter for group in groups for parameter in group]
+            unknown = set(map(id, held)) - self._shard_of.keys()
+            if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
+                raise UnsupportedError(
+                    f"{names.listed(map(names.clean, late))} joined the model after training had started, so Ballast "
+                    "does not follow them. Create them in `configure_model` or earlier, or start a new `fit`."
+                )
+            layouts = (self._locate_parameter(p)[0] if id(p) in unknown else self._shard_of[id(p)].layout for p in held)
+            self._optimized[optimizer] = _Members(
+                held,
+                list(map(self._name_of, held)),
+                [layout.replicas for layout in layouts],
+                frozenset(self._name_of(parameter) for parameter in held if id(parameter) not in unknown),
+                all(parameter.numel() and not parameter.is_complex() for parameter in held),
+            )
+        return self._optimized[optimizer]
 
     def _name_of(self, parameter: nn.Parameter) -> str:
         shard = self._shard_of.get(id(parameter))

@@ -1,0 +1,1 @@
+"""The code behind `ci/benchmarks` and `ci/endurance`."""

@@ -1,0 +1,140 @@
+"""The figures of docs/clusters.md and docs/posthoc.md."""
+
+import math
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+from matplotlib.figure import Figure
+from torch.nn import functional as F
+
+import lightning_ballast as lb
+from ci.measures import memory, models, speed
+from lightning_ballast.cli import main as ballast
+from lightning_ballast.cli.demo import data
+from lightning_ballast.cli.demo.model import ByteTransformer
+from lightning_ballast.patching import intercepted
+from lightning_ballast.testing import Workers
+from tests.support import killing, plugin
+from tests.support.soak import soak as soak_run
+
+
+def kills(folder):
+    chance = random.Random(0)
+    for engine in ("ddp", "fsdp2", "zero3"):
+        steps = sorted(chance.sample(range(2, killing.STEPS + 1, 2), len(killing.MOMENTS)))
+        # A kill before the backward of step n comes after the save of step n, and the others before its end.
+        moments = [killing.MOMENTS[0], *chance.sample(killing.MOMENTS[1:], 3)]
+        chosen = [(step, moment, chance.randrange(2)) for step, moment in zip(steps, moments, strict=True)]
+        killing.check_kills(engine, folder / engine, chosen)
+        print(f"{engine}: equal to the bit after {chosen}", flush=True)
+    plugin.pytest_sessionfinish()
+
+
+def soak(folder):
+    with Workers(2, timeout=None) as workers:
+        readings = workers.run(speed.quietly, soak_run, "ddp", 20_000, 1000)[0]
+    for thousand in (2, 5, 10, 15, 20):
+        print(f"step {thousand},000: {{:,}} objects, {{:,}} tensors, {{:.1f}} MiB".format(*readings[thousand - 1]))
+
+
+def _save_and_load(engine, path, with_average):
+    """The peak of a save, and of a load up to the first batch, the average's own place included."""
+    memory.return_freed_memory()
+    peaks = []
+
+    class Meter(Callback):
+        def on_fit_start(self, trainer, module):
+            self.peak = memory.Peak()
+
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if trainer.ckpt_path:
+                peaks.append(self.peak.added())
+
+        def on_train_end(self, trainer, module):
+            if not trainer.ckpt_path:
+                peak = memory.Peak()
+                trainer.save_checkpoint(path)
+                peaks.append(peak.added())
+
+    for resume in (False, True):
+        options = {
+            "units": [models.Block],
+            "sharded_checkpoint": True,
+            "limit_val_batches": 0,
+            "max_epochs": 1 + resume,
+        }
+        trainer = lb.testing.engine_trainer(engine, callbacks=[*[lb.EMA()] * with_average, Meter()], **options)
+        trainer.fit(models.large(1), ckpt_path=path if resume else None)
+    return peaks
+
+
+def _export(path):
+    memory.return_freed_memory()
+    start, most = memory.status("RssAnon"), [0.0]
+
+    def sample(write, *args):
+        result = write(*args)
+        most[0] = max(most[0], memory.status("RssAnon") - start)
+        return result
+
+    from lightning_ballast.cli import export
+
+    with intercepted(export, "bytes_of", sample), intercepted(export, "_write_safetensors", sample):
+        assert ballast(["export", str(path), str(path.with_suffix(".safetensors"))]) == 0
+    return most[0]
+
+
+def checkpoint_memory(folder):
+    for engine in ("fsdp2", "zero3"):
+        peaks = {}
+        for with_average in (False, True):
+            with Workers(2, timeout=None) as workers:
+                path = folder / f"{engine}-{with_average}.ckpt"
+                ranks = workers.run(speed.quietly, _save_and_load, engine, path, with_average)
+                peaks[with_average] = [round(max(column)) for column in zip(*ranks, strict=True)]
+        with Workers(1, timeout=None) as workers:
+            exported = workers.run(_export, path)[0]
+        print(
+            f"{engine}, MiB at (save, load): {peaks[False]} without EMA, {peaks[True]} with; export {exported:.0f}",
+            flush=True,
+        )
+
+
+def posthoc(folder):
+    steps, text = 1000, data.read_text(None)
+    torch.manual_seed(0)
+    model, tracked = ByteTransformer(text, steps), lb.EMA(lb.rules.PowerDecay(0.15))
+    callbacks = [lb.PostHocEMA(folder, snapshot_every=50), tracked, lb.GradientClip()]
+    speed.quietly(speed.fit, "single", "cpu", model, callbacks).save_checkpoint(path := folder / "last.ckpt")
+    windows = data.split(text)[1]
+
+    @torch.no_grad()
+    def loss(weights):
+        model.load_state_dict(weights)
+        return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten()).item()
+
+    live, direct = loss(dict(model.state_dict())), loss(lb.load_averaged(path))
+    curve = {width / 100: loss(lb.load_averaged(path, sigma_rel=width / 100)) for width in range(2, 23)}
+    best = min(curve, key=curve.get)
+    assert math.isfinite(curve[best])
+    print(f"live {live:.4f}; best {curve[best]:.4f} at {best}; at 0.15 rebuilt {curve[0.15]:.5f}, tracked {direct:.5f}")
+    figure = Figure(figsize=(6.5, 3.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*zip(*curve.items(), strict=True), color="#0072b2", label="rebuilt from one run")
+    axes.plot(0.15, direct, "o", color="#d55e00", label="tracked directly")
+    axes.axhline(live, color="grey", linestyle=":", label="live weights")
+    axes.set(xlabel="width of the average (sigma_rel)", ylabel="validation loss")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig("docs/posthoc.png")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__.replace("_", "-"): part for part in (kills, soak, checkpoint_memory, posthoc)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as temporary:
+            parts[name](Path(temporary))

@@ -1,0 +1,239 @@
+"""Each measure yields rows of (what, target, result, figures). `run` calls a function on the ranks."""
+
+import logging
+import tempfile
+import warnings
+from statistics import median
+
+import torch
+from lightning.pytorch import Callback
+from loguru import logger
+
+import lightning_ballast as lb
+from ci.measures import memory, models
+from ci.measures.meter import BALLAST, STEP, Meter, now
+from lightning_ballast.testing import ENGINES, engine_trainer
+
+SNAPSHOT_EVERY = 100
+
+
+def quietly(function, *args):
+    logger.remove()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    return function(*args)
+
+
+def fit(engine, device, model, callbacks, **options):
+    defaults = {"max_epochs": 1, "num_sanity_val_steps": 0, "limit_val_batches": 0, "use_distributed_sampler": False}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = engine_trainer(
+            engine,
+            units=[models.Block],
+            accelerator=device,
+            callbacks=callbacks,
+            default_root_dir=folder,
+            timeout=600,
+            **defaults | options,
+        )
+        trainer.fit(model)
+    return trainer
+
+
+def metered(engine, device, model, jobs, warm_up=3):
+    meter = Meter(jobs)
+    fit(engine, device, model, meter.callbacks, profiler=meter)
+    return meter.steps[warm_up:]
+
+
+def medians(steps):
+    return {job: median(step[job] for step in steps) for job in steps[0] if job != STEP}
+
+
+def listed(seconds):
+    return (
+        ", ".join(f"{job} {1000 * value:.3g}" for job, value in sorted(seconds.items(), key=lambda item: item[1]))
+        + " ms"
+    )
+
+
+def verdict(value, limit, text):
+    return text if value <= limit else f"**{text}, missed**"
+
+
+def _averaging(device, engine, make):
+    from ci.measures import peers
+
+    ema, sizes, model = lb.EMA(), [], make(30)
+    look = peers.Job("size", "on_train_end", lambda _: lambda: sizes.append(ema.local_bytes))
+    seconds = medians(metered(engine, device, model, [ema, look, *peers.averaging()]))
+    del seconds["size"]
+    return seconds, sizes[0] / sum(parameter.numel() for parameter in model.parameters())
+
+
+def ema(run):
+    for what, engine, make, ranks, against, limit in (
+        ("large", "single", models.large, {"ranks": 1}, "floor", 1.1),
+        ("many", "single", models.many, {"ranks": 1}, "fastest peer", 0.25),
+        ("large, DDP", "ddp", models.large, {}, "fastest peer", 0.6),
+    ):
+        seconds, size = max(run(_averaging, engine, make, **ranks), key=lambda result: result[0][BALLAST])
+        peer = min(value for job, value in seconds.items() if job not in (BALLAST, "floor"))
+        ratio = seconds[BALLAST] / (seconds["floor"] if against == "floor" else peer)
+        figures = f"{listed(seconds)}; {size:.2f} bytes a parameter on a rank"
+        yield f"EMA update, {what}", f"{limit} times the {against}", verdict(ratio, limit, f"{ratio:.2f}"), figures
+
+
+def _clipping(device, make):
+    from ci.measures import peers
+
+    never = lb.rules.Outliers(sigmas=1e6, warmup_steps=2)
+    jobs = [lb.GradientClip(lb.rules.AdaptiveNorm(initial=1e3)), lb.NonFiniteGuard(), lb.SpikeRollback(outliers=never)]
+    return medians(metered("single", device, make(30), [*jobs, *peers.clipping(1e3)]))
+
+
+def clip(run):
+    for make in (models.large, models.many):
+        (seconds,) = run(_clipping, make, ranks=1)
+        ratio = seconds[BALLAST] / seconds["clip_grad_norm_"]
+        what = f"Clip, guard and spike statistics, {make.__name__}"
+        yield what, "0.7 times `clip_grad_norm_`", verdict(ratio, 0.7, f"{ratio:.2f}"), listed(seconds)
+
+
+def all_callbacks(**rollback):
+    return [
+        lb.EMA(),
+        lb.GradientClip(),
+        lb.LayerFreezer(["layers.0.first_norm"]),
+        lb.UnusedParameters(),
+        lb.NonFiniteGuard(),
+        lb.SpikeRollback(**rollback),
+        lb.StepTimer(),
+        lb.EmbeddingCache("layers.5"),
+        lb.InputNormalizer({"x": 2}),
+    ]
+
+
+def _everything(device, engine):
+    """The last of four measured steps takes a snapshot. Its memory is new, which is the worst case."""
+    steps = metered(
+        engine, device, models.large(5, 1024, optimizer="adamw"), all_callbacks(snapshot_every=5), warm_up=0
+    )
+    ordinary = median(step[BALLAST] for step in steps[:-1])
+    return ordinary, steps[-1][BALLAST] - ordinary, median(step[STEP] for step in steps[:-1])
+
+
+def everything(run):
+    for engine in ENGINES:
+        ordinary, snapshot, step = max(run(_everything, engine, **({"ranks": 1} if engine == "single" else {})))
+        share = (ordinary + snapshot / SNAPSHOT_EVERY) / step
+        figures = f"{1000 * ordinary:.0f} ms of {1000 * step:,.0f}, and {1000 * snapshot:.0f} for a snapshot"
+        yield f"All callbacks, large, {engine}", "2% of the step", verdict(share, 0.02, f"{share:.1%}"), figures
+
+
+def _swap(device, engine, precision):
+    memory.return_freed_memory()
+    ema, added = lb.EMA(), []
+
+    class Swapping(Callback):
+        def on_train_end(self, trainer, module):
+            peak = memory.Peak(device == "cuda")
+            with ema.averaged():
+                added.append(peak.added())
+
+    fit(engine, device, models.large(1), [ema, Swapping()], precision=precision)
+    return added[0]
+
+
+def swap(run):
+    whole = 37_828_608 * 4 / 2**20
+    for engine, precision, limit, target in (
+        ("single", "32-true", 32, "a bucket of 32 MiB"),
+        ("fsdp2", "32-true", 32, "a bucket of 32 MiB"),
+        ("zero3", "32-true", 32, "a bucket of 32 MiB"),
+        ("ddp", "32-true", 32, "a bucket of 32 MiB"),
+        ("zero2", "32-true", 32, "a bucket of 32 MiB"),
+        ("single", "bf16-true", whole / 2 + 1, "one local copy"),
+    ):
+        added = max(run(_swap, engine, precision, **({"ranks": 1} if engine == "single" else {})))
+        what = f"Memory added by a swap, {engine}, {precision.split('-')[0].replace('32', 'fp32')}"
+        yield what, target, verdict(added, limit, f"{added:.0f} MiB"), f"the model has {whole:.0f} MiB in fp32"
+
+
+def _freezing(device, engine):
+    """Frozen and not in turns of three steps. The first of each turn, which has the change, is left out."""
+    freezer = lb.LayerFreezer({"layers.[0-5]": [[3, 5], [9, 11]]})
+    steps = metered(engine, device, models.large(12, 1024, optimizer="adamw"), [freezer], warm_up=0)
+    return [median(steps[step - 1][STEP] for step in chosen) for chosen in ((1, 2, 7, 8), (4, 5, 10, 11))]
+
+
+def freeze(run):
+    for engine in ("ddp", "fsdp2"):
+        whole, frozen = run(_freezing, engine)[0]
+        result = verdict(frozen, whole, f"{1 - frozen / whole:.0%} shorter")
+        yield (
+            f"Lower half of large frozen, {engine}",
+            "a faster step",
+            result,
+            f"{1000 * frozen:,.0f} ms against {1000 * whole:,.0f}",
+        )
+
+
+def _scaling(device, make, size):
+    callbacks, held = [lb.EMA(), lb.GradientClip(), lb.NonFiniteGuard(), lb.SpikeRollback()], []
+
+    class Look(Callback):
+        def on_train_end(self, trainer, module):
+            held.append(callbacks[0].local_bytes + callbacks[-1].local_bytes)
+
+    model = make(12, **size)
+    seconds = medians(metered("single", device, model, [*callbacks, Look()]))[BALLAST]
+    return seconds, held[0], sum(parameter.numel() for parameter in model.parameters())
+
+
+def scaling(run):
+    for what, make, sizes in (
+        ("parameters", models.large, ({"width": 512}, {"width": 1616})),
+        ("tensors", models.many, ({"tensors": 2000}, {"tensors": 20_000})),
+    ):
+        small, big = (run(_scaling, make, size, ranks=1)[0] for size in sizes)
+        seconds, held, parameters = (after / before for before, after in zip(small, big, strict=True))
+        result = verdict(
+            max(seconds, held), parameters * 1.001, f"{seconds:.1f} times the time, {held:.1f} times the memory"
+        )
+        yield (
+            f"{parameters:.1f} times the {what}",
+            "linear",
+            result,
+            f"{1000 * small[0]:.3g} and {1000 * big[0]:.3g} ms",
+        )
+
+
+def _offloading(device):
+    """Whole runs, since the point is the overlap, which a meter would break."""
+
+    def seconds(callbacks):
+        marks = []
+
+        class Marks(Callback):
+            def on_train_batch_start(self, trainer, module, batch, batch_idx):
+                if batch_idx in (30, 130):
+                    marks.append(now())
+
+        fit("single", device, models.large(131, 16_384, optimizer="adamw"), [*callbacks, Marks()])
+        return (marks[1] - marks[0]) / 100
+
+    rounds = [(seconds([]), seconds([lb.EMA(device="cpu", every_n_steps=10)])) for _ in range(3)]
+    return [median(column) for column in zip(*rounds, strict=True)]
+
+
+def offload(run):
+    bare, averaged = run(_offloading, ranks=1)[0]
+    share = averaged / bare - 1
+    figures = f"{1000 * averaged:.1f} ms against {1000 * bare:.1f}"
+    yield 'EMA with `device="cpu"`, every 10 steps', "5% of the step", verdict(share, 0.05, f"{share:.1%}"), figures
+
+
+MEASURES = {measure.__name__: measure for measure in (ema, clip, everything, swap, freeze, scaling, offload)}
