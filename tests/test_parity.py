@@ -19,7 +19,9 @@ from tests.support.running import (
     assert_close,
     fit,
     full_weights,
+    logged_messages,
     on_engines,
+    rank,
     saved_average,
 )
 
@@ -91,6 +93,14 @@ def test_two_dimensional_meshes_count_each_replica_once(engine):
     check_against_plain_loop(
         engine, net=ReplicatedShards if engine == "fsdp2-replicated" else Net, strategy_options=options
     )
+
+
+@on_engines("fsdp1", ranks=4)
+def test_hybrid_sharding_with_a_sharded_checkpoint_is_a_warning(engine):
+    options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": init_device_mesh(DEVICE, (2, 2))}
+    with logged_messages() as messages:
+        fit(engine, Net(1), [lb.EMA()], strategy_options=options, sharded_checkpoint=True)
+    assert ["wrong optimizer moments" in message for message in messages] == [True] * (rank() == 0)
 
 
 @on_engines(*ALL_SETUPS)

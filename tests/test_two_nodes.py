@@ -47,7 +47,13 @@ def run_on_this_rank(engine, checkpoints):
             lb.EmbeddingCache("net.blocks.1"),
             lb.InputNormalizer({"x": "fit"}),
         ]
-        options |= {"num_nodes": 2, "devices": 2, "sharded_checkpoint": True, "default_root_dir": engine, "timeout": 90}
+        options |= {
+            "num_nodes": 2,
+            "devices": 2,
+            "sharded_checkpoint": engine != "fsdp1-hybrid",
+            "default_root_dir": engine,
+            "timeout": 90,
+        }
         return fit(engine, model, [*callbacks, *more], **options)
 
     run(ModelCheckpoint(checkpoints, engine, every_n_train_steps=3), max_steps=3, enable_checkpointing=True)
