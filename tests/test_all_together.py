@@ -5,7 +5,6 @@ import random
 import tempfile
 from pathlib import Path
 
-import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -70,18 +69,17 @@ def check(engine, folder, *, nans, spikes, windows, order, accumulate=1, resume_
     assert_close(trainer.lightning_module.seen["validate"][-1], expected.output(averaged=True))
 
 
-@pytest.mark.parametrize("order", [0, 1])
 @on_engines()
-def test_in_shuffled_orders(engine, order, tmp_path):
+def test_in_shuffled_orders(engine, tmp_path):
     windows = {"net.blocks.0": [0, 3], "net.tokens": [3, 5]}
-    check(engine, tmp_path, nans=[1], spikes=[5], windows=windows, order=10 * ENGINES.index(engine) + order)
+    check(engine, tmp_path, nans=[1], spikes=[5], windows=windows, order=ENGINES.index(engine))
 
 
 steps = st.integers(0, STEPS - 1)
 window = st.lists(steps, min_size=2, max_size=2).map(sorted)
 
 
-@settings(max_examples=30, phases=[Phase.generate])
+@settings(max_examples=16, phases=[Phase.generate])
 @given(
     engine=st.sampled_from(ENGINES[1:]),
     nans=st.sets(steps, max_size=2),

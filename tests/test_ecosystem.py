@@ -100,7 +100,7 @@ def test_the_csv_and_tensorboard_loggers(tmp_path):
     run(ProjectModule(), tmp_path, logger=loggers, log_every_n_steps=1)
     events = EventAccumulator(loggers[0].log_dir).Reload()
     rows = list(csv.DictReader(Path(loggers[1].log_dir, "metrics.csv").read_text().splitlines()))
-    for key, expected in {"max_grad_norm": [(step, 10) for step in range(5)], "incidents/skip": [(4, 1)]}.items():
+    for key, expected in {"max_grad_norm": [(step, 10) for step in range(4)], "incidents/skip": [(4, 1)]}.items():
         assert [(event.step, event.value) for event in events.Scalars(key)] == expected
         assert [(int(row["step"]), float(row[key])) for row in rows if row[key]] == expected
     assert events.Scalars("time/step_ms")[0].value > 0

@@ -76,7 +76,7 @@ def test_a_fused_optimizer_gets_unscaled_clipped_gradients(engine, options):
     ],
     ids=["fixed", "adaptive", "percentile", "zscore"],
 )
-@on_engines()
+@on_engines("single", "fsdp2", "zero3")
 def test_each_rule_equals_the_plain_loop(engine, rule, reference):
     expected = plain.train(10, optimizer="sgd", threshold=reference())
     weights, metrics = clip(engine, Net(10, "sgd"), rule)

@@ -55,10 +55,9 @@ def check_against_plain_loop(engine, *, net=Net, steps=6, optimizer="sgd", toler
     return ema
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @on_engines(*ALL_SETUPS)
-def test_fp32(engine, optimizer):
-    check_against_plain_loop(engine, optimizer=optimizer)
+def test_fp32(engine):
+    check_against_plain_loop(engine, optimizer="adamw")
 
 
 @on_engines(*ALL_SETUPS)

@@ -193,3 +193,19 @@ def test_numbers_may_be_spelled_as_yaml_reads_them():
 def test_importing_ballast_does_not_import_deepspeed_or_the_test_engines():
     code = "import sys, lightning_ballast; print({'deepspeed', 'lightning_ballast.testing'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "attribute"),
+    [
+        ("ddp", "torch.nn.parallel.DistributedDataParallel._remove_autograd_hooks"),
+        ("fsdp2", "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup._init_mp_dtypes"),
+        ("zero2", "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer.update_lp_params"),
+    ],
+)
+def test_a_release_that_lacks_a_private_attribute(engine, attribute):
+    fit(engine, Ramp(1))  # imports the engine for the CPU
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(attribute)
+        check_refused(engine, rf"no `{attribute.rpartition('.')[2]}`.*You have torch 2.*tested range: .*torch<")

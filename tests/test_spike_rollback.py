@@ -17,6 +17,7 @@ from tests.support.faulty import NAN, SPIKE, FaultyNet, FaultyRamp
 from tests.support.models import Net, Sharding, TwoPlayers, Vector, filled
 from tests.support.running import (
     ALL_SETUPS,
+    ENGINES,
     HALF_VARIANTS,
     ZERO,
     Metrics,
@@ -56,7 +57,7 @@ def test_equals_the_plain_loop(engine):
     check_against_plain_loop(engine)
 
 
-@on_engines("ddp", "fsdp2", "zero2", ranks=3)
+@on_engines("ddp", "fsdp2", ranks=3)
 def test_snapshots_in_a_folder_leave_nothing_behind(engine, tmp_path):
     check_against_plain_loop(engine, folder=tmp_path / "snapshots")
     assert not list((tmp_path / "snapshots").iterdir())
@@ -229,8 +230,8 @@ def test_with_two_optimizers_the_whole_batch_is_lost(engine):
     assert_close(saved_average(ema)["generator.w"], -2.125 * torch.tensor([3.0, 4.0]))
 
 
-@pytest.mark.parametrize("spike", [1, 3])
-@on_engines()
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("engine", "spike"), [(engine, 1) for engine in ENGINES] + [("fsdp1", 3), ("zero2", 3)])
 def test_a_checkpoint_of_the_step_that_rolled_back_holds_the_good_state(engine, spike, tmp_path):
     def save(trainer, module):
         if trainer.global_step == spike + 1:

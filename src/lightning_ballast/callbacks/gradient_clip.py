@@ -19,6 +19,7 @@ from lightning_ballast.rules import AdaptiveNorm, ByValue, FixedNorm, NormRule, 
 from lightning_ballast.rules.clipping import clip_coefficient
 from lightning_ballast.shardwise.gradients import clamp_, largest_element, multiply_
 from lightning_ballast.step import Step
+from lightning_ballast.step.reporting import log_step
 from lightning_ballast.strategy import Adapter
 
 _NAMED_RULES = {"adaptive": AdaptiveNorm, "zscore": ZScoreNorm, "percentile": PercentileNorm}
@@ -122,11 +123,9 @@ class GradientClip(StatefulCallback):
         self._records = dict(mark)
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
+    def end_batch(self, applied: list[Step]) -> None:
         metrics, self._metrics = self._metrics, {}
-        if not trainer.barebones:
-            pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1)
+        log_step(self._trainer, metrics)
 
     @override
     def __getstate__(self) -> dict[str, Any]:

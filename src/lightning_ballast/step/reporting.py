@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_ballast import log
 from lightning_ballast.errors import StorageError
@@ -20,6 +22,15 @@ INCIDENT_FILE = "ballast_incidents.jsonl"
 def log_now(trainer: Trainer, metrics: Mapping[str, float], step: int | None = None) -> None:
     for logger in trainer.loggers:
         logger.log_metrics(dict(metrics), step=logger_step(trainer) if step is None else step)
+
+
+def log_step(trainer: Trainer, metrics: Mapping[str, Tensor]) -> None:
+    """As `LightningModule.log` would, which takes a millisecond for each, and repeats old values on a skipped step."""
+    connector = trainer._logger_connector
+    connector._callback_metrics.update(metrics)
+    if metrics and trainer.loggers and connector.should_update_logs:
+        connector._logged_metrics.update(metrics)
+        log_now(trainer, dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))
 
 
 def logger_step(trainer: Trainer) -> int:

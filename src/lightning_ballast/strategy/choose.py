@@ -17,6 +17,7 @@ from lightning_ballast.strategy.adapters.fsdp1 import FSDP1Adapter
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
+from lightning_ballast.strategy.versions import require
 
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 _WAY_OUT = f"Use {', '.join(_STRATEGIES)} or a subclass that wraps the model as they do, or remove Ballast's callbacks."
@@ -28,6 +29,10 @@ def check_strategy(trainer: Trainer) -> None:
         raise UnsupportedError(
             f"Ballast does not know where {type(trainer.strategy).__name__} keeps weights and gradients. {_WAY_OUT}"
         )
+    require(trainer.precision_plugin, "_after_closure")
+    require(trainer._logger_connector, "_callback_metrics", "_logged_metrics")
+    require(trainer.fit_loop, "_combined_loader", "_data_source")
+    require(trainer.fit_loop.epoch_loop, "_batches_that_stepped", "_on_before_fetch", "_on_after_fetch")
 
 
 def saves_folders(trainer: Trainer) -> bool:

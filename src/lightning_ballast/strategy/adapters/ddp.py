@@ -17,6 +17,7 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.versions import require
 
 
 class DDPAdapter(ReplicatedAdapter):
@@ -26,6 +27,8 @@ class DDPAdapter(ReplicatedAdapter):
         self, module: LightningModule, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
     ) -> None:
         super().__init__(module, group, scaler)
+        require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "reducer")
+        require(wrapper.reducer, "_get_zeros_like_grad_buckets")
         self.wrapper: Any = wrapper
         self._reduced: list[str] | None = None
         self._trainable_at_first = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}

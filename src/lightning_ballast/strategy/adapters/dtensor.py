@@ -20,6 +20,7 @@ from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.versions import require
 
 
 class DTensorAdapter(ReplicatedAdapter):
@@ -27,6 +28,11 @@ class DTensorAdapter(ReplicatedAdapter):
         super().__init__(module, group, scaler)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         self._editable_in_forward = not self._units
+        for unit in self._units:
+            require(unit, "_get_fsdp_state")
+            require(unit._get_fsdp_state(), "_training_state", "_register_pre_backward_hook")
+        for parameters in self._parameter_sets():
+            require(parameters, "fsdp_params", "_to_sharded", "_init_mp_dtypes")
 
     @override
     def set_trainable(self, flags: Mapping[str, bool]) -> None:

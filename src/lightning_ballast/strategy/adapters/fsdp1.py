@@ -24,6 +24,7 @@ from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.versions import require
 
 
 class FSDP1Adapter(ReplicatedAdapter):
@@ -33,6 +34,7 @@ class FSDP1Adapter(ReplicatedAdapter):
         self, module: nn.Module, group: Group, scaler: GradScaler | None, units: list[FullyShardedDataParallel]
     ) -> None:
         super().__init__(module, group, scaler)
+        require(units[0], "_handle", "_use_orig_params", "_device_handle")
         self._all_units = units
         self._units: list[Any] = [unit for unit in units if unit._handle is not None]
         for unit in self._units:
@@ -46,7 +48,7 @@ class FSDP1Adapter(ReplicatedAdapter):
     @override
     def check_training(self) -> None:
         is_hybrid = any(_replication_group(unit) for unit in self._units)
-        if is_hybrid and getattr(self.module.trainer.strategy, "_state_dict_type", None) == "sharded":
+        if is_hybrid and getattr(self.module.trainer.strategy, "_state_dict_type", None) == "sharded":  # type: ignore[union-attr]
             log.warning(
                 "With hybrid sharding, FSDPStrategy may restore wrong optimizer moments from a sharded checkpoint, "
                 "with or without callbacks. Use `state_dict_type='full'`, or FSDP2 with replication."
@@ -213,6 +215,8 @@ def _check_unit(unit: Any, group: Group) -> None:
             "With `use_orig_params=False`, FSDP hides the model's parameters inside flat tensors. "
             "Use `FSDPStrategy(use_orig_params=True)`, which is Lightning's default."
         )
+    require(unit._handle, "_get_unflat_views", "_use_sharded_views", "_training_state", "_prefetched")
+    require(unit._handle.flat_param, "_params", "_shapes", "_shard_param_infos")
     across = _replication_group(unit)
     covered = unit.world_size * (across.size() if across else 1)
     if covered != group.size or any(isinstance(p, DTensor) for p in unit._handle.flat_param._params):

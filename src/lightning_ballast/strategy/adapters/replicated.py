@@ -21,6 +21,7 @@ from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.shard import Gradients, Shard
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.usage import Usage
+from lightning_ballast.strategy.versions import require
 
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
@@ -49,6 +50,8 @@ class ReplicatedAdapter(Adapter):
         self.group = group
         self.fences = []
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        if self._scaler is not None:
+            require(scaler, "_per_optimizer_states", "_get_scale_async")
         self._optimized: dict[Optimizer, _Members] = {}
 
     @cached_property

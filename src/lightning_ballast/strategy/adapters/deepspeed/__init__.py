@@ -16,6 +16,7 @@ from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapte
 from lightning_ballast.strategy.adapters.deepspeed.stage3 import Zero3Adapter, Zero3InferenceAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
+from lightning_ballast.strategy.versions import require
 
 # By exact type: DeepSpeed's subclasses of these (ZenFlow, SuperOffload, MiCS) keep their data elsewhere.
 _ADAPTERS: dict[type, type[DeepSpeedAdapter]] = {
@@ -28,6 +29,7 @@ _ADAPTERS: dict[type, type[DeepSpeedAdapter]] = {
 
 
 def deepspeed_adapter(module: nn.Module, group: Group, engine: Any) -> Adapter:
+    require(engine, "_config", "basic_optimizer", "global_steps", "skipped_steps", "_get_zero_frozen_param_attributes")
     check_settings(engine)
     if engine.optimizer is None or engine.optimizer is engine.basic_optimizer:
         return DeepSpeedAdapter(module, group, engine)

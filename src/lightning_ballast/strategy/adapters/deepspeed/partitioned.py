@@ -86,6 +86,17 @@ class _PartitionedAdapter(DeepSpeedAdapter):
 
 
 class Zero12Adapter(_PartitionedAdapter):
+    _needs = (
+        "round_robin_bit16_groups",
+        "round_robin_bit16_offsets",
+        "bit16_groups_flat",
+        "single_partition_of_fp32_groups",
+        "params_in_partition",
+        "averaged_gradients",
+        "update_lp_params",
+        "_wait_for_offload_copies",
+    )
+
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
         gradients = Gradients(self._loss_scale(optimizer))
@@ -125,6 +136,8 @@ class Zero12Adapter(_PartitionedAdapter):
 
 class BF16Adapter(_PartitionedAdapter):
     """Stage 1 in bf16 with fp32 accumulation: the masters are partitioned, but the gradients are whole."""
+
+    _needs = ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition", "fp32_groups_gradients")
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:

@@ -15,6 +15,7 @@ from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdat
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.updates import Updates
+from lightning_ballast.strategy.versions import require
 
 
 class DeepSpeedAdapter(ReplicatedAdapter):
@@ -22,11 +23,14 @@ class DeepSpeedAdapter(ReplicatedAdapter):
 
     module: LightningModule
     _updates_class = DeepSpeedUpdates
+    _needs: tuple[str, ...] = ()
+    """The attributes of the optimizer wrapper that the adapter reads."""
 
     def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
         super().__init__(module, group)
         self._engine = engine
         self._wrapper = engine.optimizer
+        require(self._wrapper, *self._needs)
 
     @override
     def at_boundary(self) -> bool:
@@ -82,6 +86,8 @@ class DeepSpeedAdapter(ReplicatedAdapter):
 
 class HalfStage0Adapter(DeepSpeedAdapter):
     """Stage 0 in 16-bit: each trained parameter has a whole fp32 master."""
+
+    _needs = ("fp16_groups", "fp32_groups")
 
     @override
     def check_training(self) -> None:

@@ -40,6 +40,14 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
 
 class Zero3Adapter(Zero3InferenceAdapter):
     _updates_class = FlatUpdates
+    _needs = (
+        "fp16_groups",
+        "fp16_partitioned_groups_flat",
+        "fp32_partitioned_groups_flat",
+        "grad_position",
+        "averaged_gradients",
+        "parameter_offload",
+    )
 
     @override
     def watch_usage(self) -> Usage:
