@@ -103,7 +103,7 @@ def test_alike_shards_need_no_collective(engine):
     assert by_step([lb.EMATeacher("body")]) == by_step([])
 
 
-@pytest.mark.parametrize(("buffers", "expected"), [("own", 7), ("copy", 4), ("average", 3.0625)])
+@pytest.mark.parametrize(("buffers", "expected"), [("own", 0), ("copy", 4), ("average", 3.0625)])
 def test_buffers(buffers, expected):
     model = Pupil()
     model.body.register_buffer("steps", torch.zeros(()))

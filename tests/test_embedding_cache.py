@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -208,3 +209,15 @@ def test_errors_leave_no_hook(caches, message):
         fit("single", model, [lb.EmbeddingCache(name) for name in caches])
     assert not leftovers(model.trainer)
     assert "forward" not in vars(model)
+
+
+def test_a_dataclass_is_copied_too():
+    @dataclass(frozen=True)
+    class Output:
+        hidden: torch.Tensor
+
+    model = Probed(wrap=lambda module, x: module(x).hidden.relu_()).build()
+    model.stack.register_forward_hook(lambda _, __, output: Output(output))
+    fit("single", model, [lb.EmbeddingCache("stack", detach=True)])
+    hidden = model.found[0][1]["stack"].hidden
+    assert (hidden.requires_grad, hidden.min() < 0) == (False, True)

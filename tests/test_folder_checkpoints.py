@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_ballast as lb
+from lightning_ballast.cli import main
 from tests.support import plain
 from tests.support.models import Net, Ramp
 from tests.support.running import assert_close, fit, from_all_ranks, leftovers, logged_messages, on_engines, rank
@@ -98,3 +99,10 @@ def test_a_state_that_has_lost_its_folder_says_so(engine, tmp_path):
     with pytest.raises(lb.CheckpointError, match=r"inside the checkpoint's folder.*ballast export"):
         lb.EMA().load_state_dict(torch.load(tmp_path / "last.ckpt" / "meta.pt")["callbacks"]["ballast.EMA"])
     assert lb.latest_checkpoint(tmp_path / "nothing") is None
+
+
+def test_the_latest_checkpoint_may_lie_in_a_subfolder_and_is_no_export(tmp_path):
+    model, path = Ramp(), tmp_path / "val" / "loss=1.ckpt"  # as a metric's name with a slash makes it
+    fit("single", model, [lb.EMA(), lb.InputNormalizer({"x": 2}, optional="x")]).save_checkpoint(path)
+    assert main(["export", str(path), str(tmp_path / "averaged.ckpt")]) == 0
+    assert lb.latest_checkpoint(tmp_path) == path

@@ -208,3 +208,26 @@ def test_what_cannot_be_fitted_or_reached_is_refused():
         fit("single", Looking(iter(loader())), [lb.InputNormalizer({"x": "fit"})])
     with pytest.raises(lb.UnsupportedError, match="dataloader_iter"):
         fit("single", Fetching(), [lb.InputNormalizer({"x": 2})])
+
+
+def test_fitting_sees_the_transfer_hooks_as_training_does():
+    class Augmenting(Looking):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return {"x": batch["x"] * (3 if self.trainer.training else 1)}
+
+    normalizer, data = lb.InputNormalizer({"x": {"mean": "fit"}}), Same({"x": torch.ones(2)})
+    fit("single", Augmenting(data), [normalizer], num_sanity_val_steps=1)
+    assert normalizer.transform["x"].mean == 3
+    with pytest.raises(lb.ConfigurationError, match="one by one, but `on_after_batch_transfer`"):
+        fit("single", Augmenting([data, data]), [lb.InputNormalizer({"x": "fit"})])
+
+
+def test_loaders_that_validation_combines_and_a_hook_that_merges_them():
+    class Merging(Looking):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return {"x": batch["a"]["x"] + batch["b"]["x"]} if self.trainer.training else batch
+
+    loaders = dict.fromkeys("ab", Same({"x": torch.tensor(2.0)}))
+    model = Merging(loaders, CombinedLoader(loaders, "max_size_cycle"))
+    fit("single", model, [lb.InputNormalizer({"x": 2})])
+    assert model.got == [{"x": 2}, {"a": {"x": 1}, "b": {"x": 1}}]

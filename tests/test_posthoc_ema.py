@@ -79,7 +79,7 @@ def test_snapshots_that_have_moved_or_are_cut_short(tmp_path):
     next((tmp_path / "new").rglob("*.safetensors")).write_bytes(b"cut")
     with logged_messages() as messages:
         assert_close(lb.load_averaged(path, sigma_rel=0.2, snapshots=tmp_path / "new"), expected, 0.2)
-    assert ["1 of 6 snapshots" in message for message in messages] == [True]
+    assert "1 of 6 snapshots" in messages[0]
     with pytest.raises(lb.ConfigurationError, match=r"at most 0.2887; got 0.5"):
         lb.load_averaged(path, sigma_rel=0.5)
     with pytest.raises(lb.CheckpointError, match=r"tracked `sigma_rels=\[0.05, 0.1\]`"):
@@ -101,3 +101,11 @@ def test_the_profiles_of_a_long_run_do_not_overflow():
 
     profiles = [(step, exponent(width)) for step in range(10**5, 10**7 + 1, 10**5) for width in (0.05, 0.1)]
     assert_close(torch.tensor(mixture(profiles, profiles[-1])), torch.eye(200)[-1], 1e-4)
+
+
+def test_a_width_that_the_snapshots_cannot_give_is_a_warning(tmp_path):
+    fit("single", Ramp(20), [lb.PostHocEMA(tmp_path)]).save_checkpoint(tmp_path / "last.ckpt")
+    with logged_messages() as messages:
+        for width in (0.1, 0.25):
+            lb.load_averaged(tmp_path / "last.ckpt", sigma_rel=width)
+    assert ["fit the width 0.25 only roughly" in message for message in messages] == [True]

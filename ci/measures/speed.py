@@ -233,7 +233,12 @@ def offload(run):
     bare, averaged = run(_offloading, ranks=1)[0]
     share = averaged / bare - 1
     figures = f"{1000 * averaged:.1f} ms against {1000 * bare:.1f}"
-    yield 'EMA with `device="cpu"`, every 10 steps', "5% of the step", verdict(share, 0.05, f"{share:.1%}"), figures
+    yield (
+        'EMA with `device="cpu"`, every 10 steps of 16,384 tokens',
+        "5% of the step",
+        verdict(share, 0.05, f"{share:.1%}"),
+        figures,
+    )
 
 
 MEASURES = {measure.__name__: measure for measure in (ema, clip, everything, swap, freeze, scaling, offload)}

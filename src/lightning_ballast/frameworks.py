@@ -20,5 +20,6 @@ def is_a(instance: object, *class_names: str) -> bool:
 
 
 def overrides(module: object, method: str) -> bool:
-    """Whether a LightningModule has its own version of a method."""
-    return next(cls for cls in type(module).__mro__ if method in vars(cls)).__name__ != "LightningModule"
+    """Whether a module or a data module has its own version of one of Lightning's methods."""
+    definer = next(cls for cls in type(module).__mro__ if method in vars(cls))
+    return not definer.__module__.startswith(("lightning.pytorch.core", "pytorch_lightning.core"))

@@ -157,7 +157,9 @@ class EMA(AveragingCallback):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        self._foreign = ForeignAverage.find(checkpoint) if self.evaluate and self._loading is None else None
+        averages = (other for other in trainer.callbacks if isinstance(other, EMA))  # type: ignore[attr-defined]
+        takes_over = max(averages, key=lambda other: other.evaluate) is self and self._loading is None
+        self._foreign = ForeignAverage.find(checkpoint) if takes_over else None
 
     @override
     def start_run(self, trainer: Trainer, adapter: Adapter) -> None:

@@ -98,7 +98,8 @@ class EMATeacher(AveragingCallback):
             parts = {name: Part(shard.layout, shard.read().data) for name, shard in source.items()}
             steps = trainer.fit_loop.epoch_loop._batches_that_stepped
             tracker.state = AverageState(steps, steps, average=Average(adapter.group, parts))
-            self._move_buffers(1.0 if from_student else 0.0)
+            if from_student:
+                self._move_buffers(self._pair(adapter.buffers), 1.0)
         tracker.start_run(adapter, students, self.state_key, fitting=True)
         self._publish()
 
@@ -108,7 +109,8 @@ class EMATeacher(AveragingCallback):
         if tracker.end_batch(applied):
             self._publish()
             self._move_buffers(
-                1 - tracker.rule.over(1, tracker.state.averaged_steps) if self.buffers == "average" else 1.0
+                self._buffers,
+                1 - tracker.rule.over(1, tracker.state.averaged_steps) if self.buffers == "average" else 1.0,
             )
 
     @override
@@ -172,9 +174,9 @@ class EMATeacher(AveragingCallback):
                 self._weights[name].read().data.copy_(value)
 
     @torch.no_grad()
-    def _move_buffers(self, share: float) -> None:
+    def _move_buffers(self, buffers: dict[str, Shard], share: float) -> None:
         students = self._start().buffers
-        for name, own in self._buffers.items() if share else ():
+        for name, own in buffers.items():
             teacher, student = own.read(), students[name].read()
             moved = teacher.lerp(student, share) if teacher.is_floating_point() else student
             teacher.data.copy_(moved.where(moved.isfinite(), student))

@@ -171,7 +171,8 @@ class InputNormalizer(StatefulCallback):
             add(path, Moments.of(values, self._specs[path].dim, repr(path)))
             return values
 
-        self._fitting = True
+        # The first batch may be the sanity check's, and the transfer hooks ask the Trainer what it is doing.
+        stage, trainer.training, self._fitting = trainer.state.stage, True, True
         try:
             with group.failing_together(), isolate_rng(), torch.no_grad():
                 for batch in sample_batches(trainer, self.max_samples):
@@ -179,13 +180,14 @@ class InputNormalizer(StatefulCallback):
                     for path in self._unfitted():
                         replaced(batch, path, partial(measure, path), optional=path in self.optional)
         finally:
-            self._fitting = False
+            trainer.state.stage, self._fitting = stage, False
         # Ranks that share their batches, as under tensor parallelism, all count equally, which changes nothing.
         ranks, moments = group.gather_objects(moments), {}
         for path, found in (item for of_rank in ranks for item in of_rank.items()):
             add(path, found)
         self._scalers |= {path: self._specs[path].scaler(moments.get(path)) for path in self._unfitted()}
-        log.info(f"InputNormalizer has fitted {', '.join(map(repr, moments))} to the training data.")
+        fitted = ", ".join(f"{path!r} ({len(found.mean)} features)" for path, found in moments.items())
+        log.info(f"InputNormalizer has fitted {fitted} to the training data.")
 
 
 def _same(first: FieldScaler, second: FieldScaler) -> bool:

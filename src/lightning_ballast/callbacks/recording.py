@@ -4,13 +4,14 @@ import copy
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from functools import wraps
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from lightning_ballast import log
 from lightning_ballast.errors import ConfigurationError
@@ -47,15 +48,21 @@ class Recorder:
                 return
             if not self.detach:
                 self._prepare_for_backward(output)
-        value = tree_map_only(Tensor, self._copy, output)
+        value = tree_map(self._copy, output)
         self.cache[self.name] = [*self.cache.get(self.name, ()), value] if self.calls == "all" else value
 
     def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
         return Recorder, ()
 
-    def _copy(self, tensor: Tensor) -> Tensor:
+    def _copy(self, value: Any) -> Any:
         """A copy, since the next layer may work in place."""
-        tensor = tensor.detach() if self.detach else tensor
+        if not isinstance(value, Tensor):
+            if is_dataclass(value) and not isinstance(value, type):
+                value = copy.copy(value)
+                for field in fields(value):
+                    object.__setattr__(value, field.name, tree_map(self._copy, getattr(value, field.name)))
+            return value
+        tensor = value.detach() if self.detach else value
         return tensor.to("cpu", copy=True) if self.to_cpu else tensor.clone()
 
     def _prepare_for_backward(self, output: Any) -> None:

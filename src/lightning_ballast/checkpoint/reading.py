@@ -46,16 +46,16 @@ def load_normalizer(path: PathLike) -> BatchScaler:
 
 
 def latest_checkpoint(folder: PathLike) -> Path | None:
-    """The whole `*.ckpt` in `folder` with the highest step, or None. It passes over one that a kill cut short."""
+    """The whole `*.ckpt` in or below `folder` with the highest step, or None. It passes over one that a kill cut short."""
     whole, faults = [], []
-    for path in sorted(arguments.local_path("folder", folder).glob("*.ckpt")):
+    for path in sorted(arguments.local_path("folder", folder).rglob("*.ckpt")):
         try:
             stored = read_checkpoint(path)
             check_whole(stored)
         except CheckpointError as error:
             faults.append(str(error))
             continue
-        if "callbacks" in stored.contents:  # or it holds weights only
+        if {"callbacks", "loops"} <= stored.contents.keys():  # or it holds weights only, or is an export
             whole.append((stored.contents["global_step"], path.stat().st_mtime, path))
     for fault in faults:
         log.warning(f"Passing over a checkpoint. {fault}")
@@ -128,5 +128,8 @@ def _average_of(stored: Stored, name: str | None) -> StoredAverage:
         values = foreign.average or {}
         return StoredAverage({names.clean(key): partial(values.get, key) for key in values}, {})
     usual = [key for key, state in ours.items() if state.get("evaluates", True) or len(ours) == 1]
+    if ours and not usual and not name:
+        choices = names.listed(key.partition(".")[2] for key in ours)
+        raise CheckpointError(f"None of the averages in {stored.path} evaluates. Pick one with `name`: {choices}.")
     key = f"EMA.{name}" if name else next(iter(usual), "EMA")
     return stored_averages.tracked(state_of(stored, key), stored.path, PREFIX + key)

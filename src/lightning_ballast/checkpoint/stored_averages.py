@@ -15,7 +15,9 @@ from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.rules import PowerDecay
-from lightning_ballast.rules.posthoc import Profile, exponent, mixture
+from lightning_ballast.rules.posthoc import Profile, exponent, misfit, mixture
+
+_LARGEST_QUIET_MISFIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path
     sources = {(steps, exponent(own)): each.readers for own, each in zip(state["sigma_rels"], latest, strict=True)}
     sources = _snapshots(state, folder or Path(state["folder"]), first["average"], before=steps) | sources
     weights = cache(partial(mixture, target=(steps, exponent(width))))
+    if (error := misfit(list(sources), weights(tuple(sources)), (steps, exponent(width)))) > _LARGEST_QUIET_MISFIT:
+        log.warning(
+            f"The {len(sources)} stored averages fit the width {width} only roughly: the profile is {error:.0%} off. "
+            f"Choose a width nearer to {state['sigma_rels']}, or take snapshots more often."
+        )
 
     def read(name: str) -> Tensor:
         # A weight that thawed late is not in the early snapshots.
@@ -57,7 +64,9 @@ def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path
         total = torch.zeros_like(newest, dtype=torch.promote_types(newest.dtype, torch.float64))
         for profile, weight in zip(profiles, weights(profiles), strict=True):
             total.add_(sources[profile][name](), alpha=weight)
-        return total.to(newest.dtype).where(total.isfinite(), newest)
+        # Some weights are negative, which must not make a variance so.
+        is_usable = total.isfinite() & ((total > 0) if not newest.is_complex() and (newest > 0).all() else True)
+        return total.to(newest.dtype).where(is_usable, newest)
 
     return StoredAverage({name: partial(read, name) for name in latest[0].readers}, latest[0].aliases)
 

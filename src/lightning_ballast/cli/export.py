@@ -153,4 +153,6 @@ def _replacing(out: Path) -> Iterator[Path]:
         raise
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or str(error)
-        raise StorageError(f"Cannot write {out}: {cause.splitlines()[0]}. Make room, or give another path.") from None
+        raise StorageError(
+            f"Cannot write {out}: {cause.splitlines()[0]}. Give a path in a folder that has room."
+        ) from None

@@ -23,6 +23,13 @@ def mixture(snapshots: Sequence[Profile], target: Profile) -> list[float]:
     return (weights / weights.sum()).tolist()
 
 
+def misfit(snapshots: Sequence[Profile], weights: Sequence[float], target: Profile) -> float:
+    """How far the mixture's profile is from the target's, as a share of that."""
+    terms = [*zip(snapshots, weights, strict=True), (target, -1.0)]
+    squared = sum(first * second * _overlap(one, other) for one, first in terms for other, second in terms)
+    return (max(squared, 0) / _overlap(target, target)) ** 0.5
+
+
 def _overlap(first: Profile, second: Profile) -> float:
     """With a ratio of times, since the powers themselves overflow."""
     (early, early_exponent), (late, late_exponent) = sorted((first, second))

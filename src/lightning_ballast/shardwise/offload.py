@@ -34,7 +34,7 @@ class Offload:
             self._copied = stream.record_event(torch.cuda.Event(blocking=True))
         if then is not None:
             thread = ThreadPoolExecutor(1, "ballast-offload")
-            self._work = thread.submit(_after, self._copied, then)
+            self._work = thread.submit(_after, self._copied, self._stream and self._stream.device, then)
             thread.shutdown(wait=False)
 
     def fence(self) -> None:
@@ -50,8 +50,9 @@ class Offload:
             copied.synchronize()
 
 
-def _after(copied: torch.cuda.Event | None, then: Callable[[], None]) -> None:
+def _after(copied: torch.cuda.Event | None, device: torch.device | None, then: Callable[[], None]) -> None:
     if copied is not None:
+        torch.cuda.set_device(device)  # a new thread starts on GPU 0, and would make a context there
         copied.synchronize()
     with torch.no_grad():
         then()

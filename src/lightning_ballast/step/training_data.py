@@ -11,16 +11,21 @@ from lightning.pytorch.utilities.data import _extract_batch_size
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.frameworks import is_a
+from lightning_ballast.frameworks import is_a, overrides
 from lightning_ballast.strategy import data_share
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def each_loaders_part(trainer: Trainer, batch: Any, change: Callable[[Any], Any]) -> Any:
-    """In training, Lightning packs the batches of several loaders into one, shaped like the loaders."""
-    combined: Any = trainer.fit_loop._combined_loader
-    if not trainer.training or combined is None or combined._spec.is_leaf():
+    """Unless it takes them in turn, Lightning packs the batches of several loaders into one, shaped like them."""
+    combined: Any = getattr(trainer._active_loop, "_combined_loader", None)
+    if combined is None or combined._mode == "sequential":
         return change(batch)
-    parts = combined._spec.flatten_up_to(batch)
+    try:
+        parts = combined._spec.flatten_up_to(batch)
+    except ValueError:  # a transfer hook has merged them
+        return change(batch)
     return combined._spec.unflatten([None if part is None else change(part) for part in parts])
 
 
@@ -32,7 +37,14 @@ def batch_length(batch: Any) -> int | None:
 def sample_batches(trainer: Trainer, max_samples: int | None) -> Iterator[Any]:
     """This rank's share of each training loader, as it yields it."""
     loaders = trainer.fit_loop._data_source.dataloader()
-    for loader in loaders.flattened if is_a(loaders, "CombinedLoader") else _tree_flatten(loaders)[0]:
+    flat = loaders.flattened if is_a(loaders, "CombinedLoader") else _tree_flatten(loaders)[0]
+    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]  # type: ignore[attr-defined]
+    if len(flat) > 1 and (hooks := [hook for hook in _TRANSFER_HOOKS for owner in owners if overrides(owner, hook)]):
+        raise ConfigurationError(
+            f"Fitting reads the {len(flat)} training loaders one by one, but `{hooks[0]}` expects their batches "
+            "together. Give the mean and the std, or move that work into the datasets."
+        )
+    for loader in flat:
         yield from (_shared_exactly if _can_be_shared(trainer, loader) else _as_it_comes)(trainer, loader, max_samples)
 
 

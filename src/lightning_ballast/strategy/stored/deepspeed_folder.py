@@ -1,6 +1,7 @@
 """A folder that DeepSpeed wrote. Its own reader unpickles with no restriction."""
 
 import math
+import zipfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _ENGINE_KEYS = frozenset(
 def read_deepspeed(path: Path) -> Stored:
     with readable(path):
         folder = path / Path((path / "latest").read_text().strip()).name
+        if cut := [file.name for file in sorted(folder.glob("*.pt")) if not zipfile.is_zipfile(file)]:
+            raise ValueError(f"{cut[0]} is cut short")
         is_stage_3 = not (first := folder / "mp_rank_00_model_states.pt").exists()
         state = load_file(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt" if is_stage_3 else first)
         contents, module = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}, state["module"]
