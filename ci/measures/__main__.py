@@ -27,9 +27,8 @@ def main():
         if options.cuda
         else f"{processor[1] if processor else platform.machine()}, one thread a rank"
     )
-    print(
-        f"{hardware}; torch {torch.__version__}; {ranks} ranks in parallel runs\n\n| Measure | Target | Result | Figures |\n|---|---|---|---|"
-    )
+    print(f"{hardware}; torch {torch.__version__}; {ranks} ranks in parallel runs\n")
+    print("| Measure | Target | Result | Figures |\n|---|---|---|---|")
 
     def run(function, *args, ranks=ranks):
         """In new processes each time, so that no run inherits another's memory."""

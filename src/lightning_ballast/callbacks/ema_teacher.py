@@ -99,7 +99,7 @@ class EMATeacher(AveragingCallback):
             steps = trainer.fit_loop.epoch_loop._batches_that_stepped
             tracker.state = AverageState(steps, steps, average=Average(adapter.group, parts))
             if from_student:
-                self._move_buffers(self._pair(adapter.buffers), 1.0)
+                self._move_buffers(self._pair(adapter.buffers, strict=False), 1.0)
         tracker.start_run(adapter, students, self.state_key, fitting=True)
         self._publish()
 
@@ -134,7 +134,7 @@ class EMATeacher(AveragingCallback):
     def _load(self, state: dict[str, Any]) -> None:
         self._take_over(self._parse([state]))
 
-    def _pair(self, shards: dict[str, Shard]) -> dict[str, Shard]:
+    def _pair(self, shards: dict[str, Shard], *, strict: bool = True) -> dict[str, Shard]:
         known = {spelling: shard for shard in shards.values() for spelling in (shard.name, *shard.aliases)}
         pairs = {}
         for name, own in known.items():
@@ -142,6 +142,8 @@ class EMATeacher(AveragingCallback):
                 continue
             wanted = self.student + name.removeprefix(self.teacher)
             if wanted not in known or known[wanted].layout.shape != own.layout.shape:
+                if not strict:
+                    continue
                 raise ConfigurationError(
                     f"{name} has the shape {own.layout.shape}, and the model has no {wanted} like it. "
                     "Check `student` and `teacher`, and build the teacher as a copy of the student."

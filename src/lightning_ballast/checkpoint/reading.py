@@ -46,7 +46,7 @@ def load_normalizer(path: PathLike) -> BatchScaler:
 
 
 def latest_checkpoint(folder: PathLike) -> Path | None:
-    """The whole `*.ckpt` in or below `folder` with the highest step, or None. It passes over one that a kill cut short."""
+    """The whole `*.ckpt` in or below `folder` with the highest step, or None."""
     whole, faults = [], []
     for path in sorted(arguments.local_path("folder", folder).rglob("*.ckpt")):
         try:

@@ -34,7 +34,7 @@ class Offload:
             self._copied = stream.record_event(torch.cuda.Event(blocking=True))
         if then is not None:
             thread = ThreadPoolExecutor(1, "ballast-offload")
-            self._work = thread.submit(_after, self._copied, self._stream and self._stream.device, then)
+            self._work = thread.submit(_after, self._copied, self._stream.device if self._stream else None, then)
             thread.shutdown(wait=False)
 
     def fence(self) -> None:
