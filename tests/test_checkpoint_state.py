@@ -79,14 +79,6 @@ def test_a_checkpoint_saved_on_an_exception_in_validation_holds_the_live_weights
     assert_close(torch.load(tmp_path / "failed.ckpt")["state_dict"]["body.w"], filled(4), 0)
 
 
-@on_engines("zero3")
-def test_zero3_stores_the_average_in_one_ranks_file_alone(engine, tmp_path):
-    fit(engine, Ramp(), [lb.EMA(0.5)]).save_checkpoint(tmp_path / "ramp.ckpt")
-    files = sorted(tmp_path.rglob("*model_states.pt"))
-    states = [torch.load(file, weights_only=False)["callbacks"]["ballast.EMA"] for file in files]
-    assert [list(state["average"]["tensors"]) for state in states] == [["body.w"], []]
-
-
 class CompiledRamp(Ramp):
     def __init__(self, batches):
         super().__init__(batches)

@@ -91,7 +91,7 @@ def test_an_installed_command_runs_in_any_folder_without_deepspeed(source, tmp_p
 
 
 def test_under_faults_the_protected_run_ends_near_the_clean_one(tmp_path, capfd):
-    assert main(["demo", "--faults", "--steps", "200", "--cpu", "--plot", str(tmp_path / "curves.png")]) == 0
+    assert main(["demo", "--faults", "--cpu", "--plot", str(tmp_path / "curves.png")]) == 0
     printed = capfd.readouterr().out
     clean, unprotected, protected = map(float, re.findall(r"Validation loss, \w+: +([\d.]+|nan)", printed))
     assert protected == pytest.approx(clean, rel=0.02)

@@ -1,6 +1,7 @@
 """Runs the body of a test that is marked `ranks(n)` on each of n real ranks."""
 
 import inspect
+import itertools
 import logging
 import os
 import tempfile
@@ -18,7 +19,8 @@ from tests.support.running import DEVICE
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-_pools = {}
+_CALLS_A_POOL = 170
+_pools, _calls = {}, itertools.count(1)
 if "BALLAST_TEST_FOLDER" not in os.environ:  # the ranks inherit it
     _folder = tempfile.TemporaryDirectory(prefix="ballast-tests-")
     os.environ["BALLAST_TEST_FOLDER"] = _folder.name
@@ -41,6 +43,11 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def pytest_collection_modifyitems(items):
+    """Tests on more than two ranks run together, so that those processes start once."""
+    items.sort(key=lambda item: max(marker.args[0], 2) if (marker := item.get_closest_marker("ranks")) else 2)
+
+
 def pytest_sessionfinish():
     while _pools:
         _pools.popitem()[1].close()
@@ -49,6 +56,9 @@ def pytest_sessionfinish():
 def pool(ranks):
     if DEVICE == "cuda":
         ranks = min(ranks, torch.cuda.device_count())
+    # The engines never free their process groups, and the threads of each keep polling.
+    if next(_calls) % _CALLS_A_POOL == 0:
+        pytest_sessionfinish()
     if ranks not in _pools:
         _pools[ranks] = Workers(ranks, backend="nccl" if DEVICE == "cuda" else "gloo")
     return _pools[ranks]

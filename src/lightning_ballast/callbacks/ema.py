@@ -15,6 +15,7 @@ from lightning_ballast.callbacks.averaging import AveragingCallback, Tracker, se
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.foreign import ForeignAverage
 from lightning_ballast.checkpoint.live_saves import saving_live_weights
+from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.rules import ConstantDecay, DecayRule
@@ -231,6 +232,7 @@ class EMA(AveragingCallback):
     @override
     def _load(self, state: dict[str, Any]) -> None:
         self._refuse_while_swapped("Loading a state")
+        check_fields({"evaluates": True} | state, self.state_key, evaluates=bool)
         self._take_over(self._parse([state]))
         if not (self._coordinator and self._coordinator.adapter):
             self._model = None  # the state belongs to whichever model runs next

@@ -1,7 +1,4 @@
-"""Whole tensors by clean name, in the state of rank 0.
-
-The other ranks store the shapes alone, or ZeRO-3, which keeps every rank's state, would write a copy for each.
-"""
+"""Whole tensors by clean name, in the state of rank 0, for a checkpoint that is one file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
