@@ -53,7 +53,7 @@ class Looking(Ramp):
         super().__init__()
         self.got = []
         self.train_dataloader = lambda: train
-        self.val_dataloader = self.test_dataloader = self.predict_dataloader = lambda: other or train
+        self.val_dataloader = self.test_dataloader = self.predict_dataloader = lambda: train if other is None else other
 
     def training_step(self, batch, batch_idx):
         self.got.append(batch)
