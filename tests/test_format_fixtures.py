@@ -28,7 +28,9 @@ def run(folder, steps, ckpt_path=None):
     ]
     model = Pupil(faults={1: NAN, 3: SPIKE})
     model.train_dataloader, model.val_dataloader = lambda: Batches(), lambda: []
-    trainer = fit("fsdp2", model, callbacks, sharded_checkpoint=True, max_steps=steps, max_epochs=-1, ckpt_path=ckpt_path)
+    trainer = fit(
+        "fsdp2", model, callbacks, sharded_checkpoint=True, max_steps=steps, max_epochs=-1, ckpt_path=ckpt_path
+    )
     return trainer, from_all_ranks([callback.state_dict() for callback in callbacks])[0]
 
 
