@@ -70,12 +70,17 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_command_runs_in_any_folder_without_deepspeed(source, tmp_path, plain_perplexities):
+def install(source, site):
+    options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-compile", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    files = [site / "bin" / "ballast", *site.glob("lightning_ballast/**/*.*")]
+    return {file.relative_to(site): file.read_bytes() for file in files}
+
+
+def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deepspeed(tmp_path, plain_perplexities):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()
-    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", *install, source(tmp_path / "source")], check=True)
+    assert install(wheel(tmp_path / "wheel"), site) == install(git_url(tmp_path / "git"), tmp_path / "other-site")
     (site / "sitecustomize.py").write_text("import sys; sys.modules['deepspeed'] = None")  # as if not installed
     assert (site / "lightning_ballast" / "py.typed").exists()
 

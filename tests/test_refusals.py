@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.distributed.tensor import DTensor, Partial
 
 import lightning_ballast as lb
+from lightning_ballast.testing import Workers
 from tests.support.models import Net, Ramp, TwoPlayers, filled
 from tests.support.running import assert_close, fit, on_engines, rank
 
@@ -122,6 +123,24 @@ def test_deepspeed_features_that_move_the_data(engine, options, message):
         assert model.seen["validate"][0].tolist() == [3.0625] * 5
     finally:
         groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+
+
+def check_experts_and_muon():
+    fit("zero0", Ramp(1))  # imports DeepSpeed for the CPU
+    from deepspeed.moe.layer import MoE
+
+    model = Net()
+    model.configure_optimizers = lambda: None
+    muon = {"optimizer": {"type": "Muon", "params": {"lr": 0.1, "torch_adam": True}}}
+    check_refused("zero2", "Muon optimizer", model, config=muon)
+    model = Ramp()
+    model.experts = MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)
+    check_refused("zero0", "mixture-of-experts.*ModelParallelStrategy", model)
+
+
+def test_deepspeeds_experts_and_muon():
+    with Workers(2) as workers:  # of its own, since DeepSpeed keeps the experts' groups for good
+        workers.run(check_experts_and_muon)
 
 
 @on_engines("zero0")

@@ -1,8 +1,6 @@
 """A rollback equals the plain loop that goes back to a copy of its state."""
 
 import math
-import resource
-import signal
 from functools import partial
 
 import pytest
@@ -13,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
+from tests.support.disk import disk_that_fills_up
 from tests.support.faulty import NAN, SPIKE, FaultyNet, FaultyRamp
 from tests.support.models import Net, Sharding, TwoPlayers, Vector, filled
 from tests.support.running import (
@@ -276,15 +275,12 @@ def test_a_rollback_is_an_incident(engine, tmp_path):
 
 @on_engines("ddp")
 def test_a_disk_that_fills_up_on_one_rank_is_an_error_on_all(engine, tmp_path):
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    fill = at("on_train_batch_end", lambda *_: rank() and resource.setrlimit(resource.RLIMIT_FSIZE, (64, limits[1])))
     model = Net()
-    try:
-        with pytest.raises(lb.StorageError, match=r"Cannot write a snapshot to .*File too large.*another `folder`"):
-            fit(engine, model, [lb.SpikeRollback(folder=tmp_path, **QUICK), fill])
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+    with (
+        disk_that_fills_up(on_rank=1, at_step=1, size=lambda: 64) as fill,
+        pytest.raises(lb.StorageError, match=r"Cannot write a snapshot to .*File too large.*another `folder`"),
+    ):
+        fit(engine, model, [lb.SpikeRollback(folder=tmp_path, **QUICK), fill])
     assert_close(full_weights(model.trainer), plain_recovery.train(2).weights)
 
 

@@ -1,6 +1,7 @@
 """Two torchrun agents with two ranks each. The nodes share the checkpoint folder, and no other."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,19 +10,22 @@ from pathlib import Path
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.data import DataLoader
+from torch.distributed.fsdp import fully_shard
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
-from tests.support.faulty import NAN, SPIKE, FaultyNet
+from tests.support.everything import STUDENT, TaughtNet, every_callback
+from tests.support.faulty import NAN, SPIKE
 from tests.support.running import assert_close, fit, full_weights
-from tests.test_parity import ReplicatedShards
 
 SETUPS = ("ddp", "fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp")
 
 
-class Replicated(FaultyNet, ReplicatedShards):
-    pass
+class Replicated(TaughtNet):
+    def configure_model(self):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        for unit in (*self.net.blocks, self.teacher, self):
+            fully_shard(unit, mesh=mesh)
 
 
 def run_on_this_rank(engine, checkpoints):
@@ -33,20 +37,12 @@ def run_on_this_rank(engine, checkpoints):
             }
         elif engine == "fsdp2-with-tp":
             options["strategy_options"] = {"data_parallel_size": 2, "tensor_parallel_size": 2}
-        model = (Replicated if engine == "fsdp2-replicated" else FaultyNet)(7, faults={1: NAN, 5: SPIKE})
-        model.train_dataloader = model.val_dataloader = lambda: DataLoader([{"x": float(i)} for i in range(7)])
-        callbacks = [
-            lb.EMA(0.5),
-            lb.PostHocEMA(f"{engine}/posthoc", snapshot_every=2),
-            lb.GradientClip(),
-            lb.LayerFreezer({"net.blocks.0": 4}),
-            lb.UnusedParameters(action="raise"),
-            lb.NonFiniteGuard(),
-            lb.SpikeRollback(500, snapshot_every=2, confirm_steps=1, folder="snapshots"),
-            lb.StepTimer(2),
-            lb.EmbeddingCache("net.blocks.1"),
-            lb.InputNormalizer({"x": "fit"}),
-        ]
+        model = (Replicated if engine == "fsdp2-replicated" else TaughtNet)(7, faults={1: NAN, 5: SPIKE})
+        callbacks = every_callback(
+            freeze=4,
+            rollback={"max_loss": 500, "snapshot_every": 2, "confirm_steps": 1, "folder": "snapshots"},
+            posthoc={"folder": f"{engine}/posthoc", "snapshot_every": 2},
+        )
         options |= {
             "num_nodes": 2,
             "devices": 2,
@@ -60,7 +56,8 @@ def run_on_this_rank(engine, checkpoints):
     trainer = run(ckpt_path=checkpoints / f"{engine}.ckpt")
     frozen = {"frozen": lambda step: ["net.blocks.0"] * (step < 4)}
     expected = plain_recovery.train(7, **frozen, skipped=[1], rolled_back=[5], resumed_at=3, clip=True)
-    assert_close(full_weights(trainer), expected.weights)
+    teacher = {name.replace(STUDENT, "teacher"): mean for name, mean in expected.average.items() if STUDENT in name}
+    assert_close(full_weights(trainer), expected.weights | teacher)
     assert_close(trainer.lightning_module.seen["validate"][-1], expected.output(averaged=True))
 
 
@@ -86,10 +83,12 @@ def test_all_callbacks_on_two_nodes(tmp_path):
             agent.terminate()
     assert codes == [0, 0], (tmp_path / "node0.log").read_text()[-6000:]
     for engine in SETUPS:
-        assert [(tmp_path / f"node{node}" / engine / "ballast_incidents.jsonl").exists() for node in range(2)] == [
-            True,
-            False,
-        ]
+        assert [path.parts[-3] for path in tmp_path.glob(f"*/{engine}/ballast_incidents.jsonl")] == ["node0"]
+        # Each node has its own ranks' snapshots. Together they rebuild one average, whatever the engine.
+        for node in range(2):
+            shutil.copytree(tmp_path / f"node{node}" / engine / "posthoc", tmp_path / engine, dirs_exist_ok=True)
+    rebuilt = [lb.load_averaged(tmp_path / f"{e}.ckpt", sigma_rel=0.2, snapshots=tmp_path / e) for e in SETUPS]
+    assert_close(rebuilt[1:], [rebuilt[0]] * 3, 1e-4)
 
 
 if __name__ == "__main__":

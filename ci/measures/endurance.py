@@ -26,9 +26,10 @@ def kills(folder):
     chance = random.Random(0)
     for engine in ("ddp", "fsdp2", "zero3"):
         steps = sorted(chance.sample(range(2, killing.STEPS + 1, 2), len(killing.MOMENTS)))
-        # A kill before the backward of step n comes after the save of step n, and the others before its end.
-        moments = [killing.MOMENTS[0], *chance.sample(killing.MOMENTS[1:], 3)]
-        chosen = [(step, moment, chance.randrange(2)) for step, moment in zip(steps, moments, strict=True)]
+        # A kill in step n comes after the save of step n, and the others before its end.
+        moments = [killing.IN_A_STEP, *chance.sample(killing.MOMENTS[1:], len(steps) - 1)]
+        victims = [0 if (engine, moment) == ("ddp", killing.IN_A_WRITE) else chance.randrange(2) for moment in moments]
+        chosen = list(zip(steps, moments, victims, strict=True))
         killing.check_kills(engine, folder / engine, chosen)
         print(f"{engine}: equal to the bit after {chosen}", flush=True)
     plugin.pytest_sessionfinish()
@@ -36,9 +37,9 @@ def kills(folder):
 
 def soak(folder):
     with Workers(2, timeout=None) as workers:
-        readings = workers.run(speed.quietly, soak_run, "ddp", 20_000, 1000)[0]
+        readings = workers.run(speed.quietly, soak_run, "ddp", 20_000, 1000, folder)[0]
     for thousand in (2, 5, 10, 15, 20):
-        print(f"step {thousand},000: {{:,}} objects, {{:,}} tensors, {{:.1f}} MiB".format(*readings[thousand - 1]))
+        print(f"step {thousand},000: {readings[thousand - 1]}")
 
 
 def _save_and_load(engine, path, with_average):

@@ -98,6 +98,10 @@ def is_list(value: Any) -> bool:
     return isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping | range)
 
 
+def as_list(value: Any) -> list[Any]:
+    return list(value) if is_list(value) else [value]
+
+
 def is_number(value: Any) -> bool:
     return not math.isnan(_as_float(value))
 

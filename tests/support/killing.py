@@ -1,6 +1,7 @@
 """Kills one rank of a run, restarts from the last whole checkpoint, and compares with a run that was left alone."""
 
 import os
+import resource
 import signal
 
 import pytest
@@ -8,43 +9,67 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
 from lightning_ballast.testing import RankFailure
-from tests.support.faulty import NAN, FaultyNet
+from tests.support.everything import TaughtNet, every_callback
+from tests.support.faulty import NAN
 from tests.support.plugin import on_ranks
 from tests.support.running import assert_same, at, fit, from_all_ranks, full_weights, rank
 
 STEPS = 12
-MOMENTS = ("on_before_backward", "on_validation_batch_end", "on_save_checkpoint", "engine has saved")
+IN_A_STEP, IN_VALIDATION, BEFORE_A_SAVE = "on_before_backward", "on_validation_batch_end", "on_save_checkpoint"
+IN_A_WRITE, AFTER_THE_ENGINES_SAVE = "in a write", "after the engine's save"
+MOMENTS = (IN_A_STEP, IN_VALIDATION, BEFORE_A_SAVE, IN_A_WRITE, AFTER_THE_ENGINES_SAVE)
 
 
-def run(engine, folder, kill=None):
-    def die(trainer, *_):
-        if kill is not None and (trainer.global_step, rank()) == (kill[0], kill[2]):
-            os.kill(os.getpid(), signal.SIGKILL)
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    def die_after_the_engines_save(trainer, module):
+
+def die_in_the_next_write():
+    """The kernel ends the process, as suddenly as with SIGKILL, when a file reaches this size."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+
+
+def killer(step, moment, victim):
+    def if_due(trainer, action):
+        if (trainer.global_step, rank()) == (step, victim):
+            action()
+
+    def wrap_the_engines_save(trainer, module):
         save = trainer.strategy.save_checkpoint
-        trainer.strategy.save_checkpoint = lambda *args, **kwargs: (save(*args, **kwargs), die(trainer))
 
-    moment = kill and kill[1]
-    killer = at(moment, die) if moment in MOMENTS[:3] else at("on_train_start", die_after_the_engines_save)
-    callbacks = [
-        lb.EMA(0.8),
-        lb.GradientClip(),
-        lb.LayerFreezer({"net.blocks.0": [3, 6]}),
-        lb.NonFiniteGuard(),
-        lb.SpikeRollback(),
-    ]
+        def save_and_die(*args, **kwargs):
+            if moment == IN_A_WRITE:
+                if_due(trainer, die_in_the_next_write)
+            save(*args, **kwargs)
+            if_due(trainer, die)
+
+        trainer.strategy.save_checkpoint = save_and_die
+
+    if moment in (IN_A_WRITE, AFTER_THE_ENGINES_SAVE):
+        return at("on_train_start", wrap_the_engines_save)
+    return at(moment, lambda trainer, _: if_due(trainer, die))
+
+
+def run(engine, folder, *kills):
+    callbacks = every_callback(freeze=[3, 6], rollback={}, posthoc={"folder": folder / "posthoc", "snapshot_every": 3})
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1, enable_version_counter=False)
     options = {"enable_checkpointing": True, "sharded_checkpoint": True, "val_check_interval": 2}
     start = from_all_ranks(lb.latest_checkpoint(folder))[0]
-    trainer = fit(engine, FaultyNet(STEPS, faults={5: NAN}), [*callbacks, killer, saver], ckpt_path=start, **options)
-    return [full_weights(trainer), from_all_ranks([callback.state_dict() for callback in callbacks])[0]]
+    others = [*(killer(*kill) for kill in kills), saver]
+    trainer = fit(engine, TaughtNet(STEPS, faults={5: NAN}), [*callbacks, *others], ckpt_path=start, **options)
+    # The state of PostHocEMA has a random id, so what it rebuilds stands for it.
+    states = [callback.state_dict() for callback in callbacks if not isinstance(callback, lb.PostHocEMA)]
+    rebuilt = lb.load_averaged(folder / f"step={STEPS}.ckpt", sigma_rel=0.075)
+    return [full_weights(trainer), from_all_ranks(states)[0], rebuilt]
 
 
 def check_kills(engine, folder, kills):
     """`kills` are (step, moment, rank), in the order of their steps. Only an even step validates and saves."""
     expected = on_ranks(2, run, engine, folder / "whole")[0]
-    for kill in kills:
-        with pytest.raises(RankFailure, match=f"rank {kill[2]} died with exit code -9"):
-            on_ranks(2, run, engine, folder / "killed", kill)
+    for step, moment, victim in kills:
+        cause = signal.SIGXFSZ if moment == IN_A_WRITE else signal.SIGKILL
+        with pytest.raises(RankFailure, match=f"rank {victim} died with exit code -{cause:d}"):
+            on_ranks(2, run, engine, folder / "killed", (step, moment, victim))
     assert_same(on_ranks(2, run, engine, folder / "killed")[0], expected, 0)

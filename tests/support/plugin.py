@@ -6,6 +6,7 @@ import logging
 import os
 import tempfile
 import warnings
+from multiprocessing import forkserver
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from tests.support.running import DEVICE
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-_CALLS_A_POOL = 170
+_CALLS_A_POOL = 60
 _pools, _calls = {}, itertools.count(1)
 if "BALLAST_TEST_FOLDER" not in os.environ:  # the ranks inherit it
     _folder = tempfile.TemporaryDirectory(prefix="ballast-tests-")
@@ -46,6 +47,15 @@ def pytest_pyfunc_call(pyfuncitem):
 def pytest_collection_modifyitems(items):
     """Tests on more than two ranks run together, so that those processes start once."""
     items.sort(key=lambda item: max(marker.args[0], 2) if (marker := item.get_closest_marker("ranks")) else 2)
+
+
+def pytest_collection_finish(session):
+    """Starts the ranks' fork server before `Workers` does, with DeepSpeed in it: new ranks then import nothing big."""
+    if DEVICE == "cpu" and len(session.items) > _CALLS_A_POOL:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DS_ACCELERATOR", "cpu")
+            forkserver.set_forkserver_preload(["lightning_ballast.testing", "deepspeed", __name__])
+            forkserver.ensure_running()
 
 
 def pytest_sessionfinish():

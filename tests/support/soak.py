@@ -1,37 +1,56 @@
 """A long run with all the callbacks on, and faults now and then."""
 
 import gc
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-import lightning_ballast as lb
-from tests.support.faulty import NAN, SPIKE, FaultyNet
+from tests.support.everything import TaughtNet, every_callback
+from tests.support.faulty import NAN, SPIKE
 from tests.support.running import at, fit
 
 
-def soak(engine, steps, period):
-    """After each period: the live Python objects, the live tensors, and the resident MiB."""
+class Memory(NamedTuple):
+    objects: int
+    tensors: int
+    resident_mib: float
+
+
+def memory_now():
+    gc.collect()
+    objects = gc.get_objects()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) / 256
+    return Memory(len(objects), sum(issubclass(type(each), torch.Tensor) for each in objects), resident)
+
+
+def memory_at_rest():
+    """gloo's threads let go of a collective's tensors only some time after it has returned. A leak stays."""
+    readings = []
+    for _ in range(5):
+        time.sleep(0.02)
+        readings.append(memory_now())
+    return min(readings)
+
+
+def soak(engine, steps, period, folder):
+    """The memory after each period. A period has a freeze, a thaw, a NaN, a rollback and a post-hoc snapshot."""
     readings = []
 
     def measure(trainer, module):
         module.seen["validate"].clear()
         if trainer.global_step % period == 0:
-            gc.collect()
-            objects = gc.get_objects()
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) / 256
-            readings.append((len(objects), sum(issubclass(type(each), torch.Tensor) for each in objects), resident))
+            readings.append(memory_at_rest())
 
-    faults = {start + at: fault for start in range(0, steps, period) for at, fault in ((7, NAN), (17, SPIKE))}
-    callbacks = [
-        lb.EMA(0.9),
-        lb.GradientClip(),
-        lb.LayerFreezer({"net.blocks.0": [[start + 2, start + 4] for start in range(0, steps, period)]}),
-        lb.UnusedParameters(),
-        lb.NonFiniteGuard(),
-        lb.SpikeRollback(1000, snapshot_every=5, confirm_steps=1, outliers=None),
-        lb.StepTimer(10),
-        lb.EmbeddingCache("net.blocks.1"),
-    ]
-    fit(engine, FaultyNet(steps, faults=faults), [*callbacks, at("on_train_batch_end", measure)], val_check_interval=10)
+    starts = range(0, steps, period)
+    callbacks = every_callback(
+        freeze=[[start + 2, start + 4] for start in starts],
+        rollback={"max_loss": 1000, "snapshot_every": 5, "confirm_steps": 1, "outliers": None},
+        posthoc={"folder": folder, "snapshot_every": period - 10},
+    )
+    model = TaughtNet(
+        steps, faults={start + step: fault for start in starts for step, fault in ((7, NAN), (17, SPIKE))}
+    )
+    fit(engine, model, [*callbacks, at("on_train_batch_end", measure)], val_check_interval=10)
     return readings

@@ -123,7 +123,7 @@ class AveragingCallback(StatefulCallback):
     @override
     def start_batch(self) -> None:
         for tracker in self._trackers:
-            tracker.start_batch(self._start())
+            tracker.start_batch(self._adapter)
 
     @override
     def before_update(self, step: Step) -> None:
@@ -174,8 +174,7 @@ class AveragingCallback(StatefulCallback):
 
 def select(adapter: Adapter, exclude: Collection[str], *, with_buffers: bool) -> dict[str, Shard]:
     """The tensors that are averaged, once they train."""
-    shards = adapter.weights | adapter.buffers
-    excluded = names.resolve(exclude, {name: shard.aliases for name, shard in shards.items()}, argument="exclude")
+    excluded = names.resolve(exclude, adapter.aliases, argument="exclude")
     if excluded.issuperset(adapter.weights):
         raise ConfigurationError(
             f"EMA has nothing to average: `exclude={list(exclude)}` leaves none of the model's "
@@ -183,6 +182,6 @@ def select(adapter: Adapter, exclude: Collection[str], *, with_buffers: bool) ->
         )
     return {
         name: shard
-        for name, shard in shards.items()
+        for name, shard in adapter.tensors.items()
         if name not in excluded and (shard.parameter is not None or (with_buffers and shard.read().is_floating_point()))
     }

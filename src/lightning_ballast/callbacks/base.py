@@ -1,6 +1,6 @@
 """What Ballast's callbacks share: a coordinator, and the life cycle of saved state."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
@@ -14,6 +14,12 @@ from lightning_ballast.step import Coordinator, Participant
 from lightning_ballast.step.reporting import report_incident
 from lightning_ballast.strategy import Adapter, explain_failure
 
+_Kind = TypeVar("_Kind")
+
+
+def callbacks_of(trainer: Any, kind: type[_Kind]) -> list[_Kind]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
 
 class BallastCallback(EitherCallback, Participant):
     """The first such callback in the Trainer's list passes Lightning's hooks to the coordinator, for all of them."""
@@ -22,7 +28,7 @@ class BallastCallback(EitherCallback, Participant):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        members = [c for c in trainer.callbacks if isinstance(c, BallastCallback)]  # type: ignore[attr-defined]
+        members = callbacks_of(trainer, BallastCallback)
         if members[0] is self:
             coordinator = Coordinator(trainer, members)
             for member in members:
@@ -30,7 +36,7 @@ class BallastCallback(EitherCallback, Participant):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start()
+        self._running.start()
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -90,20 +96,29 @@ class BallastCallback(EitherCallback, Participant):
         # Lightning lends each callback the module's `log` methods, which would drag the model along.
         return {key: value for key, value in vars(self).items() if key not in ("_coordinator", "log", "log_dict")}
 
-    def _start(self) -> Adapter:
+    @property
+    def _running(self) -> Coordinator:
         assert self._coordinator is not None, "a subclass that overrides `setup` must call `super().setup`"
-        return self._coordinator.start()
+        return self._coordinator
 
     @property
     def _trainer(self) -> Trainer:
-        assert self._coordinator is not None
-        return self._coordinator.trainer
+        return self._running.trainer
+
+    @property
+    def _adapter(self) -> Adapter:
+        """Once a loop has started."""
+        return self._running.start()
+
+    def _optimized(self) -> frozenset[str]:
+        """The parameters that some optimizer holds."""
+        return frozenset().union(*map(self._adapter.optimized, self._trainer.optimizers))
 
     def _report(self, kind: str, message: str, **details: Any) -> None:
-        report_incident(self._trainer, self._start().group, kind, message, **details)
+        report_incident(self._trainer, self._adapter.group, kind, message, **details)
 
     def _start_evaluation(self) -> None:
-        self._start()
+        self._running.start()
 
     def _catch_up(self) -> None:
         if self._coordinator is not None:

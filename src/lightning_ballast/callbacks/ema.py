@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.averaging import AveragingCallback, Tracker, select
+from lightning_ballast.callbacks.base import callbacks_of
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.foreign import ForeignAverage
 from lightning_ballast.checkpoint.live_saves import saving_live_weights
@@ -141,14 +142,14 @@ class EMA(AveragingCallback):
             if source is not None and source is not adapter.module:
                 rest = live_values(self._adapter_for(source), but=average.parts)
                 shapes = {name: part.layout.shape for name, part in rest.parts.items()}
-                check_fit(shapes, adapter.weights | adapter.buffers, self.state_key)
+                check_fit(shapes, adapter.tensors, self.state_key)
                 overwrite(adapter, rest)
             overwrite(adapter, average)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_while_swapped("Starting a Trainer, which evaluates with the average by itself,")
-        evaluating = [other for other in trainer.callbacks if isinstance(other, EMA) and other.evaluate]  # type: ignore[attr-defined]
+        evaluating = [other for other in callbacks_of(trainer, EMA) if other.evaluate]
         if len(evaluating) > 1:
             raise ConfigurationError(
                 f"{len(evaluating)} EMA callbacks would evaluate with their average. Give all but one `evaluate=False`."
@@ -158,8 +159,8 @@ class EMA(AveragingCallback):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        averages = (other for other in trainer.callbacks if isinstance(other, EMA))  # type: ignore[attr-defined]
-        takes_over = max(averages, key=lambda other: other.evaluate) is self and self._loading is None
+        heir = max(callbacks_of(trainer, EMA), key=lambda other: other.evaluate)
+        takes_over = heir is self and self._loading is None
         self._foreign = ForeignAverage.find(checkpoint) if takes_over else None
 
     @override
@@ -220,7 +221,7 @@ class EMA(AveragingCallback):
 
     @override
     def _start_evaluation(self) -> None:
-        module = self._start().module
+        module = self._adapter.module
         if self.evaluate:
             self._evaluation.enter_context(self.averaged(module))
 

@@ -14,8 +14,10 @@ from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules import CosineDecay, DecayRule
 from lightning_ballast.shardwise.average import Average, Storage
+from lightning_ballast.shardwise.placement import LIKE_THE_WEIGHTS
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.step import Step
+from lightning_ballast.step.reporting import logger_step
 from lightning_ballast.strategy import Adapter, Shard
 
 
@@ -50,19 +52,16 @@ class EMATeacher(AveragingCallback):
             raise ConfigurationError(
                 f"The student {student!r} and the teacher {teacher!r} overlap. Name two submodules."
             )
-        self._asks_trainer = total_steps is None and not isinstance(decay, DecayRule)
-        rule = (
-            decay
-            if isinstance(decay, DecayRule)
-            else CosineDecay(decay, final_decay, 1 if total_steps is None else total_steps)
-        )
+        self._spans_the_run = total_steps is None and not isinstance(decay, DecayRule)
+        if not isinstance(decay, DecayRule):
+            decay = CosineDecay(decay, final_decay, 1 if total_steps is None else total_steps)
         self.initialize = arguments.flag("initialize", initialize)
         self.buffers = arguments.choice("buffers", buffers, ("own", "average", "copy"))
-        self._trackers = [Tracker(rule, Storage("everywhere", None, False))]
+        self._trackers = [Tracker(decay, Storage(LIKE_THE_WEIGHTS, None, pin_memory=False))]
         self._weights: dict[str, Shard] = {}
         """The teacher's, by the student's names."""
         self._buffers: dict[str, Shard] = {}
-        self._laid_out_alike = False
+        self._laid_out_alike = self._has_masters = False
 
     @property
     @override
@@ -85,18 +84,18 @@ class EMATeacher(AveragingCallback):
             raise ConfigurationError(
                 f"The teacher's {names.listed(trainable)} can train. Build it with `requires_grad_(False)`."
             )
-        if self._asks_trainer:
-            tracker.rule = replace(tracker.rule, steps=self._planned_steps(trainer))  # type: ignore[type-var]
+        if self._spans_the_run and isinstance(tracker.rule, CosineDecay):
+            tracker.rule = replace(tracker.rule, steps=self._planned_steps(trainer))
         students = {name: adapter.weights[name] for name in self._weights}
-        self._laid_out_alike = not adapter.group.any(
-            [any(s.layout != self._weights[n].layout for n, s in students.items())]
-        )[0]
+        differs = any(students[name].layout != own.layout for name, own in self._weights.items())
+        self._laid_out_alike = not adapter.group.any([differs])[0]
+        self._has_masters = not self._optimized().isdisjoint(own.name for own in self._weights.values())
         self._checkpoint_lacks_state(trainer, "It goes on from the teacher's weights.")
         if not self._loaded_in_this_run:
             from_student = self.initialize and trainer.global_step == 0
             source = students if from_student else self._weights
             parts = {name: Part(shard.layout, shard.read().data) for name, shard in source.items()}
-            steps = trainer.fit_loop.epoch_loop._batches_that_stepped
+            steps = logger_step(trainer)
             tracker.state = AverageState(steps, steps, average=Average(adapter.group, parts))
             if from_student:
                 self._move_buffers(self._pair(adapter.buffers, strict=False), 1.0)
@@ -108,10 +107,8 @@ class EMATeacher(AveragingCallback):
         (tracker,) = self._trackers
         if tracker.end_batch(applied):
             self._publish()
-            self._move_buffers(
-                self._buffers,
-                1 - tracker.rule.over(1, tracker.state.averaged_steps) if self.buffers == "average" else 1.0,
-            )
+            kept = tracker.rule.over(1, tracker.state.averaged_steps) if self.buffers == "average" else 0.0
+            self._move_buffers(self._buffers, 1 - kept)
 
     @override
     def after_rollback(self) -> None:
@@ -160,7 +157,7 @@ class EMATeacher(AveragingCallback):
         return max(int(steps), 1)
 
     def _publish(self) -> None:
-        adapter, average = self._start(), self._trackers[0].state.average
+        adapter, average = self._adapter, self._trackers[0].state.average
         assert average is not None
         parts = average.parts
         values = (
@@ -168,16 +165,13 @@ class EMATeacher(AveragingCallback):
             if self._laid_out_alike
             else deliver(parts, {name: self._weights[name].layout for name in parts}, adapter.group)
         )
-        has_masters = any(
-            shard.name in adapter.optimized(o) for o in self._trainer.optimizers for shard in self._weights.values()
-        )
-        with adapter.edit_weights(communicate=has_masters):
+        with adapter.edit_weights(communicate=self._has_masters):
             for name, value in values:
                 self._weights[name].read().data.copy_(value)
 
     @torch.no_grad()
     def _move_buffers(self, buffers: dict[str, Shard], share: float) -> None:
-        students = self._start().buffers
+        students = self._adapter.buffers
         for name, own in buffers.items():
             teacher, student = own.read(), students[name].read()
             moved = teacher.lerp(student, share) if teacher.is_floating_point() else student

@@ -120,8 +120,7 @@ class EmbeddingCache(BallastCallback):
                     f"{pattern!r} is a container, which is never called. Name its items: '{pattern}.0'."
                 )
             keys |= dict.fromkeys(path for path in matches if path in callable_ones)
-        assert self._coordinator is not None
-        others = (other for other in self._coordinator.participants if isinstance(other, EmbeddingCache))
+        others = (other for other in self._running.participants if isinstance(other, EmbeddingCache))
         if twice := [key for other in others for key in other._keys if key in keys]:
             raise ConfigurationError(f"Two EmbeddingCache callbacks name {names.listed(twice)}. Leave it to one.")
         self._keys = list(keys)

@@ -19,8 +19,7 @@ class FreezePlan:
             if path:
                 self.modules.setdefault(path, []).append(module)
         self._weights = adapter.weights
-        tensors = {name: shard.aliases for name, shard in (adapter.weights | adapter.buffers).items()}
-        known = tensors | dict.fromkeys(self.modules, ())
+        known = adapter.aliases | dict.fromkeys(self.modules, ())
         self.selected = {pattern: names.resolve([pattern], known, argument="schedule") for pattern in schedule}
         found: dict[str, list[Window]] = {}
         for pattern, selected in self.selected.items():

@@ -56,7 +56,7 @@ class InputNormalizer(StatefulCallback):
         if not isinstance(fields, Mapping) or not fields:
             raise ConfigurationError(f"`fields` must be a dict such as {{'pos': 4.0}}; got {fields!r}.")
         self._specs = {str(path): FieldSpec.parse(str(path), given) for path, given in fields.items()}
-        self.optional = frozenset(map(str, optional if arguments.is_list(optional) else [optional]))
+        self.optional = frozenset(map(str, arguments.as_list(optional)))
         if unknown := sorted(self.optional - self._specs.keys()):
             raise ConfigurationError(f"`optional` names {unknown}, which are not among the fields {list(self._specs)}.")
         self.max_samples = (
@@ -157,7 +157,12 @@ class InputNormalizer(StatefulCallback):
         if (converted := cast(batch)) is batch:
             return batch
         originals: list[Tensor] = []
-        each_field(batch, lambda tensor: originals.append(tensor) or tensor)  # type: ignore[func-returns-value]
+
+        def keep(tensor: Tensor) -> Tensor:
+            originals.append(tensor)
+            return tensor
+
+        each_field(batch, keep)
         return each_field(converted, lambda _: originals.pop(0))
 
     def _fit(self, trainer: Trainer) -> None:

@@ -73,7 +73,7 @@ class LayerFreezer(SteeringCallback):
             self._frozen, self._thaws = [], 0
         plan, weights = self._run.plan, adapter.weights
         trainable = {name for name, shard in weights.items() if shard.trainable}
-        optimized = frozenset().union(*map(adapter.optimized, trainer.optimizers))
+        optimized = self._optimized()
         thawing = plan.thawing_after(trainer.global_step)
         if missing := [name for name in thawing if name in trainable and name not in optimized]:
             raise ConfigurationError(
@@ -149,7 +149,7 @@ class LayerFreezer(SteeringCallback):
         self._frozen, self._thaws = list(state["frozen"]), state["thaws"]
 
     def _change_to(self, run: "_Run", frozen: frozenset[str], step: int) -> None:
-        adapter = self._start()
+        adapter = self._adapter
         parameters = frozen.intersection(adapter.weights)
         run.switch_off(adapter, parameters)
         adapter.updates.freeze(parameters)
@@ -190,7 +190,7 @@ class _Run:
             if flag:
                 del self.switched_off[name]
             else:
-                self.switched_off[name] = adapter.weights[name].parameter  # type: ignore[assignment]
+                self.switched_off[name] = adapter.parameters[name]
         adapter.set_trainable(flags)
 
     def note_training_modes(self) -> bool:

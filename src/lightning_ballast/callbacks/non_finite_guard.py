@@ -1,7 +1,7 @@
 """Skips a step in which any rank has a NaN or an infinity."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, names
 from lightning_ballast.callbacks.base import SteeringCallback
-from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.errors import NonFiniteError
 from lightning_ballast.step import Step, Verdict
 from lightning_ballast.strategy import Adapter
@@ -95,25 +95,20 @@ class NonFiniteGuard(SteeringCallback):
     @override
     def _load(self, state: dict[str, Any]) -> None:
         check_fields(state, self.state_key, optimizers=dict)
-        keys = [field.name for field in fields(_Counts)]
-        for saved in state["optimizers"].values():
-            check_fields(saved, self.state_key, **dict.fromkeys(keys, int))
+        counts = {index: load_counts(_Counts, saved, self.state_key) for index, saved in state["optimizers"].items()}
         super()._load(state)
-        self._counts = {index: _Counts(*map(saved.get, keys)) for index, saved in state["optimizers"].items()}
+        self._counts = counts
+
+    def _note(self, kind: str, message: str, **details: Any) -> None:
+        """It is reported when the batch is over, since a report may raise."""
+        self._incidents.append({"kind": kind, "message": message, **details})
 
     def _note_overflow(self, step: Step, counts: _Counts, scale: float) -> None:
         counts.overflows += 1
         counts.overflows_in_a_row += 1
-        self._incidents.append(
-            {
-                "kind": "overflow",
-                "message": f"Step {step.number} was skipped: the gradients overflowed at a loss scale of {scale:g}.",
-                "step": step.number,
-                "count": sum(each.overflows for each in self._counts.values()),
-                "routine": True,
-                "loss_scale": scale,
-            }
-        )
+        message = f"Step {step.number} was skipped: the gradients overflowed at a loss scale of {scale:g}."
+        count = sum(each.overflows for each in self._counts.values())
+        self._note("overflow", message, step=step.number, count=count, routine=True, loss_scale=scale)
 
     def _note_failure(self, step: Step, counts: _Counts, scale: float | None) -> None:
         counts.skipped += 1
@@ -127,16 +122,8 @@ class NonFiniteGuard(SteeringCallback):
         if scale is not None:
             causes.append(f"the loss scaler has not recovered, at a scale of {scale:g}")
         message = f"Step {step.number} was skipped: {', and '.join(causes) or 'the gradient norm overflows'}."
-        self._incidents.append(
-            {
-                "kind": "skip",
-                "message": message,
-                "step": step.number,
-                "count": self.num_skipped,
-                "ranks": ranks,
-                "parameters": parameters[:_MOST_PARAMETERS_RECORDED],
-            }
-        )
+        parameters = parameters[:_MOST_PARAMETERS_RECORDED]
+        self._note("skip", message, step=step.number, count=self.num_skipped, ranks=ranks, parameters=parameters)
         if self.action == "raise":
             self._failure = f"{message} The model is as it was before. Use `action='skip'` to pass over such steps."
         elif counts.skipped_in_a_row >= self.max_consecutive:

@@ -48,7 +48,7 @@ class PostHocEMA(AveragingCallback):
         exclude: str | list[str] | tuple[str, ...] = (),
     ) -> None:
         self.folder = arguments.local_path("folder", folder).absolute()
-        rules = [PowerDecay(width) for width in (sigma_rels if arguments.is_list(sigma_rels) else [sigma_rels])]  # type: ignore[arg-type]
+        rules = [PowerDecay(width) for width in arguments.as_list(sigma_rels)]
         self.sigma_rels = [rule.sigma_rel for rule in rules]
         if not rules or len(set(self.sigma_rels)) < len(rules):
             raise ConfigurationError(f"`sigma_rels` must be different widths, such as (0.05, 0.1); got {sigma_rels!r}.")
@@ -90,7 +90,7 @@ class PostHocEMA(AveragingCallback):
     def record(self) -> None:
         if not self._snapshot_is_due:
             return
-        self._snapshot_is_due, group, written = False, self._start().group, []
+        self._snapshot_is_due, group, written = False, self._adapter.group, []
         save_id = group.gather_objects(uuid.uuid4().hex[:8])[0]
         with group.failing_together():
             for tracker, width in zip(self._trackers, self.sigma_rels, strict=True):
@@ -140,7 +140,7 @@ class PostHocEMA(AveragingCallback):
 
     def _drop_later_snapshots(self) -> None:
         """They belong to steps that were undone. Each rank removes its own files, since disks may not be shared."""
-        kept, group = {snapshot["files"]["folder"] for snapshot in self._snapshots}, self._start().group
+        kept, group = {snapshot["files"]["folder"] for snapshot in self._snapshots}, self._adapter.group
         for folder in self.folder.glob(f"{self._run_id}-step-*"):
             with suppress(OSError):  # another rank may have been faster, or not be done
                 for file in folder.glob("rank-*") if folder.name not in kept else ():

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from lightning_ballast import log
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.graphs import inside_custom_function
 
 
 class Embeddings(dict[str, Any]):
@@ -69,7 +70,7 @@ class Recorder:
         if torch.is_grad_enabled():
             assert self.leaves_unit is not None
             self.leaves_unit(output)
-        elif not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or self._warned):
+        elif inside_custom_function() and not self._warned:
             self._warned = True
             log.warning(
                 f"{self.name!r} runs inside a reentrant checkpoint, so its cached value has no gradient. "

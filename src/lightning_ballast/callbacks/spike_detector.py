@@ -55,8 +55,9 @@ class Detector:
         """Outliers that passed by themselves were hard batches. Recording them widens the limit for the next."""
         recorded = [readings] if self.restored else [*self.streak, readings]
         self.streak, self.restored = [], False
-        for each in recorded if rule else ():
-            assert rule is not None
+        if rule is None:
+            return
+        for each in recorded:
             losses, norms = self.history.losses.extended(rule, each.loss), self.history.norms.extended(rule, each.norm)
             self.history = History(losses, norms, self.history.frozen)
 

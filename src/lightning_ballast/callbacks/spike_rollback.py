@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SteeringCallback
 from lightning_ballast.callbacks.spike_detector import Detector, History
-from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.errors import ConfigurationError, DivergenceError
 from lightning_ballast.rules import Outliers
 from lightning_ballast.shardwise.stores import FileStore, MemoryStore
@@ -107,15 +107,13 @@ class SpikeRollback(SteeringCallback):
         if not self._loaded_in_this_run:
             self._checkpoint_lacks_state(trainer, "Its statistics start afresh.")
             self._counts, self._detectors = _Counts(), {}
-        known = {name: shard.aliases for name, shard in (adapter.weights | adapter.buffers).items()}
-        excluded = names.resolve(self.exclude, known, argument="exclude")
+        excluded = names.resolve(self.exclude, adapter.aliases, argument="exclude")
         if trained := [name for name, shard in adapter.weights.items() if name in excluded and shard.trainable]:
             raise ConfigurationError(
                 f"`exclude` names {names.listed(trained)}, which can train, so a rollback would leave them as the "
                 "spike made them. Exclude only what is frozen."
             )
-        assert self._coordinator is not None
-        self._state = TrainingState(adapter, self._coordinator.participants, excluded)
+        self._state = TrainingState(adapter, self._running.participants, excluded)
 
     @override
     def start_batch(self) -> None:
@@ -123,7 +121,7 @@ class SpikeRollback(SteeringCallback):
             assert self._state is not None
             make_store = partial(FileStore, self.folder) if self.folder else MemoryStore
             self._points = RestorePoints(self._state, make_store, self.confirm_steps, self._trainer.global_step)
-            self._start().fences.append(self._points.fence)
+            self._adapter.fences.append(self._points.fence)
             self._announced_bytes = self.local_bytes
             self._announce(self.local_bytes, "")
 
@@ -209,12 +207,11 @@ class SpikeRollback(SteeringCallback):
 
     @override
     def _load(self, state: dict[str, Any]) -> None:
-        keys = [field.name for field in fields(_Counts)]
         check_fields(state, self.state_key, counts=dict, optimizers=dict)
-        check_fields(state["counts"], self.state_key, **dict.fromkeys(keys, int))
+        counts = load_counts(_Counts, state["counts"], self.state_key)
         detectors = {index: Detector.load(saved, self.state_key) for index, saved in state["optimizers"].items()}
         super()._load(state)
-        self._counts, self._detectors = _Counts(*map(state["counts"].get, keys)), detectors
+        self._counts, self._detectors = counts, detectors
 
     def _grave_fault(self, step: Step, detector: Detector) -> str:
         readings = step.readings
@@ -225,8 +222,7 @@ class SpikeRollback(SteeringCallback):
             return f"the loss is {readings.loss:.4g}, above `max_loss={self.max_loss:g}`"
         if not is_bad:
             return ""
-        assert self._coordinator is not None
-        if not (limit := max(other.non_finite_limit for other in self._coordinator.participants)):
+        if not (limit := max(other.non_finite_limit for other in self._running.participants)):
             return f"the {'gradients are' if readings.loss_is_finite else 'loss is'} not finite"
         # A guard skips bad batches. If that does not help, the weights may be at fault: try once before it gives up.
         count = detector.non_finite_in_a_row

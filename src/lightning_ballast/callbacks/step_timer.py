@@ -102,9 +102,9 @@ class StepTimer(BallastCallback):
 
     @override
     def settle(self, applied: list[Step]) -> None:
-        run, coordinator = self._run, self._coordinator
-        assert run is not None and coordinator is not None
-        if coordinator.step_is_open and coordinator.automatic:
+        run = self._run
+        assert run is not None
+        if self._running.step_is_open and self._running.automatic:
             return
         run.steps += 1
         run.lap_steps += 1
@@ -140,7 +140,7 @@ class StepTimer(BallastCallback):
         run.lap_steps = run.samples = 0
 
         def exchange() -> None:
-            seconds, group = read(), self._start().group
+            seconds, group = read(), self._adapter.group
             mine = {section: seconds[section] / steps for section in SECTIONS}
             mine["forward"] += seconds[GATHER] / steps
             mine |= {GATHER: seconds[GATHER] / min(steps, _SAMPLED_STEPS), "samples": samples / steps}
@@ -194,8 +194,7 @@ def _table(timings: Timings) -> str:
         for name, seconds in (timings.seconds | {"step": total}).items()
     ]
     if total > 0:
-        rows.append(
-            f"  {1 / total:,.2f} steps/s" + (f", {timings.samples / total:,.1f} samples/s" * bool(timings.samples))
-        )
+        samples = f", {timings.samples / total:,.1f} samples/s" if timings.samples else ""
+        rows.append(f"  {1 / total:,.2f} steps/s{samples}")
     rows += [f"  rank {rank} was slow in '{section}'" for rank, section in timings.slow_ranks.items()]
     return "\n".join([f"StepTimer: the mean of {timings.steps:,} steps", *rows])

@@ -46,7 +46,7 @@ class UnusedParameters(BallastCallback):
 
     @override
     def start_batch(self) -> None:
-        adapter = self._start()
+        adapter = self._adapter
         before, self._frozen = self._frozen, adapter.updates.frozen
         if self._watch is None and before is not self._frozen and before - self._frozen:  # a thaw
             self._remove_hooks()
@@ -100,9 +100,8 @@ class UnusedParameters(BallastCallback):
         return {**super().__getstate__(), "_usage": None, "_watch": None}
 
     def _step_is_over(self, watch: "_Watch") -> bool:
-        assert self._coordinator is not None
-        if self._coordinator.automatic:
-            return not self._coordinator.step_is_open
+        if self._running.automatic:
+            return not self._running.step_is_open
         all_stepped = len(watch.stepped) == len(self._trainer.optimizers)
         return all_stepped or not watch.backward_ran or watch.batches == _MOST_BATCHES_A_MANUAL_STEP
 
@@ -119,16 +118,15 @@ class UnusedParameters(BallastCallback):
         assert watch is not None and usage is not None
         if (so_far := usage.take()) and any(so_far):
             watch.tally.add((), so_far)
-        switched_on = [name for name, shard in self._start().weights.items() if shard.trainable]
+        switched_on = [name for name, shard in self._adapter.weights.items() if shard.trainable]
         watch.tally.add(switched_on, impasse.used, exact=impasse.exact)
         watch.steps += 1
         self._conclude(watch, f"The engine cannot go on without {names.listed(impasse.names)}. {impasse.explanation}")
 
     def _conclude(self, watch: "_Watch", fatal: str = "") -> None:
-        adapter, usage = self._start(), self._usage
+        usage = self._usage
         assert usage is not None
-        optimized = frozenset().union(*map(adapter.optimized, self._trainer.optimizers))
-        self.report = report = watch.tally.report(adapter.weights, optimized)
+        self.report = report = watch.tally.report(self._adapter.weights, self._optimized())
         when = f"in {watch.steps} step{'s' * (watch.steps > 1)} from step {watch.first_step}"
         summary = describe(report, usage.ran, when) if report.has_findings or not fatal else ""
         message = f"{summary}\n{fatal}".strip()

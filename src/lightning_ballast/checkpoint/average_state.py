@@ -53,15 +53,12 @@ class AverageState:
 
     def save(self, folder: str) -> dict[str, Any]:
         """A collective, unless the average is replicated. A checkpoint that is a folder gets it in this subfolder."""
-        stored = self.stored
-        if self.average is not None:
-            trainer = trainer_saving_a_folder()
-            in_files = trainer is not None and trainer.world_size == self.average.group.size
-            stored = (
-                write_with_next_save(trainer, self.average, folder)
-                if trainer and in_files
-                else tensors.store(self.average)
-            )
+        if self.average is None:
+            stored = self.stored
+        elif (trainer := trainer_saving_a_folder()) and trainer.world_size == self.average.group.size:
+            stored = write_with_next_save(trainer, self.average, folder)
+        else:
+            stored = tensors.store(self.average)
         return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}
 
     def bind(self, adapter: Adapter | None, owner: str, checkpoint: Path | None = None) -> Average:
@@ -71,13 +68,12 @@ class AverageState:
                 f"The average of {owner} is in files inside the checkpoint's folder, and not in this state. "
                 "Pass that folder as `ckpt_path`, or make one file of it with `ballast export`."
             )
-        shards = adapter.weights | adapter.buffers
+        shards = adapter.tensors
         if self.stored is not None:
             tensors.check_fit(self.stored["shapes"], shards, owner)
             if checkpoint is not None and self.is_in_files:
-                self.average = _read(
-                    ShardFiles(checkpoint, self.stored), {n: shards[n] for n in self.stored["shapes"]}, adapter.group
-                )
+                averaged = {name: shards[name] for name in self.stored["shapes"]}
+                self.average = _read_own_parts(ShardFiles(checkpoint, self.stored), averaged, adapter.group)
             else:
                 self.average = tensors.restore(self.stored, adapter.group, owner)
             self.stored = None
@@ -95,7 +91,7 @@ class AverageState:
             )
 
 
-def _read(files: ShardFiles, shards: dict[str, Shard], group: Group) -> Average:
+def _read_own_parts(files: ShardFiles, shards: dict[str, Shard], group: Group) -> Average:
     layouts = place(shards.values(), "sharded", group)
     with group.failing_together(), torch.inference_mode(False):
         if group.rank == 0:

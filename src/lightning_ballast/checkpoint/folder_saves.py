@@ -49,12 +49,11 @@ def write_with_next_save(trainer: Trainer, average: Average, folder: str) -> dic
             engine_save(checkpoint, filepath, *args, **kwargs)
             return
         root = Path(group.gather_objects(str(filepath))[0])
-        with group.failing_together():
-            if group.rank == 0:
-                shutil.rmtree(root / folder, ignore_errors=True)
+        if group.rank == 0:
+            shutil.rmtree(root / folder, ignore_errors=True)
+        group.wait_for_all()
         engine_save(checkpoint, filepath, *args, **kwargs)
-        with group.failing_together():  # which also waits until every rank is through the engine's save
-            pass
+        group.wait_for_all()
         with group.failing_together():
             shard_files.write(average, root, described)
 

@@ -51,7 +51,7 @@ class ForeignAverage:
         return state
 
     def _whole(self, state_dict: Mapping[str, Any], adapter: Adapter) -> Average:
-        shards = adapter.weights | adapter.buffers
+        shards = adapter.tensors
         tied = {alias: name for name, shard in shards.items() for alias in shard.aliases}
         found = {
             tied.get(names.clean(key), names.clean(key)): value
@@ -64,10 +64,8 @@ class ForeignAverage:
             raise CheckpointError(
                 f"{str(error).partition('. Use')[0]}. Its keys must be those of the LightningModule's `state_dict`."
             ) from None
-        layout = Layout.whole
-        return Average(
-            adapter.group, {n: Part(layout(found[n].shape, adapter.group), found[n]) for n in shards if n in found}
-        )
+        group, present = adapter.group, (name for name in shards if name in found)
+        return Average(group, {name: Part(Layout.whole(found[name].shape, group), found[name]) for name in present})
 
 
 def _widened(values: Tensor) -> Tensor:

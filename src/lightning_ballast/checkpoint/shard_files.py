@@ -4,7 +4,6 @@ A file's metadata says which elements of each tensor it has, and which save it b
 """
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,18 +15,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lightning_ballast.checkpoint.tensors import outline
 from lightning_ballast.errors import CheckpointError, StorageError
+from lightning_ballast.files import replacing
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import Layout
 
 
 def describe(average: Average, folder: str, save_id: str) -> dict[str, Any]:
     """All that a reader needs beside the files. `folder` is relative."""
-    return {
-        "shapes": {name: list(part.layout.shape) for name, part in average.parts.items()},
-        "dtypes": {name: str(part.values.dtype).removeprefix("torch.") for name, part in average.parts.items()},
-        "files": {"folder": folder, "count": average.group.size, "save_id": save_id},
-    }
+    return {**outline(average), "files": {"folder": folder, "count": average.group.size, "save_id": save_id}}
 
 
 def file_of(root: Path, described: Mapping[str, Any], rank: int) -> Path:
@@ -37,24 +34,16 @@ def file_of(root: Path, described: Mapping[str, Any], rank: int) -> Path:
 def write(average: Average, root: Path, described: Mapping[str, Any]) -> None:
     """This rank's file, whole or not at all. No communication."""
     own = {name: part for name, part in average.parts.items() if part.layout.counted and part.values.numel()}
+    values = {name: part.values.cpu().contiguous() for name, part in own.items()}
     boxes = {name: _box(part.layout) for name, part in own.items()}
+    metadata = {"save_id": described["files"]["save_id"], "boxes": json.dumps(boxes)}
     path = file_of(root, described, average.group.rank)
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        mode = partial.stat().st_mode  # as the umask has it: safetensors makes its files private
-        values = {name: part.values.cpu().contiguous() for name, part in own.items()}
-        safetensors.torch.save_file(
-            values, partial, {"save_id": described["files"]["save_id"], "boxes": json.dumps(boxes)}
-        )
-        partial.chmod(mode)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path, partial):
+            safetensors.torch.save_file(values, partial, metadata)
     except (OSError, safetensors.SafetensorError) as error:
-        if partial.exists():
-            partial.unlink()
         cause = getattr(error, "strerror", None) or error
         raise StorageError(f"Cannot write the average to {path}: {cause}. Make room there, and save again.") from None
 
@@ -120,13 +109,9 @@ class ShardFiles:
             with safetensors.safe_open(path, "pt") as file:
                 yield file
         except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
-            cause = (
-                "it is missing"
-                if not path.exists()
-                else "it is cut short"
-                if not isinstance(error, ValueError)
-                else error
-            )
+            cause = str(error) if isinstance(error, ValueError) else "it is cut short"
+            if not path.exists():
+                cause = "it is missing"
             raise CheckpointError(
                 f"Cannot read {path}: {cause}, so that save did not finish or was not copied whole. "
                 "Use an earlier one, such as `lb.latest_checkpoint` finds."

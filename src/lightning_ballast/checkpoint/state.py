@@ -1,11 +1,14 @@
 """The envelope around each callback's state."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import fields
+from typing import Any, TypeVar
 
 from lightning_ballast.errors import CheckpointError
 
 FORMAT_VERSION = 1
+
+_Counts = TypeVar("_Counts")
 
 
 def seal(state: dict[str, Any]) -> dict[str, Any]:
@@ -34,3 +37,10 @@ def check_fields(state: Any, owner: str, **kinds: Any) -> None:
                 f"The state of {owner} is damaged: {field!r} is missing or has the wrong type. Use another "
                 f"checkpoint, or remove {owner!r} from this one's 'callbacks' to start that callback afresh."
             )
+
+
+def load_counts(kind: type[_Counts], state: Any, owner: str) -> _Counts:
+    """A dataclass of whole numbers, from what `asdict` made of it."""
+    keys = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    check_fields(state, owner, **dict.fromkeys(keys, int))
+    return kind(*(state[key] for key in keys))

@@ -13,15 +13,18 @@ from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Group, Layout, Shard
 
 
+def outline(average: Average) -> dict[str, Any]:
+    return {
+        "shapes": {name: list(part.layout.shape) for name, part in average.parts.items()},
+        "dtypes": {name: str(part.values.dtype).removeprefix("torch.") for name, part in average.parts.items()},
+    }
+
+
 def store(average: Average) -> dict[str, Any]:
     """A collective, unless the average is replicated."""
     group = average.group
     parts = average.collect({name: Layout.on_rank(part.layout.shape, 0, group) for name, part in average.parts.items()})
-    return {
-        "shapes": {name: list(part.layout.shape) for name, part in parts.items()},
-        "dtypes": {name: str(part.values.dtype).removeprefix("torch.") for name, part in parts.items()},
-        "tensors": {name: part.values for name, part in parts.items() if group.rank == 0},
-    }
+    return {**outline(average), "tensors": {name: part.values for name, part in parts.items() if group.rank == 0}}
 
 
 def restore(stored: Mapping[str, Any], group: Group, owner: str) -> Average:

@@ -1,7 +1,6 @@
 """`ballast export`: writes a checkpoint's averaged weights as a file of their own."""
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from torch import Tensor
 from lightning_ballast import names
 from lightning_ballast.checkpoint.reading import PREFIX, averaged_entries, open_checkpoint
 from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
-from lightning_ballast.shardwise.stores import bytes_of
+from lightning_ballast.files import bytes_of, replacing
 from lightning_ballast.strategy.stored import Opaque, Stored
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -47,11 +46,9 @@ def run(options: argparse.Namespace) -> None:
     entries = averaged_entries(stored, options.name, options.sigma_rel, options.snapshots)
     renamed = _inside(stored.keys, options.module)
     dtype = options.dtype and getattr(torch, options.dtype)
-    with _replacing(out) as partial:
+    with _staging(out) as partial:
         weights = {
-            renamed[key]: _spooled(
-                value.to(dtype) if dtype and _is_float(value) else value, partial.with_name(str(index))
-            )
+            renamed[key]: _spooled(_cast(value, dtype), partial.with_name(str(index)))
             for index, (key, value) in enumerate(entries)
             if key in renamed
         }
@@ -132,23 +129,18 @@ def _has_opaque(value: Any) -> bool:
     return isinstance(value, Opaque) or callable(value)
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    return value.to(dtype) if dtype and isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 @contextmanager
-def _replacing(out: Path) -> Iterator[Path]:
-    """`out` appears whole, or stays as it was."""
+def _staging(out: Path) -> Iterator[Path]:
+    """The file that will become `out`, in a temporary folder of its own."""
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".ballast-") as folder:
             partial = Path(folder, out.name)
-            partial.touch()
-            mode = partial.stat().st_mode  # as the umask has it: safetensors makes its files private
-            yield partial
-            partial.chmod(mode)
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(out)
+            with replacing(out, partial):
+                yield partial
     except BallastError:
         raise
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:

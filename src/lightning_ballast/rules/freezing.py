@@ -60,9 +60,7 @@ def _window(name: str, spec: Any) -> Window:
         return ConfigurationError(f"The window {spec!r} of {name!r} {fault}. {_FORMS}")
 
     try:
-        bounds = [
-            arguments.whole_number(name, bound, at_least=-1) for bound in (spec if arguments.is_list(spec) else [spec])
-        ]
+        bounds = [arguments.whole_number(name, bound, at_least=-1) for bound in arguments.as_list(spec)]
     except ConfigurationError:
         raise refuse("is not made of step numbers") from None
     if not arguments.is_list(spec):

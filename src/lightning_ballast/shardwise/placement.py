@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from lightning_ballast.strategy import Group, Layout, Shard
 
 PLACEMENTS = ("sharded", "rank0")
+LIKE_THE_WEIGHTS = "everywhere"
+"""For a copy that each rank needs at each step."""
 
 
 def place(shards: Iterable[Shard], placement: str, group: Group) -> dict[str, Layout]:
     """A layout for each shard's copy. What the engine shards stays as the engine has it."""
     layouts, to_share_out = {}, []
     for shard in shards:
-        if not shard.layout.replicated or group.size == 1 or placement == "everywhere":
+        if not shard.layout.replicated or group.size == 1 or placement == LIKE_THE_WEIGHTS:
             layouts[shard.name] = shard.layout
         # Buffers such as BatchNorm's differ between ranks, and rank 0's are the ones that a checkpoint stores.
         elif placement == "rank0" or shard.parameter is None or not shard.layout.numel:

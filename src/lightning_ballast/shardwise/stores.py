@@ -4,14 +4,15 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
+from io import BufferedRandom
 from pathlib import Path
-from typing import IO
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast.errors import StorageError
+from lightning_ballast.files import bytes_of
 from lightning_ballast.shardwise.offload import Offload
 
 
@@ -70,7 +71,7 @@ class FileStore(Store):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._file: IO[bytes] | None = None
+        self._file: BufferedRandom | None = None
         self._index: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
 
     @override
@@ -96,7 +97,7 @@ class FileStore(Store):
         offset, shape, dtype = self._index[key]
         tensor = torch.empty(shape, dtype=dtype)
         self._file.seek(offset)
-        if self._file.readinto(bytes_of(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
+        if self._file.readinto(bytes_of(tensor)) != tensor.nbytes:
             raise StorageError(f"A snapshot in {self._folder} is cut short. Resume from a checkpoint.")
         return tensor
 
@@ -106,10 +107,3 @@ class FileStore(Store):
             with suppress(OSError):  # closing flushes, and the disk may be full
                 self._file.close()
         self._file, self._index = None, {}
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor on the host."""
-    if not tensor.numel():
-        return memoryview(bytearray())
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

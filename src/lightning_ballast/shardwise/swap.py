@@ -20,7 +20,7 @@ def overwrite(adapter: Adapter, average: Average) -> None:
 
 def live_values(adapter: Adapter, but: Collection[str]) -> Average:
     """The model's own tensors, but for some, in the form that `overwrite` takes."""
-    shards = adapter.weights | adapter.buffers
+    shards = adapter.tensors
     return Average(adapter.group, {n: Part(s.layout, s.read().data) for n, s in shards.items() if n not in but})
 
 
@@ -102,7 +102,7 @@ class Swap:
 
 
 def _delivered(adapter: Adapter, average: Average) -> Iterator[tuple[Shard, Tensor]]:
-    shards = adapter.weights | adapter.buffers
+    shards = adapter.tensors
     targets = {name: shards[name].layout for name in average.parts}
     return ((shards[name], values) for name, values in deliver(average.parts, targets, average.group))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, Literal
@@ -38,7 +38,7 @@ class Step:
     measured: Sequence[str] = ()
     packed: Tensor | None = None
     """What the participants measured, summed over all ranks, in the order of `measured`."""
-    verdict: Verdict = field(default=Verdict.APPLY)
+    verdict: Verdict = Verdict.APPLY
 
     @property
     def names(self) -> frozenset[str]:

@@ -38,10 +38,11 @@ def check_strategy(trainer: Trainer) -> None:
 def saves_folders(trainer: Trainer) -> bool:
     """Whether a checkpoint is a folder that every rank writes to."""
     strategy = trainer.strategy
-    sharded = getattr(strategy, "_state_dict_type", None) == "sharded" or getattr(
-        strategy, "_save_distributed_checkpoint", False
+    return (
+        getattr(strategy, "_state_dict_type", None) == "sharded"
+        or getattr(strategy, "_save_distributed_checkpoint", False)
+        or is_a(strategy, "DeepSpeedStrategy")
     )
-    return sharded or is_a(strategy, "DeepSpeedStrategy")
 
 
 def group_of(trainer: Trainer) -> Group:
@@ -61,7 +62,7 @@ def adapter_for(trainer: Trainer) -> Adapter:
         return deepspeed_adapter(module, group, wrapped)
     if units := [unit for unit in wrapped.modules() if isinstance(unit, FullyShardedDataParallel)]:
         return FSDP1Adapter(module, group, scaler, units)
-    if _has_dtensors(module):
+    if has_dtensors(module):
         return DTensorAdapter(module, group, scaler)
     if isinstance(wrapped, DistributedDataParallel):
         return DDPAdapter(module, group, scaler, wrapped)
@@ -78,7 +79,7 @@ def adapter_for_module(module: nn.Module) -> Adapter:
     trainer = cast(LightningModule, module)._trainer if is_a(module, "LightningModule") else None
     if trainer is not None and trainer.lightning_module is module:
         return adapter_for(trainer)
-    if _has_dtensors(module):
+    if has_dtensors(module):
         raise UnsupportedError(
             f"This {type(module).__name__} is sharded, but no Trainer runs it. "
             "Pass the Trainer's own module, or one that is not sharded."
@@ -86,7 +87,7 @@ def adapter_for_module(module: nn.Module) -> Adapter:
     return ReplicatedAdapter(module, Group(0, 1, torch.device("cpu")))
 
 
-def _has_dtensors(module: nn.Module) -> bool:
+def has_dtensors(module: nn.Module) -> bool:
     # An FSDP2 unit that is gathered at the moment shows plain parameters.
     return any(isinstance(unit, FSDPModule) for unit in module.modules()) or any(
         isinstance(parameter, DTensor) for parameter in module.parameters()

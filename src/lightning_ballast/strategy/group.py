@@ -61,6 +61,10 @@ class Group:
             return flags
         return self.sum_(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
+    def wait_for_all(self) -> None:
+        """The host waits too, since it reads the result."""
+        self.any([False])
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raises on every rank what the block raised on any. The block itself must not communicate."""

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -34,6 +36,11 @@ class Adapter(ABC):
     """`edit_weights` calls these first. Each makes it wait for a copy of the weights that is still under way."""
 
     @property
+    def trainer(self) -> Trainer:
+        """Only for a module that one runs."""
+        return cast(LightningModule, self.module).trainer
+
+    @property
     @abstractmethod
     def weights(self) -> dict[str, Shard]:
         """The master values of each parameter, in one order on all ranks. Tied ones appear once. No communication."""
@@ -42,6 +49,21 @@ class Adapter(ABC):
     @abstractmethod
     def buffers(self) -> dict[str, Shard]:
         """The buffers that a checkpoint would store."""
+
+    @cached_property
+    def tensors(self) -> dict[str, Shard]:
+        """`weights` and `buffers`."""
+        return self.weights | self.buffers
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The model's own objects, for their flags and gradients. Their values may not be the masters."""
+        return {name: shard.parameter for name, shard in self.weights.items() if shard.parameter is not None}
+
+    @property
+    def aliases(self) -> dict[str, tuple[str, ...]]:
+        """For each of `tensors`, its other names."""
+        return {name: shard.aliases for name, shard in self.tensors.items()}
 
     @abstractmethod
     def edit_weights(self, *, communicate: bool = True) -> AbstractContextManager[None]:

@@ -67,13 +67,12 @@ class Updates:
         """Removes what was added to the engine."""
 
     def _drop_gradients(self, names: frozenset[str]) -> None:
-        weights = self._adapter.weights
         for name in names - self.constant:
-            weights[name].parameter.grad = None  # type: ignore[union-attr]
+            self._adapter.parameters[name].grad = None
 
     def _optimizers(self) -> list[Optimizer]:
         """The optimizers that hold the state."""
-        return self._adapter.module.trainer.optimizers  # type: ignore[union-attr,return-value]
+        return self._adapter.trainer.optimizers
 
     def _state_entries(self) -> Iterator[StateEntry]:
         layouts = {id(shard.parameter): shard.layout for shard in self._adapter.weights.values()}
@@ -103,7 +102,7 @@ class PaddedUpdates(Updates):
     def begin(self, optimizer: Optimizer) -> None:
         super().begin(optimizer)
         for name in self._unstepped - self.frozen:
-            optimizer.state.pop(self._adapter.weights[name].parameter, None)  # type: ignore[arg-type]
+            optimizer.state.pop(self._adapter.parameters[name], None)
 
     @override
     def finish(self, optimizer: Optimizer, *, applied: bool) -> None:

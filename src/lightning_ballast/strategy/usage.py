@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast import names
+from lightning_ballast.graphs import inside_custom_function, nodes_behind
 from lightning_ballast.patching import ModuleHook
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class Usage:
 
     def _leaves(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that stand for the parameters in the autograd graph."""
-        return ((name, shard.parameter) for name, shard in self._adapter.weights.items())  # type: ignore[misc]
+        return iter(self._adapter.parameters.items())
 
     def _name_of(self, node: Any) -> str | None:
         known = self._hooked.get(id(getattr(node, "variable", None)))
@@ -110,23 +111,15 @@ class Usage:
     def _note_forward(self, path: str) -> None:
         if torch.is_grad_enabled():
             self.ran[path] = "normally"
-        elif torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
-            self.ran.setdefault(path, "without grad")
-        else:  # inside the forward of an autograd Function
+        elif inside_custom_function():
             self.ran[path] = "checkpointed"
             self._checkpointed.add(path)
+        else:
+            self.ran.setdefault(path, "without grad")
 
     def _predict(self, loss: Tensor) -> set[str]:
         """A reentrant checkpoint has no graph yet, so there the modules that ran stand in for it."""
-        found: set[str | None] = set()
-        waiting = [loss.grad_fn] if loss.grad_fn else []
-        seen = set(waiting)
-        while waiting:
-            node = waiting.pop()
-            found.add(self._name_of(node))
-            following = {child for child, _ in node.next_functions if child is not None} - seen
-            seen |= following
-            waiting.extend(following)
+        found = set(map(self._name_of, nodes_behind(loss)))
         found.update(*(self._own_parameters.get(path, ()) for path in self._checkpointed))
         return {name for name, shard in self._adapter.weights.items() if name in found and shard.trainable}
 

@@ -24,7 +24,7 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
 
     def chosen() -> list[Tensor]:
         plain = ReplicatedAdapter(trainer.lightning_module, Group(0, 1, torch.device("cpu")))
-        return [plain.weights[name].parameter for name in select(plain)]  # type: ignore[misc]
+        return [plain.parameters[name] for name in select(plain)]
 
     def wrap_in_ddp(wrap: Callable[..., Any], model: nn.Module) -> Any:
         with switched_off(chosen()):

@@ -8,10 +8,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from typing_extensions import override
+
+from lightning_ballast.strategy.choose import has_dtensors
 
 
 class AutoParallelStrategy(ModelParallelStrategy):
@@ -24,11 +26,11 @@ class AutoParallelStrategy(ModelParallelStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
-        if not _is_sharded(module):
+        if not has_dtensors(module):
             self.precision_plugin.convert_module(module)
             if self.device_mesh["tensor_parallel"].size() > 1:
                 _split_linear_layers(module, self.device_mesh["tensor_parallel"])
-            if self.device_mesh["data_parallel"].size() > 1 or not _is_sharded(module):
+            if self.device_mesh["data_parallel"].size() > 1 or not has_dtensors(module):
                 _shard_fully(module, self._units, self.device_mesh["data_parallel"])
         # Lightning insists on an override of this hook, which it has already called by now.
         module.configure_model = lambda: None  # type: ignore[method-assign]
@@ -36,12 +38,6 @@ class AutoParallelStrategy(ModelParallelStrategy):
             super().setup(trainer)
         finally:
             del module.configure_model
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return any(isinstance(part, FSDPModule) for part in module.modules()) or any(
-        isinstance(parameter, DTensor) for parameter in module.parameters()
-    )
 
 
 def _split_linear_layers(module: nn.Module, mesh: DeviceMesh) -> None:

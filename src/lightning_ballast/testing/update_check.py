@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_ballast import arguments, names
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.graphs import nodes_behind
 from lightning_ballast.testing.borrowing import borrowed, seeded_apart
 from lightning_ballast.testing.model_calls import OutputKey, bind, loss_of, to_device_of
 
@@ -167,15 +168,10 @@ class _SignDescent(Optimizer):
 
 def _backward(loss: Tensor, wanted: list[Tensor]) -> None:
     """Leaves the gradients of other leaves as they were. `backward(inputs=...)` fails on a reentrant checkpoint."""
-    others, own, waiting = {}, set(wanted), [loss.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        node: Any = waiting.pop()
-        if (leaf := getattr(node, "variable", None)) is not None and leaf not in own:
-            others[leaf], leaf.grad = leaf.grad, None
-        following = {child for child, _ in getattr(node, "next_functions", ())} - seen
-        seen |= following
-        waiting.extend(following)
+    leaves = {node.variable for node in nodes_behind(loss) if hasattr(node, "variable")}
+    others = {leaf: leaf.grad for leaf in leaves.difference(wanted)}
+    for leaf in others:
+        leaf.grad = None
     try:
         loss.backward(retain_graph=True)  # the inputs may have a graph of their own, which the next step needs
     finally:

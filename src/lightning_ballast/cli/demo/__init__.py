@@ -79,11 +79,12 @@ def _compare_under_faults(workers: Workers, job: Job, picture: Path) -> None:
         runs[name] = workers.run(train, variant, stop_at=job.steps)
     validation = {name: math.log(ranks[0].averaged) for name, ranks in runs.items()}
     for name, (result, *_) in runs.items():
-        change = f" ({validation[name] / validation['clean'] - 1:+.1%})" * (
-            name != "clean" and math.isfinite(validation[name])
-        )
-        healing = f", after {result.skips} skips and {result.rollbacks} rollback{'s' * (result.rollbacks != 1)}"
-        print(f"Validation loss, {name + ':':<13}{validation[name]:.4f}{change}{healing * (name == 'protected')}")
+        line = f"Validation loss, {name + ':':<13}{validation[name]:.4f}"
+        if name != "clean" and math.isfinite(validation[name]):
+            line += f" ({validation[name] / validation['clean'] - 1:+.1%})"
+        if name == "protected":
+            line += f", after {result.skips} skips and {result.rollbacks} rollback{'s' * (result.rollbacks != 1)}"
+        print(line)
     curves = {
         name: [fmean(step) for step in zip(*(rank.losses for rank in ranks), strict=True)]
         for name, ranks in runs.items()

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
@@ -21,10 +20,8 @@ from lightning_ballast.strategy.versions import require
 
 
 class DDPAdapter(ReplicatedAdapter):
-    module: LightningModule
-
     def __init__(
-        self, module: LightningModule, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
+        self, module: nn.Module, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
     ) -> None:
         super().__init__(module, group, scaler)
         require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "reducer")
@@ -78,7 +75,7 @@ class DDPAdapter(ReplicatedAdapter):
         trainable = [name for name, shard in self.weights.items() if shard.trainable]
         if trainable == self.reduced():
             return
-        strategy: Any = self.module.trainer.strategy
+        strategy: Any = self.trainer.strategy
         old = self.wrapper
         old._remove_autograd_hooks()
         strategy.model = self.module
@@ -92,7 +89,7 @@ class DDPAdapter(ReplicatedAdapter):
         return _DDPUsage(self)
 
     def _communicates_with(self, kind: type) -> bool:
-        configured = getattr(self.module.trainer.strategy, "_ddp_comm_state", None)
+        configured = getattr(self.trainer.strategy, "_ddp_comm_state", None)
         return any(isinstance(state, kind) for state in (configured, *(s for _, s in self.wrapper._comm_hooks)))
 
 
@@ -123,14 +120,14 @@ class _DDPUsage(Usage):
         if not wrapper.require_backward_grad_sync or not self._waits_for_all:
             return None
         reached, reduced = set(self._in_this_backward), self._adapter.reduced()
-        missing = {name: self._adapter.weights[name].parameter for name in reduced if name not in reached}
-        without_gradient = {name for name, p in missing.items() if p is not None and p.grad is None}
+        missing = {name: self._adapter.parameters[name] for name in reduced if name not in reached}
+        without_gradient = {name for name, parameter in missing.items() if parameter.grad is None}
         self._feed_zeros(missing)
         # As in a plain loop, what no rank has a gradient for gets no step, and so no weight decay.
         somewhere = self._adapter.group.any([name not in without_gradient for name in reduced])
         for name, has_gradient in zip(reduced, somewhere, strict=True):
             if not has_gradient:
-                missing[name].grad = None  # type: ignore[union-attr]
+                missing[name].grad = None
         if fill:
             return None
         used = self._by_rank(reached)

@@ -48,7 +48,7 @@ class FSDP1Adapter(ReplicatedAdapter):
     @override
     def check_training(self) -> None:
         is_hybrid = any(_replication_group(unit) for unit in self._units)
-        if is_hybrid and getattr(self.module.trainer.strategy, "_state_dict_type", None) == "sharded":  # type: ignore[union-attr]
+        if is_hybrid and getattr(self.trainer.strategy, "_state_dict_type", None) == "sharded":
             log.warning(
                 "With hybrid sharding, FSDPStrategy may restore wrong optimizer moments from a sharded checkpoint, "
                 "with or without callbacks. Use `state_dict_type='full'`, or FSDP2 with replication."
@@ -148,9 +148,9 @@ class _FSDP1Updates(PaddedUpdates):
         """`fit` restores the flags, and FSDP then refuses to save a parameter that has no optimizer state."""
         if not self.constant:
             return
-        strategy: Any = self._adapter.module.trainer.strategy  # type: ignore[union-attr]
+        strategy: Any = self._adapter.trainer.strategy
         optimizers = self._optimizers()
-        never_trained = [self._adapter.weights[name].parameter for name in self.constant]
+        never_trained = [self._adapter.parameters[name] for name in self.constant]
 
         def optimizer_state(optimizer: Optimizer) -> Any:
             with switched_off(never_trained if optimizer in optimizers else ()):

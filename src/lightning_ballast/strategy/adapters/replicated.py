@@ -167,10 +167,9 @@ class ReplicatedAdapter(Adapter):
 
     @override
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
-        weights = self.weights
         self._drop_gathered()  # a unit that is left gathered keeps the old flags
         for name, flag in flags.items():
-            weights[name].parameter.requires_grad_(flag)  # type: ignore[union-attr]
+            self.parameters[name].requires_grad_(flag)
 
     @override
     def check_thawing(self) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -21,7 +20,6 @@ from lightning_ballast.strategy.versions import require
 class DeepSpeedAdapter(ReplicatedAdapter):
     """Stage 0 in fp32, and stages 0 to 2 outside `fit`: the parameters are their own masters."""
 
-    module: LightningModule
     _updates_class = DeepSpeedUpdates
     _needs: tuple[str, ...] = ()
     """The attributes of the optimizer wrapper that the adapter reads."""
@@ -59,7 +57,7 @@ class DeepSpeedAdapter(ReplicatedAdapter):
             f"With accumulate_grad_batches={count}, Lightning and DeepSpeed both divide the loss, so gradients are "
             f"1/{count} of DDP's. Norms and clip thresholds describe the gradients that the optimizer receives."
         )
-        batches = self.module.trainer.num_training_batches
+        batches = self.trainer.num_training_batches
         if isinstance(batches, int) and batches % count:
             message += (
                 f" Also, an epoch has {batches} batches, which is no multiple of {count}: DeepSpeed's steps will "

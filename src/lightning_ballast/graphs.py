@@ -1,0 +1,23 @@
+"""Looks into autograd."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def nodes_behind(loss: Tensor) -> Iterator[Any]:
+    """Each node that its backward would run, once. That of a leaf has the tensor as `variable`."""
+    waiting = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        following = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= following
+        waiting.extend(following)
+
+
+def inside_custom_function() -> bool:
+    """Whether this is the forward of an autograd Function, such as a reentrant checkpoint, and no plain `no_grad`."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
