@@ -52,7 +52,10 @@ def test_both_packages(engine, name, tmp_path):
 def test_ddp_spawn(tmp_path):
     script = Path(__file__).parent / "support" / "project.py"
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, script, tmp_path], check=True, env=environment, timeout=120, capture_output=True)
+    job = subprocess.run(
+        [sys.executable, script, tmp_path], env=environment, timeout=120, capture_output=True, text=True
+    )
+    assert job.returncode == 0, job.stderr
     assert_close(lb.load_averaged(tmp_path / "last.ckpt")["body.weight"].view(()), EXPECTED[0])
 
 

@@ -21,7 +21,7 @@ class Frozen:
 
 
 class Graph:
-    """As in PyTorch Geometric, the attributes live in a store."""
+    """The attributes live in a dict of its own, which a plain copy would share."""
 
     def __init__(self, **store):
         vars(self)["_store"] = store
@@ -86,6 +86,26 @@ def test_the_model_always_sees_5_and_the_dataset_keeps_10(path, pack, unpack):
     assert [(type(batch), unpack(batch).item()) for batch in model.got] == [(type(cached), 5)] * 7
     assert unpack(cached) == 10
     assert not leftovers(trainer)
+
+
+@pytest.mark.parametrize("path", ["pos", "atom.pos", "atom__near__atom.pos"])
+def test_pytorch_geometric(path):
+    from torch_geometric.data import Data, HeteroData
+    from torch_geometric.loader import DataLoader as GraphLoader
+
+    def store(graph):
+        return graph if path == "pos" else graph["atom"] if path == "atom.pos" else graph["atom", "near", "atom"]
+
+    graphs = [Data() if path == "pos" else HeteroData() for _ in range(3)]
+    for graph, values in zip(graphs, ([1.0], [1.0, 5.0], [5.0]), strict=True):
+        store(graph).pos = torch.tensor(values)
+    normalizer, timer = lb.InputNormalizer({path: "fit"}), lb.StepTimer()
+    model = Looking(GraphLoader(graphs, batch_size=3))
+    fit("single", model, [normalizer, timer])
+    assert [store(batch).pos.tolist() for batch in model.got] == [[-1, -1, 1, 1]] * 2
+    assert store(normalizer.transform(graphs[1])).pos.tolist() == [-1, 1]
+    assert store(graphs[1]).pos.tolist() == [1, 5]
+    assert timer.timings.samples == 3
 
 
 def test_several_loaders_and_a_field_that_one_lacks():

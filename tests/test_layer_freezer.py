@@ -65,6 +65,15 @@ def test_overlapping_windows_globs_and_tied_weights_equal_the_plain_loop(engine)
     check_against_plain_loop(engine)
 
 
+@on_engines("single", "ddp")
+def test_compiled_code_follows_a_freeze_and_a_thaw(engine):
+    model = Net(3)
+    model.net.blocks[1] = torch.compile(model.net.blocks[1], backend="aot_eager", fullgraph=True)
+    trainer = fit(engine, model, [lb.LayerFreezer({"net.blocks.1.up": [[0, 0], [2, 2]]})], limit_val_batches=0)
+    expected = plain_recovery.train(3, frozen=lambda step: ["net.blocks.1.up"] * (step != 1))
+    assert_close(full_weights(trainer), expected.weights)
+
+
 @pytest.mark.parametrize("optimizer", ["dampened", "amsgrad", "fused", "rmsprop"])
 @on_engines("zero2", "zero3")
 def test_other_optimizers_under_zero(engine, optimizer):

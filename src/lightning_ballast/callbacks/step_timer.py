@@ -48,7 +48,7 @@ class StepTimer(BallastCallback):
         every_n_steps: The steps in a lap. After each lap the ranks compare their times, and the means are logged.
         slow_share: A rank is slow in a lap if it holds the others up by more than this share of a step.
         slow_laps: It is named once it has been slow in this many laps in a row.
-        batch_size: Counts the samples, or tokens, in a batch. By default, the length of its first tensor.
+        batch_size: Counts the samples, or tokens, in a batch. By default, its graphs or its first tensor's rows.
         clock: Returns seconds. By default `time.perf_counter`, or events on CUDA.
 
     Attributes:

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities._pytree import _tree_flatten
 from lightning.pytorch.utilities.data import _extract_batch_size
+from torch.utils._pytree import tree_iter
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from lightning_ballast.errors import ConfigurationError
@@ -30,8 +31,9 @@ def each_loaders_part(trainer: Trainer, batch: Any, change: Callable[[Any], Any]
 
 
 def batch_length(batch: Any) -> int | None:
-    """That of its first tensor."""
-    return next(filter(None, _extract_batch_size(batch)), None)
+    """That of its first tensor. In a batch of graphs the tensors count nodes or edges, so it is asked."""
+    graphs = getattr(next(iter(tree_iter(batch)), None), "num_graphs", None)
+    return graphs or next(filter(None, _extract_batch_size(batch)), None)
 
 
 def sample_batches(trainer: Trainer, max_samples: int | None) -> Iterator[Any]:

@@ -63,7 +63,15 @@ def _items(node: Any) -> Mapping[Any, Any]:
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
+    if _has_stores(node):
+        kinds = (*node.node_types, *node.edge_types)
+        return {kind if isinstance(kind, str) else "__".join(kind): node[kind] for kind in kinds}
     return {}
+
+
+def _has_stores(node: Any) -> bool:
+    """As PyTorch Geometric's `HeteroData` has: a mapping for each kind of node or edge, which a copy does not share."""
+    return hasattr(type(node), "node_types") and hasattr(type(node), "edge_types")
 
 
 def _with(node: Any, changes: Mapping[Any, Any]) -> Any:
@@ -80,6 +88,8 @@ def _with(node: Any, changes: Mapping[Any, Any]) -> Any:
     for key, value in changes.items():
         if isinstance(twin, MutableMapping):
             twin[key] = value
+        elif key in (stores := _items(twin)):  # which cannot be replaced
+            stores[key].update(value)
         else:
             (object.__setattr__ if dataclasses.is_dataclass(twin) else setattr)(twin, key, value)  # it may be frozen
     return twin

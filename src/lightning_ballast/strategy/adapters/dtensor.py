@@ -30,9 +30,9 @@ class DTensorAdapter(ReplicatedAdapter):
         self._editable_in_forward = not self._units
         for unit in self._units:
             require(unit, "_get_fsdp_state")
-            require(unit._get_fsdp_state(), "_training_state", "_register_pre_backward_hook")
+            require(unit._get_fsdp_state(), "_fsdp_param_groups", "_training_state", "_register_pre_backward_hook")
         for parameters in self._parameter_sets():
-            require(parameters, "fsdp_params", "_to_sharded", "_init_mp_dtypes")
+            require(parameters, "fsdp_params", "_to_sharded", "_init_mp_dtypes", "reduce_scatter_unused_params")
 
     @override
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
@@ -92,8 +92,7 @@ class DTensorAdapter(ReplicatedAdapter):
     def _parameter_sets(self) -> Iterator[Any]:
         """FSDP2's groups of parameters that are gathered and reduced together."""
         for unit in self._units:
-            state: Any = unit._get_fsdp_state()
-            yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+            yield from unit._get_fsdp_state()._fsdp_param_groups
 
     @override
     def _local_gradient(self, parameter: Any) -> Tensor:
@@ -117,8 +116,7 @@ class _FSDP2Usage(Usage):
         super().before_backward(loss)
         bundles: dict[Any, list[str]] = {}
         for name, (_, parameters) in self._members.items():
-            pads_unused = getattr(parameters, "reduce_scatter_unused_params", False)
-            bundles.setdefault(parameters if pads_unused else name, []).append(name)
+            bundles.setdefault(parameters if parameters.reduce_scatter_unused_params else name, []).append(name)
         return self._mismatch(
             self._predict(loss),
             bundles.values(),
