@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import lightning_ballast as lb
 from ci.measures import memory, models, speed
+from ci.measures.compiled_optimizers import compiled_optimizers
 from lightning_ballast.cli import main as ballast
 from lightning_ballast.cli.demo import data
 from lightning_ballast.cli.demo.model import ByteTransformer
@@ -135,7 +136,10 @@ def posthoc(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__.replace("_", "-"): part for part in (kills, soak, checkpoint_memory, posthoc)}
+    jobs = kills, soak, checkpoint_memory, posthoc, compiled_optimizers
+    parts = {job.__name__.replace("_", "-"): job for job in jobs}
+    if unknown := sorted(set(sys.argv[1:]) - parts.keys()):
+        sys.exit(f"There is no part {unknown[0]!r}. Choose from: {' '.join(parts)}")
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as temporary:
             parts[name](Path(temporary))
