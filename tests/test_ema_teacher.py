@@ -2,13 +2,13 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from torch import nn
 
 import lightning_ballast as lb
 from tests.support.faulty import SPIKE, FaultyRamp
-from tests.support.models import Vector, filled
-from tests.support.running import assert_close, at, collectives_so_far, fit, make_trainer, on_engines
+from tests.support.models import TwoPlayers, Vector, filled
+from tests.support.running import assert_close, at, collectives_so_far, fit, make_trainer, on_engines, saved_average
 
 HALF = lb.rules.ConstantDecay(0.5)
 
@@ -111,6 +111,48 @@ def test_buffers(buffers, expected):
     count = at("on_before_backward", lambda _, module: module.body.steps.add_(1))
     fit("single", model, [lb.EMATeacher("body", decay=HALF, buffers=buffers), count])
     assert model.teacher.steps == expected
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_ema_sees_the_teachers_buffers_after_they_have_moved(order):
+    model, ema = Pupil(), lb.EMA(0.5)
+    for part in (model.body, model.teacher):
+        part.register_buffer("steps", torch.zeros(()))
+    count = at("on_before_backward", lambda _, module: module.body.steps.add_(1))
+    fit("single", model, [ema, lb.EMATeacher("body", buffers="copy"), count][::order])
+    assert saved_average(ema)["teacher.steps"] == 3.0625
+
+
+@on_engines("single", "ddp", "zero2")
+def test_a_checkpoint_after_an_earlier_callback_has_raised_has_the_batchs_update(engine, tmp_path):
+    def fail(trainer, module):
+        if trainer.global_step == 2:
+            raise KeyError
+
+    def callbacks():
+        return [lb.EMA(0.5), lb.EMATeacher("body", decay=HALF)]
+
+    saver = ModelCheckpoint(tmp_path, "stopped", save_on_exception=True, every_n_epochs=9)
+    with pytest.raises(KeyError):
+        fit(engine, Pupil(), [at("on_train_batch_end", fail), *callbacks(), saver], enable_checkpointing=True)
+    assert_close(lb.load_averaged(tmp_path / "stopped.ckpt")["body.w"], filled(1.25), 0)
+    model = Pupil()
+    fit(engine, model, callbacks(), ckpt_path=tmp_path / "stopped.ckpt", max_steps=4)
+    assert_close(model.taught, [filled(1.25), filled(2.125)], 0)
+
+
+def test_the_learning_rate_finder_changes_nothing():
+    models = Pupil(), Pupil()
+    for model, finders in zip(models, ([], [LearningRateFinder(num_training_steps=2, update_attr=False)]), strict=True):
+        fit("single", model, [lb.EMATeacher("body", decay=0.5), *finders])
+    assert_close(models[1].teacher.w, models[0].teacher.w, 0)
+
+
+def test_the_cosine_cannot_go_by_max_steps_with_two_optimizers():
+    model = TwoPlayers()
+    model.teacher = Vector(2).requires_grad_(False)
+    with pytest.raises(lb.ConfigurationError, match=r"`max_steps=4` counts the steps of 2 optimizers.*`total_steps`"):
+        fit("single", model, [lb.EMATeacher("critic")], max_steps=4)
 
 
 def test_refusals():

@@ -10,11 +10,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_ballast as lb
+from lightning_ballast.checkpoint import average_state
+from lightning_ballast.testing import RankFailure
 from tests.support.disk import disk_that_fills_up
 from tests.support.faulty import NAN, FaultyRamp
-from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills
+from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills, die
 from tests.support.models import Ramp, filled
-from tests.support.running import assert_close, at, fit, from_all_ranks, full_weights, on_engines
+from tests.support.plugin import on_ranks
+from tests.support.running import assert_close, at, fit, from_all_ranks, full_weights, on_engines, rank
 from tests.support.soak import soak
 
 
@@ -36,14 +39,56 @@ def test_a_checkpoint_of_an_interrupted_validation_holds_the_live_weights(engine
     saver = ModelCheckpoint(tmp_path, "stopped", save_on_exception=True, every_n_epochs=9)
     callbacks = [lb.EMA(0.5), at("on_validation_batch_start", interrupt), saver]
     handler = signal.getsignal(signal.SIGTERM)
-    with pytest.raises(error):
-        fit(engine, Ramp(), callbacks, val_check_interval=2, enable_checkpointing=True)
-    signal.signal(signal.SIGTERM, handler)
+    try:
+        with pytest.raises(error):
+            fit(engine, Ramp(), callbacks, val_check_interval=2, enable_checkpointing=True)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     from_all_ranks(None)
     model = Ramp()
     trainer = fit(engine, model, [lb.EMA(0.5)], ckpt_path=tmp_path / "stopped.ckpt")
-    assert_close(model.seen["train"][0], filled(4 - len(model.seen["train"])), 0)
+    assert_close(model.seen["train"], [filled(2), filled(3)], 0)
     assert_close([full_weights(trainer)["body.w"], model.seen["validate"][-1]], [filled(4), filled(3.0625)], 0)
+
+
+def fail_alone_and_save(folder):
+    def fail(trainer, module):
+        if rank() == 0:
+            raise KeyError
+
+    average_state.PEER_SECONDS = 0.2  # these ranks are not used again
+    saver = ModelCheckpoint(folder, save_on_exception=True, every_n_epochs=9)
+    callbacks = [lb.EMA(), at("on_validation_batch_start", fail), saver]
+    fit("ddp", Ramp(), callbacks, val_check_interval=2, enable_checkpointing=True)
+
+
+def test_a_rank_that_fails_alone_does_not_wait_for_the_rest_of_the_average(tmp_path):
+    with pytest.raises(RankFailure, match=r"(?s)rank 0 raised.*KeyError.*CheckpointError: .*resume from the last one"):
+        on_ranks(2, fail_alone_and_save, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def be_refused_and_save_again(engine, path):
+    with pytest.raises(lb.CheckpointError, match="did not finish"):
+        fit(engine, Ramp(), [lb.StepTimer()], sharded_checkpoint=True, ckpt_path=path)
+    fit(engine, Ramp(3), [lb.StepTimer()], sharded_checkpoint=True).save_checkpoint(path)
+
+
+def die_while_overwriting(engine, folder):
+    trainer = fit(engine, Ramp(2), [lb.StepTimer()], sharded_checkpoint=True)
+    for name in ("best.ckpt", "last.ckpt"):
+        trainer.save_checkpoint(folder / name)
+    trainer.strategy.save_checkpoint = lambda *args, **kwargs: die()
+    trainer.save_checkpoint(folder / "last.ckpt")
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "zero2"])
+def test_a_folder_that_was_being_overwritten_is_never_loaded_even_if_each_file_is_whole(engine, tmp_path):
+    with pytest.raises(RankFailure, match="died with exit code -9"):
+        on_ranks(2, die_while_overwriting, engine, tmp_path)
+    assert lb.latest_checkpoint(tmp_path) == tmp_path / "best.ckpt"
+    on_ranks(2, be_refused_and_save_again, engine, tmp_path / "last.ckpt")
+    assert lb.latest_checkpoint(tmp_path) == tmp_path / "last.ckpt"
 
 
 @on_engines("ddp", "fsdp2")

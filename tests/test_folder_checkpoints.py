@@ -93,6 +93,18 @@ def test_a_half_written_average_is_never_taken_for_whole(engine, damage, message
     assert len(messages) == (rank() == 0)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("engine", "file"), [("fsdp2", "__1_0.distcp"), ("zero2", "*rank_1*optim*"), ("zero3", "*rank_1*model*")]
+)
+def test_a_folder_that_lacks_a_ranks_file_is_not_the_latest(engine, file, tmp_path):
+    fit(engine, Ramp(1), sharded_checkpoint=True).save_checkpoint(tmp_path / "last.ckpt")
+    if rank() == 0:
+        assert lb.latest_checkpoint(tmp_path) == tmp_path / "last.ckpt"
+        next(tmp_path.rglob(file)).unlink()
+        assert lb.latest_checkpoint(tmp_path) is None
+
+
 @on_engines("fsdp2")
 def test_a_state_that_has_lost_its_folder_says_so(engine, tmp_path):
     fit(engine, Ramp(), [lb.EMA()], sharded_checkpoint=True).save_checkpoint(tmp_path / "last.ckpt")

@@ -35,6 +35,10 @@ class Graph:
         self._store[name] = value
 
 
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
 class Same:
     """A loader that yields the very same object each time."""
 
@@ -106,6 +110,12 @@ def test_pytorch_geometric(path):
     assert store(normalizer.transform(graphs[1])).pos.tolist() == [-1, 1]
     assert store(graphs[1]).pos.tolist() == [1, 5]
     assert timer.timings.samples == 3
+
+
+def test_a_dict_whose_missing_attributes_are_key_errors():
+    model, timer = Looking(Same(AttributeDict(x=torch.full((3,), 10.0)))), lb.StepTimer()
+    fit("single", model, [lb.InputNormalizer({"x": 2}), timer])
+    assert (model.got[0].x.tolist(), timer.timings.samples) == ([5] * 3, 3)
 
 
 def test_several_loaders_and_a_field_that_one_lacks():

@@ -109,3 +109,23 @@ def test_a_width_that_the_snapshots_cannot_give_is_a_warning(tmp_path):
         for width in (0.1, 0.25):
             lb.load_averaged(tmp_path / "last.ckpt", sigma_rel=width)
     assert ["fit the width 0.25 only roughly" in message for message in messages] == [True]
+
+
+def test_a_late_thaw_is_rebuilt_as_well_as_the_rest_or_is_a_warning(tmp_path):
+    def thaw(trainer, module):
+        module.net.blocks[0].requires_grad_(trainer.global_step >= 50)
+
+    widths = lb.PostHocEMA(tmp_path, snapshot_every=2), lb.EMA(lb.rules.PowerDecay(0.2))
+    trainer = fit("single", Net(60), [*widths, lb.LayerFreezer({"net.blocks.1": 50}), at("on_train_batch_start", thaw)])
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    with logged_messages() as messages:
+        rebuilt, tracked = lb.load_averaged(path, sigma_rel=0.2), lb.load_averaged(path)
+    name = "net.blocks.1.up.weight"
+    assert (rebuilt[name] - tracked[name]).norm() < 0.01 * (full_weights(trainer)[name] - tracked[name]).norm()
+    assert ["began to train late" in message for message in messages] == [True]
+
+
+def test_with_no_ema_a_width_must_be_given(tmp_path):
+    fit("single", Ramp(), [lb.PostHocEMA(tmp_path)]).save_checkpoint(tmp_path / "last.ckpt")
+    with pytest.raises(lb.CheckpointError, match="Give a width as `sigma_rel`"):
+        lb.load_averaged(tmp_path / "last.ckpt")

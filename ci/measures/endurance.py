@@ -74,6 +74,22 @@ def _save_and_load(engine, path, with_average):
     return peaks
 
 
+def _load_alone(engine, path):
+    """The peak of reading the average, and what of that stays."""
+    memory.return_freed_memory()
+    ema, found = lb.EMA(), []
+
+    def measured(load, state):
+        peak = memory.Peak()
+        load(state)
+        found.extend([round(peak.added()), round(ema.local_bytes / 2**20)])
+
+    options = {"units": [models.Block], "sharded_checkpoint": True, "limit_val_batches": 0, "max_epochs": 1}
+    with intercepted(ema, "load_state_dict", measured):
+        lb.testing.engine_trainer(engine, callbacks=[ema], **options).fit(models.large(1), ckpt_path=path)
+    return found
+
+
 def _export(path):
     memory.return_freed_memory()
     start, most = memory.status("RssAnon"), [0.0]
@@ -104,6 +120,10 @@ def checkpoint_memory(folder):
             f"{engine}, MiB at (save, load): {peaks[False]} without EMA, {peaks[True]} with; export {exported:.0f}",
             flush=True,
         )
+        for ranks in (2, 3) if engine == "fsdp2" else (2,):
+            with Workers(ranks, timeout=None) as workers:
+                peak, own = max(workers.run(speed.quietly, _load_alone, engine, path))
+            print(f"  the average alone, read on {ranks} ranks: a peak of {peak} for a part of {own}", flush=True)
 
 
 def posthoc(folder):

@@ -33,7 +33,7 @@ class Tracker:
     waiting: list[Shard] = field(default_factory=list)
 
     def start_run(self, adapter: Adapter, candidates: dict[str, Shard], owner: str, *, fitting: bool) -> None:
-        self.candidates = candidates
+        self.candidates, self.state.interrupted = candidates, False
         self.state.aliases = {alias: name for name, shard in candidates.items() for alias in shard.aliases}
         if self.state.begun:
             self.state.check_reachable(adapter)
@@ -52,8 +52,13 @@ class Tracker:
         average.fence()
         # A weight is its own average until it first trains, so it needs no memory until then.
         held = step.names
-        if self.waiting and (training := [shard for shard in self.waiting if shard.trainable and shard.name in held]):
-            average.add(training, self.storage)
+        if self.waiting:
+            self.begin([shard for shard in self.waiting if shard.trainable and shard.name in held])
+
+    def begin(self, shards: list[Shard]) -> None:
+        """For some of those that are `waiting`."""
+        if shards and (average := self.state.average) is not None:
+            average.add(shards, self.storage)
             self.waiting = [shard for shard in self.waiting if shard.name not in average.parts]
 
     def end_batch(self, applied: list[Step]) -> bool:
@@ -89,6 +94,7 @@ class Tracker:
         shards, self.candidates, self.waiting = self.candidates, {}, []
         if (average := self.state.average) is not None:
             average.release()
+            self.state.interrupted = failed
             # Like the model, which Lightning has just moved there: rank 0 can then export it without the others.
             if not failed and shards and all(shard.layout.replicated for shard in shards.values()):
                 average.replicate_on_host()
@@ -118,6 +124,7 @@ class AveragingCallback(StatefulCallback):
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
         self._loading = trainer if self.state_key in checkpoint["callbacks"] else None
 
     @override

@@ -1,5 +1,6 @@
 """What Ballast's callbacks share: a coordinator, and the life cycle of saved state."""
 
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
@@ -8,11 +9,13 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast import log
+from lightning_ballast.checkpoint.folder_saves import mark_next_save, trainer_saving_a_folder
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
 from lightning_ballast.frameworks import EitherCallback
 from lightning_ballast.step import Coordinator, Participant
 from lightning_ballast.step.reporting import report_incident
-from lightning_ballast.strategy import Adapter, explain_failure
+from lightning_ballast.strategy import Adapter, explain_failure, group_of
+from lightning_ballast.strategy.stored.marks import check_finished
 
 _Kind = TypeVar("_Kind")
 
@@ -81,6 +84,18 @@ class BallastCallback(EitherCallback, Participant):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if coordinator := self._led():
             coordinator.end_training()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if callbacks_of(trainer, BallastCallback)[0] is self and trainer_saving_a_folder() is trainer:
+            mark_next_save(trainer)
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """It comes before any callback is given its state."""
+        if self._led() and trainer.ckpt_path is not None:
+            with group_of(trainer).failing_together():
+                check_finished(Path(trainer.ckpt_path))
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

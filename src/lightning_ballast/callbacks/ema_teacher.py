@@ -91,7 +91,7 @@ class EMATeacher(AveragingCallback):
         self._laid_out_alike = not adapter.group.any([differs])[0]
         self._has_masters = not self._optimized().isdisjoint(own.name for own in self._weights.values())
         self._checkpoint_lacks_state(trainer, "It goes on from the teacher's weights.")
-        if not self._loaded_in_this_run:
+        if not (self._loaded_in_this_run and tracker.state.begun):  # Lightning's finders restore a blank state
             from_student = self.initialize and trainer.global_step == 0
             source = students if from_student else self._weights
             parts = {name: Part(shard.layout, shard.read().data) for name, shard in source.items()}
@@ -103,7 +103,7 @@ class EMATeacher(AveragingCallback):
         self._publish()
 
     @override
-    def end_batch(self, applied: list[Step]) -> None:
+    def derive(self, applied: list[Step]) -> None:
         (tracker,) = self._trackers
         if tracker.end_batch(applied):
             self._publish()
@@ -154,9 +154,16 @@ class EMATeacher(AveragingCallback):
             raise ConfigurationError(
                 "This run has no known length, which the cosine needs. Give EMATeacher `total_steps`."
             )
+        if steps == trainer.max_steps and len(trainer.optimizers) > 1:
+            raise ConfigurationError(
+                f"`max_steps={steps}` counts the steps of {len(trainer.optimizers)} optimizers, and the cosine counts "
+                "batches. Give EMATeacher `total_steps`."
+            )
         return max(int(steps), 1)
 
     def _publish(self) -> None:
+        if self._running.failed and (self._has_masters or not self._laid_out_alike):
+            return  # it would need the other ranks, and a resume does it anyway
         adapter, average = self._adapter, self._trackers[0].state.average
         assert average is not None
         parts = average.parts

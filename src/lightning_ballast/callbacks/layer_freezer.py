@@ -16,7 +16,6 @@ from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules.freezing import parse_schedule
 from lightning_ballast.shardwise.buffers import BufferCopies
-from lightning_ballast.step import Step
 from lightning_ballast.step.reporting import log_now
 from lightning_ballast.strategy import Adapter, adapter_for, leaving_out
 
@@ -105,7 +104,7 @@ class LayerFreezer(SteeringCallback):
         run.buffers.watch()
 
     @override
-    def end_batch(self, applied: list[Step]) -> None:
+    def undo_writes(self) -> None:
         assert self._run is not None
         if not self._run.note_training_modes():
             self._run.buffers.put_back_written()

@@ -82,6 +82,15 @@ class PostHocEMA(AveragingCallback):
         self._drop_later_snapshots()
 
     @override
+    def before_update(self, step: Step) -> None:
+        """What will thaw is in the early snapshots too, since a rebuild mixes all of them."""
+        super().before_update(step)
+        updates = step.adapter.updates
+        if thawing := updates.frozen - updates.constant:
+            for tracker in self._trackers:
+                tracker.begin([shard for shard in tracker.waiting if shard.name in thawing])
+
+    @override
     def end_batch(self, applied: list[Step]) -> None:
         moved = [tracker.end_batch(applied) for tracker in self._trackers]
         self._snapshot_is_due = moved[0] and self._trackers[0].state.averaged_steps % self.snapshot_every == 0

@@ -17,6 +17,7 @@ from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Group, Shard
 
+PEER_SECONDS = 30.0
 _COUNTERS = ("applied_steps", "averaged_steps", "num_updates")
 
 
@@ -31,6 +32,8 @@ class AverageState:
     average: Average | None = None
     stored: dict[str, Any] | None = None
     """A loaded average, until `bind`: engines load callbacks either before the model is wrapped or after."""
+    interrupted: bool = False
+    """Whether the run ended in an exception, which may have been this rank's alone."""
 
     @classmethod
     def load(cls, state: Mapping[str, Any], owner: str) -> "AverageState":
@@ -53,6 +56,7 @@ class AverageState:
 
     def save(self, folder: str) -> dict[str, Any]:
         """A collective, unless the average is replicated. A checkpoint that is a folder gets it in this subfolder."""
+        self._check_peers()
         if self.average is None:
             stored = self.stored
         elif (trainer := trainer_saving_a_folder()) and trainer.world_size == self.average.group.size:
@@ -89,6 +93,16 @@ class AverageState:
                 f"The average is spread over {average.group.size} ranks, but this Trainer has {adapter.group.size}. "
                 "Save a checkpoint from the first Trainer, and pass it to this one as `ckpt_path`."
             )
+
+    def _check_peers(self) -> None:
+        if not self.interrupted or self.average is None or self.average.replicated:
+            return
+        if not self.average.group.all_present(PEER_SECONDS):
+            raise CheckpointError(
+                f"The run has failed on this rank, and the others, which hold the rest of the average, have not come "
+                f"to save it in {PEER_SECONDS:g} s. No checkpoint was written: resume from the last one."
+            )
+        self.interrupted = False
 
 
 def _read_own_parts(files: ShardFiles, shards: dict[str, Shard], group: Group) -> Average:

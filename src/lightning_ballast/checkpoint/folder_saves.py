@@ -1,10 +1,11 @@
-"""Puts an average inside a checkpoint that is a folder, so that it is moved and deleted with that."""
+"""What Ballast adds to the save of a checkpoint that is a folder: an average's files, and a mark while it lasts."""
 
 import inspect
 import shutil
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.frameworks import is_a
 from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.strategy import saves_folders
+from lightning_ballast.strategy import group_of, saves_folders
+from lightning_ballast.strategy.stored.marks import mark_finished, mark_unfinished
 
 
 def trainer_saving_a_folder() -> Trainer | None:
-    """The Trainer whose `save_checkpoint` has called `state_dict`, if it will write a folder.
+    """The Trainer whose `save_checkpoint` is calling the callbacks, if it will write a folder.
 
     Lightning tells a callback nothing of the save, and an interceptor would have to outlive `fit` to see them all.
     If this finds nothing, the average is gathered into the state, which is always right.
@@ -33,32 +35,50 @@ def trainer_saving_a_folder() -> Trainer | None:
 
 
 def write_with_next_save(trainer: Trainer, average: Average, folder: str) -> dict[str, Any]:
-    """What to put in the state. A collective.
-
-    The old files go before the engine writes, and the new ones come after: so they mark the whole save as finished.
-    """
+    """What to put in the state. The files lie in the checkpoint, and are moved and deleted with it. A collective."""
     group = average.group
     described = shard_files.describe(average, folder, group.gather_objects(uuid.uuid4().hex)[0])
-    once = ExitStack()
 
-    def save(
-        engine_save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        once.close()
+    def save(engine_save: Callable[[], None], checkpoint: dict[str, Any], root: Path) -> None:
         if not _mentions(checkpoint.get("callbacks"), described):  # that save failed before it came here
-            engine_save(checkpoint, filepath, *args, **kwargs)
+            engine_save()
             return
-        root = Path(group.gather_objects(str(filepath))[0])
         if group.rank == 0:
             shutil.rmtree(root / folder, ignore_errors=True)
-        group.wait_for_all()
-        engine_save(checkpoint, filepath, *args, **kwargs)
+        engine_save()
         group.wait_for_all()
         with group.failing_together():
             shard_files.write(average, root, described)
 
-    once.enter_context(intercepted(trainer.strategy, "save_checkpoint", save))
+    _around_next_save(trainer, save)
     return described
+
+
+def mark_next_save(trainer: Trainer) -> None:
+    """The engines overwrite a folder in place, and would load the mix of old and new files that a kill leaves."""
+    group = group_of(trainer)
+
+    def save(engine_save: Callable[[], None], checkpoint: dict[str, Any], root: Path) -> None:
+        with group.failing_together():
+            if group.rank == 0:
+                mark_unfinished(root)
+        engine_save()
+        group.wait_for_all()
+        if group.rank == 0:
+            mark_finished(root)
+
+    _around_next_save(trainer, save)
+
+
+def _around_next_save(trainer: Trainer, around: Callable[[Callable[[], None], dict[str, Any], Path], None]) -> None:
+    once = ExitStack()
+
+    def save(method: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        once.close()
+        root = Path(group_of(trainer).gather_objects(str(filepath))[0])  # as the engines do
+        around(partial(method, checkpoint, filepath, *args, **kwargs), checkpoint, root)
+
+    once.enter_context(intercepted(trainer.strategy, "save_checkpoint", save))
 
 
 def _mentions(state: Any, wanted: object) -> bool:

@@ -74,6 +74,7 @@ def check_whole(stored: Stored) -> None:
             for item in state.values():
                 check(item)
 
+    stored.check_files()
     check({key: state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)})
 
 
@@ -127,6 +128,8 @@ def _average_of(stored: Stored, name: str | None) -> StoredAverage:
             raise stored_averages.no_update(stored.path)
         values = foreign.average or {}
         return StoredAverage({names.clean(key): partial(values.get, key) for key in values}, {})
+    if not ours and "PostHocEMA" in ballast_states(stored):
+        raise CheckpointError(f"{stored.path} has a PostHocEMA and no EMA. Give a width as `sigma_rel` (--sigma-rel).")
     usual = [key for key, state in ours.items() if state.get("evaluates", True) or len(ours) == 1]
     if ours and not usual and not name:
         choices = names.listed(key.partition(".")[2] for key in ours)

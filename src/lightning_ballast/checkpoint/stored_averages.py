@@ -50,15 +50,21 @@ def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path
     steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
     sources = {(steps, exponent(own)): each.readers for own, each in zip(state["sigma_rels"], latest, strict=True)}
     sources = _snapshots(state, folder or Path(state["folder"]), first["average"], before=steps) | sources
-    weights = cache(partial(mixture, target=(steps, exponent(width))))
-    if (error := misfit(list(sources), weights(tuple(sources)), (steps, exponent(width)))) > _LARGEST_QUIET_MISFIT:
-        log.warning(
-            f"The {len(sources)} stored averages fit the width {width} only roughly: the profile is {error:.0%} off. "
-            f"Choose a width nearer to {state['sigma_rels']}, or take snapshots more often."
-        )
+    target = steps, exponent(width)
+
+    @cache
+    def weights(profiles: tuple[Profile, ...]) -> list[float]:
+        found = mixture(profiles, target)
+        if (error := misfit(profiles, found, target)) > _LARGEST_QUIET_MISFIT:
+            which = "" if len(profiles) == len(sources) else " of the weights that began to train late"
+            log.warning(
+                f"The {len(profiles)} stored averages{which} fit the width {width} only roughly: the profile is "
+                f"{error:.0%} off. Choose a width nearer to {state['sigma_rels']}, or take snapshots more often."
+            )
+        return found
 
     def read(name: str) -> Tensor:
-        # A weight that thawed late is not in the early snapshots.
+        # A weight that the user's own code thawed is not in the early snapshots.
         profiles = tuple(profile for profile, readers in sources.items() if name in readers)
         newest = latest[0].readers[name]()
         total = torch.zeros_like(newest, dtype=torch.promote_types(newest.dtype, torch.float64))

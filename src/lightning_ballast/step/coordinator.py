@@ -33,6 +33,8 @@ class Coordinator:
         self.adapter: Adapter | None = None
         self.step_is_open = False
         """Whether gradients are being added up for a step that is still to come."""
+        self.failed = False
+        """Once it is set, the other ranks may be gone."""
         self._judged = any(participant.judges for participant in participants)
         self._reads_norm = self._judged or any(participant.reads_norm for participant in participants)
         self._stepping: tuple[Step, Callable[[bool], bool]] | None = None
@@ -110,13 +112,8 @@ class Coordinator:
     def end_batch(self) -> None:
         if not self._in_batch:
             return
-        self._in_batch = False
         self._enter("other")
-        self._close_step()
-        self._loss.end_batch()
-        applied, self._applied = self._applied, []
-        for participant in self.participants:
-            participant.end_batch(applied)
+        applied = self._count_batch()
         if self._verdict is Verdict.ROLL_BACK:
             applied = []
         self._undo()
@@ -127,8 +124,7 @@ class Coordinator:
 
     def catch_up(self) -> None:
         """Ends a finished batch for a callback that saves or evaluates before Ballast's hook has had its turn."""
-        progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
-        if progress.processed == progress.ready:
+        if self._batch_has_run():
             self.end_batch()
 
     def end_training(self) -> None:
@@ -136,9 +132,31 @@ class Coordinator:
             participant.end_training()
 
     def end(self, *, failed: bool) -> None:
+        self.failed = failed
         with self._cleanup:
             for participant in self.participants:
                 self._cleanup.callback(participant.end_run, self.trainer, failed=failed)
+            # An earlier callback has raised at the end of a batch, and a checkpoint may follow.
+            if failed and self._in_batch and self._batch_has_run():
+                self._count_batch()
+
+    def _batch_has_run(self) -> bool:
+        progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
+        return progress.processed == progress.ready
+
+    @torch.no_grad()
+    def _count_batch(self) -> list[Step]:
+        self._in_batch = False
+        self._close_step()
+        self._loss.end_batch()
+        applied, self._applied = self._applied, []
+        for participant in self.participants:
+            participant.undo_writes()
+        for participant in self.participants:
+            participant.derive(applied)
+        for participant in self.participants:
+            participant.end_batch(applied)
+        return applied
 
     def _prepare_training(self, adapter: Adapter) -> None:
         adapter.check_training()

@@ -131,8 +131,14 @@ class Participant:
     def roll_back(self) -> None:
         """After a verdict of ROLL_BACK, as soon as the weights can be edited."""
 
+    def undo_writes(self) -> None:
+        """The first thing after a training batch: takes back what it should not have changed in the model."""
+
+    def derive(self, applied: list[Step]) -> None:
+        """Writes the parts of the model that follow from the batch's applied steps."""
+
     def end_batch(self, applied: list[Step]) -> None:
-        """After a training batch, with the steps that were applied in it."""
+        """With the model as the batch leaves it. No communication: it also runs after another callback has raised."""
 
     def record(self) -> None:
         """When the batch's outcome is final: the place to write to disk."""

@@ -32,8 +32,10 @@ def each_loaders_part(trainer: Trainer, batch: Any, change: Callable[[Any], Any]
 
 def batch_length(batch: Any) -> int | None:
     """That of its first tensor. In a batch of graphs the tensors count nodes or edges, so it is asked."""
-    graphs = getattr(next(iter(tree_iter(batch)), None), "num_graphs", None)
-    return graphs or next(filter(None, _extract_batch_size(batch)), None)
+    first: Any = next(iter(tree_iter(batch)), None)
+    if hasattr(type(first), "num_graphs"):  # the class, since a dict's `__getattr__` may raise anything
+        return first.num_graphs
+    return next(filter(None, _extract_batch_size(batch)), None)
 
 
 def sample_batches(trainer: Trainer, max_samples: int | None) -> Iterator[Any]:

@@ -1,7 +1,9 @@
 """The ranks of a run, and the few collectives that Ballast uses."""
 
+import itertools
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ballast.errors import BallastError, UnsupportedError
+
+_ROLL_CALLS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,19 @@ class Group:
     def wait_for_all(self) -> None:
         """The host waits too, since it reads the result."""
         self.any([False])
+
+    def all_present(self, seconds: float) -> bool:
+        """Whether every rank calls this in that time. It is no collective, so it cannot hang or meet one."""
+        if not self._has_peers():
+            return True
+        store, call = dist.distributed_c10d._get_default_store(), next(_ROLL_CALLS)
+        keys, deadline = [f"ballast/present/{call}/{rank}" for rank in range(self.size)], time.monotonic() + seconds
+        with suppress(RuntimeError):  # the store's host is gone
+            store.set(keys[self.rank], "")
+            while not (present := store.check(keys)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return present
+        return False
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

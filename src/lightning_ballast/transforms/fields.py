@@ -45,7 +45,7 @@ def _replaced(node: Any, rest: str, path: str, change: Callable[[Tensor], Tensor
     if not rest and not isinstance(node, Mapping | list | tuple):
         raise ConfigurationError(f"The field {path!r} holds a {type(node).__name__}. Name a tensor, or a list of them.")
     items = _items(node)
-    if rest.partition(".")[0] in getattr(node, "_fields", ()):  # a named tuple
+    if rest.partition(".")[0] in getattr(type(node), "_fields", ()):  # a named tuple
         name, _, tail = rest.partition(".")
         rest = f"{node._fields.index(name)}.{tail}".rstrip(".")
     # A key may have dots of its own.
@@ -99,6 +99,8 @@ def _tensor_paths(node: Any, path: str, depth: int) -> Iterator[str]:
     if isinstance(node, Tensor):
         yield path
     elif depth:
-        items = _items(node) or (dict(node.to_dict()) if hasattr(node, "to_dict") else getattr(node, "__dict__", {}))
+        items = _items(node) or (
+            dict(node.to_dict()) if hasattr(type(node), "to_dict") else getattr(node, "__dict__", {})
+        )
         for key, value in items.items():
             yield from _tensor_paths(value, f"{path}.{key}".lstrip("."), depth - 1)

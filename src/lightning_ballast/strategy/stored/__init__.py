@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.strategy.stored.deepspeed_folder import read_deepspeed
+from lightning_ballast.strategy.stored.marks import check_finished
 from lightning_ballast.strategy.stored.pickles import Opaque, load_file, readable
 from lightning_ballast.strategy.stored.record import Stored
 from lightning_ballast.strategy.stored.shard_folder import ShardFolder
@@ -14,6 +15,7 @@ __all__ = ["Opaque", "ShardFolder", "Stored", "read_checkpoint"]
 def read_checkpoint(path: Path) -> Stored:
     if not path.exists():
         raise CheckpointError(f"{path} does not exist. Give the path of a checkpoint file or folder.")
+    check_finished(path)
     if path.is_file():
         stored = _read_file(path)
     elif (path / "latest").is_file():
@@ -42,6 +44,5 @@ def _read_shards(path: Path) -> Stored:
     with readable(path):
         # FSDP1 and ModelParallelStrategy name the weights differently.
         keys = {key.partition(".")[2]: key for key in folder.keys() if key.startswith(("model.", "state_dict."))}  # noqa: SIM118
-        return Stored(
-            path, "sharded", dict(load_file(path / "meta.pt")), list(keys), lambda key: folder.read(keys[key])
-        )
+        contents = dict(load_file(path / "meta.pt"))
+        return Stored(path, "sharded", contents, list(keys), lambda key: folder.read(keys[key]), folder.check_files)

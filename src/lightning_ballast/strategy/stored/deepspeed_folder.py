@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,16 @@ def read_deepspeed(path: Path) -> Stored:
         state = load_file(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt" if is_stage_3 else first)
         contents, module = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}, state["module"]
         read = _Stage3(folder, state).read if is_stage_3 else module.__getitem__
-        return Stored(path, "DeepSpeed", contents, list(module), read)
+        return Stored(
+            path, "DeepSpeed", contents, list(module), read, partial(_check_files, folder, state["dp_world_size"])
+        )
+
+
+def _check_files(folder: Path, ranks: int) -> None:
+    with readable(folder.parent):
+        for kind in ("model", "optim"):  # by stage, every rank writes such a file or none does
+            if 0 < (count := len(list(folder.glob(f"*zero_pp_rank_*_{kind}_states.pt")))) < ranks:
+                raise ValueError(f"the '{kind}_states' of {ranks - count} of {ranks} ranks are missing")
 
 
 class _Stage3:

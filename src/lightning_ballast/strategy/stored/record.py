@@ -16,3 +16,5 @@ class Stored:
     """Those of the `state_dict`."""
     read: Callable[[str], Any]
     """Gives one entry of the `state_dict`, whole."""
+    check_files: Callable[[], None] = lambda: None
+    """Refuses a folder that lacks one of the engine's files, even if only a resume would need that."""

@@ -39,6 +39,16 @@ class ShardFolder:
     def keys(self) -> list[str]:
         return list(self._index.state_dict_metadata)
 
+    def check_files(self) -> None:
+        with readable(self._path):
+            ends: dict[str, int] = {}
+            for place in self._index.storage_data.values():
+                name = Path(place.relative_path).name
+                ends[name] = max(ends.get(name, 0), place.offset + place.length)
+            for name, end in ends.items():
+                if not (file := self._path / name).is_file() or file.stat().st_size < end:
+                    raise ValueError(f"{name} is missing or cut short")
+
     def read(self, key: str) -> Any:
         with readable(self._path):
             entry, pieces = self._index.state_dict_metadata[key], self._pieces[key]
