@@ -99,8 +99,6 @@ def _tensor_paths(node: Any, path: str, depth: int) -> Iterator[str]:
     if isinstance(node, Tensor):
         yield path
     elif depth:
-        items = _items(node) or (
-            dict(node.to_dict()) if hasattr(type(node), "to_dict") else getattr(node, "__dict__", {})
-        )
-        for key, value in items.items():
+        attributes = node.to_dict if hasattr(type(node), "to_dict") else lambda: getattr(node, "__dict__", {})
+        for key, value in (_items(node) or attributes()).items():
             yield from _tensor_paths(value, f"{path}.{key}".lstrip("."), depth - 1)
