@@ -57,6 +57,17 @@ def test_any_checkpoint_gives_the_model_that_was_validated(engine, options, tmp_
     assert_close(Configured.load_from_checkpoint(tmp_path / "out.ckpt").state_dict(), model.state_dict(), 0)
 
 
+@on_engines("zero2", "zero3")
+def test_a_checkpoint_without_frozen_weights_gives_the_rest(engine, tmp_path):
+    model = Net(3)
+    model.net.tokens.embed.requires_grad_(False)  # tied, so DeepSpeed drops it under one of its names only
+    trainer = fit(engine, model, [lb.EMA(0.5)], strategy_options={"exclude_frozen_parameters": True})
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    fresh = Net().eval()
+    fresh.load_state_dict(lb.load_averaged(tmp_path / "run.ckpt"), strict=False)
+    assert_close(fresh.net(TOKENS), model.seen["validate"][-1], 1e-6)
+
+
 def test_export_as_safetensors_and_as_a_checkpoint(saved, tmp_path, capsys):
     source, validated = saved
     out = tmp_path / "net.safetensors"

@@ -110,6 +110,9 @@ def test_deepspeed_stage_0_with_a_loss_scale(engine):
     [
         ("zero3", {"zero_options": {"zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
         ("zero2", {"config": {"torch_autocast": {"enabled": True, "dtype": "float16"}}}, "torch_autocast"),
+        ("zero2", {"config": {"managed_gradient_accumulation": False}}, "managed_gradient.*accumulate_grad_batches"),
+        ("zero2-offload", {"strategy_options": {"offload_optimizer_device": "nvme"}}, "NVMe offload.*'cpu'"),
+        ("zero3-offload", {"zero_options": {"zenflow": {"update_interval": 2}}}, "ZenFlow"),
     ],
 )
 def test_deepspeed_features_that_move_the_data(engine, options, message):
@@ -138,9 +141,15 @@ def check_experts_and_muon():
     check_refused("zero0", "mixture-of-experts.*ModelParallelStrategy", model)
 
 
-def test_deepspeeds_experts_and_muon():
-    with Workers(2) as workers:  # of its own, since DeepSpeed keeps the experts' groups for good
-        workers.run(check_experts_and_muon)
+def check_sequence_parallelism():
+    config = {"sequence_parallel_size": 2, "data_parallel_size": 1}
+    check_refused("zero1", "sequence parallelism.*ModelParallelStrategy", config=config)
+
+
+@pytest.mark.parametrize("check", [check_experts_and_muon, check_sequence_parallelism])
+def test_deepspeed_features_with_groups_of_their_own(check):
+    with Workers(2) as workers:  # not the shared ones, since DeepSpeed keeps those groups for good
+        workers.run(check)
 
 
 @on_engines("zero0")

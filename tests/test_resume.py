@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import lightning_ballast as lb
 from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.plugin import on_ranks
-from tests.support.running import ENGINES, assert_same, fit, from_all_ranks, full_weights
+from tests.support.running import ENGINES, ZERO, assert_same, fit, from_all_ranks, full_weights, on_engines
 
 CALLBACKS = {
     "ema-and-adaptive-clip": lambda: [lb.EMA(lb.rules.WarmupDecay(0.9)), lb.GradientClip()],
@@ -33,9 +33,10 @@ FORMATS = [(engine, False) for engine in ENGINES] + [(engine, True) for engine i
 STEPS, STOP = 7, 3
 
 
-def run(engine, case, folder, *, resume=False, batches=STEPS, **options):
+def run(engine, case, folder, *, resume=False, batches=STEPS, strict_loading=True, **options):
     """What a run of 7 steps ends with. One that does not resume leaves a checkpoint of step 3 behind."""
     model, callbacks = FaultyNet(batches, faults=FAULTS.get(case)), CALLBACKS[case]()
+    model.strict_loading = strict_loading
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=STOP, save_top_k=0 if resume else -1)
     options = {"max_steps": STEPS, "max_epochs": -1, "num_sanity_val_steps": 1, "val_check_interval": 1, **options}
     ckpt_path = folder / f"step={STOP}.ckpt" if resume else None
@@ -72,6 +73,7 @@ def test_resume_is_exact_to_the_bit(engine, sharded, case, tmp_path):
         ("zero2", {"loss_scale": 256}),
         ("zero3", {"precision": "bf16-mixed"}),
         ("zero2-offload", {}),
+        ("zero3-offload-all", {}),
         ("ddp", {"accumulate_grad_batches": 2, "batches": 2 * STEPS, "val_check_interval": 2}),
         ("zero2", {"accumulate_grad_batches": 2, "batches": 2 * STEPS, "val_check_interval": 2}),
     ],
@@ -81,6 +83,15 @@ def test_resume_at_an_epochs_end_in_16_bit_and_with_accumulation(engine, options
     case = "everything"
     uninterrupted = run(engine, case, tmp_path, **options)
     assert_same(run(engine, case, tmp_path, resume=True, **options), uninterrupted, 0)
+
+
+@on_engines(*ZERO)
+def test_a_checkpoint_without_frozen_weights_keeps_those_that_are_frozen_for_a_while(engine, tmp_path):
+    options = {"strategy_options": {"exclude_frozen_parameters": True}, "strict_loading": False}
+    uninterrupted = run(engine, "everything", tmp_path, **options)
+    assert_same(run(engine, "everything", tmp_path, resume=True, **options), uninterrupted, 0)
+    exported = lb.load_averaged(tmp_path / f"step={2 * STOP}.ckpt")
+    assert FaultyNet().state_dict().keys() - exported.keys() == {"net.tokens.shift", "net.blocks.1.gain"}
 
 
 @pytest.mark.parametrize("case", ["everything"])

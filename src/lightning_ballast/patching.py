@@ -30,16 +30,16 @@ def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterato
 
 
 @contextmanager
-def switched_off(parameters: Iterable[Any]) -> Iterator[None]:
-    """An engine takes these parameters for frozen inside the block."""
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
+def switched(parameters: Iterable[Any], *, on: bool) -> Iterator[None]:
+    """An engine takes these parameters for trainable, or for frozen, inside the block."""
+    changed = [parameter for parameter in parameters if parameter.requires_grad != on]
+    for parameter in changed:
+        parameter.requires_grad_(on)
     try:
         yield
     finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+        for parameter in changed:
+            parameter.requires_grad_(not on)
 
 
 class ModuleHook:

@@ -27,6 +27,7 @@ VARIANTS = {
     "zero2-aligned": {"zero_options": {"parameter_alignment": True}},
     "zero2-offload": _OFFLOAD,
     "zero3-offload": _OFFLOAD,
+    "zero3-offload-all": {"strategy_options": {"offload_optimizer": True, "offload_parameters": True}},
     "zero3-small-groups": {
         "strategy_options": {"sub_group_size": 20},
         "zero_options": {"stage3_param_persistence_threshold": 0},

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ballast.frameworks import is_a
-from lightning_ballast.patching import intercepted, switched_off
+from lightning_ballast.patching import intercepted, switched
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
@@ -27,7 +28,7 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
         return [plain.parameters[name] for name in select(plain)]
 
     def wrap_in_ddp(wrap: Callable[..., Any], model: nn.Module) -> Any:
-        with switched_off(chosen()):
+        with switched(chosen(), on=False):
             return wrap(model)
 
     def start_deepspeed(start: Callable[..., Any], model: nn.Module, optimizer: Optimizer | None, *rest: Any) -> Any:
@@ -36,9 +37,9 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
             trained = [parameter for parameter in group["params"] if parameter.requires_grad]
             if trained and left_out.issuperset(trained):  # ZeRO fails on a group with nothing to train
                 left_out.remove(min(trained, key=lambda parameter: getattr(parameter, "ds_numel", parameter.numel())))
-        with switched_off(left_out):
+        with switched(left_out, on=False):
             engine, wrapper = start(model, optimizer, *rest)
-        _keep_saving(engine, left_out)
+            _keep_saving(engine, [parameter for parameter in model.parameters() if parameter.requires_grad], left_out)
         return engine, wrapper
 
     if is_a(trainer.strategy, "DeepSpeedStrategy"):
@@ -48,12 +49,16 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
     return nullcontext()
 
 
-def _keep_saving(engine: Any, left_out: Collection[Tensor]) -> None:
-    """ZeRO saves a parameter that it has no master for only while its flag is off, and `fit` restores the flags."""
-    find_frozen = engine._get_zero_frozen_param_attributes
+def _keep_saving(engine: Any, trained: Collection[Tensor], left_out: Collection[Tensor]) -> None:
+    """DeepSpeed saves by the flags of the moment, so it gets to see those that it started with.
 
-    def find_frozen_and_left_out(*args: Any) -> Any:
-        with switched_off(left_out):
-            return find_frozen(*args)
+    ZeRO saves a parameter that it has no master for only while its flag is off, and `fit` restores the flags.
+    `exclude_frozen_parameters` would drop a trained parameter that is frozen for a while.
+    """
 
-    engine._get_zero_frozen_param_attributes = find_frozen_and_left_out
+    def as_at_the_start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with switched(left_out, on=False), switched(trained, on=True):
+            return method(*args, **kwargs)
+
+    for name in ("_get_zero_frozen_param_attributes", "module_state_dict"):
+        setattr(engine, name, partial(as_at_the_start, getattr(engine, name)))

@@ -17,7 +17,7 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.patching import intercepted, switched_off
+from lightning_ballast.patching import intercepted, switched
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Wait
@@ -153,7 +153,7 @@ class _FSDP1Updates(PaddedUpdates):
         never_trained = [self._adapter.parameters[name] for name in self.constant]
 
         def optimizer_state(optimizer: Optimizer) -> Any:
-            with switched_off(never_trained if optimizer in optimizers else ()):
+            with switched(never_trained if optimizer in optimizers else (), on=False):
                 return type(strategy).optimizer_state(strategy, optimizer)
 
         vars(strategy)["optimizer_state"] = optimizer_state

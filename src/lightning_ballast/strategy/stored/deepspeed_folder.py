@@ -29,8 +29,11 @@ def read_deepspeed(path: Path) -> Stored:
         state = load_file(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt" if is_stage_3 else first)
         contents, module = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}, state["module"]
         read = _Stage3(folder, state).read if is_stage_3 else module.__getitem__
+        # Of a tied weight that `exclude_frozen_parameters` has dropped, stage 3 leaves an empty twin behind.
+        first_names = (is_stage_3 and state.get("shared_params")) or {}
+        keys = [key for key in module if first_names.get(key, key) in module]
         check_files = partial(_check_files, folder, state["dp_world_size"])
-        return Stored(path, "DeepSpeed", contents, list(module), read, check_files)
+        return Stored(path, "DeepSpeed", contents, keys, read, check_files)
 
 
 def _check_files(folder: Path, ranks: int) -> None:

@@ -18,7 +18,7 @@ from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
 from lightning_ballast.strategy.versions import require
 
-# By exact type: DeepSpeed's subclasses of these (ZenFlow, SuperOffload, MiCS) keep their data elsewhere.
+# By exact type: DeepSpeed's subclasses of these (SuperOffload, Reflow) keep their data elsewhere.
 _ADAPTERS: dict[type, type[DeepSpeedAdapter]] = {
     FP16_UnfusedOptimizer: HalfStage0Adapter,
     DeepSpeedZeroOptimizer: Zero12Adapter,

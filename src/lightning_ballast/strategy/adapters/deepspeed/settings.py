@@ -17,6 +17,11 @@ def check_settings(engine: Any) -> None:
             engine.mp_world_size > 1 or engine.sequence_parallel_size > 1,
             "Use ModelParallelStrategy for it.",
         ),
+        "ZenFlow": (zero.zenflow is not None, "It updates some weights between the steps. Remove it from the config."),
+        "`managed_gradient_accumulation: false`": (
+            not engine.managed_gradient_accumulation(),
+            "The gradients are then reduced inside the step. Remove it, and use `accumulate_grad_batches`.",
+        ),
         "`zero_hpz_partition_size`": (zero.zero_hpz_partition_size > 1, "Remove it from the config."),
         "`zero_quantized_nontrainable_weights`": (
             zero.zero_quantized_nontrainable_weights,
