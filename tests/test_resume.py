@@ -1,7 +1,10 @@
 """Stopped and resumed equals never stopped. A new callback joins these tests with an entry in `CALLBACKS`."""
 
+import threading
+
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 import lightning_ballast as lb
 from tests.support.faulty import NAN, SPIKE, FaultyNet
@@ -83,6 +86,26 @@ def test_resume_at_an_epochs_end_in_16_bit_and_with_accumulation(engine, options
     case = "everything"
     uninterrupted = run(engine, case, tmp_path, **options)
     assert_same(run(engine, case, tmp_path, resume=True, **options), uninterrupted, 0)
+
+
+class LateWriter(AsyncCheckpointIO):
+    """Its thread writes nothing until training is over."""
+
+    def __init__(self):
+        super().__init__(TorchCheckpointIO())
+        self.over = threading.Event()
+        self._ensure_setup()
+        self._executor.submit(self.over.wait, 60)
+
+    def teardown(self):
+        self.over.set()
+        super().teardown()
+
+
+@on_engines("single", "ddp")
+def test_a_checkpoint_that_is_written_in_the_background_holds_its_own_step(engine, tmp_path):
+    uninterrupted = run(engine, "everything", tmp_path, plugins=[LateWriter()])
+    assert_same(run(engine, "everything", tmp_path, resume=True), uninterrupted, 0)
 
 
 @on_engines(*ZERO)
