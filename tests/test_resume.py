@@ -31,6 +31,7 @@ CALLBACKS = {
         lb.SpikeRollback(1000, snapshot_every=1, confirm_steps=0),
     ],
 }
+SPECIAL_CASES = {"frozen-group": lambda: [lb.EMA(0.5), lb.LayerFreezer("*.bias")]}
 FAULTS = {"everything": {1: NAN, 3: SPIKE, 5: NAN}}
 FORMATS = [(engine, False) for engine in ENGINES] + [(engine, True) for engine in ("fsdp1", "fsdp2", "tp")]
 STEPS, STOP = 7, 3
@@ -38,7 +39,7 @@ STEPS, STOP = 7, 3
 
 def run(engine, case, folder, *, resume=False, batches=STEPS, strict_loading=True, **options):
     """What a run of 7 steps ends with. One that does not resume leaves a checkpoint of step 3 behind."""
-    model, callbacks = FaultyNet(batches, faults=FAULTS.get(case)), CALLBACKS[case]()
+    model, callbacks = FaultyNet(batches, faults=FAULTS.get(case)), (CALLBACKS | SPECIAL_CASES)[case]()
     model.strict_loading = strict_loading
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=STOP, save_top_k=0 if resume else -1)
     options = {"max_steps": STEPS, "max_epochs": -1, "num_sanity_val_steps": 1, "val_check_interval": 1, **options}
@@ -106,6 +107,12 @@ class LateWriter(AsyncCheckpointIO):
 def test_a_checkpoint_that_is_written_in_the_background_holds_its_own_step(engine, tmp_path):
     uninterrupted = run(engine, "everything", tmp_path, plugins=[LateWriter()])
     assert_same(run(engine, "everything", tmp_path, resume=True), uninterrupted, 0)
+
+
+@on_engines(*ZERO)
+def test_resume_with_a_whole_parameter_group_frozen_for_good(engine, tmp_path):
+    uninterrupted = run(engine, "frozen-group", tmp_path)
+    assert_same(run(engine, "frozen-group", tmp_path, resume=True), uninterrupted, 0)
 
 
 @on_engines(*ZERO)

@@ -39,7 +39,7 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
                 left_out.remove(min(trained, key=lambda parameter: getattr(parameter, "ds_numel", parameter.numel())))
         with switched(left_out, on=False):
             engine, wrapper = start(model, optimizer, *rest)
-            _keep_saving(engine, [parameter for parameter in model.parameters() if parameter.requires_grad], left_out)
+            _pin_flags(engine, [parameter for parameter in model.parameters() if parameter.requires_grad], left_out)
         return engine, wrapper
 
     if is_a(trainer.strategy, "DeepSpeedStrategy"):
@@ -49,8 +49,8 @@ def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) 
     return nullcontext()
 
 
-def _keep_saving(engine: Any, trained: Collection[Tensor], left_out: Collection[Tensor]) -> None:
-    """DeepSpeed saves by the flags of the moment, so it gets to see those that it started with.
+def _pin_flags(engine: Any, trained: Collection[Tensor], left_out: Collection[Tensor]) -> None:
+    """DeepSpeed saves and loads by the flags of the moment, so it gets to see those that it started with.
 
     ZeRO saves a parameter that it has no master for only while its flag is off, and `fit` restores the flags.
     `exclude_frozen_parameters` would drop a trained parameter that is frozen for a while.
@@ -60,5 +60,5 @@ def _keep_saving(engine: Any, trained: Collection[Tensor], left_out: Collection[
         with switched(left_out, on=False), switched(trained, on=True):
             return method(*args, **kwargs)
 
-    for name in ("_get_zero_frozen_param_attributes", "module_state_dict"):
+    for name in ("_get_zero_frozen_param_attributes", "module_state_dict", "load_module_state_dict"):
         setattr(engine, name, partial(as_at_the_start, getattr(engine, name)))
