@@ -68,6 +68,23 @@ def test_a_checkpoint_without_frozen_weights_gives_the_rest(engine, tmp_path):
     assert_close(fresh.net(TOKENS), model.seen["validate"][-1], 1e-6)
 
 
+def with_second_names(model):
+    model.net.blocks[0].also_up, model.net.blocks[1].also_up = model.net.blocks[0].up, model.net.blocks[1].up
+    return model
+
+
+@pytest.mark.parametrize("without_frozen", [False, True])
+@on_engines("zero2", "zero3")
+def test_a_module_under_two_names_that_is_frozen_or_not_averaged(engine, without_frozen, tmp_path):
+    model = with_second_names(Net(3))
+    model.net.blocks[0].up.requires_grad_(False)
+    ema, options = lb.EMA(0.5, exclude="net.blocks.1.up"), {"exclude_frozen_parameters": without_frozen}
+    fit(engine, model, [ema], strategy_options=options).save_checkpoint(tmp_path / "run.ckpt")
+    fresh = with_second_names(Net()).eval()
+    fresh.load_state_dict(lb.load_averaged(tmp_path / "run.ckpt"), strict=not without_frozen)
+    assert_close(fresh.net(TOKENS), model.seen["validate"][-1], 1e-6)
+
+
 def test_export_as_safetensors_and_as_a_checkpoint(saved, tmp_path, capsys):
     source, validated = saved
     out = tmp_path / "net.safetensors"

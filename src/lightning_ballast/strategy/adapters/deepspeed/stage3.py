@@ -1,6 +1,6 @@
 """ZeRO-3: every parameter is cut into equal, padded ranges, one a rank."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
@@ -11,10 +11,12 @@ from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapte
 from lightning_ballast.strategy.adapters.deepspeed.updates import FlatUpdates, Windows
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.adapters.replicated import Located
+from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
+from lightning_ballast.strategy.versions import require
 
 
 class Zero3InferenceAdapter(DeepSpeedAdapter):
@@ -48,6 +50,12 @@ class Zero3Adapter(Zero3InferenceAdapter):
         "averaged_gradients",
         "parameter_offload",
     )
+
+    def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
+        super().__init__(module, group, engine)
+        # DeepSpeed's own list misses a module that its parent holds twice, which would be read back as empty.
+        require(engine, "_get_shared_params")
+        engine._get_shared_params = partial(_first_names, engine.module)
 
     @override
     def watch_usage(self) -> Usage:
@@ -109,3 +117,10 @@ class Zero3Adapter(Zero3InferenceAdapter):
     @override
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
         return self._wrapper.fp16_groups
+
+
+def _first_names(module: nn.Module) -> dict[str, str]:
+    """From the other names of a tied parameter to the one that a checkpoint stores it under."""
+    first = {parameter: name for name, parameter in module.named_parameters()}
+    every = module.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
