@@ -237,3 +237,12 @@ def test_a_release_that_lacks_a_private_attribute(engine, attribute):
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(attribute)
         check_refused(engine, rf"no `{attribute.rpartition('.')[2]}`.*You have torch 2.*tested range: .*torch<")
+
+
+@on_engines("zero2")
+def test_a_release_that_lacks_what_the_freezer_needs_as_the_engine_starts(engine):
+    fit(engine, Ramp(1))  # imports the engine for the CPU
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("deepspeed.runtime.engine.DeepSpeedEngine._get_zero_frozen_param_attributes")
+        freezer = lb.LayerFreezer("net.blocks.0")
+        check_refused(engine, "no `_get_zero_frozen_param_attributes`.*tested range", Net(1), callback=freezer)

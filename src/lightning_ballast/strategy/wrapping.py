@@ -15,6 +15,7 @@ from lightning_ballast.patching import intercepted, switched
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
+from lightning_ballast.strategy.versions import require
 
 
 def leaving_out(trainer: Trainer, select: Callable[[Adapter], Collection[str]]) -> AbstractContextManager[None]:
@@ -61,4 +62,5 @@ def _pin_flags(engine: Any, trained: Collection[Tensor], left_out: Collection[Te
             return method(*args, **kwargs)
 
     for name in ("_get_zero_frozen_param_attributes", "module_state_dict", "load_module_state_dict"):
+        require(engine, name)  # no adapter has checked the engine yet
         setattr(engine, name, partial(as_at_the_start, getattr(engine, name)))
