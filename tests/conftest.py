@@ -1,1 +1,7 @@
-from tests.support.plugin import pytest_collection_modifyitems, pytest_pyfunc_call, pytest_sessionfinish  # noqa: F401
+from tests.support.leaving_out import pytest_terminal_summary  # noqa: F401
+from tests.support.plugin import (  # noqa: F401
+    pytest_collection_finish,
+    pytest_collection_modifyitems,
+    pytest_pyfunc_call,
+    pytest_sessionfinish,
+)

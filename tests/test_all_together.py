@@ -13,6 +13,7 @@ import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.plugin import on_ranks
+from tests.support.releases import obstacle_to
 from tests.support.running import (
     ENGINES,
     assert_close,
@@ -81,7 +82,7 @@ window = st.lists(steps, min_size=2, max_size=2).map(sorted)
 
 @settings(max_examples=16, phases=[Phase.generate])
 @given(
-    engine=st.sampled_from(ENGINES[1:]),
+    engine=st.sampled_from([engine for engine in ENGINES[1:] if not obstacle_to(engine)]),
     nans=st.sets(steps, max_size=2),
     spikes=st.sets(steps, max_size=3),
     windows=st.dictionaries(

@@ -20,6 +20,7 @@ from tests.support.running import (
     on_engines,
     rank,
     saved_average,
+    saving_on_exception,
 )
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -72,7 +73,7 @@ def test_a_callback_that_saves_before_ballasts_turn_gets_this_steps_update(engin
 
 
 def test_a_checkpoint_saved_on_an_exception_in_validation_holds_the_live_weights(tmp_path):
-    saver = ModelCheckpoint(tmp_path, "failed", save_on_exception=True)
+    saver = saving_on_exception(tmp_path, "failed")
     callbacks = [lb.EMA(0.5), saver, at("on_validation_batch_end", lambda *_: 1 / 0)]
     with pytest.raises(ZeroDivisionError):
         fit("single", Ramp(), callbacks, enable_checkpointing=True)

@@ -23,6 +23,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lightning_ballast as lb
 from tests.support.project import EXPECTED, QUIET, Project, ProjectModule, all_callbacks
+from tests.support.releases import needs
 from tests.support.running import assert_close, leftovers, on_engines
 
 CONFIG = Path(__file__).parents[1] / "docs" / "examples" / "callbacks.yaml"
@@ -65,7 +66,10 @@ def test_a_compiled_module(tmp_path):
     assert_close(model.validated, EXPECTED)
 
 
-@pytest.mark.parametrize("as_callback", [False, True])
+@pytest.mark.parametrize(
+    "as_callback",
+    [False, pytest.param(True, marks=needs("lightning", "2.5.3", "a whole run after `LearningRateFinder`"))],
+)
 def test_the_learning_rate_finder_leaves_the_run_as_it_would_be(as_callback, tmp_path):
     model = ProjectModule()
     finder = [LearningRateFinder(num_training_steps=2, update_attr=False)] * as_callback

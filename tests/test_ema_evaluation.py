@@ -120,6 +120,29 @@ def test_fit_after_an_evaluation_in_inference_mode(tmp_path):
     assert_close(model.seen["validate"], [filled(1.25), filled(3.0625)], 0)
 
 
+@on_engines("ddp", "fsdp2", "tp")
+def test_fit_after_an_evaluation_of_a_checkpoint(engine, tmp_path):
+    fit(engine, Ramp(2), [lb.EMA(0.5)]).save_checkpoint(tmp_path / "ramp.ckpt")
+    model = Ramp(2)
+    # With or without callbacks, FSDP2 cannot train with the buffers that it has made in inference mode.
+    trainer = make_trainer(engine, [lb.EMA(0.5)], inference_mode=engine != "fsdp2")
+    trainer.validate(model, ckpt_path=tmp_path / "ramp.ckpt", verbose=False)
+    trainer.fit(model)
+    assert_close(model.seen["validate"], [filled(1.25), filled(3.0625)], 0)
+
+
+@on_engines("fsdp2")
+def test_a_prefetch_that_validation_did_not_use_does_not_reach_training(engine):
+    class Prefetching(Net):
+        def probe(self):
+            first, second = self.net.blocks
+            first.set_modules_to_forward_prefetch([second])
+            return first(torch.ones(5, device=self.trainer.strategy.root_device))
+
+    trainer = fit(engine, Prefetching(4), [lb.EMA(0.5)], val_check_interval=2)
+    assert_close(full_weights(trainer), plain.train(4).weights)
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 @on_engines()
 def test_an_exception_in_a_forward_gives_the_live_weights_back_with_no_collective(engine, precision):

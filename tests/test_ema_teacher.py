@@ -8,7 +8,18 @@ from torch import nn
 import lightning_ballast as lb
 from tests.support.faulty import SPIKE, FaultyRamp
 from tests.support.models import TwoPlayers, Vector, filled
-from tests.support.running import assert_close, at, collectives_so_far, fit, make_trainer, on_engines, saved_average
+from tests.support.releases import needs, obstacle_to
+from tests.support.running import (
+    ENGINES,
+    assert_close,
+    at,
+    collectives_so_far,
+    fit,
+    make_trainer,
+    on_engines,
+    saved_average,
+    saving_on_exception,
+)
 
 HALF = lb.rules.ConstantDecay(0.5)
 
@@ -43,10 +54,19 @@ class Pupil(FaultyRamp):
             return self("teacher")
 
 
+# With nothing to split, "tp" falls back to FSDP2.
+NEEDS_FSDP2 = pytest.mark.impossible(reason=obstacle_to("fsdp2"))
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("student", "teacher"), [(Vector, Vector), (Plain, Plain), (Vector, Plain)], ids=["apart", "together", "mixed"]
+    ("engine", "student", "teacher"),
+    [
+        pytest.param(engine, student, teacher, marks=[NEEDS_FSDP2] * (engine == "tp" and student is Plain))
+        for engine in ENGINES
+        for student, teacher in [(Vector, Vector), (Plain, Plain), (Vector, Plain)]
+    ],
 )
-@on_engines()
 def test_the_teachers_forward_is_the_average_however_the_two_are_sharded(engine, student, teacher):
     model = Pupil(student=student, teacher=teacher)
     fit(engine, model, [lb.EMATeacher("body", "teacher", HALF)], num_sanity_val_steps=1)
@@ -132,7 +152,7 @@ def test_a_checkpoint_after_an_earlier_callback_has_raised_has_the_batchs_update
     def callbacks():
         return [lb.EMA(0.5), lb.EMATeacher("body", decay=HALF)]
 
-    saver = ModelCheckpoint(tmp_path, "stopped", save_on_exception=True, every_n_epochs=9)
+    saver = saving_on_exception(tmp_path, "stopped")
     with pytest.raises(KeyError):
         fit(engine, Pupil(), [at("on_train_batch_end", fail), *callbacks(), saver], enable_checkpointing=True)
     assert_close(lb.load_averaged(tmp_path / "stopped.ckpt")["body.w"], filled(1.25), 0)
@@ -141,6 +161,7 @@ def test_a_checkpoint_after_an_earlier_callback_has_raised_has_the_batchs_update
     assert_close(model.taught, [filled(1.25), filled(2.125)], 0)
 
 
+@needs("lightning", "2.5.3", "a whole run after `LearningRateFinder`")
 def test_the_learning_rate_finder_changes_nothing():
     models = Pupil(), Pupil()
     for model, finders in zip(models, ([], [LearningRateFinder(num_training_steps=2, update_attr=False)]), strict=True):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_ballast as lb
 from tests.support.models import VOCABULARY, Block, Net, Sharding, Unit, global_batch
+from tests.support.releases import is_before
 from tests.support.running import (
     assert_close,
     at,
@@ -129,7 +130,8 @@ def test_recomputation_does_not_overwrite_a_value(reentrant, compiled):
         [True]
     ] * 2
     assert after[0][0].requires_grad != reentrant
-    assert len(messages) == (reentrant and not compiled)
+    # torch 2.6 runs such a checkpoint uncompiled, where the hook can tell that it is in one.
+    assert len(messages) == (reentrant and (not compiled or is_before("torch", "2.7")))
 
 
 def test_several_instances_two_calls_tuples_and_options():

@@ -17,7 +17,17 @@ from tests.support.faulty import NAN, FaultyRamp
 from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills, die
 from tests.support.models import Ramp, filled
 from tests.support.plugin import on_ranks
-from tests.support.running import assert_close, at, fit, from_all_ranks, full_weights, on_engines, rank
+from tests.support.releases import is_before
+from tests.support.running import (
+    assert_close,
+    at,
+    fit,
+    from_all_ranks,
+    full_weights,
+    on_engines,
+    rank,
+    saving_on_exception,
+)
 from tests.support.soak import soak
 
 
@@ -36,7 +46,7 @@ def test_a_checkpoint_of_an_interrupted_validation_holds_the_live_weights(engine
             raise KeyError
         os.kill(os.getpid(), signal.SIGTERM)
 
-    saver = ModelCheckpoint(tmp_path, "stopped", save_on_exception=True, every_n_epochs=9)
+    saver = saving_on_exception(tmp_path, "stopped")
     callbacks = [lb.EMA(0.5), at("on_validation_batch_start", interrupt), saver]
     handler = signal.getsignal(signal.SIGTERM)
     try:
@@ -57,7 +67,7 @@ def fail_alone_and_save(folder):
             raise KeyError
 
     average_state.PEER_SECONDS = 0.2  # these ranks are not used again
-    saver = ModelCheckpoint(folder, save_on_exception=True, every_n_epochs=9)
+    saver = saving_on_exception(folder, "stopped")
     callbacks = [lb.EMA(), at("on_validation_batch_start", fail), saver]
     fit("ddp", Ramp(), callbacks, val_check_interval=2, enable_checkpointing=True)
 
@@ -93,7 +103,9 @@ def test_a_folder_that_was_being_overwritten_is_never_loaded_even_if_each_file_i
 
 @on_engines("ddp", "fsdp2")
 def test_nothing_piles_up(engine, tmp_path):
-    _, earlier, later = soak(engine, 90, 30, tmp_path)
+    # Older DTensor caches an entry for each value of Adam's step size, so there AdamW piles up by itself.
+    optimizer = "sgd" if engine == "fsdp2" and is_before("torch", "2.12") else "adamw"
+    _, earlier, later = soak(engine, 90, 30, tmp_path, optimizer)
     assert later.tensors <= earlier.tensors, (earlier, later)
     assert later.objects < earlier.objects + 15, (earlier, later)  # fewer than one in every other step
 

@@ -9,13 +9,14 @@ import pytest
 import safetensors.torch
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import plain
 from tests.support.models import VOCABULARY, Net, Network, Ramp, filled
 from tests.support.plugin import on_ranks
+from tests.support.releases import needs
 from tests.support.running import ENGINES, assert_close, fit, full_weights, logged_messages, on_engines
 
 TOKENS = torch.arange(VOCABULARY)
@@ -98,7 +99,8 @@ def test_export_as_safetensors_and_as_a_checkpoint(saved, tmp_path, capsys):
 
     assert main(["export", str(source), str(tmp_path / "out.ckpt")]) == 0
     assert "left out options" in capsys.readouterr().err
-    assert Configured.load_from_checkpoint(tmp_path / "out.ckpt", weights_only=True).batches == 3
+    assert torch.load(tmp_path / "out.ckpt", weights_only=True)["hyper_parameters"] == {"batches": 3}
+    assert Configured.load_from_checkpoint(tmp_path / "out.ckpt").batches == 3
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.safetensors", "out.ckpt"]
 
 
@@ -208,8 +210,11 @@ def stop_at_step_2(engine, folder, callback):
     return folder / "old.ckpt"
 
 
+@needs("lightning", "2.6", "`EMAWeightAveraging`")
 @on_engines("single", "ddp", "fsdp1", "fsdp2")
 def test_taking_over_from_lightnings_weight_averaging(engine, tmp_path):
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
     # Its first update copies the weights, so it reads 1, 1.5, and would go on with 2.25, 3.125.
     path = stop_at_step_2("single" if engine == "single" else "ddp", tmp_path, EMAWeightAveraging(decay=0.5))
     assert_close(lb.load_averaged(path), {"body.w": filled(1.5)}, 0)

@@ -1,8 +1,5 @@
 """What Ballast cannot do right, it refuses before the first step, on every rank, with the way out."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial
 import lightning_ballast as lb
 from lightning_ballast.testing import Workers
 from tests.support.models import Net, Ramp, TwoPlayers, filled
+from tests.support.releases import needs
 from tests.support.running import assert_close, fit, on_engines, rank
 
 
@@ -110,7 +108,12 @@ def test_deepspeed_stage_0_with_a_loss_scale(engine):
     [
         ("zero3", {"zero_options": {"zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
         ("zero2", {"config": {"torch_autocast": {"enabled": True, "dtype": "float16"}}}, "torch_autocast"),
-        ("zero2", {"config": {"managed_gradient_accumulation": False}}, "managed_gradient.*accumulate_grad_batches"),
+        pytest.param(
+            "zero2",
+            {"config": {"managed_gradient_accumulation": False}},
+            "managed_gradient.*accumulate_grad_batches",
+            marks=needs("deepspeed", "0.19.4", "`managed_gradient_accumulation`"),
+        ),
         ("zero2-offload", {"strategy_options": {"offload_optimizer_device": "nvme"}}, "NVMe offload.*'cpu'"),
         ("zero3-offload", {"zero_options": {"zenflow": {"update_interval": 2}}}, "ZenFlow"),
     ],
@@ -218,31 +221,14 @@ def test_numbers_may_be_spelled_as_yaml_reads_them():
     assert lb.GradientClip("1e-1").rule == lb.rules.FixedNorm(0.1)
 
 
-def test_importing_ballast_does_not_import_deepspeed_or_the_test_engines():
-    code = "import sys, lightning_ballast; print({'deepspeed', 'lightning_ballast.testing'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
-
-
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("engine", "attribute"),
-    [
-        ("ddp", "torch.nn.parallel.DistributedDataParallel._remove_autograd_hooks"),
-        ("fsdp2", "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup._init_mp_dtypes"),
-        ("zero2", "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer.update_lp_params"),
-    ],
+    "config", [{"checkpoint": {"writer": {"type": "python", "decoupled": True}}}, {"datastates_ckpt": {}}], ids=str
 )
-def test_a_release_that_lacks_a_private_attribute(engine, attribute):
-    fit(engine, Ramp(1))  # imports the engine for the CPU
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(attribute)
-        check_refused(engine, rf"no `{attribute.rpartition('.')[2]}`.*You have torch 2.*tested range: .*torch<")
-
-
 @on_engines("zero2")
-def test_a_release_that_lacks_what_the_freezer_needs_as_the_engine_starts(engine):
-    fit(engine, Ramp(1))  # imports the engine for the CPU
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("deepspeed.runtime.engine.DeepSpeedEngine._get_zero_frozen_param_attributes")
-        freezer = lb.LayerFreezer("net.blocks.0")
-        check_refused(engine, "no `_get_zero_frozen_param_attributes`.*tested range", Net(1), callback=freezer)
+def test_deepspeeds_decoupled_checkpoint_writers(engine, config):
+    check_refused(engine, "decoupled checkpoint writers.*checkpoint.writer.decoupled", config=config)
+
+
+@on_engines("fsdp1")
+def test_fsdp_offload_on_the_cpu(engine):
+    check_refused(engine, "`cpu_offload`.*cannot run on the CPU", strategy_options={"cpu_offload": True})

@@ -1,6 +1,7 @@
 """Stopped and resumed equals never stopped. A new callback joins these tests with an entry in `CALLBACKS`."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -9,6 +10,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 import lightning_ballast as lb
 from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.plugin import on_ranks
+from tests.support.releases import needs
 from tests.support.running import ENGINES, ZERO, assert_same, fit, from_all_ranks, full_weights, on_engines
 
 CALLBACKS = {
@@ -95,7 +97,7 @@ class LateWriter(AsyncCheckpointIO):
     def __init__(self):
         super().__init__(TorchCheckpointIO())
         self.over = threading.Event()
-        self._ensure_setup()
+        self._executor = ThreadPoolExecutor(1)
         self._executor.submit(self.over.wait, 60)
 
     def teardown(self):
@@ -115,6 +117,7 @@ def test_resume_with_a_whole_parameter_group_frozen_for_good(engine, tmp_path):
     assert_same(run(engine, "frozen-group", tmp_path, resume=True), uninterrupted, 0)
 
 
+@needs("lightning", "2.5.5", "DeepSpeedStrategy's `exclude_frozen_parameters`")
 @on_engines(*ZERO)
 def test_a_checkpoint_without_frozen_weights_keeps_those_that_are_frozen_for_a_while(engine, tmp_path):
     options = {"strategy_options": {"exclude_frozen_parameters": True}, "strict_loading": False}

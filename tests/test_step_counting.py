@@ -7,6 +7,7 @@ import torch
 
 import lightning_ballast as lb
 from tests.support.models import Ramp, TwoPlayers, filled
+from tests.support.releases import needs
 from tests.support.running import (
     TORCH_ENGINES,
     ZERO,
@@ -72,6 +73,7 @@ def test_a_step_that_a_fused_optimizer_skips_does_not_count(engine, rule):
     assert [ema.num_updates, *map(clip_steps, clips)] == [4] * (1 + len(clips))
 
 
+@needs("deepspeed", "0.19.8", "DeepSpeed's own skip of a non-finite fp32 step")
 @on_engines("zero1", "zero2", "zero3")
 def test_a_step_that_deepspeed_skips_in_fp32_does_not_count(engine):
     ema = lb.EMA(0.5)

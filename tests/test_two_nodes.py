@@ -16,9 +16,10 @@ import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.everything import STUDENT, TaughtNet, every_callback
 from tests.support.faulty import NAN, SPIKE
+from tests.support.releases import obstacle_to
 from tests.support.running import assert_close, fit, full_weights
 
-SETUPS = ("ddp", "fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp")
+SETUPS = [setup for setup in ("ddp", "fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp") if not obstacle_to(setup)]
 
 
 class Replicated(TaughtNet):
@@ -88,7 +89,7 @@ def test_all_callbacks_on_two_nodes(tmp_path):
         for node in range(2):
             shutil.copytree(tmp_path / f"node{node}" / engine / "posthoc", tmp_path / engine, dirs_exist_ok=True)
     rebuilt = [lb.load_averaged(tmp_path / f"{e}.ckpt", sigma_rel=0.2, snapshots=tmp_path / e) for e in SETUPS]
-    assert_close(rebuilt[1:], [rebuilt[0]] * 3, 1e-4)
+    assert_close(rebuilt[1:], [rebuilt[0]] * (len(SETUPS) - 1), 1e-4)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from torch import nn
 import lightning_ballast as lb
 from tests.support.faulty import Branching
 from tests.support.models import Net, Ramp, TwoPlayers
+from tests.support.releases import needs
 from tests.support.running import (
     ALL_SETUPS,
     ENGINES,
@@ -128,7 +129,7 @@ def test_a_unit_that_only_one_ranks_loss_depends_on(engine):
     assert set(map(tuple, report.rank_dependent.values())) == {(1,)}
 
 
-@on_engines("ddp", "fsdp2")
+@on_engines("ddp", pytest.param("fsdp2", marks=needs("torch", "2.13", "`set_reduce_scatter_unused_params`")))
 def test_an_engine_that_is_set_up_for_it_goes_on(engine):
     pad = at("on_train_start", lambda _, module: module.set_reduce_scatter_unused_params(True))
     options = {"callbacks": [pad]} if engine == "fsdp2" else {"strategy_options": {"find_unused_parameters": True}}

@@ -1,16 +1,96 @@
-"""Run by itself, as `pytest tests_gpu`: the device is chosen before the shared helpers are imported."""
+"""Run by itself, as `ci/gpu` does: the device is chosen before the shared helpers are imported."""
 
+import inspect
 import os
+import time
+from collections import Counter
 
 import pytest
 import torch
 
 os.environ.setdefault("BALLAST_TEST_DEVICE", "cuda")
 
-from tests.support.plugin import pytest_pyfunc_call, pytest_sessionfinish  # noqa: F401
+from tests.support import plugin
+from tests.support.leaving_out import (
+    leave_out,
+    note_left_out,
+    obstacle_to_test,
+    parameter_of,
+    pytest_terminal_summary,  # noqa: F401
+)
+from tests.support.plugin import pytest_sessionfinish  # noqa: F401
+from tests.support.releases import DEVICE
+from tests_gpu.support.arrangements import NCCL, SHARED_CARD, failure_on_a_shared_card, lacks_deepspeed
+
+FIRST = ("test_collectives.py", "test_streams.py", "test_kernels.py", "test_host_waits.py", "test_deepspeed.py")
 
 
-@pytest.fixture(autouse=True)
-def needs_a_gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+def pytest_addoption(parser):
+    parser.addoption("--seconds", type=float, default=float("inf"), help="start no test after this time")
+
+
+def pytest_sessionstart():
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.exit("There is no CUDA device. `ci/gpu --rehearse` runs these tests on the CPU.", returncode=2)
+
+
+@pytest.fixture(autouse=True, params=[SHARED_CARD, NCCL], ids=lambda arrangement: arrangement.name)
+def arrangement(request):
+    return request.param
+
+
+def has_ranks(item):
+    return item.get_closest_marker("ranks") is not None and parameter_of(item, "engine") != "single"
+
+
+def obstacle(item):
+    if lacks_deepspeed(parameter_of(item, "engine") or ""):
+        return "DeepSpeed is not installed"
+    return obstacle_to_test(item)
+
+
+def pytest_collection_modifyitems(config, items):
+    """What only CUDA shows comes first. The shared scenarios then take turns, so that each runs before time is up."""
+    items[:] = [item for item in items if has_ranks(item) or parameter_of(item, "arrangement") is NCCL]
+    leave_out(config, items, obstacle)
+    turns, places = Counter(), {}
+    for item in items:
+        scenario = item.originalname, parameter_of(item, "arrangement")
+        turns[scenario] += 1
+        places[item] = (FIRST.index(item.path.name), 0) if item.path.name in FIRST else (len(FIRST), turns[scenario])
+    items.sort(key=places.get)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    """pytest's own loop, but for the tests that turn out to be impossible only now."""
+    if session.testsfailed or session.config.option.collectonly:
+        return None
+    deadline = time.monotonic() + session.config.option.seconds
+    for item in session.items:
+        if reason := late_obstacle(item, deadline):
+            note_left_out(session.config, [reason])
+            continue
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+    return True
+
+
+def late_obstacle(item, deadline):
+    if time.monotonic() > deadline:
+        return "the time ran out"
+    if has_ranks(item) and parameter_of(item, "arrangement") is SHARED_CARD:
+        engine = (parameter_of(item, "engine") or "ddp").split("-")[0]
+        if failure := failure_on_a_shared_card(engine):
+            return f"{engine} fails on a shared card even with no callback ({failure})"
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not has_ranks(pyfuncitem):
+        return plugin.pytest_pyfunc_call(pyfuncitem)
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    pyfuncitem.funcargs["arrangement"].run(pyfuncitem.obj, **arguments)
+    return True

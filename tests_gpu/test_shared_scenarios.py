@@ -1,4 +1,4 @@
-"""The CPU suite's scenarios that hold for any number of ranks, under Lightning's stock strategies and NCCL."""
+"""The CPU suite's scenarios that hold for any number of ranks, under Lightning's stock strategies."""
 
 # ruff: noqa: F401
 from tests.test_adapter_contract import (
@@ -6,10 +6,10 @@ from tests.test_adapter_contract import (
     test_gradients_are_the_reduced_shards_of_the_plain_ones,
     test_the_boundary_and_the_outcome_of_each_step,
 )
-from tests.test_all_together import test_in_shuffled_orders
 from tests.test_demo import plain_perplexities, test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine
 from tests.test_ema_evaluation import (
     test_a_fresh_trainer_uses_the_average_of_a_checkpoint,
+    test_a_prefetch_that_validation_did_not_use_does_not_reach_training,
     test_every_stage_uses_the_average_after_fit,
     test_fit_after_an_evaluation_in_inference_mode,
     test_validating_changes_neither_training_nor_the_average_by_a_bit,

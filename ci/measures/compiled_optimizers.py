@@ -8,6 +8,7 @@ from lightning_ballast.testing import Workers
 from tests.support import plain_recovery
 from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.running import assert_close, at, fit, full_weights
+from tests.test_layer_freezer import SCHEDULE, frozen
 
 SETUPS = {"DeepSpeedCPUAdam": ("zero2-offload", "zero3-offload"), "FusedAdam": ("zero2", "zero3")}
 TOLERANCES = {"32-true": 1e-5, "bf16-true": 0.03}
@@ -34,6 +35,9 @@ def check(optimizer, engine, precision):
     look = at("on_train_batch_end", lambda trainer, _: seen.append(full_weights(trainer)["net.blocks.0.up.weight"]))
     fit(engine, Compiled(5, optimizer), [lb.LayerFreezer({"net.blocks.0": [2, 3]}), look], precision=precision)
     assert list(map(torch.equal, seen, seen[1:])) == [False, True, True, False]
+
+    trainer = fit(engine, Compiled(7, optimizer), [lb.LayerFreezer(SCHEDULE)], precision=precision)
+    assert_close(full_weights(trainer), plain_recovery.train(7, frozen=frozen).weights, TOLERANCES[precision])
 
 
 def compiled_optimizers(folder):

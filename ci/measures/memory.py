@@ -23,7 +23,8 @@ class Peak:
         self.cuda = cuda
         if cuda:
             torch.cuda.reset_peak_memory_stats()
-        Path("/proc/self/clear_refs").write_text("5")
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
         self.start = torch.cuda.memory_allocated() / 2**20 if cuda else status("VmRSS")
 
     def added(self):

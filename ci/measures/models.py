@@ -1,8 +1,13 @@
 """The models that are measured."""
 
+import os
+
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
+
+SHRINK = "BALLAST_SHRINK_MODELS"
+"""A rehearsal sets this variable, which the ranks inherit. The same code then runs in seconds."""
 
 
 class Stack(LightningModule):
@@ -57,8 +62,12 @@ class Small(nn.Linear):
 
 def large(steps, tokens=2, width=512, **options):
     """37.8 million parameters in 144 tensors."""
+    if SHRINK in os.environ:
+        tokens, width = min(tokens, 8), width // 128 * 8
     return Stack([Block(width) for _ in range(12)], width, tokens, steps, **options)
 
 
 def many(steps, tensors=2000):
+    if SHRINK in os.environ:
+        tensors //= 100
     return Stack([Small(16, 16) for _ in range(tensors // 2)], 16, 2, steps)

@@ -4,11 +4,8 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
-import ema_pytorch
 import torch
-import zclip
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch import Callback, callbacks
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 FLOOR = "floor"
@@ -29,8 +26,15 @@ class Job(Callback):
         self.work = self.prepare(module.layers)
 
 
-class LightningEMA(EMAWeightAveraging):
-    label = "EMAWeightAveraging"
+def missing():
+    """The peers that are not installed. They are left out, and the others run."""
+    packages = {"ModelEmaV3": "timm", "ema-pytorch": "ema_pytorch", "ZClip": "zclip"}
+    absent = [label for label, package in packages.items() if find_spec(package) is None]
+    return absent if hasattr(callbacks, "EMAWeightAveraging") else [*absent, "EMAWeightAveraging"]
+
+
+def _jobs(hook, makers):
+    return [Job(label, hook, make) for label, make in makers.items() if label not in missing()]
 
 
 def _flat(model):
@@ -53,10 +57,16 @@ def averaging():
         return lambda: average.update(model)
 
     def lucidrains(model):
+        import ema_pytorch
+
         return ema_pytorch.EMA(model, beta=0.999, update_after_step=0, update_every=1, use_foreach=True).update
 
     makers = {FLOOR: floor, "AveragedModel": averaged_model, "ModelEmaV3": timm, "ema-pytorch": lucidrains}
-    return [LightningEMA(), *(Job(label, "on_train_batch_end", make) for label, make in makers.items())]
+    jobs = _jobs("on_train_batch_end", makers)
+    if "EMAWeightAveraging" not in missing():
+        jobs.append(callbacks.EMAWeightAveraging())
+        jobs[-1].label = "EMAWeightAveraging"
+    return jobs
 
 
 def clipping(max_norm):
@@ -68,8 +78,10 @@ def clipping(max_norm):
         return lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
 
     def z_clip(model):
+        import zclip
+
         clipper = zclip.ZClip(max_grad_norm=max_norm, warmup_steps=2)
         return lambda: clipper.step(model)
 
     makers = {FLOOR: floor, "clip_grad_norm_": clip_grad_norm, "ZClip": z_clip}
-    return [Job(label, "on_before_optimizer_step", make) for label, make in makers.items()]
+    return _jobs("on_before_optimizer_step", makers)

@@ -1,4 +1,4 @@
-"""Each measure yields rows of (what, target, result, figures). `run` calls a function on the ranks."""
+"""Each measure yields rows of (what, target, result, figures). `run` is a `Runner`."""
 
 import logging
 import tempfile
@@ -126,7 +126,7 @@ def _everything(device, engine):
 
 
 def everything(run):
-    for engine in ENGINES:
+    for engine in filter(run.has, ENGINES):
         ordinary, snapshot, step = max(run(_everything, engine, **({"ranks": 1} if engine == "single" else {})))
         share = (ordinary + snapshot / SNAPSHOT_EVERY) / step
         figures = f"{1000 * ordinary:.0f} ms of {1000 * step:,.0f}, and {1000 * snapshot:.0f} for a snapshot"
@@ -157,6 +157,8 @@ def swap(run):
         ("zero2", "32-true", 32, "a bucket of 32 MiB"),
         ("single", "bf16-true", whole / 2 + 1, "one local copy"),
     ):
+        if not run.has(engine):
+            continue
         added = max(run(_swap, engine, precision, **({"ranks": 1} if engine == "single" else {})))
         what = f"Memory added by a swap, {engine}, {precision.split('-')[0].replace('32', 'fp32')}"
         yield what, target, verdict(added, limit, f"{added:.0f} MiB"), f"the model has {whole:.0f} MiB in fp32"
@@ -170,7 +172,7 @@ def _freezing(device, engine):
 
 
 def freeze(run):
-    for engine in ("ddp", "fsdp2"):
+    for engine in filter(run.has, ("ddp", "fsdp2")):
         whole, frozen = run(_freezing, engine)[0]
         result = verdict(frozen, whole, f"{1 - frozen / whole:.0%} shorter")
         yield (

@@ -1,7 +1,6 @@
 """Training callbacks for PyTorch Lightning that stay exact on every engine and across a resume."""
 
 from importlib import import_module
-from importlib.metadata import version
 from types import ModuleType
 
 from lightning_ballast import rules
@@ -30,7 +29,7 @@ from lightning_ballast.errors import (
 )
 from lightning_ballast.transforms import BatchScaler, FieldScaler, OneHotDecoder
 
-__version__ = version("lightning-ballast")
+__version__ = "0.1.0"
 __all__ = [
     "EMA",
     "BallastError",

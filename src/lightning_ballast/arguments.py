@@ -75,8 +75,7 @@ def device(name: str, value: Any) -> torch.device:
         parsed = torch.device(value)
     except (RuntimeError, TypeError):
         parsed = None
-    accelerator = torch.accelerator.current_accelerator()
-    if parsed is None or parsed.type not in ("cpu", accelerator and accelerator.type):
+    if parsed is None or not (parsed.type == "cpu" or _is_this_machines_accelerator(parsed)):
         raise ConfigurationError(f"`{name}` must be None, 'cpu' or this machine's accelerator; got {value!r}.")
     return parsed
 
@@ -104,6 +103,11 @@ def as_list(value: Any) -> list[Any]:
 
 def is_number(value: Any) -> bool:
     return not math.isnan(_as_float(value))
+
+
+def _is_this_machines_accelerator(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator is not None and accelerator.type == device.type
 
 
 def _as_float(value: Any) -> float:

@@ -1,9 +1,9 @@
 """`lightning.pytorch` and `pytorch_lightning` are two copies of the same classes, and a Trainer may be of either."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
     EitherCallback = Callback
@@ -17,6 +17,17 @@ else:
 def is_a(instance: object, *class_names: str) -> bool:
     """`isinstance` by name."""
     return any(cls.__name__ in class_names for cls in type(instance).__mro__)
+
+
+def package_of(trainer: object) -> str:
+    """Which of the two a Trainer, or one of a subclass, comes from."""
+    modules = (cls.__module__ for cls in type(trainer).__mro__)
+    return "pytorch_lightning" if any(name.startswith("pytorch_lightning.") for name in modules) else "lightning"
+
+
+def trainer_of(module: Any) -> Trainer | None:
+    """The Trainer that last ran a LightningModule. The public `trainer` raises where there is none."""
+    return module._trainer if is_a(module, "LightningModule") else None
 
 
 def overrides(module: object, method: str) -> bool:

@@ -1,5 +1,6 @@
-"""Looks into autograd."""
+"""Looks into autograd's graphs, and drops compiled ones."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,12 @@ def nodes_behind(loss: Tensor) -> Iterator[Any]:
         following = {child for child, _ in node.next_functions if child is not None} - seen
         seen |= following
         waiting.extend(following)
+
+
+def forget_compiled_code() -> None:
+    """Every compiled function is traced again at its next call."""
+    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.input_codes.seen:
+        torch._dynamo.reset_code_caches()
 
 
 def inside_custom_function() -> bool:

@@ -29,17 +29,23 @@ def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterato
                 vars(owner)[name] = own
 
 
+def set_requires_grad(parameter: torch.Tensor, flag: bool) -> None:
+    """A ZeRO-3 parameter that was last gathered in inference mode takes the flag only in that mode."""
+    with torch.inference_mode(parameter.is_inference()):
+        parameter.requires_grad_(flag)
+
+
 @contextmanager
 def switched(parameters: Iterable[Any], *, on: bool) -> Iterator[None]:
     """An engine takes these parameters for trainable, or for frozen, inside the block."""
     changed = [parameter for parameter in parameters if parameter.requires_grad != on]
     for parameter in changed:
-        parameter.requires_grad_(on)
+        set_requires_grad(parameter, on)
     try:
         yield
     finally:
         for parameter in changed:
-            parameter.requires_grad_(not on)
+            set_requires_grad(parameter, not on)
 
 
 class ModuleHook:

@@ -101,7 +101,10 @@ class Block(Unit):
         return x + self.gain * self.down(torch.tanh(self.up(x)))
 
     def split(self, mesh):
+        flags = [parameter.requires_grad for parameter in self.parameters()]
         parallelize_module(self, mesh, {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()})
+        for parameter, flag in zip(self.parameters(), flags, strict=True):  # Older torch switches them all on.
+            parameter.requires_grad_(flag)
 
 
 class Tokens(nn.Module):
@@ -268,11 +271,12 @@ class TwoPlayers(Sharding):
         for player, optimizer, factor in players:
             if factor == 1.0 and batch_idx % self.generator_every:
                 continue
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad()
-                w = player(one).float()
-                self.manual_backward(factor * (w.new_tensor([3.0, 4.0]) * w).sum())
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            w = player(one).float()
+            self.manual_backward(factor * (w.new_tensor([3.0, 4.0]) * w).sum())
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def probe(self):
         one = torch.ones((), device=self.trainer.strategy.root_device)

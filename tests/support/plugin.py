@@ -9,16 +9,19 @@ import warnings
 from multiprocessing import forkserver
 
 import pytest
-import torch
 import torch.distributed as dist
 from hypothesis import settings
 from loguru import logger
 
 from lightning_ballast.testing import Workers
+from tests.support.leaving_out import leave_out, obstacle_to_test
 from tests.support.running import DEVICE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+GLOO_AS_NCCL = "cpu:gloo,cuda:gloo"
+"""Lightning turns inference mode off for the backend that is spelled "gloo", and for no other."""
 
 _CALLS_A_POOL = 60
 _pools, _calls = {}, itertools.count(1)
@@ -36,16 +39,18 @@ def pytest_pyfunc_call(pyfuncitem):
     if arguments.get("engine") == "single":
         # With no process group, as users run it: on gloo Lightning never evaluates in inference mode.
         environment = dict(os.environ)
-        _quietly(pyfuncitem.obj, arguments)
+        quietly(pyfuncitem.obj, arguments)
         assert not dist.is_initialized()
         assert dict(os.environ) == environment
     else:
-        pool(marker.args[0]).run(_quietly, pyfuncitem.obj, arguments)
+        backend = GLOO_AS_NCCL if pyfuncitem.get_closest_marker("inference_mode") else "gloo"
+        pool(marker.args[0], backend).run(quietly, pyfuncitem.obj, arguments)
     return True
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests on more than two ranks run together, so that those processes start once."""
+    leave_out(config, items, obstacle_to_test)
     items.sort(key=lambda item: max(marker.args[0], 2) if (marker := item.get_closest_marker("ranks")) else 2)
 
 
@@ -54,7 +59,7 @@ def pytest_collection_finish(session):
     if DEVICE == "cpu" and len(session.items) > _CALLS_A_POOL:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DS_ACCELERATOR", "cpu")
-            forkserver.set_forkserver_preload(["lightning_ballast.testing", "deepspeed", __name__])
+            forkserver.set_forkserver_preload(["lightning_ballast.testing", "torch._dynamo", "deepspeed", __name__])
             forkserver.ensure_running()
 
 
@@ -63,27 +68,28 @@ def pytest_sessionfinish():
         _pools.popitem()[1].close()
 
 
-def pool(ranks):
-    if DEVICE == "cuda":
-        ranks = min(ranks, torch.cuda.device_count())
+def pool(ranks, backend="gloo", nodes=1):
     # The engines never free their process groups, and the threads of each keep polling.
     if next(_calls) % _CALLS_A_POOL == 0:
         pytest_sessionfinish()
-    if ranks not in _pools:
-        _pools[ranks] = Workers(ranks, backend="nccl" if DEVICE == "cuda" else "gloo")
-    return _pools[ranks]
+    if (kind := (ranks, backend, nodes)) not in _pools:
+        _pools[kind] = Workers(ranks, backend=backend, nodes=nodes)
+    return _pools[kind]
 
 
 def on_ranks(ranks, function, *args, **kwargs):
     """For a test that drives several runs from the outside."""
-    return pool(ranks).run(_quietly, function, kwargs, args)
+    return pool(ranks).run(quietly, function, kwargs, args)
 
 
-def _quietly(function, kwargs, args=()):
+def quietly(function, kwargs, args=()):
     logger.remove()
     logging.disable(logging.WARNING)
+    linear = torch.nn.functional.linear
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return function(*args, **kwargs)
     finally:
         logging.disable(logging.NOTSET)
+        torch.nn.functional.linear = linear  # ZeRO-3 replaces it for good, which would reach other engines' tests.

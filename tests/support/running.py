@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import Logger
 from loguru import logger
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -15,8 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_ballast.testing import ENGINES, engine_trainer
 from tests.support.models import Unit
-
-DEVICE = os.environ.get("BALLAST_TEST_DEVICE", "cpu")
+from tests.support.releases import DEVICE, is_before
 
 _OFFLOAD = {"strategy_options": {"offload_optimizer": True}}
 VARIANTS = {
@@ -102,7 +102,9 @@ def from_all_ranks(value):
 
 
 def collectives_so_far():
-    return dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0
+    if not dist.is_initialized():
+        return 0
+    return dist.group.WORLD._get_backend(torch.device(DEVICE))._get_sequence_number_for_group()
 
 
 def full_weights(trainer):
@@ -139,10 +141,12 @@ def leftovers(trainer):
     """The hooks and interceptors of Ballast's that are still on the model, its optimizers and the Trainer."""
     module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     found = [hook for part in module.modules() for hook in (part._forward_pre_hooks | part._forward_hooks).values()]
-    found += [hook for parameter in module.parameters() for hook in (parameter._backward_hooks or {}).values()]
+    for parameter in module.parameters():
+        found += [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
     for outer in trainer.optimizers:
         found += getattr(outer, "optimizer", outer)._optimizer_step_pre_hooks.values()
     owners = trainer, trainer.strategy, loop, loop.val_loop
+    owners += trainer._checkpoint_connector, trainer.strategy.checkpoint_io
     found += [value for owner in owners for value in vars(owner).values() if hasattr(value, "__wrapped__")]
     return [hook for hook in found if "lightning_ballast" in f"{hook!r}{getattr(hook, '__code__', '')}"]
 
@@ -205,6 +209,13 @@ def at(hook, action):
     return callback
 
 
+def saving_on_exception(folder, name):
+    """Lightning's own way to do it in this release. The Trainer needs `enable_checkpointing`."""
+    if is_before("lightning", "2.5.3"):
+        return OnExceptionCheckpoint(folder, name)
+    return ModelCheckpoint(folder, name, save_on_exception=True, every_n_epochs=9)
+
+
 def _whole(parameter):
     if isinstance(parameter, DTensor):
         return parameter.full_tensor()
@@ -214,8 +225,9 @@ def _whole(parameter):
 
     optimizer = getattr(parameter, "_z3_optimizer", None)
     if optimizer is not None and any(parameter is held for group in optimizer.fp16_groups for held in group):
-        flag, parameter.requires_grad = parameter.requires_grad, True  # or DeepSpeed gives None
-        whole, parameter.requires_grad = deepspeed.utils.safe_get_full_fp32_param(parameter), flag
+        with torch.inference_mode(parameter.is_inference()):  # A gather in inference mode has made it such a tensor.
+            flag, parameter.requires_grad = parameter.requires_grad, True  # or DeepSpeed gives None
+            whole, parameter.requires_grad = deepspeed.utils.safe_get_full_fp32_param(parameter), flag
         return whole
     with deepspeed.zero.GatheredParameters(parameter):
         return parameter.clone()

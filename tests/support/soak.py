@@ -34,7 +34,7 @@ def memory_at_rest():
     return min(readings)
 
 
-def soak(engine, steps, period, folder):
+def soak(engine, steps, period, folder, optimizer="adamw"):
     """The memory after each period. A period has a freeze, a thaw, a NaN, a rollback and a post-hoc snapshot."""
     readings = []
 
@@ -50,7 +50,7 @@ def soak(engine, steps, period, folder):
         posthoc={"folder": folder, "snapshot_every": period - 10},
     )
     model = TaughtNet(
-        steps, faults={start + step: fault for start in starts for step, fault in ((7, NAN), (17, SPIKE))}
+        steps, optimizer, faults={start + step: fault for start in starts for step, fault in ((7, NAN), (17, SPIKE))}
     )
     fit(engine, model, [*callbacks, at("on_train_batch_end", measure)], val_check_interval=10)
     return readings

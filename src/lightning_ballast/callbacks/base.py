@@ -14,7 +14,7 @@ from lightning_ballast.checkpoint.state import check_fields, check_version, seal
 from lightning_ballast.frameworks import EitherCallback
 from lightning_ballast.step import Coordinator, Participant
 from lightning_ballast.step.reporting import report_incident
-from lightning_ballast.strategy import Adapter, explain_failure, group_of
+from lightning_ballast.strategy import Adapter, explain_failure, group_of, make_contiguous
 from lightning_ballast.strategy.stored.marks import check_finished
 
 _Kind = TypeVar("_Kind")
@@ -87,7 +87,10 @@ class BallastCallback(EitherCallback, Participant):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if callbacks_of(trainer, BallastCallback)[0] is self and trainer_saving_a_folder() is trainer:
+        if callbacks_of(trainer, BallastCallback)[0] is not self:
+            return
+        make_contiguous(trainer, checkpoint)
+        if trainer_saving_a_folder() is trainer:
             mark_next_save(trainer)
 
     @override

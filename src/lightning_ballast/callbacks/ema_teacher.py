@@ -13,6 +13,7 @@ from lightning_ballast.callbacks.averaging import AveragingCallback, Tracker
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules import CosineDecay, DecayRule
+from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.average import Average, Storage
 from lightning_ballast.shardwise.placement import LIKE_THE_WEIGHTS
 from lightning_ballast.shardwise.transfer import Part, deliver
@@ -167,14 +168,12 @@ class EMATeacher(AveragingCallback):
         adapter, average = self._adapter, self._trackers[0].state.average
         assert average is not None
         parts = average.parts
-        values = (
-            ((name, part.values) for name, part in parts.items())
-            if self._laid_out_alike
-            else deliver(parts, {name: self._weights[name].layout for name in parts}, adapter.group)
-        )
         with adapter.edit_weights(communicate=self._has_masters):
-            for name, value in values:
-                self._weights[name].read().data.copy_(value)
+            if self._laid_out_alike:
+                foreach.copy_((self._weights[name].read().data, part.values) for name, part in parts.items())
+            else:
+                for name, value in deliver(parts, {name: self._weights[name].layout for name in parts}, adapter.group):
+                    self._weights[name].read().data.copy_(value)
 
     @torch.no_grad()
     def _move_buffers(self, buffers: dict[str, Shard], share: float) -> None:

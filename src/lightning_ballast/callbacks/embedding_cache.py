@@ -12,8 +12,9 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, names
 from lightning_ballast.callbacks.base import BallastCallback
-from lightning_ballast.callbacks.recording import Embeddings, Recorder, forget_compiled_code, merging_into_forward
+from lightning_ballast.callbacks.recording import Embeddings, Recorder, merging_into_forward
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.graphs import forget_compiled_code
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy import Adapter, adapter_for, data_share, gather_batch, group_of
 

@@ -1,6 +1,5 @@
 """Gradient clipping by the true global norm, or by value."""
 
-import math
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -92,11 +91,8 @@ class GradientClip(StatefulCallback):
             self._clipped = coefficient < 1
             multiply_(step.gradients, coefficient)
         else:
-            bound = torch.full_like(norm, self.rule.max_value)
-            if step.gradients.scale is not None:  # clamping an overflow would hide it from the loss scaler
-                bound = bound.where(norm.isfinite(), math.inf)
             self._clipped = step.totals["ranks_over_max_value"] > 0
-            clamp_(step.gradients, bound)
+            clamp_(step.gradients, self.rule.max_value, norm)
 
     @override
     def after_update(self, step: Step) -> None:

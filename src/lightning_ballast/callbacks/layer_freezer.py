@@ -14,10 +14,12 @@ from lightning_ballast.callbacks.base import SteeringCallback
 from lightning_ballast.callbacks.freeze_plan import FreezePlan
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.rules.freezing import parse_schedule
 from lightning_ballast.shardwise.buffers import BufferCopies
 from lightning_ballast.step.reporting import log_now
 from lightning_ballast.strategy import Adapter, adapter_for, leaving_out
+from lightning_ballast.strategy.versions.of_torch import show_flags_to_compiled_code
 
 
 class LayerFreezer(SteeringCallback):
@@ -131,7 +133,9 @@ class LayerFreezer(SteeringCallback):
         if run is not None:
             run.keep_in_eval(())
             for parameter in run.switched_off.values():
-                parameter.requires_grad_(True)
+                set_requires_grad(parameter, True)
+            if run.switched_off:
+                show_flags_to_compiled_code()
 
     @override
     def __getstate__(self) -> dict[str, Any]:

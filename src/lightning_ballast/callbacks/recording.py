@@ -1,7 +1,6 @@
 """The hooks of `EmbeddingCache`. They are simple enough for `torch.compile` to trace."""
 
 import copy
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -16,9 +15,10 @@ from torch.utils._pytree import tree_map
 from lightning_ballast import log
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.graphs import inside_custom_function
+from lightning_ballast.strategy.versions.of_torch import DictBase, traceable_part
 
 
-class Embeddings(dict[str, Any]):
+class Embeddings(DictBase):
     """A copy of it, made with a copy of the model, is empty: tensors with a graph cannot be copied."""
 
     def __reduce__(self) -> tuple[type["Embeddings"], tuple[()]]:
@@ -37,7 +37,8 @@ class Recorder:
         to_cpu: bool = False,
         leaves_unit: Callable[[Any], None] | None = None,
     ) -> None:
-        self.cache, self.name, self.calls, self.detach, self.to_cpu = cache, name, calls, detach, to_cpu
+        self.cache = None if cache is None else traceable_part(cache)
+        self.name, self.calls, self.detach, self.to_cpu = name, calls, detach, to_cpu
         self.leaves_unit = leaves_unit
         self._warned = False
 
@@ -50,7 +51,9 @@ class Recorder:
             if not self.detach:
                 self._prepare_for_backward(output)
         value = tree_map(self._copy, output)
-        self.cache[self.name] = [*self.cache.get(self.name, ()), value] if self.calls == "all" else value
+        if self.calls == "all":
+            value = [*self.cache[self.name], value] if self.name in self.cache else [value]
+        self.cache[self.name] = value
 
     def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
         return Recorder, ()
@@ -100,12 +103,6 @@ def merging_into_forward(module: nn.Module, cache: Embeddings, keys: Collection[
         del vars(module)["forward"]
         if own is not None:
             vars(module)["forward"] = own
-
-
-def forget_compiled_code() -> None:
-    """Code that was compiled before a hook was added never calls it."""
-    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.input_codes.seen:
-        torch._dynamo.reset_code_caches()
 
 
 def _merged(output: dict[Any, Any], values: Mapping[str, Any]) -> dict[Any, Any]:

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.rules.spikes import Outliers, Series

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from lightning_ballast.frameworks import trainer_of
 from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise.swap import Swap
 
@@ -19,5 +20,5 @@ def saving_live_weights(swap: Swap) -> AbstractContextManager[None]:
         with swap.suspended():
             save(*args, **kwargs)
 
-    trainer = getattr(swap.adapter.module, "_trainer", None)
+    trainer = trainer_of(swap.adapter.module)
     return nullcontext() if trainer is None else intercepted(trainer, "save_checkpoint", save_live)

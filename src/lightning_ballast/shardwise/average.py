@@ -25,12 +25,13 @@ class Storage:
     pin_memory: bool
 
     def copy(self, values: Tensor, beside: Tensor) -> Tensor:
+        """The copy gets the strides of `beside`, the live values that it follows. A checkpoint's may differ."""
         device = self.device or beside.device
         pinned = self.pin_memory and device.type == "cpu" and beside.is_cuda
         dtype = torch.promote_types(beside.dtype, torch.float32)
         # An inference tensor could never be updated by a later `fit`.
         with torch.inference_mode(False):
-            return torch.empty_like(values, dtype=dtype, device=device, pin_memory=pinned).copy_(values.detach())
+            return torch.empty_like(beside, dtype=dtype, device=device, pin_memory=pinned).copy_(values.detach())
 
 
 class Average:
@@ -63,7 +64,8 @@ class Average:
         layouts = place(by_name.values(), storage.placement, group)
         old, moved = self.parts, {}
         for name, values in deliver(old, layouts, self.group):
-            moved[name] = old[name] = Part(layouts[name], storage.copy(values, by_name[name].read()))  # frees the old
+            live = _reader(by_name[name], layouts[name])()
+            moved[name] = old[name] = Part(layouts[name], storage.copy(values, live))  # frees the old
         self.group, self._parts = group, {}
         self.release()
         for name, shard in by_name.items():
@@ -73,8 +75,8 @@ class Average:
         """Starts to average these shards too, from their present values. No communication."""
         layouts = place(shards, storage.placement, self.group)
         for shard in shards:
-            layout, live = layouts[shard.name], shard.read()
-            self._keep(shard, Part(layout, storage.copy(_reader(shard, layout)(), live)))
+            live = _reader(shard, layouts[shard.name])()
+            self._keep(shard, Part(layouts[shard.name], storage.copy(live, live)))
 
     def keep_only(self, shards: Iterable[Shard]) -> None:
         parts, self._parts = self.parts, {}

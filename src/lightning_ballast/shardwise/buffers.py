@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lightning_ballast.shardwise import foreach
 from lightning_ballast.strategy import Shard
 
 
@@ -21,8 +22,8 @@ class BufferCopies:
         lives = [shard.read() for shard in self._shards]
         if list(map(_kind, lives)) != list(map(_kind, self._copies)):
             self._copies = [live.detach().clone() for live in lives]
-        elif lives:
-            torch._foreach_copy_(self._copies, lives)
+        else:
+            foreach.copy_(zip(self._copies, lives, strict=True))
 
     def put_back(self) -> None:
         for shard, copy in zip(self._shards, self._copies, strict=True):

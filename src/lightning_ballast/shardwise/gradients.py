@@ -2,15 +2,17 @@
 
 import math
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
-from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
+from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.buckets import BUCKET_ELEMENTS
 from lightning_ballast.strategy import Gradients, Group
+from lightning_ballast.strategy.versions import importing
+
+with importing("this release of torch"):
+    from torch._utils import _flatten_dense_tensors
 
 # The CPU kernel adds in fp32, one element after another, and is 0.25% off at 38 million elements.
 _CPU_CHUNK = 2**16
@@ -24,7 +26,7 @@ def squared_norm(gradients: Gradients, group: Group) -> Tensor:
     for replicas in sorted(counts):
         pairs = zip(gradients.tensors, gradients.replicas, strict=True)
         alike = gradients.tensors if len(counts) == 1 else [tensor for tensor, own in pairs if own == replicas]
-        for (device, dtype), tensors in _by_kind(alike).items():
+        for (device, dtype), tensors in foreach.by_kind(alike).items():
             wide = torch.promote_types(dtype, torch.float32)
             if device.type == "cpu":
                 norms = torch.cat(_cpu_norms(tensors, wide))
@@ -59,7 +61,7 @@ def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> list[Tensor]:
 def largest_element(gradients: Gradients, group: Group) -> Tensor:
     """The largest unscaled magnitude on this rank."""
     largest = _zero(group)
-    for tensors in _by_kind(gradients.tensors).values():
+    for tensors in foreach.by_kind(gradients.tensors).values():
         largest = largest.maximum(torch.stack(torch._foreach_norm(tensors, math.inf)).max().to(largest))
     return largest / _scale(gradients, largest)
 
@@ -67,23 +69,25 @@ def largest_element(gradients: Gradients, group: Group) -> Tensor:
 def multiply_(gradients: Gradients, factor: Tensor) -> None:
     if factor.is_cpu and factor == 1:  # there a look at the factor is free, and saves a pass over the gradients
         return
-    for (device, dtype), tensors in _by_kind(gradients.tensors).items():
-        torch._foreach_mul_(tensors, factor.to(device, torch.promote_types(dtype, torch.float32)))
+    for tensors in foreach.by_kind(gradients.tensors).values():
+        foreach.multiply_(tensors, factor)
 
 
-def clamp_(gradients: Gradients, bound: Tensor) -> None:
-    """`bound` is in unscaled units."""
-    scaled = bound * _scale(gradients, bound)
-    for (device, dtype), tensors in _by_kind(gradients.tensors).items():
+def clamp_(gradients: Gradients, bound: float, norm: Tensor) -> None:
+    """`bound` is in unscaled units, and `norm` is the global one."""
+    if gradients.scale is None:
+        for (_, dtype), tensors in foreach.by_kind(gradients.tensors).items():
+            within_dtype = bound if bound <= torch.finfo(dtype).max else math.inf
+            torch._foreach_clamp_min_(tensors, -within_dtype)
+            torch._foreach_clamp_max_(tensors, within_dtype)
+        return
+    # Clamping an overflow would hide it from the loss scaler. No foreach kernel takes a bound that is on the device.
+    scaled = torch.full_like(norm, bound).where(norm.isfinite(), math.inf) * _scale(gradients, norm)
+    for (device, dtype), tensors in foreach.by_kind(gradients.tensors).items():
         upper = scaled.to(device, dtype)
         lower = -upper
         for tensor in tensors:
             tensor.clamp_(lower, upper)
-
-
-def _by_kind(tensors: list[Any]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
-    kinds = _group_tensors_by_device_and_dtype([tensors]) if tensors else {}
-    return {kind: lists[0] for kind, (lists, _) in kinds.items()}
 
 
 def _scale(gradients: Gradients, like: Tensor) -> Tensor | float:

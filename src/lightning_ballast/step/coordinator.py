@@ -19,7 +19,13 @@ from lightning_ballast.shardwise.buffers import BufferCopies
 from lightning_ballast.shardwise.gradients import squared_norm
 from lightning_ballast.step.losses import StepLoss
 from lightning_ballast.step.phases import Participant, Section, Step, Verdict
-from lightning_ballast.strategy import Adapter, adapter_for, check_strategy
+from lightning_ballast.strategy import (
+    Adapter,
+    adapter_for,
+    check_strategy,
+    mending_checkpoints,
+    refusing_scrambled_loads,
+)
 
 
 class Coordinator:
@@ -44,6 +50,8 @@ class Coordinator:
         self._in_hooks = False
         self._backward_ran = False
         self._cleanup = ExitStack()
+        self._cleanup.enter_context(mending_checkpoints(trainer, participants))
+        self._cleanup.enter_context(refusing_scrambled_loads(trainer))
 
     @property
     def automatic(self) -> bool:

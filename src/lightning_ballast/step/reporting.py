@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def report_incident(
     """To loguru, the Trainer's loggers and the incident file. Call it on all ranks."""
     (log.info if routine else log.warning)(message)
     log_now(trainer, {f"incidents/{kind}": float(count)})
-    now = datetime.now(UTC).isoformat(timespec="seconds")
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
     with group.failing_together():
         if group.rank == 0:

@@ -6,22 +6,28 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities._pytree import _tree_flatten
-from lightning.pytorch.utilities.data import _extract_batch_size
 from torch.utils._pytree import tree_iter
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.frameworks import is_a, overrides
 from lightning_ballast.strategy import data_share
+from lightning_ballast.strategy.versions import importing, require
+
+with importing("this release of Lightning"):
+    from lightning.pytorch.utilities._pytree import _tree_flatten
+    from lightning.pytorch.utilities.data import _extract_batch_size
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def each_loaders_part(trainer: Trainer, batch: Any, change: Callable[[Any], Any]) -> Any:
     """Unless it takes them in turn, Lightning packs the batches of several loaders into one, shaped like them."""
-    combined: Any = getattr(trainer._active_loop, "_combined_loader", None)
-    if combined is None or combined._mode == "sequential":
+    loop = trainer._active_loop
+    if loop is None or (combined := loop._combined_loader) is None:
+        return change(batch)
+    require(combined, "_mode", "_spec")
+    if combined._mode == "sequential":
         return change(batch)
     try:
         parts = combined._spec.flatten_up_to(batch)

@@ -19,7 +19,7 @@ def data_share(trainer: Trainer) -> tuple[int, int]:
 def gather_batch(tensor: Any, share: int, group: Group) -> Tensor:
     """All shares, joined along the first dimension, in which they may differ. Gradients flow back. A collective."""
     local = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    if group.size == 1:
+    if not group.has_peers():
         return local
     local = torch.atleast_1d(local)
     facts = group.gather(torch.tensor([share, len(local), hash(tuple(local.shape[1:])) % 2**31])).tolist()

@@ -1,23 +1,20 @@
 """Picks the adapter from the wrapped model, so that subclassed strategies work, and refuses what it does not know."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.frameworks import is_a
-from lightning_ballast.strategy.adapters.ddp import DDPAdapter
-from lightning_ballast.strategy.adapters.dtensor import DTensorAdapter
-from lightning_ballast.strategy.adapters.fsdp1 import FSDP1Adapter
+from lightning_ballast.frameworks import is_a, trainer_of
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.strategy.versions import importing
+from lightning_ballast.strategy.versions.of_deepspeed import check_deepspeed
+from lightning_ballast.strategy.versions.of_lightning import check_lightning
+from lightning_ballast.strategy.versions.of_torch import check_torch
 
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 _WAY_OUT = f"Use {', '.join(_STRATEGIES)} or a subclass that wraps the model as they do, or remove Ballast's callbacks."
@@ -29,20 +26,23 @@ def check_strategy(trainer: Trainer) -> None:
         raise UnsupportedError(
             f"Ballast does not know where {type(trainer.strategy).__name__} keeps weights and gradients. {_WAY_OUT}"
         )
-    require(trainer.precision_plugin, "_after_closure")
-    require(trainer._logger_connector, "_callback_metrics", "_logged_metrics")
-    require(trainer.fit_loop, "_combined_loader", "_data_source")
-    require(trainer.fit_loop.epoch_loop, "_batches_that_stepped", "_on_before_fetch", "_on_after_fetch")
+    check_torch()
+    check_lightning(trainer)
+    if is_a(trainer.strategy, "DeepSpeedStrategy"):
+        check_deepspeed()
+        with importing("DeepSpeed"):
+            from lightning_ballast.strategy.adapters.deepspeed.settings import check_config
+        check_config(cast(Any, trainer.strategy).config)
 
 
 def saves_folders(trainer: Trainer) -> bool:
     """Whether a checkpoint is a folder that every rank writes to."""
-    strategy = trainer.strategy
-    return (
-        getattr(strategy, "_state_dict_type", None) == "sharded"
-        or getattr(strategy, "_save_distributed_checkpoint", False)
-        or is_a(strategy, "DeepSpeedStrategy")
-    )
+    strategy: Any = trainer.strategy
+    if is_a(strategy, "FSDPStrategy"):
+        return strategy._state_dict_type == "sharded"
+    if is_a(strategy, "ModelParallelStrategy"):
+        return strategy._save_distributed_checkpoint
+    return is_a(strategy, "DeepSpeedStrategy")
 
 
 def group_of(trainer: Trainer) -> Group:
@@ -50,21 +50,29 @@ def group_of(trainer: Trainer) -> Group:
 
 
 def adapter_for(trainer: Trainer) -> Adapter:
-    """The adapter for the model as the Trainer has wrapped it now."""
+    """The adapter for the model as the Trainer has wrapped it now.
+
+    An adapter is imported only when its engine runs, so that a change in one engine cannot break the others.
+    """
     check_strategy(trainer)
     module, wrapped = trainer.lightning_module, cast(nn.Module, trainer.strategy.model)
     group = group_of(trainer)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     if is_a(wrapped, "DeepSpeedEngine"):
-        # Here, so that DeepSpeed is imported only when it is the engine.
-        from lightning_ballast.strategy.adapters.deepspeed import deepspeed_adapter
-
+        with importing("DeepSpeed"):
+            from lightning_ballast.strategy.adapters.deepspeed import deepspeed_adapter
         return deepspeed_adapter(module, group, wrapped)
-    if units := [unit for unit in wrapped.modules() if isinstance(unit, FullyShardedDataParallel)]:
+    if units := [unit for unit in wrapped.modules() if is_a(unit, "FullyShardedDataParallel")]:
+        with importing("FSDP1"):
+            from lightning_ballast.strategy.adapters.fsdp1 import FSDP1Adapter
         return FSDP1Adapter(module, group, scaler, units)
     if has_dtensors(module):
+        with importing("FSDP2 and tensor parallelism"):
+            from lightning_ballast.strategy.adapters.dtensor import DTensorAdapter
         return DTensorAdapter(module, group, scaler)
-    if isinstance(wrapped, DistributedDataParallel):
+    if is_a(wrapped, "DistributedDataParallel"):
+        with importing("DDP"):
+            from lightning_ballast.strategy.adapters.ddp import DDPAdapter
         return DDPAdapter(module, group, scaler, wrapped)
     if wrapped is not module:
         raise UnsupportedError(
@@ -76,7 +84,7 @@ def adapter_for(trainer: Trainer) -> Adapter:
 
 def adapter_for_module(module: nn.Module) -> Adapter:
     """The adapter for a module outside a run: that of its last Trainer, or a plain one."""
-    trainer = cast(LightningModule, module)._trainer if is_a(module, "LightningModule") else None
+    trainer = trainer_of(module)
     if trainer is not None and trainer.lightning_module is module:
         return adapter_for(trainer)
     if has_dtensors(module):
@@ -89,6 +97,6 @@ def adapter_for_module(module: nn.Module) -> Adapter:
 
 def has_dtensors(module: nn.Module) -> bool:
     # An FSDP2 unit that is gathered at the moment shows plain parameters.
-    return any(isinstance(unit, FSDPModule) for unit in module.modules()) or any(
-        isinstance(parameter, DTensor) for parameter in module.parameters()
+    return any(is_a(unit, "FSDPModule") for unit in module.modules()) or any(
+        is_a(parameter, "DTensor") for parameter in module.parameters()
     )

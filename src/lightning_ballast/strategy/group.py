@@ -29,13 +29,18 @@ class Group:
     def statistics_dtype(self) -> torch.dtype:
         return torch.float32 if self.device.type == "mps" else torch.float64
 
+    def wait_for_device(self) -> None:
+        """The host waits until this rank's accelerator has done all its queued work, on every stream."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self._has_peers():
+        if self.has_peers():
             dist.all_reduce(tensor)
         return tensor
 
     def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
-        if self._has_peers():
+        if self.has_peers():
             dist.broadcast(tensor, source)
         return tensor
 
@@ -55,13 +60,13 @@ class Group:
 
     def gather_objects(self, small: Any) -> list[Any]:
         gathered = [small] * self.size
-        if self._has_peers():
+        if self.has_peers():
             dist.all_gather_object(gathered, small)
         return gathered
 
     def any(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether some rank has set it."""
-        if not flags or self.size == 1:
+        if not flags or not self.has_peers():
             return flags
         return self.sum_(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
@@ -71,7 +76,7 @@ class Group:
 
     def all_present(self, seconds: float) -> bool:
         """Whether every rank calls this in that time. It is no collective, so it cannot hang or meet one."""
-        if not self._has_peers():
+        if not self.has_peers():
             return True
         store, call = dist.distributed_c10d._get_default_store(), next(_ROLL_CALLS)
         keys, deadline = [f"ballast/present/{call}/{rank}" for rank in range(self.size)], time.monotonic() + seconds
@@ -94,7 +99,8 @@ class Group:
             errors = self.gather_objects(error)
             raise error or next(filter(None, errors))
 
-    def _has_peers(self) -> bool:
+    def has_peers(self) -> bool:
+        """Whether a collective has anything to do. It refuses ranks whose process group is gone."""
         if self.size > 1 and not (dist.is_initialized() and dist.get_world_size() == self.size):
             raise UnsupportedError(
                 f"This state is spread over {self.size} ranks, and their process group is gone. "

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ballast.frameworks import is_a
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.shard import Shard
@@ -105,5 +106,5 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
+def _local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_a(tensor, "DTensor") else tensor

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_ballast import names
 from lightning_ballast.graphs import inside_custom_function, nodes_behind
 from lightning_ballast.patching import ModuleHook
+from lightning_ballast.strategy.versions import of_torch
 
 if TYPE_CHECKING:
     from lightning_ballast.strategy.interface import Adapter
@@ -98,7 +99,8 @@ class Usage:
         for name, leaf in self._leaves():
             if leaf.requires_grad and id(leaf) not in self._hooked:
                 self._hooked[id(leaf)] = leaf, name
-                self._hooks.callback(leaf.register_hook(self._marker(name)).remove)
+                for handle in of_torch.hook_gradient(leaf, self._marker(name)):
+                    self._hooks.callback(handle.remove)
 
     def _marker(self, name: str) -> Callable[[Tensor], None]:
         return torch.utils.hooks.unserializable_hook(partial(self._mark, name))

@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from typing_extensions import override
 
 from lightning_ballast.strategy.choose import has_dtensors
+from lightning_ballast.strategy.versions import of_torch
 
 
 class AutoParallelStrategy(ModelParallelStrategy):
@@ -26,6 +27,8 @@ class AutoParallelStrategy(ModelParallelStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
+        if self.root_device.type == "cpu" and self.device_mesh["data_parallel"].size() > 1:
+            of_torch.check_fsdp2_runs_on_cpu()
         if not has_dtensors(module):
             self.precision_plugin.convert_module(module)
             if self.device_mesh["tensor_parallel"].size() > 1:
@@ -46,10 +49,13 @@ def _split_linear_layers(module: nn.Module, mesh: DeviceMesh) -> None:
     for layer in list(module.modules()):
         can_split = type(layer) is nn.Linear and layer.out_features >= mesh.size()
         if can_split and all(uses[id(parameter)] == 1 for parameter in layer.parameters()):
-            parallelize_module(layer, mesh, ColwiseParallel(output_layouts=Replicate()))
+            with of_torch.keeping_frozen(layer):
+                parallelize_module(layer, mesh, ColwiseParallel(output_layouts=Replicate()))
 
 
 def _shard_fully(module: LightningModule, units: tuple[type[nn.Module], ...], mesh: DeviceMesh) -> None:
+    if mesh.device_type == "cpu":
+        of_torch.check_fsdp2_runs_on_cpu()
     for unit in reversed([part for part in module.modules() if isinstance(part, units) and part is not module]):
         fully_shard(unit, mesh=mesh)
     if not module.automatic_optimization and units and all(isinstance(p, DTensor) for p in module.parameters()):

@@ -1,5 +1,6 @@
 """A Trainer for each engine, by name."""
 
+import os
 from collections.abc import Collection, Mapping
 from datetime import timedelta
 from importlib.util import find_spec
@@ -11,12 +12,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import FSDPPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, Strategy
 from torch import nn
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_ballast import arguments
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.testing.auto_parallel import AutoParallelStrategy
-from lightning_ballast.testing.cpu_strategies import CpuDeepSpeedStrategy, CpuFSDPStrategy
+from lightning_ballast.strategy.versions import importing, of_lightning, of_torch
+from lightning_ballast.testing.cpu_deepspeed import CpuDeepSpeedStrategy
 
 ENGINES = ("single", "ddp", "fsdp1", "fsdp2", "tp", "zero0", "zero1", "zero2", "zero3")
 
@@ -48,10 +48,9 @@ def engine_trainer(
         timeout: The seconds after which a collective fails.
         **trainer_options: Arguments of the Trainer. Loggers, checkpoints and progress bars are off by default.
     """
-    check_installed(engine)
-    ranks = 1 if engine == "single" else dist.get_world_size() if dist.is_initialized() else 2
-    options = {**_QUIET, "accelerator": "cpu", "devices": ranks, **trainer_options}
+    options = {**_QUIET, "accelerator": "cpu", **_ranks(engine), **trainer_options}
     on_cpu = options["accelerator"] == "cpu"
+    check_can_run(engine, on_cpu=on_cpu)
     if engine == "single":
         strategy: Strategy | str = "auto"
     else:
@@ -67,11 +66,23 @@ def engine_trainer(
     return Trainer(strategy=strategy, **options)
 
 
-def check_installed(engine: str) -> None:
+def check_can_run(engine: str, *, on_cpu: bool) -> None:
     if arguments.choice("engine", engine, ENGINES).startswith("zero") and find_spec("deepspeed") is None:
         raise ConfigurationError(
             f"The engine {engine!r} needs DeepSpeed, which is not installed. Install Ballast's extra `[deepspeed]`."
         )
+    if engine == "fsdp2" and on_cpu:
+        of_torch.check_fsdp2_runs_on_cpu()
+
+
+def _ranks(engine: str) -> dict[str, int]:
+    """The Trainer's arguments for the ranks that are running already, if there are any."""
+    if engine == "single":
+        return {"devices": 1}
+    if not dist.is_initialized():
+        return {"devices": 2}
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+    return {"devices": devices, "num_nodes": dist.get_world_size() // devices}
 
 
 def _torch_strategy(
@@ -80,9 +91,13 @@ def _torch_strategy(
     if engine == "ddp":
         return DDPStrategy(**settings)
     if engine == "fsdp1":
+        with importing("FSDP1"):
+            from lightning_ballast.testing.cpu_fsdp import CpuFSDPStrategy
         kind = "sharded" if sharded else "full"
         defaults: dict[str, Any] = {"auto_wrap_policy": set(units) or None, "state_dict_type": kind}
         return (CpuFSDPStrategy if on_cpu else FSDPStrategy)(**defaults | settings)
+    with importing("FSDP2 and tensor parallelism"):
+        from lightning_ballast.testing.auto_parallel import AutoParallelStrategy
     data, tensor = (world, 1) if engine == "fsdp2" else (1, world)
     mesh = {"data_parallel_size": data, "tensor_parallel_size": tensor, "save_distributed_checkpoint": sharded}
     return AutoParallelStrategy(units=units, **mesh | settings)
@@ -90,6 +105,8 @@ def _torch_strategy(
 
 def _deepspeed(stage: int, on_cpu: bool, settings: dict[str, Any], zero_options: Mapping[str, Any]) -> Strategy:
     defaults: dict[str, Any] = {"stage": stage, "logging_batch_size_per_gpu": 1, **_SMALL_BUCKETS}
+    if not of_lightning.deepspeed_takes_a_timeout():
+        del settings["timeout"]
     strategy = (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(**defaults | settings)
     config: Any = strategy.config
     config.setdefault("zero_force_ds_cpu_optimizer", False)  # offload then needs no C++ build
@@ -101,6 +118,8 @@ def _scaled_fp16(engine: str, device: str) -> Precision:
     """Given only the flag, Lightning falls back to bf16 on the CPU, and refuses it for ModelParallelStrategy."""
     if engine != "fsdp1":
         return MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
     plugin = FSDPPrecision("16-mixed")
     plugin.scaler = ShardedGradScaler(device)
     return plugin

@@ -35,6 +35,7 @@ def serve(
     environment: dict[str, str],
     rank: int,
     ranks: int,
+    nodes: int,
     backend: str,
     collective_timeout: float,
     store: Path,
@@ -45,9 +46,12 @@ def serve(
     stacks = stack_file.open("w")
     # A thread, since a Trainer resets every signal handler when it ends.
     threading.Thread(target=_write_stack_on_request, args=(stack_requests, stacks), daemon=True).start()
+    node, local_rank = divmod(rank, ranks // nodes)
     environment = {key: value for key, value in environment.items() if not key.startswith(_LAUNCHER_PREFIXES)} | {
         "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
+        "LOCAL_RANK": str(local_rank),
+        "NODE_RANK": str(node),
+        "LOCAL_WORLD_SIZE": str(ranks // nodes),
         "WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "0",  # nothing listens: the ranks meet through a file
@@ -57,7 +61,7 @@ def serve(
     def join() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // max(ranks, 2)))
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(local_rank)
         timeout = timedelta(seconds=collective_timeout)
         dist.init_process_group(backend, store.as_uri(), timeout, world_size=ranks, rank=rank)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from lightning_ballast.testing.borrowing import borrowed, seeded_apart
 from lightning_ballast.testing.model_calls import OutputKey, bind, loss_of, to_device_of
 
 
-class Reason(StrEnum):
+class Reason(str, Enum):
     """Why a parameter was not updated. If the steps differ, the last in this list is given."""
 
     NO_GRADIENT = "no gradient"
@@ -25,6 +25,9 @@ class Reason(StrEnum):
     TOO_SMALL = "update too small"
     NON_FINITE = "non-finite"
     NOT_IN_OPTIMIZER = "not in the optimizer"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from lightning_ballast import arguments
 from lightning_ballast.errors import BallastError, ConfigurationError
@@ -44,17 +46,29 @@ class Workers:
     Args:
         ranks: The number of processes.
         timeout: The seconds that a call may take, or None for no limit.
-        backend: The backend of the process group. With "nccl", rank i uses GPU i.
+        backend: The backend of the process group. With "nccl", rank i of a node uses GPU i. With
+            "cpu:gloo,cuda:gloo", tensors on a GPU go over gloo too, and Lightning evaluates in inference mode, as it
+            does under NCCL.
         collective_timeout: The seconds after which a collective of that group fails.
+        nodes: The number of machines that the ranks pose as. With a node for each rank, they all share GPU 0.
     """
 
     def __init__(
-        self, ranks: int = 2, *, timeout: float | None = 60, backend: str = "gloo", collective_timeout: float = 25
+        self,
+        ranks: int = 2,
+        *,
+        timeout: float | None = 60,
+        backend: str = "gloo",
+        collective_timeout: float = 25,
+        nodes: int = 1,
     ) -> None:
         self.ranks = arguments.whole_number("ranks", ranks, at_least=1)
         self.timeout = None if timeout is None else arguments.number("timeout", timeout, above=0)
-        self.backend = arguments.choice("backend", backend, ("gloo", "nccl"))
+        self.backend = arguments.choice("backend", backend, ("gloo", "nccl", "cpu:gloo,cuda:gloo"))
         self.collective_timeout = arguments.number("collective_timeout", collective_timeout, above=0)
+        self.nodes = arguments.whole_number("nodes", nodes, at_least=1)
+        if self.ranks % self.nodes:
+            raise ConfigurationError(f"{self.nodes} nodes cannot share {self.ranks} ranks evenly. Change one of them.")
         self._members: list[_Rank] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
@@ -96,7 +110,7 @@ class Workers:
             ours, theirs = context.Pipe()
             their_requests, our_requests = context.Pipe(duplex=False)
             stack_file = folder / f"stack-{rank}"
-            settings = rank, self.ranks, self.backend, self.collective_timeout, folder / "store", stack_file
+            settings = rank, self.ranks, self.nodes, self.backend, self.collective_timeout, folder / "store", stack_file
             process = context.Process(target=serve, args=(theirs, dict(os.environ), *settings, their_requests))
             process.start()
             theirs.close()

@@ -80,7 +80,10 @@ def _with(node: Any, changes: Mapping[Any, Any]) -> Any:
         return node._make(values) if hasattr(node, "_make") else type(node)(values)
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return {**node, **changes}
-    twin = copy.copy(node)
+    try:
+        twin = copy.copy(node)
+    except KeyError:  # Python 3.10 asks the instance for `__getstate__`, and a dict may look that up as a key.
+        twin = type(node)(node)
     if not hasattr(type(node), "__copy__") and not isinstance(node, Mapping):
         # An object may keep its attributes in a dict of its own, which the two would share.
         for name, value in getattr(twin, "__dict__", {}).items():

@@ -17,7 +17,7 @@ from lightning_ballast.cli.demo.faults import FEWEST_STEPS
 from lightning_ballast.cli.demo.job import Job, train
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.testing import ENGINES, Workers
-from lightning_ballast.testing.engines import check_installed
+from lightning_ballast.testing.engines import check_can_run
 
 
 def add_command(commands: Any) -> None:
@@ -43,9 +43,9 @@ def run(options: argparse.Namespace) -> None:
     seed = arguments.whole_number("--seed", options.seed, at_least=0) % 2**31
     if options.faults:
         plot.check_can_draw(options.plot)
-    check_installed(options.engine)
-    text = read_text(options.data)
     on_gpus = gpus >= ranks
+    check_can_run(options.engine, on_cpu=not on_gpus)
+    text = read_text(options.data)
     print(
         f"Training on {len(text):,} bytes of {options.data or 'the Python manual'} for {steps} steps: "
         f"{options.engine}, {ranks} rank{'s' * (ranks > 1)}, {'CUDA' if on_gpus else 'CPU'}.",

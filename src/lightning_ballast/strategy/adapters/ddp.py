@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
-from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.frameworks import is_a
 from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.usage import Impasse, Usage
@@ -20,13 +20,11 @@ from lightning_ballast.strategy.versions import require
 
 
 class DDPAdapter(ReplicatedAdapter):
-    def __init__(
-        self, module: nn.Module, group: Group, scaler: GradScaler | None, wrapper: DistributedDataParallel
-    ) -> None:
+    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None, wrapper: Any) -> None:
         super().__init__(module, group, scaler)
         require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "reducer")
         require(wrapper.reducer, "_get_zeros_like_grad_buckets")
-        self.wrapper: Any = wrapper
+        self.wrapper = wrapper
         self._reduced: list[str] | None = None
         self._trainable_at_first = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
         ignored = wrapper.parameters_to_ignore
@@ -79,7 +77,11 @@ class DDPAdapter(ReplicatedAdapter):
         old = self.wrapper
         old._remove_autograd_hooks()
         strategy.model = self.module
+        # Lightning builds the wrapper on a new stream, where it broadcasts the weights. That stream waits neither
+        # for the last optimizer step, nor does the next forward wait for it.
+        self.group.wait_for_device()
         strategy.configure_ddp()
+        self.group.wait_for_device()
         self.wrapper, self._reduced = strategy.model, trainable
         for hook, state in () if self.wrapper._comm_hooks else old._comm_hooks:  # the user's own
             self.wrapper.register_comm_hook(state, hook)
@@ -89,7 +91,8 @@ class DDPAdapter(ReplicatedAdapter):
         return _DDPUsage(self)
 
     def _communicates_with(self, kind: type) -> bool:
-        configured = getattr(self.trainer.strategy, "_ddp_comm_state", None)
+        strategy: Any = self.trainer.strategy
+        configured = strategy._ddp_comm_state if is_a(strategy, "DDPStrategy") else None
         return any(isinstance(state, kind) for state in (configured, *(s for _, s in self.wrapper._comm_hooks)))
 
 

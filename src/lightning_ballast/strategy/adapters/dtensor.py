@@ -20,24 +20,27 @@ from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Impasse, Usage
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.strategy.versions import of_torch, require, require_declared
 
 
 class DTensorAdapter(ReplicatedAdapter):
     def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None) -> None:
         super().__init__(module, group, scaler)
-        self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+        self._units: list[Any] = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         self._editable_in_forward = not self._units
         for unit in self._units:
             require(unit, "_get_fsdp_state")
-            require(unit._get_fsdp_state(), "_fsdp_param_groups", "_training_state", "_register_pre_backward_hook")
-        for parameters in self._parameter_sets():
-            require(parameters, "fsdp_params", "_to_sharded", "_init_mp_dtypes", "reduce_scatter_unused_params")
+            require(unit._get_fsdp_state(), "_training_state", "_register_pre_backward_hook")
+        for _, parameters in self._parameter_sets():
+            require(parameters, "fsdp_params", "wait_for_unshard", "_to_sharded", "_init_mp_dtypes")
+            for member in parameters.fsdp_params:
+                require(member, "sharded_param")
+                require_declared(type(member), "_unsharded_param")
 
     @override
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
         super().set_trainable(flags)
-        for parameters in self._parameter_sets():
+        for _, parameters in self._parameter_sets():
             parameters._init_mp_dtypes()  # FSDP2 takes them from what is trainable at the first forward
 
     @cached_property
@@ -47,8 +50,8 @@ class DTensorAdapter(ReplicatedAdapter):
     @override
     def watch_usage(self) -> Usage:
         members = {
-            self._name_of(member.sharded_param): (member, parameters)
-            for parameters in self._parameter_sets()
+            self._name_of(member.sharded_param): (member, unit, parameters)
+            for unit, parameters in self._parameter_sets()
             for member in parameters.fsdp_params
         }
         return _FSDP2Usage(self, members) if members else Usage(self)
@@ -66,8 +69,7 @@ class DTensorAdapter(ReplicatedAdapter):
     @override
     def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
         """A unit gathers its weights again when backward reaches its own output, which this one may never do."""
-        units: list[Any] = self._units
-        around = [unit._get_fsdp_state() for unit in units if unit is not inner and inner in unit.modules()]
+        around = [unit._get_fsdp_state() for unit in self._units if unit is not inner and inner in unit.modules()]
 
         def prepare(output: Any) -> None:
             for state in around:
@@ -81,18 +83,27 @@ class DTensorAdapter(ReplicatedAdapter):
         tensor: Any = fetch()
         if not isinstance(tensor, DTensor):
             return super()._locate(fetch)
+        require(tensor, "_local_tensor")
         return _layout_of(tensor, self.group), lambda: fetch()._local_tensor  # type: ignore[attr-defined]
 
     @override
     def _drop_gathered(self) -> None:
-        # Not `reshard()`: that does nothing for a root unit whose forward an exception cut short.
-        for parameters in self._parameter_sets():
+        for _, parameters in self._parameter_sets():
+            parameters.wait_for_unshard()  # A prefetch that no forward has used would bring the old values back.
+            # Not `reshard()`: that does nothing for a root unit whose forward an exception cut short.
             parameters._to_sharded()
 
-    def _parameter_sets(self) -> Iterator[Any]:
-        """FSDP2's groups of parameters that are gathered and reduced together."""
+    @override
+    def _refresh_working_copies(self, communicate: bool) -> None:
         for unit in self._units:
-            yield from unit._get_fsdp_state()._fsdp_param_groups
+            # With this event of the user's, the next gather would wait for the optimizer's step and not for the edit.
+            unit.set_post_optim_event(None)
+
+    def _parameter_sets(self) -> Iterator[tuple[Any, Any]]:
+        """FSDP2's groups of parameters that are gathered and reduced together, each with its unit."""
+        for unit in self._units:
+            for parameters in of_torch.fsdp2_parameter_sets(unit._get_fsdp_state()):
+                yield unit, parameters
 
     @override
     def _local_gradient(self, parameter: Any) -> Tensor:
@@ -107,7 +118,7 @@ class DTensorAdapter(ReplicatedAdapter):
 class _FSDP2Usage(Usage):
     """The graph holds the gathered parameters, which appear at a unit's first forward."""
 
-    def __init__(self, adapter: DTensorAdapter, members: dict[str, tuple[Any, Any]]) -> None:
+    def __init__(self, adapter: DTensorAdapter, members: dict[str, tuple[Any, Any, Any]]) -> None:
         super().__init__(adapter)
         self._members = members
 
@@ -115,13 +126,13 @@ class _FSDP2Usage(Usage):
     def before_backward(self, loss: Tensor) -> Impasse | None:
         super().before_backward(loss)
         bundles: dict[Any, list[str]] = {}
-        for name, (_, parameters) in self._members.items():
-            bundles.setdefault(parameters if parameters.reduce_scatter_unused_params else name, []).append(name)
+        for name, (_, unit, parameters) in self._members.items():
+            bundles.setdefault(parameters if of_torch.fsdp2_reduces_unused(unit, parameters) else name, []).append(name)
         return self._mismatch(
             self._predict(loss),
             bundles.values(),
             "FSDP2 reduces the gradients that each rank has, and their sizes would not match. Make each of them "
-            "reach the loss on every rank, if need be multiplied by 0, or call "
+            "reach the loss on every rank, if need be multiplied by 0, or, from torch 2.13 on, call "
             "`set_reduce_scatter_unused_params(True)` on a unit that every rank uses.",
         )
 

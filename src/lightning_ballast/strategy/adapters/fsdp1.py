@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.fsdp._runtime_utils import _register_pre_backward_hooks
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _free_storage
@@ -19,22 +20,23 @@ from lightning_ballast import log
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted, switched
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
+from lightning_ballast.strategy.choose import saves_folders
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Impasse, Usage
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.strategy.versions import require, require_declared
 
 
 class FSDP1Adapter(ReplicatedAdapter):
     _editable_in_forward = False
+    _gathers_without_waiting = True  # Only the root's forward makes the streams wait, and `generate` may bypass it.
 
-    def __init__(
-        self, module: nn.Module, group: Group, scaler: GradScaler | None, units: list[FullyShardedDataParallel]
-    ) -> None:
+    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None, units: list[Any]) -> None:
         super().__init__(module, group, scaler)
         require(units[0], "_handle", "_use_orig_params", "_device_handle")
+        require_declared(FlatParameter, "_local_shard", "_full_param_padded", "_full_prec_full_param_padded")
         self._all_units = units
         self._units: list[Any] = [unit for unit in units if unit._handle is not None]
         for unit in self._units:
@@ -48,7 +50,7 @@ class FSDP1Adapter(ReplicatedAdapter):
     @override
     def check_training(self) -> None:
         is_hybrid = any(_replication_group(unit) for unit in self._units)
-        if is_hybrid and getattr(self.trainer.strategy, "_state_dict_type", None) == "sharded":
+        if is_hybrid and saves_folders(self.trainer):
             log.warning(
                 "With hybrid sharding, FSDPStrategy may restore wrong optimizer moments from a sharded checkpoint, "
                 "with or without callbacks. Use `state_dict_type='full'`, or FSDP2 with replication."
@@ -206,7 +208,10 @@ def _free_after_use(gathered: Tensor, unit: Any) -> None:
 
 def _replication_group(unit: Any) -> Any:
     """The ranks that hold the same shard under hybrid sharding."""
-    return getattr(unit, "_inter_node_pg", None)
+    if unit.sharding_strategy not in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2):
+        return None
+    require(unit, "_inter_node_pg")
+    return unit._inter_node_pg
 
 
 def _check_unit(unit: Any, group: Group) -> None:

@@ -15,13 +15,14 @@ from typing_extensions import override
 
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.interface import Adapter, Wait
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.shard import Gradients, Shard
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.usage import Usage
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.strategy.versions import of_torch, require
 
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
@@ -44,6 +45,8 @@ class _Members:
 
 class ReplicatedAdapter(Adapter):
     _editable_in_forward = True
+    _gathers_without_waiting = False
+    """Whether the engine may gather the weights on a stream of its own, which does not wait for the current one."""
 
     def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None = None) -> None:
         self.module = module
@@ -92,14 +95,20 @@ class ReplicatedAdapter(Adapter):
             fence()
         with torch.no_grad():
             self._drop_gathered()
+            if self._weights_are_offloaded:
+                self.group.wait_for_device()  # Uploads of the old values may still be queued.
             yield
             self._refresh_working_copies(communicate)
+            if self._gathers_without_waiting:
+                self.group.wait_for_device()
             torch.clear_autocast_cache()  # of the 16-bit casts, inside the user's own `autocast`
 
     @override
     def check_editable(self) -> None:
-        trainer, hook = getattr(self.module, "_trainer", None), getattr(self.module, "_current_fx_name", None)
-        if not self._editable_in_forward and trainer and trainer.state.status == "running" and hook in _STEP_METHODS:
+        if self._editable_in_forward:  # Only an engine under a Trainer gets past this.
+            return
+        hook = self.trainer.lightning_module._current_fx_name
+        if self.trainer.state.status == "running" and hook in _STEP_METHODS:
             raise UnsupportedError(
                 f"The weights cannot be exchanged inside `{hook}`, where this engine holds gathered copies of them. "
                 "Do it in a hook between batches, such as `on_train_batch_end` or `on_validation_batch_end`."
@@ -169,7 +178,9 @@ class ReplicatedAdapter(Adapter):
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
         self._drop_gathered()  # a unit that is left gathered keeps the old flags
         for name, flag in flags.items():
-            self.parameters[name].requires_grad_(flag)
+            set_requires_grad(self.parameters[name], flag)
+        if flags:
+            of_torch.show_flags_to_compiled_code()
 
     @override
     def check_thawing(self) -> None:
@@ -194,6 +205,11 @@ class ReplicatedAdapter(Adapter):
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
         return {id(shard.parameter): shard for shard in self.weights.values()}
+
+    @cached_property
+    def _weights_are_offloaded(self) -> bool:
+        """Whether the engine keeps weights in host memory, and uploads them without making the host wait."""
+        return any(shard.read().is_cpu for shard in self.weights.values())
 
     def _members(self, optimizer: Optimizer) -> "_Members":
         groups = self._parameter_groups(optimizer)

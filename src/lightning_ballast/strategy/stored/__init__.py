@@ -7,9 +7,9 @@ from lightning_ballast.strategy.stored.deepspeed_folder import read_deepspeed
 from lightning_ballast.strategy.stored.marks import check_finished
 from lightning_ballast.strategy.stored.pickles import Opaque, load_file, readable
 from lightning_ballast.strategy.stored.record import Stored
-from lightning_ballast.strategy.stored.shard_folder import ShardFolder
+from lightning_ballast.strategy.versions import importing
 
-__all__ = ["Opaque", "ShardFolder", "Stored", "read_checkpoint"]
+__all__ = ["Opaque", "Stored", "load_file", "read_checkpoint"]
 
 
 def read_checkpoint(path: Path) -> Stored:
@@ -40,6 +40,8 @@ def _read_file(path: Path) -> Stored:
 
 
 def _read_shards(path: Path) -> Stored:
+    with importing("sharded checkpoints"):
+        from lightning_ballast.strategy.stored.shard_folder import ShardFolder
     folder = ShardFolder(path)
     with readable(path):
         # FSDP1 and ModelParallelStrategy name the weights differently.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
@@ -23,7 +24,7 @@ def partial_step(
     optimizer: Optimizer, group: dict[str, Any], flat: Tensor, pieces: list[Piece]
 ) -> AbstractContextManager[None]:
     """Enter just before `optimizer.step()`, and leave just after."""
-    if isinstance(optimizer, SGD | Adam | AdamW):
+    if isinstance(optimizer, SGD | Adam | AdamW | FusedAdam | DeepSpeedCPUAdam):
         return _as_separate_tensors(optimizer, group, flat, _merged(pieces))
     return _putting_back(optimizer, flat, [piece.window for piece in _merged(pieces) if piece.frozen])
 
@@ -44,15 +45,21 @@ def _as_separate_tensors(
                 key: value - piece.missed_steps if key == "step" else value[piece.window]
                 for key, value in shared.items()
             }
-    members = group["params"]
-    group["params"] = [*(tensor for tensor in members if tensor is not flat), *views]
+    # FusedAdam uses one step count for a whole group, so the views get a group for each count.
+    by_count: dict[int | None, list[Tensor]] = {}
+    for view, piece in views.items():
+        by_count.setdefault(None if piece.unstepped else piece.missed_steps, []).append(view)
+    members, groups = group["params"], list(optimizer.param_groups)
+    group["params"] = [tensor for tensor in members if tensor is not flat]
+    optimizer.param_groups.extend({**group, "params": alike} for alike in by_count.values())
     try:
         yield
     finally:
         group["params"] = members
+        optimizer.param_groups[:] = groups
         if "step" in shared:
             shared["step"] += 1
-        for view, piece in views.items():
+        for view, piece in reversed(views.items()):  # FusedAdam counts the step on a group's last tensor alone.
             for key, value in optimizer.state.pop(view, {}).items():
                 if key == "step":
                     shared.setdefault("step", value + piece.missed_steps)
@@ -64,7 +71,7 @@ def _as_separate_tensors(
 
 @contextmanager
 def _putting_back(optimizer: Optimizer, flat: Tensor, windows: list[slice]) -> Iterator[None]:
-    """For any optimizer that works element by element. Its step count runs on."""
+    """For any other optimizer that works element by element. It copies the frozen state, and its step count runs on."""
 
     def elementwise() -> dict[str | None, Tensor]:
         state = optimizer.state.get(flat, {})

@@ -5,19 +5,19 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
-from lightning_ballast.strategy.adapters.deepspeed.updates import FlatUpdates, Windows
+from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, Windows, Zero12Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.adapters.replicated import Located
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
+from lightning_ballast.strategy.versions import of_deepspeed
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Slot:
 
 
 class _PartitionedAdapter(DeepSpeedAdapter):
-    _updates_class = FlatUpdates
+    _updates_class = Zero12Updates
 
     @abstractmethod
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
@@ -88,13 +88,13 @@ class _PartitionedAdapter(DeepSpeedAdapter):
 class Zero12Adapter(_PartitionedAdapter):
     _needs = (
         "round_robin_bit16_groups",
-        "round_robin_bit16_offsets",
         "bit16_groups_flat",
         "single_partition_of_fp32_groups",
-        "params_in_partition",
         "averaged_gradients",
         "update_lp_params",
-        "_wait_for_offload_copies",
+        "cpu_offload",
+        "partition_gradients",
+        "_hp_optimizer_states_linked",
     )
 
     @override
@@ -111,15 +111,25 @@ class Zero12Adapter(_PartitionedAdapter):
     def _owned_gradients(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
         wrapper = self._wrapper
         if wrapper.cpu_offload:
-            wrapper._wait_for_offload_copies()
+            self.group.wait_for_device()  # The copies to the host may still be queued.
             for parameter, slot in self._slots.items():
                 assert slot.partition.grad is not None
                 yield parameter, slot.partition.grad[slot.window]
             return
-        for index, owned in enumerate(wrapper.params_in_partition):
-            pieces = (g for g in wrapper.averaged_gradients[index] if g.numel() and not hasattr(g, "_zero_padding"))
-            # Not strict: the padding at the end carries no mark.
-            yield from zip((parameter for parameter in owned if parameter.numel()), pieces, strict=False)
+        for index, owner_at in enumerate(self._owners_by_start):
+            # The pieces tile the partition. One that starts where no parameter does is padding.
+            pieces = wrapper.averaged_gradients[index]
+            for start, piece in zip(of_deepspeed.end_to_end(pieces), pieces, strict=True):
+                if start in owner_at:
+                    yield owner_at[start], piece
+
+    @cached_property
+    def _owners_by_start(self) -> list[dict[int, nn.Parameter]]:
+        """For each group: the parameters in this rank's partition, by where they start in it."""
+        return [
+            {self._slots[p].window.start: p for p in parameters if self._slots[p].layout.local_shape[0]}
+            for parameters, *_ in self._flat_groups()
+        ]
 
     @override
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
@@ -127,7 +137,7 @@ class Zero12Adapter(_PartitionedAdapter):
         wrapper = self._wrapper
         return zip(
             wrapper.round_robin_bit16_groups,
-            wrapper.round_robin_bit16_offsets,
+            of_deepspeed.parameter_offsets(wrapper),
             wrapper.bit16_groups_flat,
             wrapper.single_partition_of_fp32_groups,
             strict=True,
@@ -137,7 +147,16 @@ class Zero12Adapter(_PartitionedAdapter):
 class BF16Adapter(_PartitionedAdapter):
     """Stage 1 in bf16 with fp32 accumulation: the masters are partitioned, but the gradients are whole."""
 
-    _needs = ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition", "fp32_groups_gradients")
+    _updates_class = BF16Updates
+    _needs = (
+        "bf16_groups",
+        "bf16_groups_flat",
+        "fp32_groups_flat_partition",
+        "fp32_groups_gradients",
+        "fp32_groups_gradients_flat",
+        "update_lp_params",
+        "_hp_optimizer_states_linked",
+    )
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
@@ -150,7 +169,7 @@ class BF16Adapter(_PartitionedAdapter):
     @override
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
         wrapper = self._wrapper
-        offsets = [list(accumulate((p.numel() for p in group[:-1]), initial=0)) for group in wrapper.bf16_groups]
+        offsets = [of_deepspeed.end_to_end(group) for group in wrapper.bf16_groups]
         return zip(
             wrapper.bf16_groups, offsets, wrapper.bf16_groups_flat, wrapper.fp32_groups_flat_partition, strict=True
         )

@@ -1,14 +1,30 @@
 """The DeepSpeed features that put weights or gradients where the adapters do not look."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.versions import of_deepspeed, require
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Call before the engine starts, which launches a decoupled writer's process."""
+    writer = (config.get("checkpoint") or {}).get("writer") or {}
+    if writer.get("decoupled") or config.get("datastates_ckpt", False) is not False:
+        raise UnsupportedError(
+            "Ballast does not support DeepSpeed's decoupled checkpoint writers. They finish a save one step later, so "
+            "a folder would be marked as whole too early, and might hold an average that was swapped in meanwhile. "
+            "Set `checkpoint.writer.decoupled` to false, and remove `datastates_ckpt` from the config."
+        )
 
 
 def check_settings(engine: Any) -> None:
     zero = engine._config.zero_config
+    require(engine, "has_moe_layers", "mp_world_size", "sequence_parallel_size")
+    require(engine, "optimizer_name", "torch_autocast_dtype", "torch_autocast_enabled")
+    require(zero, "zenflow", "zero_hpz_partition_size", "zero_quantized_nontrainable_weights")
     offloads = [offload.device for offload in (zero.offload_optimizer, zero.offload_param) if offload is not None]
     refused = {
         "NVMe offload": ("nvme" in offloads, "Offload to 'cpu' instead."),
@@ -19,7 +35,7 @@ def check_settings(engine: Any) -> None:
         ),
         "ZenFlow": (zero.zenflow is not None, "It updates some weights between the steps. Remove it from the config."),
         "`managed_gradient_accumulation: false`": (
-            not engine.managed_gradient_accumulation(),
+            not of_deepspeed.manages_accumulation(engine),
             "The gradients are then reduced inside the step. Remove it, and use `accumulate_grad_batches`.",
         ),
         "`zero_hpz_partition_size`": (zero.zero_hpz_partition_size > 1, "Remove it from the config."),

@@ -14,7 +14,7 @@ from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdat
 from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.updates import Updates
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.strategy.versions import of_deepspeed, require
 
 
 class DeepSpeedAdapter(ReplicatedAdapter):
@@ -94,6 +94,7 @@ class HalfStage0Adapter(DeepSpeedAdapter):
                 "DeepSpeed's stage 0 in fp16 divides the gradients by a loss scale that it never applied, so its "
                 "updates are far too small. Use stage 1 or higher, bf16, or `DeepSpeedStrategy(loss_scale=1)`."
             )
+        of_deepspeed.warn_if_frozen_weights_decay(self._wrapper)
         super().check_training()
 
     @cached_property

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
-from lightning_ballast.strategy.adapters.deepspeed.updates import FlatUpdates, Windows
+from lightning_ballast.strategy.adapters.deepspeed.updates import Windows, Zero3Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.adapters.replicated import Located
 from lightning_ballast.strategy.group import Group
@@ -23,6 +23,18 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
     """Outside `fit` there are no masters, only the ranges that the forward gathers."""
 
     _editable_in_forward = False
+    _gathers_without_waiting = True
+    _weights_are_offloaded = True  # The masters do not tell: `offload_param` moves the working copies alone.
+
+    def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
+        super().__init__(module, group, engine)
+        require(self._partitioner, "partition_all_parameters")
+        for parameter in module.parameters():
+            require(parameter, "ds_tensor", "ds_shape", "ds_secondary_tensor")
+
+    @property
+    def _partitioner(self) -> Any:
+        return self._wrapper
 
     @override
     def _locate_parameter(self, parameter: Any) -> Located:
@@ -33,22 +45,24 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
 
     @override
     def _drop_gathered(self) -> None:
-        offload = getattr(self._wrapper, "parameter_offload", self._wrapper)
-        offload.partition_all_parameters()
+        self._partitioner.partition_all_parameters()
         # Once any engine in the process has asked for hierarchical partitions, all later ones keep such copies.
         for parameter in self.module.parameters():
             parameter.ds_secondary_tensor = None  # type: ignore[attr-defined]
 
 
 class Zero3Adapter(Zero3InferenceAdapter):
-    _updates_class = FlatUpdates
+    _updates_class = Zero3Updates
     _needs = (
         "fp16_groups",
         "fp16_partitioned_groups_flat",
         "fp32_partitioned_groups_flat",
         "grad_position",
         "averaged_gradients",
+        "get_param_id",
+        "offload_optimizer",
         "parameter_offload",
+        "partial_offload",
     )
 
     def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
@@ -56,6 +70,11 @@ class Zero3Adapter(Zero3InferenceAdapter):
         # DeepSpeed's own list misses a module that its parent holds twice, which would be read back as empty.
         require(engine, "_get_shared_params")
         engine._get_shared_params = partial(_first_names, engine.module)
+
+    @property
+    @override
+    def _partitioner(self) -> Any:
+        return self._wrapper.parameter_offload
 
     @override
     def watch_usage(self) -> Usage:
@@ -69,6 +88,8 @@ class Zero3Adapter(Zero3InferenceAdapter):
     def gradients(self, optimizer: Optimizer) -> Gradients:
         wrapper = self._wrapper
         gradients = Gradients(self._loss_scale(optimizer))
+        if wrapper.offload_optimizer:
+            self.group.wait_for_device()  # The copies to the host may still be queued.
         for parameter, (sub_group, position, window) in self._slots.items():
             if wrapper.offload_optimizer:
                 gradient = wrapper.fp32_partitioned_groups_flat[sub_group].grad[window]

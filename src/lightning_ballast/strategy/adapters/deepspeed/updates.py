@@ -13,6 +13,7 @@ from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
 from lightning_ballast.strategy.optimizer_state import StateEntry
 from lightning_ballast.strategy.updates import Updates
+from lightning_ballast.strategy.versions import of_deepspeed, require
 
 if TYPE_CHECKING:
     from lightning_ballast.strategy.interface import Adapter
@@ -34,11 +35,6 @@ class DeepSpeedUpdates(Updates):
         self._until_stepped = ExitStack()
 
     @override
-    def load_notes(self, notes: Mapping[str, Any]) -> None:
-        super().load_notes(notes)
-        self._relink()
-
-    @override
     def begin(self, optimizer: Optimizer) -> None:
         super().begin(optimizer)
         if self.frozen or self._missed_steps:
@@ -51,8 +47,6 @@ class DeepSpeedUpdates(Updates):
 
     @override
     def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
-        if self._unstepped and self._hooks is not None:
-            self._relink()
         self._withheld = False
         super().finish(optimizer, applied=applied)
 
@@ -69,10 +63,7 @@ class DeepSpeedUpdates(Updates):
     @override
     def _optimizers(self) -> list[Optimizer]:
         wrapper = self._engine.optimizer
-        if wrapper is self._engine.basic_optimizer:
-            return [wrapper]
-        # With partial offload, ZeRO-3 steps what stays on the GPU with a second optimizer.
-        return [inner for inner in (wrapper.optimizer, getattr(wrapper, "backup_optimizer", None)) if inner is not None]
+        return [wrapper if wrapper is self._engine.basic_optimizer else wrapper.optimizer]
 
     @override
     def _state_entries(self) -> Iterator[StateEntry]:
@@ -81,21 +72,17 @@ class DeepSpeedUpdates(Updates):
                 yield StateEntry(inner, owner, self._replicated)
 
     def _add_hooks(self) -> None:
-        if self._hooks is not None:
-            return
-        self._hooks, wrapper = ExitStack(), self._engine.optimizer
-        for inner in self._optimizers():
-            self._hooks.callback(inner.register_step_pre_hook(self._before_inner_step).remove)
-            self._hooks.callback(inner.register_step_post_hook(lambda *_: self._until_stepped.close()).remove)
-        # This shortcut writes the 16-bit weights inside the step, before frozen values can be put back.
-        if hasattr(wrapper, "_can_copy_back_from_cpu_adam"):
-            self._hooks.enter_context(intercepted(wrapper, "_can_copy_back_from_cpu_adam", self._unless_frozen))
+        if self._hooks is None:
+            self._hooks = ExitStack()
+            self._hook_into_step(self._hooks)
 
-    def _unless_frozen(self, can_copy_back: Callable[[int], bool], sub_group: int) -> bool:
-        return not self.frozen and not self._withheld and can_copy_back(sub_group)
+    def _hook_into_step(self, hooks: ExitStack) -> None:
+        for inner in self._optimizers():
+            hooks.callback(inner.register_step_pre_hook(self._before_inner_step).remove)
+            hooks.callback(inner.register_step_post_hook(lambda *_: self._until_stepped.close()).remove)
 
     def _before_inner_step(self, inner: Optimizer, *_: Any) -> None:
-        for group in inner.param_groups:
+        for group in list(inner.param_groups):  # A partial step adds groups.
             for tensor in list(group["params"]):
                 if self._withheld:
                     self._hide_gradient(tensor)
@@ -110,13 +97,8 @@ class DeepSpeedUpdates(Updates):
         self._until_stepped.callback(setattr, tensor, "grad", tensor.grad)  # offload uses the buffer again
         tensor.grad = None
 
-    def _relink(self) -> None:
-        """`safe_get_full_optimizer_state` reads through links that DeepSpeed makes once, at its first step."""
-        if hasattr(self._engine.optimizer, "_hp_optimizer_states_linked"):
-            self._engine.optimizer._hp_optimizer_states_linked = False
 
-
-class FlatUpdates(DeepSpeedUpdates):
+class _FlatUpdates(DeepSpeedUpdates):
     """ZeRO-1, 2 and 3, where frozen and trained parameters share a flat partition and its step count."""
 
     _replicated = False
@@ -129,3 +111,53 @@ class FlatUpdates(DeepSpeedUpdates):
         ]
         if any(piece.frozen or piece.missed_steps for piece in pieces):
             self._until_stepped.enter_context(partial_step(inner, group, tensor, pieces))
+
+
+class Zero12Updates(_FlatUpdates):
+    @override
+    def load_notes(self, notes: Mapping[str, Any]) -> None:
+        super().load_notes(notes)
+        self._relink()
+
+    @override
+    def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
+        if self._unstepped and self._hooks is not None:
+            self._relink()
+        super().finish(optimizer, applied=applied)
+
+    def _relink(self) -> None:
+        """`safe_get_full_optimizer_state` reads through links that DeepSpeed makes once, at its first step."""
+        self._engine.optimizer._hp_optimizer_states_linked = False
+
+
+class BF16Updates(Zero12Updates):
+    @override
+    def withhold(self, optimizer: Optimizer) -> None:
+        super().withhold(optimizer)
+        of_deepspeed.prepare_for_a_withheld_step(self._engine.optimizer)
+
+
+class Zero3Updates(_FlatUpdates):
+    def __init__(self, adapter: "Adapter", engine: Any, windows: Callable[[], Windows]) -> None:
+        super().__init__(adapter, engine, windows)
+        wrapper = engine.optimizer
+        self._shortcut = of_deepspeed.copy_back_shortcut(wrapper)
+        self._offloads_partly = wrapper.offload_optimizer and wrapper.partial_offload != 1
+        if self._offloads_partly:
+            require(wrapper, "backup_optimizer")
+
+    @override
+    def _optimizers(self) -> list[Optimizer]:
+        """With partial offload, a second optimizer steps what stays on the GPU."""
+        wrapper = self._engine.optimizer
+        return [wrapper.optimizer, wrapper.backup_optimizer] if self._offloads_partly else [wrapper.optimizer]
+
+    @override
+    def _hook_into_step(self, hooks: ExitStack) -> None:
+        super()._hook_into_step(hooks)
+        if self._shortcut is not None:
+            hooks.enter_context(intercepted(self._engine.optimizer, self._shortcut, self._in_a_whole_step))
+
+    def _in_a_whole_step(self, can_copy_back: Callable[[int], bool], sub_group: int) -> bool:
+        """The shortcut writes the 16-bit weights by their offsets in the one tensor that it expects to be stepped."""
+        return not (self.frozen or self._missed_steps or self._withheld) and can_copy_back(sub_group)

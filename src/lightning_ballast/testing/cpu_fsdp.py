@@ -1,12 +1,11 @@
-"""Lightning's FSDP and DeepSpeed strategies, less their demand for a GPU. The engines themselves are unchanged."""
+"""Lightning's FSDP strategy, less its demand for a GPU. The engine itself is unchanged."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, fsdp
+from lightning.pytorch.strategies import FSDPStrategy, fsdp
 from torch import nn
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
@@ -17,11 +16,21 @@ from torch.distributed.fsdp import (
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.versions import require
 
 
 class CpuFSDPStrategy(FSDPStrategy):
     """Lightning demands a GPU for `FSDPStrategy` itself, and not for a subclass."""
+
+    def __init__(self, **options: Any) -> None:
+        require(fsdp, "_get_full_state_dict_context")
+        super().__init__(**options)
+        if self.cpu_offload.offload_params:
+            raise UnsupportedError(
+                "`cpu_offload` moves FSDP's shards from a GPU to pinned memory, so it cannot run on the CPU. "
+                "Remove it, or pass `accelerator='cuda'`."
+            )
 
     @override
     def _setup_model(self, model: nn.Module) -> nn.Module:
@@ -69,39 +78,3 @@ def _full_state_left_in_place() -> Iterator[None]:
         yield
     finally:
         fsdp._get_full_state_dict_context = stock
-
-
-class CpuDeepSpeedStrategy(DeepSpeedStrategy):
-    """Runs on DeepSpeed's own CPU accelerator, over gloo. That choice holds for the rest of the process."""
-
-    def __init__(self, **options: Any) -> None:
-        _select_cpu_accelerator()
-        super().__init__(**{"process_group_backend": "gloo", **options})
-
-    @property
-    @override
-    def root_device(self) -> torch.device:
-        return torch.device("cpu", 0)  # DeepSpeed wants an index
-
-    @override
-    def setup_environment(self) -> None:
-        DDPStrategy.setup_environment(self)
-
-    @override
-    def setup_distributed(self) -> None:
-        self.set_world_ranks()
-        self._init_deepspeed_distributed()
-
-
-def _select_cpu_accelerator() -> None:
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    import deepspeed
-
-    accelerator = deepspeed.get_accelerator()
-    if accelerator.device_name() != "cpu":
-        raise ConfigurationError(
-            f"DeepSpeed has already chosen {accelerator.device_name()!r} in this process. "
-            "Set DS_ACCELERATOR=cpu before it is imported, or run inside `Workers`."
-        )
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, and gloo does the same
-    accelerator.is_fp16_supported = lambda: True  # torch computes in fp16 on any CPU

@@ -1,0 +1,47 @@
+"""Works on many tensors in a few kernels.
+
+On CUDA, a `torch._foreach_*` call falls back to one kernel for each tensor, and says nothing of it, unless all its
+tensors have one device and dtype, and those that are paired have the same strides.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ballast.strategy.versions import importing
+
+with importing("this release of torch"):
+    from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
+
+
+def by_kind(tensors: list[Any]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
+    kinds = _group_tensors_by_device_and_dtype([tensors]) if tensors else {}
+    return {kind: lists[0] for kind, (lists, _) in kinds.items()}
+
+
+def copy_(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Each pair is a target and its source."""
+    kinds: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in pairs:
+        kind = target.device, target.dtype, source.device, source.dtype, target.stride() == source.stride()
+        targets, sources = kinds.setdefault(kind, ([], []))
+        targets.append(target)
+        sources.append(source)
+    for targets, sources in kinds.values():
+        torch._foreach_copy_(targets, sources)
+
+
+def multiply_(tensors: list[Tensor], factor: Tensor) -> None:
+    """The tensors are of one kind. The factor stays on the device, so the host does not wait for it."""
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if device.type == "cpu":  # There each tensor is a call in any case.
+        torch._foreach_mul_(tensors, factor.to(device, torch.promote_types(dtype, torch.float32)))
+    elif dtype == torch.float16:
+        # A small factor would underflow in float16. The loss scaler's kernel takes one in float32.
+        wide = factor.to(device, torch.float32)
+        torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(wide), wide)
+    else:
+        # Rounding the factor to bfloat16 costs as much precision as rounding each product does.
+        torch._foreach_mul_(tensors, factor.to(device, dtype))

@@ -1,0 +1,84 @@
+"""What differs between torch's releases. Each branch goes when the range starts at the release that it names."""
+
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.graphs import forget_compiled_code
+from lightning_ballast.strategy.versions.checks import check_release, is_before, require
+
+DictBase: Any = UserDict if is_before("torch", "2.7") else dict
+"""The base class of a mapping that compiled code writes to. In 2.6 that cannot write to a subclass of `dict`."""
+
+
+def traceable_part(mapping: Any) -> dict[str, Any]:
+    """What compiled code must write to, of a mapping that is based on `DictBase`."""
+    return mapping.data if isinstance(mapping, UserDict) else mapping
+
+
+def check_torch() -> None:
+    """Covers what runs under every engine. Each adapter checks what it reads beyond that."""
+    check_release("torch")
+    require(torch, "_amp_foreach_non_finite_check_and_unscale_")
+    require(torch._C, "_current_graph_task_id", "_is_fwd_grad_enabled")
+    if dist.is_available():
+        require(dist.distributed_c10d, "_get_default_store")
+
+
+def hook_gradient(leaf: Tensor, hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
+    """Calls `hook` with the gradient, at least once in each backward that reaches `leaf`.
+
+    Before 2.10, a parameter loses its ordinary hooks when a custom Function has saved it inside a non-reentrant
+    checkpoint, as ZeRO-3's Linear does. The hooks that run after the accumulation survive that.
+    """
+    handles = [leaf.register_hook(hook)]
+    if is_before("torch", "2.10"):
+        handles.append(leaf.register_post_accumulate_grad_hook(hook))
+    return handles
+
+
+def show_flags_to_compiled_code() -> None:
+    """Call after changing `requires_grad`. Before 2.12, compiled code keeps the flags that it was traced with."""
+    if is_before("torch", "2.12"):
+        forget_compiled_code()
+
+
+@contextmanager
+def keeping_frozen(module: nn.Module) -> Iterator[None]:
+    """Goes around `parallelize_module`, which up to 2.10 at least makes every parameter that it splits trainable."""
+    frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
+    yield
+    for name in frozen:
+        module.get_parameter(name).requires_grad_(False)
+
+
+def check_fsdp2_runs_on_cpu() -> None:
+    """In 2.6 the CPU's streams cannot record an event. In 2.7 and 2.8, gloo gives a sum where FSDP2 wants a mean."""
+    if is_before("torch", "2.9"):
+        raise UnsupportedError(
+            f"On the CPU, FSDP2 fails or reduces wrongly with torch {torch.__version__}, with or without Ballast. "
+            "Install torch 2.9 or later, use a GPU, or choose the engine 'fsdp1'."
+        )
+
+
+def fsdp2_parameter_sets(state: Any) -> list[Any]:
+    """The groups of parameters that a unit gathers and reduces together. Before 2.13 it has one at most."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    require(state, "_fsdp_param_group")
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def fsdp2_reduces_unused(unit: Any, parameter_set: Any) -> bool:
+    """From 2.13 a unit can be told to reduce zeros for the parameters that this rank has not used."""
+    if not hasattr(unit, "set_reduce_scatter_unused_params"):
+        return False
+    require(parameter_set, "reduce_scatter_unused_params")
+    return parameter_set.reduce_scatter_unused_params

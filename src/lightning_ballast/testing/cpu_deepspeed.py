@@ -1,0 +1,48 @@
+"""Lightning's DeepSpeed strategy, less its demand for a GPU. The engine itself is unchanged."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from typing_extensions import override
+
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.strategy.versions.of_deepspeed import check_deepspeed
+
+
+class CpuDeepSpeedStrategy(DeepSpeedStrategy):
+    """Runs on DeepSpeed's own CPU accelerator, over gloo. That choice holds for the rest of the process."""
+
+    def __init__(self, **options: Any) -> None:
+        _select_cpu_accelerator()
+        super().__init__(**{"process_group_backend": "gloo", **options})
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return torch.device("cpu", 0)  # DeepSpeed wants an index
+
+    @override
+    def setup_environment(self) -> None:
+        DDPStrategy.setup_environment(self)
+
+    @override
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+
+def _select_cpu_accelerator() -> None:
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    check_deepspeed()
+    import deepspeed
+
+    accelerator = deepspeed.get_accelerator()
+    if accelerator.device_name() != "cpu":
+        raise ConfigurationError(
+            f"DeepSpeed has already chosen {accelerator.device_name()!r} in this process. "
+            "Set DS_ACCELERATOR=cpu before it is imported, or run inside `Workers`."
+        )
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, and gloo does the same
+    accelerator.is_fp16_supported = lambda: True  # torch computes in fp16 on any CPU

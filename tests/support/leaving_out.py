@@ -1,0 +1,35 @@
+"""Takes the tests that cannot run here out of a session, and lists them at its end."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support.releases import obstacle_to
+
+_LEFT_OUT = pytest.StashKey[Counter]()
+
+
+def parameter_of(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def obstacle_to_test(item):
+    reasons = [marker.kwargs["reason"] for marker in item.iter_markers("impossible")]
+    return next(filter(None, [obstacle_to(parameter_of(item, "engine") or ""), *reasons]), None)
+
+
+def leave_out(config, items, obstacle):
+    """`obstacle(item)` gives the reason, or None for a test that stays."""
+    reasons = {item: obstacle(item) for item in items}
+    items[:] = [item for item, reason in reasons.items() if not reason]
+    config.hook.pytest_deselected(items=[item for item, reason in reasons.items() if reason])
+    note_left_out(config, filter(None, reasons.values()))
+
+
+def note_left_out(config, reasons):
+    config.stash.setdefault(_LEFT_OUT, Counter()).update(reasons)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for reason, count in config.stash.get(_LEFT_OUT, Counter()).most_common():
+        terminalreporter.write_line(f"Left out {count} test{'s' * (count > 1)}: {reason}.")

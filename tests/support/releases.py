@@ -1,0 +1,30 @@
+"""What the installed releases of the engines can do."""
+
+import os
+from importlib.metadata import version
+from importlib.util import find_spec
+
+import pytest
+from packaging.version import Version
+
+DEVICE = os.environ.get("BALLAST_TEST_DEVICE", "cpu")
+
+
+def is_before(package, release):
+    """False for a package that is not installed."""
+    return find_spec(package) is not None and Version(Version(version(package)).base_version) < Version(release)
+
+
+def needs(package, release, feature):
+    """Marks a test of something that the engine itself has only from `release` on."""
+    reason = f"{feature} needs {package} {release}" if is_before(package, release) else None
+    return pytest.mark.impossible(reason=reason)
+
+
+def obstacle_to(engine):
+    """Why an engine, or one of its variants, cannot run here. None if it can."""
+    if engine.startswith("fsdp2") and DEVICE == "cpu" and is_before("torch", "2.9"):
+        return "FSDP2 on the CPU needs torch 2.9"
+    if engine == "zero2-aligned" and is_before("deepspeed", "0.19.7"):
+        return "`parameter_alignment` needs deepspeed 0.19.7"
+    return None
