@@ -46,6 +46,8 @@ def has_ranks(item):
 def obstacle(item):
     if lacks_deepspeed(parameter_of(item, "engine") or ""):
         return "DeepSpeed is not installed"
+    if DEVICE == "cpu" and parameter_of(item, "engine") == "fsdp1" and parameter_of(item, "sharded"):
+        return "with this backend, torch asks CUDA for the device of an empty FSDP1 shard"
     return obstacle_to_test(item)
 
 

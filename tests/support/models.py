@@ -200,7 +200,8 @@ class Vector(Unit):
         self.w = nn.Parameter(torch.full((size,), value))
 
     def forward(self, one):
-        return (self.w.full_tensor() if isinstance(self.w, DTensor) else self.w) * one
+        # Before torch 2.13, a parameter's own `full_tensor` fails in inference mode.
+        return ((self.w * 1).full_tensor() if isinstance(self.w, DTensor) else self.w) * one
 
     def split(self, mesh):
         self.w = nn.Parameter(distribute_tensor(self.w.data, mesh, [Shard(0)]), self.w.requires_grad)

@@ -9,6 +9,7 @@ import warnings
 from multiprocessing import forkserver
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import settings
 from loguru import logger

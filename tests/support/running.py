@@ -71,6 +71,8 @@ def make_trainer(engine, callbacks=(), *, config=None, loss_scale=None, **option
             options["strategy_options"] |= scaling
     defaults = {"num_sanity_val_steps": 0, "max_epochs": 1, "use_distributed_sampler": False, "log_every_n_steps": 1}
     defaults["default_root_dir"] = os.environ["BALLAST_TEST_FOLDER"]
+    if engine.startswith(("fsdp2", "tp")) and dist.is_initialized() and dist.get_world_size() == 1:
+        defaults["inference_mode"] = False  # FSDP2 on one rank fails in it, with or without callbacks.
     trainer = engine_trainer(
         engine.split("-")[0], units=[Unit], accelerator=DEVICE, callbacks=list(callbacks), **defaults | options
     )

@@ -48,14 +48,18 @@ def lacks_deepspeed(engine):
     return engine.startswith("zero") and find_spec("deepspeed") is None
 
 
-@cache
 def failure_on_a_shared_card(engine):
     """Why the engine itself cannot train there, with no callback, or None. gloo lacks some collectives for CUDA.
 
-    DDP needs none of those, so it is never excused.
+    DDP and the CPU need none of those. If they fail, the fault is in these tests, and nothing is excused.
     """
-    if engine == "ddp":
+    if DEVICE == "cpu" or _failure_without_callbacks("ddp"):
         return None
+    return _failure_without_callbacks(engine)
+
+
+@cache
+def _failure_without_callbacks(engine):
     try:
         SHARED_CARD.run(_train_without_callbacks, engine=engine)
     except RankFailure as failure:

@@ -32,7 +32,7 @@ class DTensorAdapter(ReplicatedAdapter):
             require(unit, "_get_fsdp_state")
             require(unit._get_fsdp_state(), "_training_state", "_register_pre_backward_hook")
         for _, parameters in self._parameter_sets():
-            require(parameters, "fsdp_params", "wait_for_unshard", "_to_sharded", "_init_mp_dtypes")
+            require(parameters, "fsdp_params", "_all_gather_result", "_to_sharded", "_init_mp_dtypes")
             for member in parameters.fsdp_params:
                 require(member, "sharded_param")
                 require_declared(type(member), "_unsharded_param")
@@ -89,7 +89,7 @@ class DTensorAdapter(ReplicatedAdapter):
     @override
     def _drop_gathered(self) -> None:
         for _, parameters in self._parameter_sets():
-            parameters.wait_for_unshard()  # A prefetch that no forward has used would bring the old values back.
+            _drop_prefetch(parameters)
             # Not `reshard()`: that does nothing for a root unit whose forward an exception cut short.
             parameters._to_sharded()
 
@@ -143,6 +143,17 @@ class _FSDP2Usage(Usage):
                 yield name, parameter
             elif (gathered := getattr(self._members[name][0], "_unsharded_param", None)) is not None:
                 yield name, gathered
+
+
+def _drop_prefetch(parameters: Any) -> None:
+    """The next forward would take a gather that no forward has used yet, and with it the old values."""
+    pending, parameters._all_gather_result = parameters._all_gather_result, None
+    if pending is None:
+        return
+    if pending.all_gather_work is not None:
+        pending.all_gather_work.wait()
+    if pending.all_gather_event is not None:
+        pending.all_gather_event.synchronize()
 
 
 def _layout_of(tensor: DTensor, group: Group) -> Layout:
