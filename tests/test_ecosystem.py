@@ -60,6 +60,7 @@ def test_ddp_spawn(tmp_path):
     assert_close(lb.load_averaged(tmp_path / "last.ckpt")["body.weight"].view(()), EXPECTED[0])
 
 
+@needs("torch", "2.7", "`self.log` in a compiled LightningModule")
 def test_a_compiled_module(tmp_path):
     model = ProjectModule()
     run(torch.compile(model, backend="aot_eager"), tmp_path)

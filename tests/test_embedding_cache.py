@@ -103,7 +103,7 @@ def test_a_loss_on_a_value_from_inside_a_unit_equals_the_plain_loop(engine, alon
 def test_a_compiled_model_that_has_run_before_in_every_stage(whole):
     model, expected = Probed(lambda _, output: 0 * output["y"].sum()).build(), Probed().build()
     if not whole:
-        model.stack = torch.compile(model.stack, backend="aot_eager", fullgraph=True)
+        model.stack = torch.compile(model.stack, backend="aot_eager", fullgraph=not is_before("torch", "2.7"))
     runner = torch.compile(model, backend="aot_eager") if whole else model
     runner(inputs(0))
     trainer = make_trainer("single", [lb.EmbeddingCache("stack.layers.0")])
@@ -130,8 +130,7 @@ def test_recomputation_does_not_overwrite_a_value(reentrant, compiled):
         [True]
     ] * 2
     assert after[0][0].requires_grad != reentrant
-    # torch 2.6 runs such a checkpoint uncompiled, where the hook can tell that it is in one.
-    assert len(messages) == (reentrant and (not compiled or is_before("torch", "2.7")))
+    assert len(messages) == (reentrant and not compiled)
 
 
 def test_several_instances_two_calls_tuples_and_options():

@@ -21,6 +21,7 @@ from tests.support.running import (
     full_weights,
     logged_messages,
     on_engines,
+    whole_dtensor,
 )
 
 
@@ -62,7 +63,7 @@ def test_a_fused_optimizer_gets_unscaled_clipped_gradients(engine, options):
     moment = state["exp_avg"]
     if engine == "fsdp1":
         moment = torch.cat(from_all_ranks(moment.cpu()))
-    assert_close(moment.full_tensor() if engine == "fsdp2" else moment, torch.tensor([0.06, 0.08]), 1e-6)
+    assert_close(whole_dtensor(moment) if engine == "fsdp2" else moment, torch.tensor([0.06, 0.08]), 1e-6)
     assert metrics["grad_norm"] == pytest.approx([5])
 
 

@@ -45,8 +45,8 @@ def test_all_callbacks_evaluate_after_fit_and_the_average_is_usable_afterwards(e
     assert not leftovers(trainer)
     assert_close(model.seen["validate"], [expected.output(averaged=True)] * 2)
     callbacks[0].copy_to()
-    name = "net.blocks.0.up.weight"
-    assert_close(full_weights(trainer)[name], expected.average[name])
+    with torch.inference_mode():
+        assert_close(model.eval().probe(), expected.output(averaged=True))
 
 
 @on_engines("single", "ddp", "tp", "zero2", "zero3")

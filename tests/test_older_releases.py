@@ -10,7 +10,7 @@ import lightning_ballast as lb
 from tests.support import plain
 from tests.support.models import Net, Ramp, Sharding, filled
 from tests.support.releases import is_before
-from tests.support.running import assert_close, fit, full_weights, logged_messages, make_trainer, on_engines, rank
+from tests.support.running import assert_close, at, fit, full_weights, logged_messages, make_trainer, on_engines, rank
 
 
 @on_engines("tp")
@@ -74,17 +74,32 @@ def test_a_custom_function_inside_a_checkpoint_counts_as_use():
     assert_close(full_weights(trainer)["body.w"], filled(4), 0)
 
 
+def test_a_cache_in_one_compiled_graph_works_or_names_the_way_out():
+    model, seen = Net(1), []
+    model.net.blocks[1] = torch.compile(model.net.blocks[1], backend="aot_eager", fullgraph=True)
+    look = at("on_before_backward", lambda _, module: seen.extend(module.embedding_cache))
+    callbacks = [lb.EmbeddingCache("net.blocks.1.up"), look]
+    if is_before("torch", "2.7"):
+        with pytest.raises(RuntimeError, match=r"Remove `fullgraph=True`, or upgrade torch"):
+            fit("single", model, callbacks)
+    else:
+        fit("single", model, callbacks)
+        assert seen == ["net.blocks.1.up"]
+
+
+@pytest.mark.parametrize("validation", [0, 1], ids=["no-validation", "validation"])
 @pytest.mark.parametrize("stop", [2, 4], ids=["in-mid-epoch", "at-its-last-batch"])
-def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, tmp_path):
+def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, validation, tmp_path):
     class Scheduled(Ramp):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=stop, save_top_k=-1)
-    fit("single", Scheduled(), [lb.EMA(), saver], max_epochs=2, enable_checkpointing=True)
+    options = {"max_epochs": 2, "limit_val_batches": validation}
+    fit("single", Scheduled(), [lb.EMA(), saver], enable_checkpointing=True, **options)
     with logged_messages() as messages:
-        trainer = fit("single", Scheduled(), [lb.EMA()], max_epochs=2, ckpt_path=tmp_path / f"step={stop}.ckpt")
+        trainer = fit("single", Scheduled(), [lb.EMA()], ckpt_path=tmp_path / f"step={stop}.ckpt", **options)
     assert trainer.global_step == 8
     warned = any("once too often" in message for message in messages)
     assert warned == (trainer.optimizers[0].param_groups[0]["lr"] != 0.25) == is_before("lightning", "2.5")

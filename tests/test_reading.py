@@ -58,6 +58,7 @@ def test_any_checkpoint_gives_the_model_that_was_validated(engine, options, tmp_
     assert_close(Configured.load_from_checkpoint(tmp_path / "out.ckpt").state_dict(), model.state_dict(), 0)
 
 
+@needs("lightning", "2.5.5", "DeepSpeedStrategy's `exclude_frozen_parameters`")
 @on_engines("zero2", "zero3")
 def test_a_checkpoint_without_frozen_weights_gives_the_rest(engine, tmp_path):
     model = Net(3)
@@ -74,12 +75,15 @@ def with_second_names(model):
     return model
 
 
-@pytest.mark.parametrize("without_frozen", [False, True])
+@pytest.mark.parametrize(
+    "without_frozen",
+    [False, pytest.param(True, marks=needs("lightning", "2.5.5", "DeepSpeedStrategy's `exclude_frozen_parameters`"))],
+)
 @on_engines("zero2", "zero3")
 def test_a_module_under_two_names_that_is_frozen_or_not_averaged(engine, without_frozen, tmp_path):
     model = with_second_names(Net(3))
     model.net.blocks[0].up.requires_grad_(False)
-    ema, options = lb.EMA(0.5, exclude="net.blocks.1.up"), {"exclude_frozen_parameters": without_frozen}
+    ema, options = lb.EMA(0.5, exclude="net.blocks.1.up"), {"exclude_frozen_parameters": True} if without_frozen else {}
     fit(engine, model, [ema], strategy_options=options).save_checkpoint(tmp_path / "run.ckpt")
     fresh = with_second_names(Net()).eval()
     fresh.load_state_dict(lb.load_averaged(tmp_path / "run.ckpt"), strict=not without_frozen)

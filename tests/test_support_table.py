@@ -24,7 +24,10 @@ SUITES = {
 def engines_of(suite):
     tests = vars(importlib.import_module(f"tests.{suite}")).values()
     marks = [mark for test in tests for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
-    return [engine for mark in marks if mark.args[0] == "engine" for engine in mark.args[1]]
+    cases = [
+        case for mark in marks if mark.args[0] in ("engine", ("engine", "student", "teacher")) for case in mark.args[1]
+    ]
+    return {case if isinstance(case, str) else case.values[0] for case in cases}
 
 
 def test_the_table_is_what_the_suite_covers():

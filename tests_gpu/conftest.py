@@ -9,6 +9,7 @@ import pytest
 import torch
 
 os.environ.setdefault("BALLAST_TEST_DEVICE", "cuda")
+os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Lightning sets it, and a test must leave the environment as it was.
 
 from tests.support import plugin
 from tests.support.leaving_out import (
@@ -84,8 +85,10 @@ def late_obstacle(item, deadline):
         return "the time ran out"
     if has_ranks(item) and parameter_of(item, "arrangement") is SHARED_CARD:
         engine = (parameter_of(item, "engine") or "ddp").split("-")[0]
-        if failure := failure_on_a_shared_card(engine):
-            return f"{engine} fails on a shared card even with no callback ({failure})"
+        saves_one_file = "tmp_path" in item.fixturenames and not parameter_of(item, "sharded")
+        for saving in (False, True) if saves_one_file else (False,):
+            if failure := failure_on_a_shared_card(engine, saving=saving):
+                return f"{engine} cannot {'save' if saving else 'train'} on a shared card with no callback ({failure})"
     return None
 
 

@@ -21,6 +21,15 @@ from tests_gpu.support.device import needs_cuda, stall
 
 
 class OffloadedNet(Net):
+    def to(self, *args, **kwargs):
+        """ModelParallelStrategy moves the whole model to the GPU, and FSDP2 then refuses to offload it."""
+        if self._trainer is None or self.device_mesh is None:
+            return super().to(*args, **kwargs)
+        for part in self.modules():
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                setattr(part, name, buffer.to(*args, **kwargs))
+        return self
+
     def fsdp2_options(self):
         return {"offload_policy": CPUOffloadPolicy(pin_memory=DEVICE == "cuda")}
 
@@ -29,7 +38,7 @@ class OffloadedNet(Net):
 FSDP1_OFFLOAD = {"strategy_options": {"cpu_offload": True, "limit_all_gathers": False}}
 OFFLOADED = [
     pytest.param("fsdp1", FSDP1_OFFLOAD, marks=needs_cuda, id="fsdp1"),
-    pytest.param("fsdp2", {}, marks=needs_cuda, id="fsdp2"),
+    pytest.param("fsdp2", {}, id="fsdp2"),
     pytest.param("zero3-offload-all", {}, id="zero3"),
 ]
 

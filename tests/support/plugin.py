@@ -86,6 +86,7 @@ def on_ranks(ranks, function, *args, **kwargs):
 def quietly(function, kwargs, args=()):
     logger.remove()
     logging.disable(logging.WARNING)
+    torch.backends.cudnn.allow_tf32 = False  # The plain loop runs on the CPU, in full precision.
     linear = torch.nn.functional.linear
     try:
         with warnings.catch_warnings():

@@ -218,9 +218,17 @@ def saving_on_exception(folder, name):
     return ModelCheckpoint(folder, name, save_on_exception=True, every_n_epochs=9)
 
 
+def whole_dtensor(tensor):
+    """gloo cannot run `full_tensor` on a GPU, so a tensor that is split in one way alone is joined on the host."""
+    (placement, *others), local = tensor.placements, tensor.to_local().detach().cpu()
+    if others or tensor.device_mesh.size() != dist.get_world_size() or not placement.is_shard():
+        return local if all(each.is_replicate() for each in tensor.placements) else tensor.full_tensor()
+    return torch.cat(from_all_ranks(local.clone()), placement.dim)
+
+
 def _whole(parameter):
     if isinstance(parameter, DTensor):
-        return parameter.full_tensor()
+        return whole_dtensor(parameter)
     if not any(hasattr(parameter, mark) for mark in ("ds_id", "_hp_mapping")):
         return parameter
     import deepspeed

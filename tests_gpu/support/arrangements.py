@@ -1,5 +1,7 @@
 """The two ways in which ranks are laid on the GPUs. One card is enough for both, and the CPU rehearses both."""
 
+import re
+import tempfile
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -48,24 +50,32 @@ def lacks_deepspeed(engine):
     return engine.startswith("zero") and find_spec("deepspeed") is None
 
 
-def failure_on_a_shared_card(engine):
-    """Why the engine itself cannot train there, with no callback, or None. gloo lacks some collectives for CUDA.
+def failure_on_a_shared_card(engine, *, saving):
+    """Why the engine itself cannot run there, with no callback, or None. gloo lacks some collectives for CUDA.
 
-    DDP and the CPU need none of those. If they fail, the fault is in these tests, and nothing is excused.
+    DDP and the CPU need none of those. If they fail, the fault is in these tests, and nothing is excused. Nor is a
+    wrong result or a hang.
     """
-    if DEVICE == "cpu" or _failure_without_callbacks("ddp"):
+    if DEVICE == "cpu" or _failure_without_callbacks("ddp", False):
         return None
-    return _failure_without_callbacks(engine)
+    return _failure_without_callbacks(engine, saving)
 
 
 @cache
-def _failure_without_callbacks(engine):
+def _failure_without_callbacks(engine, saving):
     try:
-        SHARED_CARD.run(_train_without_callbacks, engine=engine)
+        with tempfile.TemporaryDirectory() as folder:
+            SHARED_CARD.run(_train_without_callbacks, engine=engine, path=saving and f"{folder}/last.ckpt")
     except RankFailure as failure:
-        return str(failure).split("\n--- rank 1")[0].strip().splitlines()[-1]
+        cause = re.search(
+            r"died with exit code -?\d+|^(RuntimeError|NotImplementedError): .*", str(failure), re.MULTILINE
+        )
+        return cause and "Timed out" not in cause[0] and cause[0]
     return None
 
 
-def _train_without_callbacks(engine):
-    assert_close(full_weights(fit(engine, Net(2))), plain.train(2).weights)
+def _train_without_callbacks(engine, path):
+    trainer = fit(engine, Net(2))
+    assert_close(full_weights(trainer), plain.train(2).weights)
+    if path:
+        trainer.save_checkpoint(path)

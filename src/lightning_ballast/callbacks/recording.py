@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map
 from lightning_ballast import log
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.graphs import inside_custom_function
-from lightning_ballast.strategy.versions.of_torch import DictBase, traceable_part
+from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subclass
 
 
-class Embeddings(DictBase):
+class Embeddings(dict[str, Any]):
     """A copy of it, made with a copy of the model, is empty: tensors with a graph cannot be copied."""
 
     def __reduce__(self) -> tuple[type["Embeddings"], tuple[()]]:
@@ -37,8 +37,7 @@ class Recorder:
         to_cpu: bool = False,
         leaves_unit: Callable[[Any], None] | None = None,
     ) -> None:
-        self.cache = None if cache is None else traceable_part(cache)
-        self.name, self.calls, self.detach, self.to_cpu = name, calls, detach, to_cpu
+        self.cache, self.name, self.calls, self.detach, self.to_cpu = cache, name, calls, detach, to_cpu
         self.leaves_unit = leaves_unit
         self._warned = False
 
@@ -50,10 +49,7 @@ class Recorder:
                 return
             if not self.detach:
                 self._prepare_for_backward(output)
-        value = tree_map(self._copy, output)
-        if self.calls == "all":
-            value = [*self.cache[self.name], value] if self.name in self.cache else [value]
-        self.cache[self.name] = value
+        _keep_embedding(self.cache, self.name, tree_map(self._copy, output), self.calls)
 
     def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
         return Recorder, ()
@@ -79,6 +75,11 @@ class Recorder:
                 f"{self.name!r} runs inside a reentrant checkpoint, so its cached value has no gradient. "
                 "Pass `use_reentrant=False` to the checkpoint, or `detach=True` to EmbeddingCache."
             )
+
+
+@writes_to_a_dict_subclass
+def _keep_embedding(cache: Embeddings, name: str, value: Any, calls: str) -> None:
+    cache[name] = [*cache.get(name, ()), value] if calls == "all" else value
 
 
 @contextmanager

@@ -6,10 +6,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.frameworks import is_a
+from lightning_ballast.strategy.versions import of_torch
 
 
 def explain_failure(trainer: Trainer, exception: BaseException) -> None:
     """Adds the cause and the way out to an exception that names neither."""
+    if explanation := of_torch.explain(exception):
+        _add_note(exception, f"Ballast: {explanation}")
     strategy: Any = trainer.strategy
     loading_for_evaluation = trainer.ckpt_path is not None and trainer.state.fn != "fit"
     cannot_load = getattr(strategy.model, "checkpoint_engine", True) is None

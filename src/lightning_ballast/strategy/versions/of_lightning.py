@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import log
 from lightning_ballast.frameworks import is_a, package_of
@@ -55,6 +55,8 @@ def mending_checkpoints(trainer: Trainer, callbacks: Sequence[Any]) -> Iterator[
             connector = trainer._checkpoint_connector
             if trainer.state.fn == "fit":
                 patches.enter_context(intercepted(connector, "restore_loops", partial(_count_last_batch, trainer)))
+                loop = trainer.fit_loop.epoch_loop
+                patches.enter_context(intercepted(loop, "advance", partial(_unless_the_epoch_is_over, loop)))
             else:
                 restore = partial(_restore_callbacks_too, trainer, callbacks)
                 patches.enter_context(intercepted(connector, "_restore_modules_and_callbacks", restore))
@@ -66,7 +68,7 @@ def _save_a_copy(save: Callable[..., None], checkpoint: dict[str, Any], *args: A
 
     An average that is swapped in while that thread writes would be saved as the live weights.
     """
-    save(apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.detach().clone()), *args, **kwargs)
+    save(tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), checkpoint), *args, **kwargs)
 
 
 def _restore_callbacks_too(trainer: Trainer, callbacks: Sequence[Any], restore: Callable[..., None], path: Any) -> None:
@@ -97,6 +99,13 @@ def _count_last_batch(trainer: Trainer, restore_loops: Callable[[], None]) -> No
             "After this resume, Lightning 2.4 will step a scheduler with `interval='epoch'` once too often, with or "
             "without callbacks. Install Lightning 2.5 or later, or give the scheduler `interval='step'`."
         )
+
+
+def _unless_the_epoch_is_over(loop: Any, advance: Callable[[Any], None], fetcher: Any) -> None:
+    """Before 2.5, a resume after an epoch's last batch trains one more, unless a validation is due there."""
+    if loop.restarting and loop._num_ready_batches_reached() and not loop._should_check_val_fx(fetcher):
+        raise StopIteration
+    advance(fetcher)
 
 
 def _steps_by_epoch(scheduler_config: Any) -> bool:

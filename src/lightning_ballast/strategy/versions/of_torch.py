@@ -1,6 +1,5 @@
 """What differs between torch's releases. Each branch goes when the range starts at the release that it names."""
 
-from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,14 +12,6 @@ from torch.utils.hooks import RemovableHandle
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.graphs import forget_compiled_code
 from lightning_ballast.strategy.versions.checks import check_release, is_before, require
-
-DictBase: Any = UserDict if is_before("torch", "2.7") else dict
-"""The base class of a mapping that compiled code writes to. In 2.6 that cannot write to a subclass of `dict`."""
-
-
-def traceable_part(mapping: Any) -> dict[str, Any]:
-    """What compiled code must write to, of a mapping that is based on `DictBase`."""
-    return mapping.data if isinstance(mapping, UserDict) else mapping
 
 
 def check_torch() -> None:
@@ -44,6 +35,18 @@ def hook_gradient(leaf: Tensor, hook: Callable[[Tensor], None]) -> list[Removabl
     return handles
 
 
+def writes_to_a_dict_subclass(function: Callable[..., None]) -> Callable[..., None]:
+    """2.6 cannot trace such a function, so there it runs between two compiled graphs."""
+    return torch.compiler.disable(function) if is_before("torch", "2.7") else function
+
+
+def explain(exception: BaseException) -> str | None:
+    """The cause and the way out, for a failure whose own message names neither."""
+    if is_before("torch", "2.7") and "_keep_embedding" in str(exception):
+        return "torch 2.6 cannot trace EmbeddingCache's hook in one graph. Remove `fullgraph=True`, or upgrade torch."
+    return None
+
+
 def show_flags_to_compiled_code() -> None:
     """Call after changing `requires_grad`. Before 2.12, compiled code keeps the flags that it was traced with."""
     if is_before("torch", "2.12"):
@@ -52,7 +55,7 @@ def show_flags_to_compiled_code() -> None:
 
 @contextmanager
 def keeping_frozen(module: nn.Module) -> Iterator[None]:
-    """Goes around `parallelize_module`, which up to 2.10 at least makes every parameter that it splits trainable."""
+    """Goes around `parallelize_module`, which in older releases makes every parameter that it splits trainable."""
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     yield
     for name in frozen:
