@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_ballast.strategy import adapter_for
+from lightning_ballast.loops.lightning import adapter_for
 from tests.support import plain
 from tests.support.models import VOCABULARY, Net, Network, Ramp, global_batch
 from tests.support.running import (

@@ -141,7 +141,9 @@ def test_every_callback_from_a_config(build, tmp_path, monkeypatch):
         type(callback): callback
         for callback in pickle.loads(pickle.dumps(build(CONFIG.read_text(), tmp_path, monkeypatch)))
     }
-    assert set(built) == {kind for kind in vars(lb).values() if inspect.isclass(kind) and issubclass(kind, pl.Callback)}
+    assert set(built) | {lb.StepCallback} == {
+        kind for kind in vars(lb).values() if inspect.isclass(kind) and issubclass(kind, pl.Callback)
+    }
     assert (built[lb.EMA].rule, built[lb.EMA].start_step, built[lb.EMA].exclude) == (
         lb.rules.HalfLife(1000),
         2000,

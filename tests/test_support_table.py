@@ -31,7 +31,7 @@ def engines_of(suite):
 
 
 def test_the_table_is_what_the_suite_covers():
-    assert set(SUITES) == {kind for kind in vars(lb).values() if hasattr(kind, "on_train_start")}
+    assert set(SUITES) == {kind for kind in vars(lb).values() if hasattr(kind, "on_train_start")} - {lb.StepCallback}
     rows = [["Callback", *ENGINES]]
     rows += [
         [f"`{kind.__name__}`", *("✓" * (name in engines_of(suite)) for name in ENGINES)]

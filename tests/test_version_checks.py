@@ -32,7 +32,7 @@ def test_importing_ballast_imports_no_engines_adapter():
     modules = run_python("-c", code).split()
     assert not {"deepspeed", "lightning_ballast.testing"} & set(modules)
     adapters = [name.rpartition(".")[2] for name in modules if name.startswith("lightning_ballast.strategy.adapters.")]
-    assert adapters == ["replicated"]
+    assert adapters == []
 
 
 @pytest.mark.parametrize(

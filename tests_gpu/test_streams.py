@@ -10,8 +10,8 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 import lightning_ballast as lb
+from lightning_ballast.loops.lightning import adapter_for
 from lightning_ballast.shardwise.offload import Offload
-from lightning_ballast.strategy import adapter_for
 from tests.support import plain, plain_recovery
 from tests.support.faulty import SPIKE, FaultyNet
 from tests.support.models import VOCABULARY, Block, Net

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.profilers import PassThroughProfiler
 
-from lightning_ballast.callbacks.input_normalizer import InputNormalizer
-from lightning_ballast.callbacks.recording import Recorder
+from lightning_ballast.callbacks.embeddings.recording import Recorder
+from lightning_ballast.callbacks.normalizing import _Scaling
 from lightning_ballast.patching import ModuleHook, intercepted
 
 BALLAST, STEP = "Ballast", "step"
@@ -58,15 +58,21 @@ class _Laps(Callback):
     def __init__(self, meter):
         self.meter, self.patches, self.start = meter, ExitStack(), None
 
+    @staticmethod
+    def optimization(trainer):
+        return trainer.fit_loop.epoch_loop.automatic_optimization
+
     def setup(self, trainer, module, stage):
         # Ballast wraps this later, and is then wrapped in turn. The difference is its own.
         self.patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self.meter.timed(-1)))
-        for owner, name in ((Recorder, "__call__"), (ModuleHook, "__call__"), (InputNormalizer, "_convert")):
+        self.patches.enter_context(intercepted(self.optimization(trainer), "run", self.meter.timed(-1)))
+        for owner, name in ((Recorder, "__call__"), (ModuleHook, "__call__"), (_Scaling, "_convert")):
             method = getattr(owner, name)
             self.patches.enter_context(patch.object(owner, name, lambda *args, m=method: self.meter.timed(1)(m, *args)))
 
     def on_train_start(self, trainer, module):
         self.patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self.meter.timed(1)))
+        self.patches.enter_context(intercepted(self.optimization(trainer), "run", self.meter.timed(1)))
         self.patches.enter_context(intercepted(trainer.strategy, "batch_to_device", self.meter.timed(1)))
 
     def on_after_backward(self, trainer, module):

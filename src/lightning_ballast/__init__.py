@@ -4,19 +4,21 @@ from importlib import import_module
 from types import ModuleType
 
 from lightning_ballast import rules
-from lightning_ballast.callbacks.ema import EMA
-from lightning_ballast.callbacks.ema_teacher import EMATeacher
-from lightning_ballast.callbacks.embedding_cache import EmbeddingCache
-from lightning_ballast.callbacks.gradient_clip import GradientClip
-from lightning_ballast.callbacks.input_normalizer import InputNormalizer
-from lightning_ballast.callbacks.layer_freezer import LayerFreezer
-from lightning_ballast.callbacks.non_finite_guard import NonFiniteGuard
-from lightning_ballast.callbacks.posthoc_ema import PostHocEMA
-from lightning_ballast.callbacks.spike_rollback import SpikeRollback
-from lightning_ballast.callbacks.step_timer import StepTimer, Timings
-from lightning_ballast.callbacks.unused_parameters import UnusedParameters
-from lightning_ballast.callbacks.usage_report import UsageReport
+from lightning_ballast.callbacks.averaging.ema import EMA
+from lightning_ballast.callbacks.averaging.posthoc import PostHocEMA
+from lightning_ballast.callbacks.averaging.teacher import EMATeacher
+from lightning_ballast.callbacks.base import StepCallback
+from lightning_ballast.callbacks.clipping import GradientClip
+from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
+from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
+from lightning_ballast.callbacks.normalizing import InputNormalizer
+from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
+from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
+from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
+from lightning_ballast.callbacks.unused.report import UsageReport
+from lightning_ballast.callbacks.unused.watcher import UnusedParameters
 from lightning_ballast.checkpoint.reading import latest_checkpoint, load_averaged, load_normalizer
+from lightning_ballast.core import Batch, Step, Verdict
 from lightning_ballast.errors import (
     BallastError,
     CheckpointError,
@@ -27,12 +29,14 @@ from lightning_ballast.errors import (
     UnsupportedError,
     UnusedParametersError,
 )
+from lightning_ballast.loops.plain import Loop
 from lightning_ballast.transforms import BatchScaler, FieldScaler, OneHotDecoder
 
 __version__ = "0.1.0"
 __all__ = [
     "EMA",
     "BallastError",
+    "Batch",
     "BatchScaler",
     "CheckpointError",
     "ConfigurationError",
@@ -43,11 +47,14 @@ __all__ = [
     "GradientClip",
     "InputNormalizer",
     "LayerFreezer",
+    "Loop",
     "NonFiniteError",
     "NonFiniteGuard",
     "OneHotDecoder",
     "PostHocEMA",
     "SpikeRollback",
+    "Step",
+    "StepCallback",
     "StepTimer",
     "StorageError",
     "Timings",
@@ -55,6 +62,7 @@ __all__ = [
     "UnusedParameters",
     "UnusedParametersError",
     "UsageReport",
+    "Verdict",
     "latest_checkpoint",
     "load_averaged",
     "load_normalizer",

@@ -1,5 +1,8 @@
 """Messages go to loguru, from rank 0 alone. The sinks are the user's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from lightning.pytorch.utilities import rank_zero_only
 from loguru import logger
 
@@ -10,6 +13,17 @@ def info(message: str) -> None:
 
 def warning(message: str) -> None:
     _emit("WARNING", message)
+
+
+@contextmanager
+def as_rank(rank: int) -> Iterator[None]:
+    """Lightning takes the rank from the environment, which ranks that were spawned by hand do not have."""
+    settings = vars(rank_zero_only)
+    before, settings["rank"] = settings["rank"], rank or settings["rank"]
+    try:
+        yield
+    finally:
+        settings["rank"] = before
 
 
 def _emit(level: str, message: str) -> None:

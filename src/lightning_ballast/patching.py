@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -27,6 +27,17 @@ def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterato
             del vars(owner)[name]
             if own is not None:
                 vars(owner)[name] = own
+
+
+class LastingPatch(partial[Any]):
+    """A method that stays replaced after a run, because a later save needs it. docs/architecture.md lists each."""
+
+
+def patch_for_good(owner: object, name: str, around: Callable[..., Any], *arguments: Any) -> None:
+    """From now on, `owner.name(...)` runs `around(*arguments, the_method, ...)`. It replaces an earlier such patch."""
+    current = getattr(owner, name)
+    method = current.args[-1] if isinstance(current, LastingPatch) else current
+    vars(owner)[name] = LastingPatch(around, *arguments, method)
 
 
 def set_requires_grad(parameter: torch.Tensor, flag: bool) -> None:

@@ -37,7 +37,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if marker is None:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    if arguments.get("engine") == "single":
+    if arguments.get("engine", "").startswith("single"):
         # With no process group, as users run it: on gloo Lightning never evaluates in inference mode.
         environment = dict(os.environ)
         quietly(pyfuncitem.obj, arguments)

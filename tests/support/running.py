@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +46,11 @@ HALF_VARIANTS = {
     },
 }
 """The same, for bf16 alone."""
+
+LASTING_PATCHES = re.findall(
+    r"^\| `(\w+)` of ", (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(), re.MULTILINE
+)
+"""The methods that may stay patched after a run are those that the manual lists, each with its reason."""
 
 ALL_SETUPS = (*ENGINES, *VARIANTS)
 ZERO = ("zero0", "zero1", "zero2", "zero3")
@@ -111,14 +119,17 @@ def collectives_so_far():
 
 def full_weights(trainer):
     """Whole parameters, on the host."""
-    wrapped = trainer.strategy.model
+    return weights_of(trainer.lightning_module, trainer.strategy.model)
+
+
+def weights_of(model, wrapped):
     if any(isinstance(module, FullyShardedDataParallel) for module in wrapped.modules()):
         with FullyShardedDataParallel.summon_full_params(wrapped, writeback=False):
-            return _copies(trainer.lightning_module, lambda parameter: parameter)
+            return _copies(model, lambda parameter: parameter)
     for module in wrapped.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    return _copies(trainer.lightning_module, _whole)
+    return _copies(model, _whole)
 
 
 def saved_average(ema):
@@ -147,10 +158,23 @@ def leftovers(trainer):
         found += [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
     for outer in trainer.optimizers:
         found += getattr(outer, "optimizer", outer)._optimizer_step_pre_hooks.values()
-    owners = trainer, trainer.strategy, loop, loop.val_loop
-    owners += trainer._checkpoint_connector, trainer.strategy.checkpoint_io
-    found += [value for owner in owners for value in vars(owner).values() if hasattr(value, "__wrapped__")]
-    return [hook for hook in found if "lightning_ballast" in f"{hook!r}{getattr(hook, '__code__', '')}"]
+    engine = trainer.strategy.model
+    owners = [trainer, trainer.strategy, trainer.strategy.checkpoint_io, trainer.precision_plugin, engine]
+    owners += [
+        trainer._checkpoint_connector,
+        loop,
+        loop.val_loop,
+        loop.automatic_optimization,
+        loop.manual_optimization,
+    ]
+    owners += [*trainer.optimizers, *(unit._handle for unit in engine.modules() if getattr(unit, "_handle", None))]
+    found += [
+        value
+        for owner in owners
+        for name, value in vars(owner).items()
+        if hasattr(value, "__wrapped__") or (isinstance(value, partial) and name not in LASTING_PATCHES)
+    ]
+    return [hook for hook in found if "lightning_ballast" in f"{hook!r}{getattr(hook, '__code__', '')}{type(hook)}"]
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_ballast.checkpoint import tensors
-from lightning_ballast.checkpoint.folder_saves import trainer_saving_a_folder, write_with_next_save
+from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import CheckpointError, UnsupportedError
@@ -59,8 +59,8 @@ class AverageState:
         self._check_peers()
         if self.average is None:
             stored = self.stored
-        elif (trainer := trainer_saving_a_folder()) and trainer.world_size == self.average.group.size:
-            stored = write_with_next_save(trainer, self.average, folder)
+        elif (save := FolderSave.under_way()) and save.group.size == self.average.group.size:
+            stored = save.add(self.average, folder)
         else:
             stored = tensors.store(self.average)
         return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}

@@ -11,11 +11,11 @@ from torch import Tensor
 from lightning_ballast import arguments, log, names
 from lightning_ballast.checkpoint import stored_averages
 from lightning_ballast.checkpoint.foreign import ForeignAverage
+from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoint
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
-from lightning_ballast.checkpoint.stored_averages import StoredAverage
+from lightning_ballast.checkpoint.stored_averages import SavedAverage
 from lightning_ballast.errors import CheckpointError, ConfigurationError
-from lightning_ballast.strategy.stored import Stored, read_checkpoint
 from lightning_ballast.transforms import BatchScaler
 
 PREFIX = "ballast."
@@ -27,26 +27,47 @@ def load_averaged(
 ) -> dict[str, Any]:
     """The whole `state_dict` of the unwrapped model, with the average in it, for a strict `load_state_dict`.
 
-    It reads one file, an FSDP folder or a DeepSpeed folder in one plain process, and runs no pickled code. What is
-    not averaged has its live value.
+    It reads one file, or a folder of FSDP, DeepSpeed or `Loop`, in one plain process, and runs no pickled code. What
+    is not averaged has its live value.
 
     Args:
         path: The checkpoint.
         name: That of one `EMA` among several. By default, the one that evaluates.
         sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
         snapshots: That callback's folder, if it has moved.
+
+    Returns:
+        A value for each key of the model's `state_dict`.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or holds no such average.
+        ConfigurationError: The arguments ask for both an `EMA` and a `PostHocEMA`.
     """
     entries = averaged_entries(open_checkpoint(path), name, sigma_rel, snapshots)
     return {names.clean(key): value.clone() if isinstance(value, Tensor) else value for key, value in entries}
 
 
 def load_normalizer(path: PathLike) -> BatchScaler:
-    """The transform of the checkpoint's `InputNormalizer`."""
+    """The transform of the checkpoint's `InputNormalizer`.
+
+    Returns:
+        A plain module, with an `inverse`.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or was saved without that callback.
+    """
     return BatchScaler.from_state(state_of(open_checkpoint(path), "InputNormalizer"), f"{PREFIX}InputNormalizer")
 
 
 def latest_checkpoint(folder: PathLike) -> Path | None:
-    """The whole `*.ckpt` in or below `folder` with the highest step, or None."""
+    """Finds the checkpoint to resume from. It passes over one that is cut short, with a warning.
+
+    Returns:
+        The whole `*.ckpt` in or below `folder` with the highest step, or None.
+
+    Raises:
+        ConfigurationError: `folder` is no path on this machine.
+    """
     whole, faults = [], []
     for path in sorted(arguments.local_path("folder", folder).rglob("*.ckpt")):
         try:
@@ -55,18 +76,19 @@ def latest_checkpoint(folder: PathLike) -> Path | None:
         except CheckpointError as error:
             faults.append(str(error))
             continue
-        if {"callbacks", "loops"} <= stored.contents.keys():  # or it holds weights only, or is an export
+        # Any other holds weights only, or is an export.
+        if stored.kind == "Loop" or {"callbacks", "loops"} <= stored.contents.keys():
             whole.append((stored.contents["global_step"], path.stat().st_mtime, path))
     for fault in faults:
         log.warning(f"Passing over a checkpoint. {fault}")
     return max(whole)[2] if whole else None
 
 
-def open_checkpoint(path: PathLike) -> Stored:
+def open_checkpoint(path: PathLike) -> SavedCheckpoint:
     return read_checkpoint(arguments.local_path("path", path))
 
 
-def check_whole(stored: Stored) -> None:
+def check_whole(stored: SavedCheckpoint) -> None:
     def check(state: Any) -> None:
         if isinstance(state, Mapping) and "shapes" in state and "files" in state:
             ShardFiles(stored.path, state).check()
@@ -78,7 +100,7 @@ def check_whole(stored: Stored) -> None:
     check({key: state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)})
 
 
-def ballast_states(stored: Stored) -> dict[str, Mapping[str, Any]]:
+def ballast_states(stored: SavedCheckpoint) -> dict[str, Mapping[str, Any]]:
     """By the callback's name."""
     if not isinstance(callbacks := stored.contents.get("callbacks"), Mapping):
         raise CheckpointError(
@@ -90,7 +112,7 @@ def ballast_states(stored: Stored) -> dict[str, Mapping[str, Any]]:
     return {key.removeprefix(PREFIX): state for key, state in states.items()}
 
 
-def state_of(stored: Stored, callback: str) -> Mapping[str, Any]:
+def state_of(stored: SavedCheckpoint, callback: str) -> Mapping[str, Any]:
     if (state := (states := ballast_states(stored)).get(callback)) is None:
         raise CheckpointError(
             f"{stored.path} has no state of `lb.{callback}`, but of {names.listed(states, 12) or 'none of ours'}. "
@@ -100,7 +122,7 @@ def state_of(stored: Stored, callback: str) -> Mapping[str, Any]:
 
 
 def averaged_entries(
-    stored: Stored, name: str | None, sigma_rel: float | None, snapshots: PathLike | None
+    stored: SavedCheckpoint, name: str | None, sigma_rel: float | None, snapshots: PathLike | None
 ) -> Iterator[tuple[str, Any]]:
     """One at a time, under the checkpoint's own keys. Tensors may be mapped from its files."""
     if (sigma_rel is None and snapshots is not None) or (sigma_rel is not None and name is not None):
@@ -121,13 +143,13 @@ def averaged_entries(
         yield key, read() if read else stored.read(key)
 
 
-def _average_of(stored: Stored, name: str | None) -> StoredAverage:
+def _average_of(stored: SavedCheckpoint, name: str | None) -> SavedAverage:
     ours = {key: state for key, state in ballast_states(stored).items() if key.partition(".")[0] == "EMA"}
     if not ours and name is None and (foreign := ForeignAverage.find(stored.contents)):
         if not foreign.ready:
             raise stored_averages.no_update(stored.path)
         values = foreign.average or {}
-        return StoredAverage({names.clean(key): partial(values.get, key) for key in values}, {})
+        return SavedAverage({names.clean(key): partial(values.get, key) for key in values}, {})
     if not ours and "PostHocEMA" in ballast_states(stored):
         raise CheckpointError(f"{stored.path} has a PostHocEMA and no EMA. Give a width as `sigma_rel` (--sigma-rel).")
     usual = [key for key, state in ours.items() if state.get("evaluates", True) or len(ours) == 1]

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightning_ballast.checkpoint.tensors import outline
+from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
 from lightning_ballast.errors import CheckpointError, StorageError
 from lightning_ballast.files import replacing
 from lightning_ballast.shardwise.average import Average
@@ -24,7 +24,7 @@ from lightning_ballast.strategy import Layout
 
 def describe(average: Average, folder: str, save_id: str) -> dict[str, Any]:
     """All that a reader needs beside the files. `folder` is relative."""
-    return {**outline(average), "files": {"folder": folder, "count": average.group.size, "save_id": save_id}}
+    return {**shapes_and_dtypes(average), "files": {"folder": folder, "count": average.group.size, "save_id": save_id}}
 
 
 def file_of(root: Path, described: Mapping[str, Any], rank: int) -> Path:

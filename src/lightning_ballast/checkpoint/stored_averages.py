@@ -21,12 +21,12 @@ _LARGEST_QUIET_MISFIT = 0.05
 
 
 @dataclass(frozen=True)
-class StoredAverage:
+class SavedAverage:
     readers: Mapping[str, Callable[[], Any]]
     aliases: Mapping[str, str]
 
 
-def tracked(state: Mapping[str, Any], path: Path, owner: str) -> StoredAverage:
+def tracked(state: Mapping[str, Any], path: Path, owner: str) -> SavedAverage:
     parsed = AverageState.load(state, owner)
     if not parsed.num_updates or parsed.stored is None:
         raise no_update(path)
@@ -34,14 +34,14 @@ def tracked(state: Mapping[str, Any], path: Path, owner: str) -> StoredAverage:
     if parsed.is_in_files:
         files = ShardFiles(path, parsed.stored)
         files.check()
-        return StoredAverage({name: partial(files.whole, name) for name in shapes}, parsed.aliases)
+        return SavedAverage({name: partial(files.whole, name) for name in shapes}, parsed.aliases)
     values = parsed.stored["tensors"]
     if bad := [name for name, shape in shapes.items() if list(getattr(values.get(name), "shape", [-1])) != shape]:
         raise CheckpointError(f"The average of {names.listed(bad)} in {path} is damaged. Use another checkpoint.")
-    return StoredAverage({name: partial(values.get, name) for name in shapes}, parsed.aliases)
+    return SavedAverage({name: partial(values.get, name) for name in shapes}, parsed.aliases)
 
 
-def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path | None) -> StoredAverage:
+def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path | None) -> SavedAverage:
     """The average of that width at the checkpoint's step, from a `PostHocEMA`'s state and snapshots."""
     owner, width = "ballast.PostHocEMA", PowerDecay(sigma_rel).sigma_rel
     check_fields(state, owner, folder=str, sigma_rels=list, every_n_steps=int, snapshots=list, averages=dict)
@@ -74,7 +74,7 @@ def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path
         is_usable = total.isfinite() & ((total > 0) if not newest.is_complex() and (newest > 0).all() else True)
         return total.to(newest.dtype).where(is_usable, newest)
 
-    return StoredAverage({name: partial(read, name) for name in latest[0].readers}, latest[0].aliases)
+    return SavedAverage({name: partial(read, name) for name in latest[0].readers}, latest[0].aliases)
 
 
 def no_update(path: Path) -> CheckpointError:

@@ -13,7 +13,7 @@ from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Group, Layout, Shard
 
 
-def outline(average: Average) -> dict[str, Any]:
+def shapes_and_dtypes(average: Average) -> dict[str, Any]:
     return {
         "shapes": {name: list(part.layout.shape) for name, part in average.parts.items()},
         "dtypes": {name: str(part.values.dtype).removeprefix("torch.") for name, part in average.parts.items()},
@@ -24,7 +24,10 @@ def store(average: Average) -> dict[str, Any]:
     """A collective, unless the average is replicated."""
     group = average.group
     parts = average.collect({name: Layout.on_rank(part.layout.shape, 0, group) for name, part in average.parts.items()})
-    return {**outline(average), "tensors": {name: part.values for name, part in parts.items() if group.rank == 0}}
+    return {
+        **shapes_and_dtypes(average),
+        "tensors": {name: part.values for name, part in parts.items() if group.rank == 0},
+    }
 
 
 def restore(stored: Mapping[str, Any], group: Group, owner: str) -> Average:
@@ -34,7 +37,7 @@ def restore(stored: Mapping[str, Any], group: Group, owner: str) -> Average:
     return Average(group, parts)
 
 
-def check_fit(shapes: Mapping[str, Sequence[int]], shards: Mapping[str, Shard], owner: str) -> None:
+def check_fit(shapes: Mapping[str, Sequence[int]], shards: Mapping[str, Shard], owner: str, way_out: str = "") -> None:
     """Refuses tensors that belong to another model."""
     faults = [
         f"{name} is not in the model"
@@ -44,10 +47,11 @@ def check_fit(shapes: Mapping[str, Sequence[int]], shards: Mapping[str, Shard], 
         if name not in shards or shards[name].layout.shape != tuple(shape)
     ]
     if faults:
-        raise CheckpointError(
-            f"The state of {owner} is for another model: {listed(faults, most=3)}. Use the model that it was made "
-            f"for, or remove {owner!r} from the checkpoint's 'callbacks' to start that callback afresh."
+        way_out = way_out or (
+            f"Use the model that it was made for, or remove {owner!r} from the checkpoint's 'callbacks' to start "
+            "that callback afresh."
         )
+        raise CheckpointError(f"The state of {owner} is for another model: {listed(faults, most=3)}. {way_out}")
 
 
 def _part(stored: Mapping[str, Any], name: str, group: Group, owner: str) -> Part:

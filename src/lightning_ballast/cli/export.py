@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from lightning_ballast import names
+from lightning_ballast.checkpoint.readers import Opaque, SavedCheckpoint
 from lightning_ballast.checkpoint.reading import PREFIX, averaged_entries, open_checkpoint
 from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
 from lightning_ballast.files import bytes_of, replacing
-from lightning_ballast.strategy.stored import Opaque, Stored
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _TRAINING_STATE = frozenset(
-    {"callbacks", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
+    {"callbacks", "loop", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
     | {"ema_state_dict", "_ema_state_dict_ready"}
 )
 
@@ -28,7 +28,7 @@ _TRAINING_STATE = frozenset(
 def add_command(commands: Any) -> None:
     summary = "write a checkpoint's averaged weights as safetensors, or as a .ckpt for load_from_checkpoint"
     parser = commands.add_parser("export", help=summary, description=summary)
-    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or an FSDP or DeepSpeed folder")
+    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or a folder")
     parser.add_argument("out", metavar="OUT", type=Path, help="a name that ends in .safetensors or .ckpt")
     parser.add_argument("--module", metavar="NAME", help="only this submodule, with names that start inside it")
     parser.add_argument("--dtype", choices=_DTYPES, help="of all floats (default: the average is in float32)")
@@ -98,7 +98,7 @@ def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
     safetensors.torch.save_file({names.clean(key): value for key, value in weights.items()}, path, {"format": "pt"})
 
 
-def _lightning_entries(stored: Stored) -> dict[str, Any]:
+def _lightning_entries(stored: SavedCheckpoint) -> dict[str, Any]:
     """What `load_from_checkpoint`, the module's own hooks and an `InputNormalizer` read."""
     dropped: list[str] = []
 

@@ -19,7 +19,7 @@ _INTERNAL = ("aliases", "optimizer_notes", "streak")
 def add_command(commands: Any) -> None:
     summary = "print the state of each of Ballast's callbacks in a checkpoint"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or an FSDP or DeepSpeed folder")
+    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or a folder")
     parser.set_defaults(run=run)
 
 
@@ -28,9 +28,8 @@ def run(options: argparse.Namespace) -> None:
     check_whole(stored)
     if not (states := ballast_states(stored)):
         raise CheckpointError(f"{stored.path} was saved with none of Ballast's callbacks. There is nothing to show.")
-    print(
-        f"{stored.path}: {stored.kind}, step {stored.contents.get('global_step')}, epoch {stored.contents.get('epoch')}"
-    )
+    epoch = f", epoch {stored.contents['epoch']}" if "epoch" in stored.contents else ""
+    print(f"{stored.path}: {stored.kind}, step {stored.contents.get('global_step')}{epoch}")
     for callback, state in states.items():
         print(callback, *_lines(state, "  "), sep="\n")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.shardwise.lerps import Lerps
+from lightning_ballast.shardwise.blending import Blender
 from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part, deliver
@@ -16,7 +16,7 @@ from lightning_ballast.strategy import Group, Layout, Shard
 
 
 @dataclass(frozen=True)
-class Storage:
+class AverageLocation:
     """Where an average is kept."""
 
     placement: str
@@ -58,25 +58,25 @@ class Average:
         """Whether each rank has all of it, so that using it needs no other rank."""
         return all(part.layout.replicated for part in self.parts.values())
 
-    def follow(self, shards: Iterable[Shard], storage: Storage, group: Group) -> None:
+    def follow(self, shards: Iterable[Shard], location: AverageLocation, group: Group) -> None:
         """Lays the existing parts out to match these shards, and drops the others. A collective."""
         by_name = {shard.name: shard for shard in shards}
-        layouts = place(by_name.values(), storage.placement, group)
+        layouts = place(by_name.values(), location.placement, group)
         old, moved = self.parts, {}
         for name, values in deliver(old, layouts, self.group):
             live = _reader(by_name[name], layouts[name])()
-            moved[name] = old[name] = Part(layouts[name], storage.copy(values, live))  # frees the old
+            moved[name] = old[name] = Part(layouts[name], location.copy(values, live))  # frees the old
         self.group, self._parts = group, {}
         self.release()
         for name, shard in by_name.items():
             self._keep(shard, moved[name])
 
-    def add(self, shards: list[Shard], storage: Storage) -> None:
+    def add(self, shards: list[Shard], location: AverageLocation) -> None:
         """Starts to average these shards too, from their present values. No communication."""
-        layouts = place(shards, storage.placement, self.group)
+        layouts = place(shards, location.placement, self.group)
         for shard in shards:
             live = _reader(shard, layouts[shard.name])()
-            self._keep(shard, Part(layouts[shard.name], storage.copy(live, live)))
+            self._keep(shard, Part(layouts[shard.name], location.copy(live, live)))
 
     def keep_only(self, shards: Iterable[Shard]) -> None:
         parts, self._parts = self.parts, {}
@@ -120,7 +120,7 @@ class Average:
     def release(self) -> None:
         """Lets go of the model."""
         self._offload.wait()
-        self._beside, self._on_host = Lerps(), Lerps()
+        self._beside, self._on_host = Blender(), Blender()
         self._staged: list[tuple[Tensor, Callable[[], Tensor], bool]] = []
         self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
 

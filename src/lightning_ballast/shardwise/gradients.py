@@ -73,6 +73,11 @@ def multiply_(gradients: Gradients, factor: Tensor) -> None:
         foreach.multiply_(tensors, factor)
 
 
+def divide_(gradients: Gradients, count: int) -> None:
+    for tensors in foreach.by_kind(gradients.tensors).values():
+        torch._foreach_div_(tensors, count)
+
+
 def clamp_(gradients: Gradients, bound: float, norm: Tensor) -> None:
     """`bound` is in unscaled units, and `norm` is the global one."""
     if gradients.scale is None:

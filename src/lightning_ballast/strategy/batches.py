@@ -3,17 +3,10 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy.group import Group
-
-
-def data_share(trainer: Trainer) -> tuple[int, int]:
-    """Which share this rank has, and how many there are. The ranks of a tensor-parallel group have the same one."""
-    sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-    return sampler["rank"], sampler["num_replicas"]
 
 
 def gather_batch(tensor: Any, share: int, group: Group) -> Tensor:

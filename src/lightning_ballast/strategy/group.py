@@ -18,12 +18,23 @@ _ROLL_CALLS = itertools.count()
 
 @dataclass(frozen=True)
 class Group:
-    """All ranks of one Trainer. In one process every collective is a no-op."""
+    """All ranks of one run. In one process every collective is a no-op."""
 
     rank: int
     size: int
     device: torch.device
     """Where a tensor must be to take part in a collective."""
+
+    @classmethod
+    def alone(cls, device: torch.device | str = "cpu") -> "Group":
+        return cls(0, 1, torch.device(device))
+
+    @classmethod
+    def of_this_job(cls, weights_device: torch.device) -> "Group":
+        """The ranks of torch's default process group. NCCL needs a GPU, even if the weights are offloaded."""
+        on_gpu = weights_device.type == "cpu" and dist.get_backend() == "nccl"
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else weights_device
+        return cls(dist.get_rank(), dist.get_world_size(), device)
 
     @property
     def statistics_dtype(self) -> torch.dtype:

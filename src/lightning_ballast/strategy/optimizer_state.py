@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ballast.frameworks import is_a
+from lightning_ballast.classes import is_a
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.shard import Shard
@@ -35,7 +35,7 @@ class StateEntry:
 
 @dataclass(frozen=True)
 class _Blank:
-    """Stands for a tensor in an outline."""
+    """Stands for a tensor in a `StateStructure`."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -50,20 +50,20 @@ class _Blank:
         return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
-Outline = dict[str, dict[str, Any]]
+StateStructure = dict[str, dict[str, Any]]
 
 
 class OptimizerState:
-    """To copy it, keep the `outline` and the values of the `shards`. To restore it, `rebuild`, and fill the shards."""
+    """To copy it, keep the `structure` and the `shards`' values. To restore it, `rebuild`, and fill the shards."""
 
     def __init__(self, entries: Callable[[], Iterator[StateEntry]], group: Group) -> None:
         self._entries, self._group = entries, group
 
-    def outline(self) -> Outline:
+    def structure(self) -> StateStructure:
         """Which tensors there are, and a copy of all else, such as step counts."""
         return {
             entry.key: {
-                field: _Blank(value.shape, value.dtype, value.device) if _is_bulky(value) else _copy(value)
+                field: _Blank(value.shape, value.dtype, value.device) if is_bulky(value) else _copy(value)
                 for field, value in entry.states[entry.owner].items()
             }
             for entry in self._entries()
@@ -75,20 +75,20 @@ class OptimizerState:
         shards = {}
         for entry in self._entries():
             for field, value in entry.states.get(entry.owner, {}).items():
-                if _is_bulky(value):
-                    shape = _local(value).shape
+                if is_bulky(value):
+                    shape = local_values(value).shape
                     layout = Layout.whole(shape, self._group) if entry.replicated else Layout.private(shape)
-                    shards[f"{entry.key}/{field}"] = Shard(field, layout, partial(_local, value))
+                    shards[f"{entry.key}/{field}"] = Shard(field, layout, partial(local_values, value))
         return shards
 
-    def rebuild(self, outline: Outline) -> None:
+    def rebuild(self, structure: StateStructure) -> None:
         """Keeps the tensors that still fit, and removes state that came later."""
         for entry in self._entries():
             present = entry.states.pop(entry.owner, {})
-            if entry.key in outline:
+            if entry.key in structure:
                 entry.states[entry.owner] = {
                     field: _restored(saved, present.get(field), entry.owner)
-                    for field, saved in outline[entry.key].items()
+                    for field, saved in structure[entry.key].items()
                 }
 
 
@@ -98,7 +98,7 @@ def _restored(saved: Any, present: Any, owner: Tensor) -> Any:
     return _copy(saved)
 
 
-def _is_bulky(value: Any) -> bool:
+def is_bulky(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and not value.is_sparse
 
 
@@ -106,5 +106,5 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _local(tensor: Any) -> Tensor:
+def local_values(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_a(tensor, "DTensor") else tensor

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +12,12 @@ from torch import Tensor
 from lightning_ballast import names
 from lightning_ballast.graphs import inside_custom_function, nodes_behind
 from lightning_ballast.patching import ModuleHook
+from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.versions import of_torch
-
-if TYPE_CHECKING:
-    from lightning_ballast.strategy.interface import Adapter
 
 
 @dataclass(frozen=True)
-class Impasse:
+class Deadlock:
     """A backward that the engine would hang or fail on. All ranks get it together."""
 
     names: list[str]
@@ -36,8 +34,8 @@ class Usage:
     This class serves the engines that accept any use. `close` removes all hooks.
     """
 
-    def __init__(self, adapter: "Adapter") -> None:
-        self._adapter = adapter
+    def __init__(self, model: ShardedModel) -> None:
+        self._model = model
         self._reached: set[str] = set()
         self._in_this_backward: set[str] = set()
         self._backward_ran = False
@@ -48,10 +46,10 @@ class Usage:
         """How each module's forward last ran: "normally", "without grad" or "checkpointed"."""
         self._checkpointed: set[str] = set()
         self._own_parameters: dict[str, set[str]] = {}
-        for name, shard in adapter.weights.items():
+        for name, shard in model.weights.items():
             for spelling in (name, *shard.aliases):
                 self._own_parameters.setdefault(spelling.rpartition(".")[0], set()).add(name)
-        for path, module in names.named_modules(adapter.module):
+        for path, module in names.named_modules(model.module):
             if path and module._parameters and not isinstance(module, torch.jit.ScriptModule):
                 witness = ModuleHook(partial(self._note_forward, path))
                 self._module_hooks.callback(module.register_forward_pre_hook(witness).remove)
@@ -60,20 +58,20 @@ class Usage:
         self._checkpointed.clear()
         self._arm()
 
-    def before_backward(self, loss: Tensor) -> Impasse | None:
+    def before_backward(self, loss: Tensor) -> Deadlock | None:
         """May be a collective."""
         self._arm()
         self._in_this_backward.clear()
         self._backward_ran = True
         return None
 
-    def after_backward(self, *, fill: bool) -> Impasse | None:
+    def after_backward(self, *, fill: bool) -> Deadlock | None:
         """May be a collective. With `fill`, an engine that can be helped over unused parameters is."""
         return None
 
     def take(self) -> list[set[str]] | None:
         """What each rank has reached since the last call, or None if no backward ran. A collective."""
-        ran = self._adapter.group.any([self._backward_ran or bool(self._reached)])[0]
+        ran = self._model.group.any([self._backward_ran or bool(self._reached)])[0]
         reached, self._reached, self._backward_ran = self._reached, set(), False
         return self._by_rank(reached) if ran else None
 
@@ -89,7 +87,7 @@ class Usage:
 
     def _leaves(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that stand for the parameters in the autograd graph."""
-        return iter(self._adapter.parameters.items())
+        return iter(self._model.parameters.items())
 
     def _name_of(self, node: Any) -> str | None:
         known = self._hooked.get(id(getattr(node, "variable", None)))
@@ -123,14 +121,14 @@ class Usage:
         """A reentrant checkpoint has no graph yet, so there the modules that ran stand in for it."""
         found = set(map(self._name_of, nodes_behind(loss)))
         found.update(*(self._own_parameters.get(path, ()) for path in self._checkpointed))
-        return {name for name, shard in self._adapter.weights.items() if name in found and shard.trainable}
+        return {name for name, shard in self._model.weights.items() if name in found and shard.trainable}
 
     def _by_rank(self, local: set[str]) -> list[set[str]]:
-        order = list(self._adapter.weights)
-        masks = self._adapter.group.gather(torch.tensor([name in local for name in order], dtype=torch.uint8))
+        order = list(self._model.weights)
+        masks = self._model.group.gather(torch.tensor([name in local for name in order], dtype=torch.uint8))
         return [{name for name, used in zip(order, mask, strict=True) if used} for mask in masks.tolist()]
 
-    def _mismatch(self, local: set[str], bundles: Iterable[Iterable[str]], explanation: str) -> Impasse | None:
+    def _mismatch(self, local: set[str], bundles: Iterable[Iterable[str]], explanation: str) -> Deadlock | None:
         """For an engine that reduces each bundle of parameters on the ranks that reached some of it."""
         used = self._by_rank(local)
         everywhere, somewhere = set.intersection(*used), set.union(*used)
@@ -140,8 +138,8 @@ class Usage:
             if everywhere.isdisjoint(bundle) and len({reached.isdisjoint(bundle) for reached in used}) > 1
             for name in bundle
         }
-        culprits = [name for name in self._adapter.weights if name in split and name in somewhere]
-        return Impasse(culprits, used, self._prediction_is_exact(), explanation) if culprits else None
+        culprits = [name for name in self._model.weights if name in split and name in somewhere]
+        return Deadlock(culprits, used, self._prediction_is_exact(), explanation) if culprits else None
 
     def _prediction_is_exact(self) -> bool:
-        return not self._adapter.group.any([bool(self._checkpointed)])[0]
+        return not self._model.group.any([bool(self._checkpointed)])[0]

@@ -15,7 +15,8 @@ from torch import nn
 
 from lightning_ballast import arguments
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.strategy.versions import importing, of_lightning, of_torch
+from lightning_ballast.loops.lightning.versions import deepspeed_takes_a_timeout
+from lightning_ballast.strategy.versions import importing, of_torch
 from lightning_ballast.testing.cpu_deepspeed import CpuDeepSpeedStrategy
 
 ENGINES = ("single", "ddp", "fsdp1", "fsdp2", "tp", "zero0", "zero1", "zero2", "zero3")
@@ -105,7 +106,7 @@ def _torch_strategy(
 
 def _deepspeed(stage: int, on_cpu: bool, settings: dict[str, Any], zero_options: Mapping[str, Any]) -> Strategy:
     defaults: dict[str, Any] = {"stage": stage, "logging_batch_size_per_gpu": 1, **_SMALL_BUCKETS}
-    if not of_lightning.deepspeed_takes_a_timeout():
+    if not deepspeed_takes_a_timeout():
         del settings["timeout"]
     strategy = (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(**defaults | settings)
     config: Any = strategy.config

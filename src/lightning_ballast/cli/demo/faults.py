@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_ballast.strategy import adapter_for
+from lightning_ballast.loops.lightning import adapter_for
 
 FEWEST_STEPS = 200
 """The detector needs its warm-up before the first fault."""

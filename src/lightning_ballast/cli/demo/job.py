@@ -12,10 +12,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics.text import Perplexity
 from typing_extensions import override
 
-from lightning_ballast.callbacks.ema import EMA
-from lightning_ballast.callbacks.gradient_clip import GradientClip
-from lightning_ballast.callbacks.non_finite_guard import NonFiniteGuard
-from lightning_ballast.callbacks.spike_rollback import SpikeRollback
+from lightning_ballast.callbacks.averaging.ema import EMA
+from lightning_ballast.callbacks.clipping import GradientClip
+from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
+from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.cli.demo.faults import Faults
 from lightning_ballast.cli.demo.model import Block, ByteTransformer
 from lightning_ballast.cli.demo.progress import StepBar

@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from typing_extensions import override
 
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.frameworks import is_a
-from lightning_ballast.strategy.adapters.replicated import ReplicatedAdapter
-from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.adapter import Adapter
+from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import require
 
 
-class DDPAdapter(ReplicatedAdapter):
-    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None, wrapper: Any) -> None:
-        super().__init__(module, group, scaler)
+class DDPAdapter(Adapter):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        module, group = setup.module, setup.group
+        wrapper: Any = setup.wrapped
         require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "reducer")
         require(wrapper.reducer, "_get_zeros_like_grad_buckets")
         self.wrapper = wrapper
@@ -73,40 +73,41 @@ class DDPAdapter(ReplicatedAdapter):
         trainable = [name for name, shard in self.weights.items() if shard.trainable]
         if trainable == self.reduced():
             return
-        strategy: Any = self.trainer.strategy
-        old = self.wrapper
-        old._remove_autograd_hooks()
-        strategy.model = self.module
-        # Lightning builds the wrapper on a new stream, where it broadcasts the weights. That stream waits neither
-        # for the last optimizer step, nor does the next forward wait for it.
+        hooks = list(self.wrapper._comm_hooks)
+        self.wrapper._remove_autograd_hooks()
+        # Lightning builds the wrapper on a new stream, where it broadcasts the weights. That stream does not wait
+        # for the last optimizer step, and the next forward does not wait for that stream.
         self.group.wait_for_device()
-        strategy.configure_ddp()
+        self.wrapper = (self.setup.wrap_in_ddp_again or self._rebuild_in_place)()
         self.group.wait_for_device()
-        self.wrapper, self._reduced = strategy.model, trainable
-        for hook, state in () if self.wrapper._comm_hooks else old._comm_hooks:  # the user's own
+        self._reduced = trainable
+        for hook, state in () if self.wrapper._comm_hooks else hooks:  # These are the user's own.
             self.wrapper.register_comm_hook(state, hook)
+
+    def _rebuild_in_place(self) -> nn.Module:
+        """A plain loop holds on to its wrapper. Unpickling is DDP's own way to give one a new reducer."""
+        self.wrapper.__setstate__({"_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False})
+        return self.wrapper
 
     @override
     def watch_usage(self) -> Usage:
         return _DDPUsage(self)
 
     def _communicates_with(self, kind: type) -> bool:
-        strategy: Any = self.trainer.strategy
-        configured = strategy._ddp_comm_state if is_a(strategy, "DDPStrategy") else None
+        configured = self.setup.ddp_comm_state
         return any(isinstance(state, kind) for state in (configured, *(s for _, s in self.wrapper._comm_hooks)))
 
 
 class _DDPUsage(Usage):
     """A rank that reached every parameter blocks inside backward. Zeros from the others release it."""
 
-    _adapter: DDPAdapter
-
     def __init__(self, adapter: DDPAdapter) -> None:
         super().__init__(adapter)
+        self._adapter = adapter
         self._static_graphs: dict[nn.Module, list[set[str]]] = {}
 
     @override
-    def before_backward(self, loss: Tensor) -> Impasse | None:
+    def before_backward(self, loss: Tensor) -> Deadlock | None:
         super().before_backward(loss)
         wrapper = self._adapter.wrapper
         is_static = wrapper.static_graph and wrapper.require_backward_grad_sync
@@ -118,7 +119,7 @@ class _DDPUsage(Usage):
         return self._waits_for_all
 
     @override
-    def after_backward(self, *, fill: bool) -> Impasse | None:
+    def after_backward(self, *, fill: bool) -> Deadlock | None:
         wrapper = self._adapter.wrapper
         if not wrapper.require_backward_grad_sync or not self._waits_for_all:
             return None
@@ -137,7 +138,7 @@ class _DDPUsage(Usage):
         everywhere = set.intersection(*used)
         if not (culprits := [name for name in reduced if name not in everywhere]):
             return None
-        return Impasse(
+        return Deadlock(
             culprits,
             used,
             exact=True,
@@ -150,12 +151,12 @@ class _DDPUsage(Usage):
     def _waits_for_all(self) -> bool:
         return not (self._adapter.wrapper.find_unused_parameters or self._adapter.wrapper.static_graph)
 
-    def _change_of_graph(self, local: set[str]) -> Impasse | None:
+    def _change_of_graph(self, local: set[str]) -> Deadlock | None:
         used = self._by_rank(local)
         first = self._static_graphs.setdefault(self._adapter.wrapper, used)
         changed = set.union(*(now ^ earlier for now, earlier in zip(used, first, strict=True)))
         explanation = "DDP was promised that each backward uses the same parameters. Remove `static_graph=True`."
-        return Impasse(sorted(changed), used, self._prediction_is_exact(), explanation) if changed else None
+        return Deadlock(sorted(changed), used, self._prediction_is_exact(), explanation) if changed else None
 
     def _feed_zeros(self, parameters: Mapping[str, Any]) -> None:
         if not parameters:

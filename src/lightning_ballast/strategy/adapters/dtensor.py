@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -14,19 +13,20 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
+from lightning_ballast.strategy.adapter import Adapter, Unit
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.model import Located
+from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
-from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import of_torch, require, require_declared
 
 
-class DTensorAdapter(ReplicatedAdapter):
-    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None) -> None:
-        super().__init__(module, group, scaler)
-        self._units: list[Any] = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+class DTensorAdapter(Adapter):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._units: list[Any] = [unit for unit in self.module.modules() if isinstance(unit, FSDPModule)]
         self._editable_in_forward = not self._units
         for unit in self._units:
             require(unit, "_get_fsdp_state")
@@ -45,7 +45,7 @@ class DTensorAdapter(ReplicatedAdapter):
 
     @cached_property
     def updates(self) -> Updates:
-        return PaddedUpdates(self)
+        return PaddedUpdates(self, self.setup, self.unscale)
 
     @override
     def watch_usage(self) -> Usage:
@@ -57,26 +57,14 @@ class DTensorAdapter(ReplicatedAdapter):
         return _FSDP2Usage(self, members) if members else Usage(self)
 
     @override
-    def waits(self) -> list[Wait]:
+    def units(self) -> list[Unit]:
         if self._units:
-            return [Wait(unit, unit) for unit in self.module.modules() if isinstance(unit, FSDPModule)]
+            return [Unit(unit, unit, gather_for_backward=partial(_gather_for_backward, unit)) for unit in self._units]
         return [
-            Wait(layer, layer, includes_call=True)
+            Unit(layer, layer, waits_in_call=True)
             for layer in self.module.modules()
             if any(isinstance(parameter, DTensor) for parameter in layer.parameters(recurse=False))
         ]
-
-    @override
-    def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
-        """A unit gathers its weights again when backward reaches its own output, which this one may never do."""
-        around = [unit._get_fsdp_state() for unit in self._units if unit is not inner and inner in unit.modules()]
-
-        def prepare(output: Any) -> None:
-            for state in around:
-                if state._training_state.name == "FORWARD":
-                    state._register_pre_backward_hook(output)
-
-        return prepare
 
     @override
     def _locate(self, fetch: Callable[[], Tensor]) -> Located:
@@ -123,7 +111,7 @@ class _FSDP2Usage(Usage):
         self._members = members
 
     @override
-    def before_backward(self, loss: Tensor) -> Impasse | None:
+    def before_backward(self, loss: Tensor) -> Deadlock | None:
         super().before_backward(loss)
         bundles: dict[Any, list[str]] = {}
         for name, (_, unit, parameters) in self._members.items():
@@ -143,6 +131,11 @@ class _FSDP2Usage(Usage):
                 yield name, parameter
             elif (gathered := getattr(self._members[name][0], "_unsharded_param", None)) is not None:
                 yield name, gathered
+
+
+def _gather_for_backward(unit: Any, value: Any) -> None:
+    if (state := unit._get_fsdp_state())._training_state.name == "FORWARD":
+        state._register_pre_backward_hook(value)
 
 
 def _drop_prefetch(parameters: Any) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
 from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParameter
@@ -18,29 +17,29 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.patching import intercepted, switched
-from lightning_ballast.strategy.adapters.replicated import Located, ReplicatedAdapter
-from lightning_ballast.strategy.choose import saves_folders
+from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.adapter import Adapter, Unit
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.model import Located
+from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
-from lightning_ballast.strategy.usage import Impasse, Usage
+from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import require, require_declared
 
 
-class FSDP1Adapter(ReplicatedAdapter):
+class FSDP1Adapter(Adapter):
     _editable_in_forward = False
     _gathers_without_waiting = True  # Only the root's forward makes the streams wait, and `generate` may bypass it.
 
-    def __init__(self, module: nn.Module, group: Group, scaler: GradScaler | None, units: list[Any]) -> None:
-        super().__init__(module, group, scaler)
+    def __init__(self, setup: Setup, units: list[Any]) -> None:
+        super().__init__(setup)
         require(units[0], "_handle", "_use_orig_params", "_device_handle")
         require_declared(FlatParameter, "_local_shard", "_full_param_padded", "_full_prec_full_param_padded")
         self._all_units = units
         self._units: list[Any] = [unit for unit in units if unit._handle is not None]
         for unit in self._units:
-            _check_unit(unit, group)
+            _check_unit(unit, self.group)
         self._positions = {
             id(parameter): (unit, index)
             for unit in self._units
@@ -48,15 +47,15 @@ class FSDP1Adapter(ReplicatedAdapter):
         }
 
     @override
-    def check_training(self) -> None:
+    def check_training(self, epoch_length: float) -> None:
         is_hybrid = any(_replication_group(unit) for unit in self._units)
-        if is_hybrid and saves_folders(self.trainer):
+        if is_hybrid and self.setup.saves_folders:
             log.warning(
                 "With hybrid sharding, FSDPStrategy may restore wrong optimizer moments from a sharded checkpoint, "
                 "with or without callbacks. Use `state_dict_type='full'`, or FSDP2 with replication."
             )
         wraps_training_step = any(unit.module is self.module for unit in self._all_units)
-        if wraps_training_step and not self.module.automatic_optimization:
+        if wraps_training_step and self.setup.steps_inside_forward:
             raise UnsupportedError(
                 "With manual optimization, FSDP around the whole LightningModule never finishes a backward before "
                 "the optimizer steps, and old gradients survive `zero_grad`. Wrap the submodules instead: call "
@@ -80,19 +79,10 @@ class FSDP1Adapter(ReplicatedAdapter):
         return _FSDP1Usage(self, {handle: list(map(self._name_of, handle.flat_param._params)) for handle in handles})
 
     @override
-    def waits(self) -> list[Wait]:
-        return [Wait(unit, unit.module) for unit in self._units]
-
-    @override
-    def side_exit(self, inner: nn.Module) -> Callable[[Any], None]:
-        """A unit gathers its weights again when backward reaches its own output, which this one may never do."""
-        around: list[Any] = [unit for unit in self._all_units if inner in unit.module.modules()]
-
-        def prepare(output: Any) -> None:
-            for unit in around:
-                _register_pre_backward_hooks(unit, unit, output, unit._handle)
-
-        return prepare
+    def units(self) -> list[Unit]:
+        return [
+            Unit(unit, unit.module, gather_for_backward=partial(_gather_for_backward, unit)) for unit in self._all_units
+        ]
 
     @override
     def _locate_parameter(self, parameter: nn.Parameter) -> Located:
@@ -135,7 +125,7 @@ class FSDP1Adapter(ReplicatedAdapter):
 
 class _FSDP1Updates(PaddedUpdates):
     def __init__(self, adapter: FSDP1Adapter, handles: list[Any]) -> None:
-        super().__init__(adapter)
+        super().__init__(adapter, adapter.setup, adapter.unscale)
         self._unsharded = [handle for handle in handles if not handle.uses_sharded_strategy]
 
     @override
@@ -144,21 +134,6 @@ class _FSDP1Updates(PaddedUpdates):
         for handle in self._unsharded:
             if not handle.flat_param.requires_grad:
                 handle._use_sharded_views()
-
-    @override
-    def close(self) -> None:
-        """`fit` restores the flags, and FSDP then refuses to save a parameter that has no optimizer state."""
-        if not self.constant:
-            return
-        strategy: Any = self._adapter.trainer.strategy
-        optimizers = self._optimizers()
-        never_trained = [self._adapter.parameters[name] for name in self.constant]
-
-        def optimizer_state(optimizer: Optimizer) -> Any:
-            with switched(never_trained if optimizer in optimizers else (), on=False):
-                return type(strategy).optimizer_state(strategy, optimizer)
-
-        vars(strategy)["optimizer_state"] = optimizer_state
 
 
 class _FSDP1Usage(Usage):
@@ -178,7 +153,7 @@ class _FSDP1Usage(Usage):
         self._view_nodes.clear()
 
     @override
-    def before_backward(self, loss: Tensor) -> Impasse | None:
+    def before_backward(self, loss: Tensor) -> Deadlock | None:
         super().before_backward(loss)
         return self._mismatch(
             self._predict(loss),
@@ -194,10 +169,14 @@ class _FSDP1Usage(Usage):
     def _hook_views(self, members: list[str], make_views: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         views = list(make_views(*args, **kwargs))
         for name, view in zip(members, views, strict=True):
-            if view.grad_fn is not None and self._adapter.weights[name].trainable:
+            if view.grad_fn is not None and self._model.weights[name].trainable:
                 self._view_nodes[view.grad_fn] = name
                 view.register_hook(self._marker(name))
         return views
+
+
+def _gather_for_backward(unit: Any, value: Any) -> None:
+    _register_pre_backward_hooks(unit, unit, value, unit._handle)
 
 
 def _free_after_use(gathered: Tensor, unit: Any) -> None:

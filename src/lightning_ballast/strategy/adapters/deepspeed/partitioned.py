@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
 from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, Windows, Zero12Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
-from lightning_ballast.strategy.adapters.replicated import Located
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.model import Located
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import of_deepspeed
@@ -106,7 +106,7 @@ class Zero12Adapter(_PartitionedAdapter):
 
     @override
     def watch_usage(self) -> Usage:
-        return ZeroUsage(self, reduces_each_backward=self._wrapper.partition_gradients)
+        return ZeroUsage(self, reduces_now=lambda: self._wrapper.partition_gradients or self.at_boundary())
 
     def _owned_gradients(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
         wrapper = self._wrapper

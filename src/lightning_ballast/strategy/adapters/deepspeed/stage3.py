@@ -1,19 +1,20 @@
 """ZeRO-3: every parameter is cut into equal, padded ranges, one a rank."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast.strategy.adapters.deepspeed.stage0 import DeepSpeedAdapter
+from lightning_ballast.patching import patch_for_good
+from lightning_ballast.strategy.adapter import Unit
+from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
 from lightning_ballast.strategy.adapters.deepspeed.updates import Windows, Zero3Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
-from lightning_ballast.strategy.adapters.replicated import Located
-from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.interface import Wait
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.model import Located
+from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import require
@@ -26,10 +27,10 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
     _gathers_without_waiting = True
     _weights_are_offloaded = True  # The masters do not tell: `offload_param` moves the working copies alone.
 
-    def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
-        super().__init__(module, group, engine)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         require(self._partitioner, "partition_all_parameters")
-        for parameter in module.parameters():
+        for parameter in self.module.parameters():
             require(parameter, "ds_tensor", "ds_shape", "ds_secondary_tensor")
 
     @property
@@ -65,11 +66,11 @@ class Zero3Adapter(Zero3InferenceAdapter):
         "partial_offload",
     )
 
-    def __init__(self, module: nn.Module, group: Group, engine: Any) -> None:
-        super().__init__(module, group, engine)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         # DeepSpeed's own list misses a module that its parent holds twice, which would be read back as empty.
-        require(engine, "_get_shared_params")
-        engine._get_shared_params = partial(_first_names, engine.module)
+        require(self._engine, "_get_shared_params")
+        patch_for_good(self._engine, "_get_shared_params", _first_names, self._engine.module)
 
     @property
     @override
@@ -78,11 +79,11 @@ class Zero3Adapter(Zero3InferenceAdapter):
 
     @override
     def watch_usage(self) -> Usage:
-        return ZeroUsage(self, reduces_each_backward=True)
+        return ZeroUsage(self, reduces_now=lambda: True)
 
     @override
-    def waits(self) -> list[Wait]:
-        return [Wait(layer, layer) for layer in self.module.modules() if layer._parameters]
+    def units(self) -> list[Unit]:
+        return [Unit(layer, layer) for layer in self.module.modules() if layer._parameters]
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
@@ -140,7 +141,7 @@ class Zero3Adapter(Zero3InferenceAdapter):
         return self._wrapper.fp16_groups
 
 
-def _first_names(module: nn.Module) -> dict[str, str]:
+def _first_names(module: nn.Module, _: object) -> dict[str, str]:
     """From the other names of a tied parameter to the one that a checkpoint stores it under."""
     first = {parameter: name for name, parameter in module.named_parameters()}
     every = module.named_parameters(remove_duplicate=False)

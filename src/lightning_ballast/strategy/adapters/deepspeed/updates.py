@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,12 +11,10 @@ from typing_extensions import override
 
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
+from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizer_state import StateEntry
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require
-
-if TYPE_CHECKING:
-    from lightning_ballast.strategy.interface import Adapter
 
 Windows = dict[Tensor, list[tuple[str, slice]]]
 """For each tensor that the inner optimizer steps: the parameters in it, in order, with their elements."""
@@ -27,8 +25,8 @@ class DeepSpeedUpdates(Updates):
 
     _replicated = True
 
-    def __init__(self, adapter: "Adapter", engine: Any, windows: Callable[[], Windows]) -> None:
-        super().__init__(adapter)
+    def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
+        super().__init__(model, tuple, lambda _: None)  # DeepSpeed has optimizers and a loss scaler of its own.
         self._engine, self._find_windows = engine, windows
         self._withheld = False
         self._hooks: ExitStack | None = None
@@ -115,8 +113,8 @@ class _FlatUpdates(DeepSpeedUpdates):
 
 class Zero12Updates(_FlatUpdates):
     @override
-    def load_notes(self, notes: Mapping[str, Any]) -> None:
-        super().load_notes(notes)
+    def load_step_history(self, history: Mapping[str, Any]) -> None:
+        super().load_step_history(history)
         self._relink()
 
     @override
@@ -138,8 +136,8 @@ class BF16Updates(Zero12Updates):
 
 
 class Zero3Updates(_FlatUpdates):
-    def __init__(self, adapter: "Adapter", engine: Any, windows: Callable[[], Windows]) -> None:
-        super().__init__(adapter, engine, windows)
+    def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
+        super().__init__(model, engine, windows)
         wrapper = engine.optimizer
         self._shortcut = of_deepspeed.copy_back_shortcut(wrapper)
         self._offloads_partly = wrapper.offload_optimizer and wrapper.partial_offload != 1

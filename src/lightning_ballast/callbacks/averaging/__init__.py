@@ -1,0 +1,1 @@
+"""`EMA`, `PostHocEMA` and `EMATeacher`."""

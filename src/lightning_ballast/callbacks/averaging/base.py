@@ -1,0 +1,86 @@
+"""What `EMA`, `PostHocEMA` and `EMATeacher` share."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_ballast import names
+from lightning_ballast.callbacks.averaging.tracker import Track, Tracker
+from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.strategy import Adapter, Shard
+
+
+class AveragingCallback(SavedCallback):
+    _tracks: list[Track]
+
+    @property
+    def local_bytes(self) -> int:
+        """The memory that the averages take on this rank."""
+        return sum(track.state.average.local_bytes for track in self._tracks if track.state.average)
+
+    def _load_averages(self, saved: list[Mapping[str, Any]]) -> None:
+        """An average in the checkpoint's folder is read now, while that is sure to exist. A refusal changes nothing."""
+        run = self._run
+        states = [AverageState.load(state, self.state_key) for state in saved]
+        running = run.adapter if run is not None and run.started else None
+        for state in states:
+            if run is not None and run.loading_from is not None and state.is_in_files:
+                state.bind(running or run.host.make_adapter(), self.state_key, run.loading_from)
+            elif state.begun and (running or state.is_in_files):
+                state.bind(running, self.state_key)
+        for track, state in zip(self._tracks, states, strict=True):
+            track.state = state
+        if run is not None and isinstance(phases := run.phases.get(self), Averaging):
+            for tracker in phases.trackers:
+                tracker.take_up_state()
+
+
+class Averaging(Phases, Rewindable):
+    def __init__(self, callback: AveragingCallback, run: Run, candidates: dict[str, Shard]) -> None:
+        self.trackers = [Tracker(track, run, candidates, callback.state_key) for track in callback._tracks]
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        for tracker in self.trackers:
+            tracker.before_forward()
+
+    @override
+    def before_update(self, step: Step) -> None:
+        for tracker in self.trackers:
+            tracker.before_update(step)
+
+    @override
+    def mark(self) -> Any:
+        return [tracker.mark() for tracker in self.trackers]
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        for tracker, own in zip(self.trackers, mark, strict=True):
+            tracker.rewind(*own)
+
+    @override
+    def large_tensors(self) -> dict[str, Tensor]:
+        averages = ((index, tracker.track.state.average) for index, tracker in enumerate(self.trackers))
+        return {
+            f"{i}/{name}": part.values for i, average in averages if average for name, part in average.parts.items()
+        }
+
+
+def select(adapter: Adapter, exclude: Collection[str], *, with_buffers: bool) -> dict[str, Shard]:
+    """Returns the tensors that are averaged, once they train."""
+    excluded = names.resolve(exclude, adapter.aliases, argument="exclude")
+    if excluded.issuperset(adapter.weights):
+        raise ConfigurationError(
+            f"EMA has nothing to average: `exclude={list(exclude)}` leaves none of the model's "
+            f"{len(adapter.weights)} parameters. Exclude less, or remove the callback."
+        )
+    return {
+        name: shard
+        for name, shard in adapter.tensors.items()
+        if name not in excluded and (shard.parameter is not None or (with_buffers and shard.read().is_floating_point()))
+    }

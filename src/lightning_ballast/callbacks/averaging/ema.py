@@ -1,0 +1,258 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from typing_extensions import override
+
+from lightning_ballast import arguments, log, names
+from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, select
+from lightning_ballast.callbacks.averaging.tracker import Track
+from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.foreign import ForeignAverage
+from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.checkpoint.tensors import check_fit
+from lightning_ballast.core import Batch, LastModel, Phases, Run, Step
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.loops.lightning.saves import saving_inside
+from lightning_ballast.loops.models import adapter_outside_a_run, users_model
+from lightning_ballast.rules import ConstantDecay, DecayRule
+from lightning_ballast.shardwise.average import AverageLocation
+from lightning_ballast.shardwise.placement import PLACEMENTS
+from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
+from lightning_ballast.strategy import Adapter, Shard
+
+
+class EMA(AveragingCallback):
+    """Averages the weights once for each applied optimizer step, and validates, tests and predicts with the average.
+
+    Each rank updates its own part, in fp32 or wider, with no communication.
+
+    Args:
+        decay: The share of the old average that one step keeps, or a rule from `lightning_ballast.rules`.
+        every_n_steps: Update on every n-th applied step. The decay is raised to the n-th power to keep the horizon.
+        start_step: The average starts from the weights after this many applied steps.
+        device: Where to keep the average, such as "cpu". By default it lies beside the weights.
+        pin_memory: Pin an average that is in host memory while the weights are on CUDA.
+        placement: For weights that every rank has: "sharded" gives each rank 1/N, and "rank0" gives rank 0 all.
+        buffers: "average" averages float buffers, and "copy" takes the live ones. Integer buffers are always live.
+        exclude: Names or glob patterns of modules, parameters or buffers that keep their live values.
+        name: Tells this one from other `EMA` callbacks, in checkpoints and in `load_averaged`.
+        evaluate: Whether validation, test and predict use this average. It may be True for one `EMA` alone.
+
+    >>> EMA(0.99, exclude=["discriminator"]).rule
+    ConstantDecay(decay=0.99)
+    """
+
+    checkpoint_key = "ballast.EMA"
+
+    def __init__(
+        self,
+        decay: float | DecayRule = 0.999,
+        *,
+        every_n_steps: arguments.Count = 1,
+        start_step: arguments.Count = 0,
+        device: str | torch.device | None = None,
+        pin_memory: bool = True,
+        placement: Literal["sharded", "rank0"] = "sharded",
+        buffers: Literal["average", "copy"] = "average",
+        exclude: str | list[str] | tuple[str, ...] = (),
+        name: str | None = None,
+        evaluate: bool = True,
+    ) -> None:
+        self.rule = decay if isinstance(decay, DecayRule) else ConstantDecay(decay)
+        self.every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, at_least=1)
+        self.start_step = arguments.whole_number("start_step", start_step, at_least=0)
+        self.buffers = arguments.choice("buffers", buffers, ("average", "copy"))
+        self.exclude = arguments.patterns("exclude", exclude)
+        self.name = None if name is None else arguments.text("name", name)
+        self.evaluate = arguments.flag("evaluate", evaluate)
+        location = AverageLocation(
+            arguments.choice("placement", placement, PLACEMENTS),
+            None if device is None else arguments.device("device", device),
+            arguments.flag("pin_memory", pin_memory),
+        )
+        self._tracks = [Track(self.rule, location, self.every_n_steps, self.start_step)]
+        self._model = LastModel()
+        self._foreign: ForeignAverage | None = None
+        self._swap: Swap | None = None
+        self._written_buffers: set[str] = set()
+
+    @property
+    def num_updates(self) -> int:
+        return self._state.num_updates
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return f"{self.checkpoint_key}.{self.name}" if self.name else self.checkpoint_key
+
+    @property
+    def _state(self) -> AverageState:
+        return self._tracks[0].state
+
+    @contextmanager
+    def averaged(self, module: nn.Module | None = None) -> Iterator[None]:
+        """The model computes with the average inside the block, and has its live weights back after it.
+
+        Enter it on every rank. `module` defaults to the model that was last run. Before the first update, and
+        where the average is in use already, it changes nothing.
+
+        Raises:
+            CheckpointError: The average does not fit `module`.
+            UnsupportedError: The engine holds gathered weights, as FSDP does inside a step.
+        """
+        self._finish_batch()
+        module = None if module is None else users_model(module)
+        if not self.num_updates or (self._swap is not None and module in (None, self._swap.adapter.module)):
+            yield
+            return
+        self._refuse_while_swapped("Lending the average to a second model")
+        adapter = self._adapter_for(module)
+        swap = Swap(adapter, self._state.bind(adapter, self.state_key))
+        swap.swap_in()
+        self._swap = swap
+        try:
+            with saving_inside(adapter.module, swap.suspended):
+                yield
+        finally:
+            self._swap = None
+            swap.swap_out()
+            if written := sorted(set(swap.written_buffers) - self._written_buffers):
+                self._written_buffers.update(written)
+                log.warning(
+                    f"The buffers {names.listed(written)} were written to while the average was in the model, and "
+                    "that is undone now. To keep such writes, name them in `exclude`, or use `buffers='copy'`."
+                )
+
+    def copy_to(self, module: nn.Module | None = None) -> None:
+        """Overwrites the weights with the average, for good. Call it on every rank.
+
+        `module` defaults to the model that was last run, and may also be an unsharded model of the same shape,
+        which then gets the live values of all that is not averaged too.
+        Before the first update it changes nothing, and warns.
+
+        Raises:
+            CheckpointError: The average does not fit `module`.
+        """
+        self._finish_batch()
+        if not self.num_updates:
+            log.warning("EMA has made no update yet, so `copy_to` leaves the weights as they are.")
+            return
+        with self.showing_live_weights():
+            adapter = self._adapter_for(module)
+            average, source = self._state.bind(adapter, self.state_key), self._model.module
+            if source is not None and source is not adapter.module:
+                rest = live_values(self._adapter_for(source), but=average.parts)
+                shapes = {name: part.layout.shape for name, part in rest.parts.items()}
+                check_fit(shapes, adapter.tensors, self.state_key)
+                overwrite(adapter, rest)
+            overwrite(adapter, average)
+
+    @override
+    def prepare(self, run: Run) -> None:
+        self._refuse_while_swapped("Starting a Trainer, which evaluates with the average by itself, or a Loop,")
+        evaluating = [other for other in run.features if isinstance(other, EMA) and other.evaluate]
+        if len(evaluating) > 1:
+            raise ConfigurationError(
+                f"{len(evaluating)} EMA callbacks would evaluate with their average. Give all but one `evaluate=False`."
+            )
+        run.cleanup.callback(setattr, self, "_foreign", None)
+
+    @override
+    def see_checkpoint(self, run: Run, checkpoint: dict[str, Any]) -> None:
+        """The average that another library's callback has saved goes to the EMA that evaluates, if that has none."""
+        chosen = max((other for other in run.features if isinstance(other, EMA)), key=lambda other: other.evaluate)
+        takes_over = chosen is self and self.state_key not in checkpoint["callbacks"]
+        self._foreign = ForeignAverage.find(checkpoint) if takes_over else None
+
+    @override
+    def start(self, run: Run) -> Phases:
+        host, (track,) = run.host, self._tracks
+        candidates = select(run.adapter, self.exclude, with_buffers=self.buffers == "average")
+        outcome = "The average starts afresh." if host.trains else "The live weights are used."
+        foreign, self._foreign = self._foreign, None
+        if foreign is not None:
+            track.state = foreign.adopt(run.adapter, candidates.__contains__, host.step, self.start_step)
+            log.info(f"EMA found the state of {foreign.writer}. {'It takes over.' if foreign.ready else outcome}")
+        elif run.checkpoint_lacks(self, outcome):
+            track.state = AverageState(applied_steps=host.step)  # `start_step` may be long past.
+        elif self._model.is_other_than(host.module):
+            log.warning(f"EMA was last used with another model, whose average it now drops. {outcome}")
+            track.state = AverageState()
+        elif self.evaluate and not host.trains and not self.num_updates:
+            log.warning(f"EMA has made no update yet. {outcome}")
+        phases = _Following(self, run, candidates)
+        self._model = LastModel(host.module, host.group)
+        return phases
+
+    @override
+    def evaluating(self, run: Run) -> AbstractContextManager[None]:
+        return self.averaged(run.host.module) if self.evaluate else nullcontext()
+
+    @override
+    def showing_live_weights(self) -> AbstractContextManager[None]:
+        return self._swap.suspended() if self._swap else nullcontext()
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_while_swapped("Pickling the callback")
+        return super().__getstate__()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        with self.showing_live_weights():
+            return {**self._state.save(self.state_key), "evaluates": self.evaluate}
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        self._refuse_while_swapped("Loading a state")
+        check_fields({"evaluates": True} | state, self.state_key, evaluates=bool)
+        self._load_averages([state])
+        if self._run is None or not self._run.started:
+            self._model = LastModel()  # The state belongs to whichever model runs next.
+
+    def _finish_batch(self) -> None:
+        if self._run is not None:
+            self._run.finish_batch()
+
+    def _adapter_for(self, module: nn.Module | None) -> Adapter:
+        run, last = self._run, self._model.module
+        if (module := last if module is None else users_model(module)) is None:
+            raise ConfigurationError("This EMA does not know its model yet. Pass the module as an argument.")
+        if run is not None and run.started and run.host.module is module:
+            adapter = run.adapter
+        else:
+            adapter = adapter_outside_a_run(module, self._model.group if module is last else None)
+        adapter.check_editable()
+        return adapter
+
+    def _refuse_while_swapped(self, action: str) -> None:
+        if self._swap is not None:
+            raise UnsupportedError(
+                f"{action} is not possible while the average is in the model. "
+                "Do it outside evaluation and outside `EMA.averaged()`."
+            )
+
+
+class _Following(Averaging):
+    def __init__(self, ema: EMA, run: Run, candidates: dict[str, Shard]) -> None:
+        super().__init__(ema, run, candidates)
+        self._ema = ema
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        self._ema._refuse_while_swapped("Training")
+        super().before_forward(batch)
+
+    @override
+    def before_update(self, step: Step) -> None:
+        self._ema._refuse_while_swapped("An optimizer step")
+        super().before_update(step)
+
+    @override
+    def record(self, batch: Batch) -> None:
+        self.trackers[0].update(batch.applied)

@@ -1,0 +1,108 @@
+"""One average that follows one run."""
+
+from dataclasses import dataclass, field, replace
+
+from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.core import Run, Step
+from lightning_ballast.rules import DecayRule
+from lightning_ballast.shardwise.average import Average, AverageLocation
+from lightning_ballast.strategy import Shard
+
+
+@dataclass(eq=False)
+class Track:
+    """The settings of one average, and what of it outlives a run."""
+
+    rule: DecayRule
+    location: AverageLocation
+    every_n_steps: int = 1
+    start_step: int = 0
+    state: AverageState = field(default_factory=AverageState)
+
+
+class Tracker:
+    def __init__(self, track: Track, run: Run, candidates: dict[str, Shard], owner: str) -> None:
+        """`candidates` are the tensors that are averaged, once they train. Make it on all ranks."""
+        self.track, self.candidates, self._run, self._owner = track, candidates, run, owner
+        self.waiting: list[Shard] = []
+        """A weight is its own average until it first trains, so it needs no memory until then."""
+        run.cleanup.callback(self._release)
+        run.adapter.fences.append(self._fence)
+        self.take_up_state()
+
+    def take_up_state(self) -> None:
+        """Lays the track's average out for this run. Call it on all ranks."""
+        state, adapter = self.track.state, self._run.adapter
+        state.interrupted = False
+        state.aliases = {alias: name for name, shard in self.candidates.items() for alias in shard.aliases}
+        if state.begun:
+            state.check_reachable(adapter)
+            average = state.bind(adapter, self._owner)
+            if self._run.host.trains:
+                self._follow(average)
+
+    def before_forward(self) -> None:
+        state = self.track.state
+        if state.average is None and state.applied_steps >= self.track.start_step:
+            state.average = Average(self._run.adapter.group)
+            self._follow(state.average)
+
+    def before_update(self, step: Step) -> None:
+        if self.track.state.average is None:
+            return
+        self._fence()
+        held = step.names
+        if self.waiting:
+            self.begin([shard for shard in self.waiting if shard.trainable and shard.name in held])
+
+    def begin(self, shards: list[Shard]) -> None:
+        """Starts to average some of those that are `waiting`."""
+        if shards and (average := self.track.state.average) is not None:
+            average.add(shards, self.track.location)
+            self.waiting = [shard for shard in self.waiting if shard.name not in average.parts]
+
+    def update(self, applied: list[Step]) -> bool:
+        """Counts a batch with these steps, and tells whether the average has moved."""
+        if all(step.names.isdisjoint(self.candidates) for step in applied):
+            return False
+        track, state = self.track, self.track.state
+        state.applied_steps += 1
+        if state.average is None:
+            return False
+        state.averaged_steps += 1
+        if state.averaged_steps % track.every_n_steps:
+            return False
+        state.average.update(track.rule.over(track.every_n_steps, state.averaged_steps))
+        state.num_updates += 1
+        return True
+
+    def mark(self) -> tuple[AverageState, frozenset[str] | None]:
+        average = self.track.state.average
+        return replace(self.track.state, average=None), None if average is None else frozenset(average.parts)
+
+    def rewind(self, counters: AverageState, averaged: frozenset[str] | None) -> None:
+        self.track.state = replace(counters, average=None if averaged is None else self.track.state.average)
+        if averaged is not None and self.track.state.average is not None:
+            self.track.state.average.keep_only([shard for shard in self.candidates.values() if shard.name in averaged])
+            self.waiting = [shard for shard in self.candidates.values() if shard.name not in averaged]
+
+    def _fence(self) -> None:
+        if self.track.state.average is not None:
+            self.track.state.average.fence()
+
+    def _follow(self, average: Average) -> None:
+        """Makes the average ready for updates."""
+        shards, location = self.candidates.values(), self.track.location
+        average.follow([shard for shard in shards if shard.name in average.parts], location, self._run.adapter.group)
+        # Buffers start now, before a forward writes to them.
+        average.add([s for s in shards if s.parameter is None and s.name not in average.parts], location)
+        self.waiting = [shard for shard in shards if shard.name not in average.parts]
+
+    def _release(self) -> None:
+        state, failed = self.track.state, self._run.failed
+        if state.average is not None:
+            state.average.release()
+            state.interrupted = failed
+            # Lightning has just moved the model to the host too. Rank 0 can then export it without the others.
+            if not failed and self.candidates and all(shard.layout.replicated for shard in self.candidates.values()):
+                state.average.replicate_on_host()

@@ -1,0 +1,162 @@
+"""Keeps the outputs of named submodules, for probes and auxiliary losses."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, cast
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from typing_extensions import override
+
+from lightning_ballast import arguments, names
+from lightning_ballast.callbacks.embeddings.recording import Embeddings, Recorder, merging_into_forward
+from lightning_ballast.core import Batch, Phases, Run
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.graphs import forget_compiled_code
+from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
+from lightning_ballast.strategy import Adapter, Unit, gather_batch
+
+
+class EmbeddingCache(LightningHooks):
+    """During a run, `pl_module.embedding_cache[name]` is what that submodule returned in this batch.
+
+    Args:
+        module_names: Names or glob patterns of submodules.
+        add_to_forward_output: If the module's `forward` returns a dict, add the values to it.
+        detach: Keep the values without their gradients.
+        to_cpu: Keep them in host memory.
+        calls: For a module that is called several times in a batch: the "last" value, the "first", or a list of "all".
+    """
+
+    needs_a_trainer = True
+
+    def __init__(
+        self,
+        module_names: str | Sequence[str],
+        add_to_forward_output: bool = True,
+        *,
+        detach: bool = False,
+        to_cpu: bool = False,
+        calls: Literal["last", "first", "all"] = "last",
+    ) -> None:
+        self.module_names = arguments.patterns("module_names", module_names)
+        if not self.module_names:
+            raise ConfigurationError("`module_names` is empty. Name a submodule, or remove the callback.")
+        self.add_to_forward_output = arguments.flag("add_to_forward_output", add_to_forward_output)
+        self.detach, self.to_cpu = arguments.flag("detach", detach), arguments.flag("to_cpu", to_cpu)
+        self.calls = arguments.choice("calls", calls, ("last", "first", "all"))
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return f"ballast.EmbeddingCache{list(self.module_names)}"  # Lightning wants those of one class to differ
+
+    def gather(self, name: str) -> Any:
+        """Joins the ranks' values along their first dimension. Call it on all ranks.
+
+        Returns:
+            The value of the global batch, through which gradients flow back.
+
+        Raises:
+            ConfigurationError: No run is under way, or that module has not run on every rank in this batch.
+        """
+        if self._run is None:
+            raise ConfigurationError("`gather` works only during a run. Call it in a step, or in a batch's hook.")
+        host, cache = self._run.host, self._run.prepared[self].cache
+        if host.group.any([name not in cache])[0]:
+            raise ConfigurationError(f"{name!r} has not run on every rank in this batch. This one has {list(cache)}.")
+        return tree_map_only(Tensor, partial(gather_batch, share=host.data_share[0], group=host.group), cache[name])
+
+    @override
+    def prepare(self, run: Run) -> "_Caching":
+        return _Caching(self, run, cast(TrainerHost, run.host))
+
+    @override
+    def start(self, run: Run) -> Phases:
+        run.prepared[self].add_hooks(run.adapter)
+        return run.prepared[self]
+
+    @override
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.prepared[self].cache.clear()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+
+class _Caching(Phases):
+    """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
+
+    def __init__(self, owner: EmbeddingCache, run: Run, host: TrainerHost) -> None:
+        self._owner, self._run = owner, run
+        if not isinstance(getattr(host.module, "embedding_cache", Embeddings()), Embeddings):
+            raise ConfigurationError("The module has an attribute `embedding_cache` of its own. Rename that.")
+        self.cache = vars(host.module).setdefault("embedding_cache", Embeddings())  # All instances share it.
+        self.keys: list[str] = []
+        run.cleanup.callback(vars(host.module).pop, "embedding_cache", None)
+        run.cleanup.callback(self.cache.clear)
+        run.cleanup.enter_context(host.batches.around_transfer(self._at_new_batch))
+        run.cleanup.enter_context(host.batches.around_backward(self._keeping_values))
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        self.cache.clear()
+
+    def add_hooks(self, adapter: Adapter) -> None:
+        """Call it once the model is built and wrapped. Only the first call counts."""
+        if self.keys:
+            return
+        modules: dict[str, nn.Module] = {}
+        for path, module in names.named_modules(adapter.module):
+            if path:
+                modules.setdefault(path, module)  # a wrapper comes before what it wraps
+        callable_ones = {
+            path
+            for path, module in modules.items()
+            if type(module).forward is not nn.Module.forward or "forward" in vars(module)
+        }
+        keys: dict[str, None] = {}
+        for pattern in self._owner.module_names:
+            matches = names.matching(pattern, modules, argument="module_names")
+            if callable_ones.isdisjoint(matches):
+                raise ConfigurationError(
+                    f"{pattern!r} is a container, which is never called. Name its items: '{pattern}.0'."
+                )
+            keys |= dict.fromkeys(path for path in matches if path in callable_ones)
+        others = (other for other in self._run.prepared.values() if isinstance(other, _Caching))
+        if twice := [key for other in others for key in other.keys if key in keys]:
+            raise ConfigurationError(f"Two EmbeddingCache callbacks name {names.listed(twice)}. Leave it to one.")
+        self.keys = list(keys)
+        forget_compiled_code()
+        owner, units = self._owner, adapter.units()
+        for key in keys:
+            gather_for_backward = partial(_gather_for_backward, _units_around(modules[key], units))
+            recorder = Recorder(self.cache, key, owner.calls, owner.detach, owner.to_cpu, gather_for_backward)
+            self._run.cleanup.callback(modules[key].register_forward_hook(recorder).remove)
+        if owner.add_to_forward_output:
+            self._run.cleanup.enter_context(merging_into_forward(adapter.module, self.cache, self.keys))
+
+    def _at_new_batch(self, to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.keys:
+            self.add_hooks(self._run.host.make_adapter())
+        self.cache.clear()
+        return to_device(*args, **kwargs)
+
+    def _keeping_values(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A compiled hook cannot tell that a checkpoint is computing its module again."""
+        values = dict(self.cache)
+        try:
+            return backward(*args, **kwargs)
+        finally:
+            self.cache.update(values)
+
+
+def _units_around(module: nn.Module, units: list[Unit]) -> list[Unit]:
+    return [unit for unit in units if unit.outer is not module and module in unit.inner.modules()]
+
+
+def _gather_for_backward(units: list[Unit], value: Any) -> None:
+    """A cached value may reach the loss by a way that never passes the outputs of the units around it."""
+    for unit in units:
+        if unit.gather_for_backward is not None:
+            unit.gather_for_backward(value)

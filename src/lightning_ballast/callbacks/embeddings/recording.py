@@ -1,0 +1,117 @@
+"""The hooks of `EmbeddingCache`. They are simple enough for `torch.compile` to trace."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from lightning_ballast import log
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.graphs import inside_custom_function
+from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subclass
+
+
+class Embeddings(dict[str, Any]):
+    """A copy of it, made with a copy of the model, is empty: tensors with a graph cannot be copied."""
+
+    def __reduce__(self) -> tuple[type["Embeddings"], tuple[()]]:
+        return Embeddings, ()
+
+
+class Recorder:
+    """A forward hook. A copy of it, made with a copy of the model, does nothing."""
+
+    def __init__(
+        self,
+        cache: Embeddings | None = None,
+        name: str = "",
+        calls: str = "last",
+        detach: bool = False,
+        to_cpu: bool = False,
+        gather_for_backward: Callable[[Any], None] = lambda value: None,
+    ) -> None:
+        self.cache, self.name, self.calls, self.detach, self.to_cpu = cache, name, calls, detach, to_cpu
+        self.gather_for_backward = gather_for_backward
+        self._warned = False
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self.cache is None or (self.calls == "first" and self.name in self.cache):
+            return
+        if not torch.compiler.is_compiling():
+            if torch._C._current_graph_task_id() != -1:  # a checkpoint computes it again, during a backward
+                return
+            if not self.detach:
+                self._prepare_for_backward(output)
+        _keep_embedding(self.cache, self.name, tree_map(self._copy, output), self.calls)
+
+    def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
+        return Recorder, ()
+
+    def _copy(self, value: Any) -> Any:
+        """A copy, since the next layer may work in place."""
+        if not isinstance(value, Tensor):
+            if is_dataclass(value) and not isinstance(value, type):
+                value = copy.copy(value)
+                for field in fields(value):
+                    object.__setattr__(value, field.name, tree_map(self._copy, getattr(value, field.name)))
+            return value
+        tensor = value.detach() if self.detach else value
+        return tensor.to("cpu", copy=True) if self.to_cpu else tensor.clone()
+
+    def _prepare_for_backward(self, output: Any) -> None:
+        if torch.is_grad_enabled():
+            self.gather_for_backward(output)
+        elif inside_custom_function() and not self._warned:
+            self._warned = True
+            log.warning(
+                f"{self.name!r} runs inside a reentrant checkpoint, so its cached value has no gradient. "
+                "Pass `use_reentrant=False` to the checkpoint, or `detach=True` to EmbeddingCache."
+            )
+
+
+@writes_to_a_dict_subclass
+def _keep_embedding(cache: Embeddings, name: str, value: Any, calls: str) -> None:
+    cache[name] = [*cache.get(name, ()), value] if calls == "all" else value
+
+
+@contextmanager
+def merging_into_forward(module: nn.Module, cache: Embeddings, keys: Collection[str]) -> Iterator[None]:
+    """Wraps `forward`, and is no hook: a strategy sends `training_step` through the module's call, hooks and all."""
+    own, inner = vars(module).get("forward"), module.forward
+
+    @wraps(type(module).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self is not module:  # a copy of the model
+            return type(self).forward(self, *args, **kwargs)
+        earlier = {key: cache[key] for key in keys if key in cache}
+        output = inner(*args, **kwargs)
+        if not isinstance(output, dict):
+            return output
+        return _merged(output, {key: cache[key] for key in keys if key in cache and cache[key] is not earlier.get(key)})
+
+    vars(module)["forward"] = MethodType(forward, module)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def _merged(output: dict[Any, Any], values: Mapping[str, Any]) -> dict[Any, Any]:
+    merged = dict(output) if type(output) is dict else copy.copy(output)
+    for key, value in values.items():
+        if key in output:
+            raise ConfigurationError(
+                f"`forward` returns the key {key!r}, which is also the name of a cached module. "
+                "Rename the key, or pass `add_to_forward_output=False`."
+            )
+        merged[key] = value
+    return merged

@@ -1,0 +1,188 @@
+"""Scales the named fields of each batch."""
+
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_ballast import arguments, log
+from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.core import Run
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.loops.lightning import TrainerHost
+from lightning_ballast.transforms import BatchScaler, FieldScaler
+from lightning_ballast.transforms.fields import replaced
+from lightning_ballast.transforms.moments import Moments
+from lightning_ballast.transforms.specs import FieldSpec
+
+
+class InputNormalizer(SavedCallback):
+    """Gives the model scaled fields in training, validation, test and predict. The dataset's objects never change.
+
+    Args:
+        fields: From a path in one loader's batch, such as "pos", "graph.pos" or 0, to a scale, a list with one for
+            each feature, "fit", or a dict with "mean", "std" and "dim". The path "" is a batch that is a tensor.
+        optional: The fields that a batch may lack, such as the target in predict.
+        max_samples: How many training samples "fit" reads, on all ranks together. None reads all.
+
+    >>> InputNormalizer({"pos": 4.0}).transform({"pos": torch.tensor([8.0])})
+    {'pos': tensor([2.])}
+    """
+
+    checkpoint_key = "ballast.InputNormalizer"
+    needs_a_trainer = True
+
+    def __init__(
+        self,
+        fields: Mapping[str | int, Any],
+        *,
+        optional: str | Sequence[str | int] = (),
+        max_samples: arguments.Count | None = 100_000,
+    ) -> None:
+        if not isinstance(fields, Mapping) or not fields:
+            raise ConfigurationError(f"`fields` must be a dict such as {{'pos': 4.0}}; got {fields!r}.")
+        self._specs = {str(path): FieldSpec.parse(str(path), given) for path, given in fields.items()}
+        self.optional = frozenset(map(str, arguments.as_list(optional)))
+        if unknown := sorted(self.optional - self._specs.keys()):
+            raise ConfigurationError(f"`optional` names {unknown}, which are not among the fields {list(self._specs)}.")
+        self.max_samples = (
+            None if max_samples is None else arguments.whole_number("max_samples", max_samples, at_least=1)
+        )
+        self._scalers = {path: spec.scaler() for path, spec in self._specs.items() if not spec.needs_data}
+
+    @property
+    def transform(self) -> BatchScaler:
+        """A plain module with an `inverse`, for use outside the Trainer.
+
+        Raises:
+            ConfigurationError: Some statistics have not been fitted yet.
+        """
+        if unfitted := self._unfitted():
+            raise ConfigurationError(
+                f"The statistics of {unfitted} are not fitted yet. Run `fit`, or pass its checkpoint as `ckpt_path`."
+            )
+        return BatchScaler.from_state(self._save(), self.state_key)
+
+    @override
+    def prepare(self, run: Run) -> "_Scaling":
+        return _Scaling(self, run, typing.cast(TrainerHost, run.host))
+
+    @override
+    def start(self, run: Run) -> None:
+        run.prepared[self].ready()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        return BatchScaler({p: self._scalers[p] for p in self._specs if p in self._scalers}, self.optional).to_state()
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        saved = BatchScaler.from_state(state, self.state_key)
+        for path in saved.paths:
+            if path in self._specs and self._specs[path].needs_data:
+                self._scalers[path] = saved[path]
+            elif path not in self._specs or not _same(saved[path], self._scalers[path]):
+                log.warning(f"The checkpoint's model was trained with another scaling of {path!r} than it now gets.")
+        if self._run is not None:
+            self._run.prepared[self].on_device = None
+
+    def _unfitted(self) -> list[str]:
+        return [path for path in self._specs if path not in self._scalers]
+
+
+class _Scaling:
+    """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
+
+    def __init__(self, owner: InputNormalizer, run: Run, host: TrainerHost) -> None:
+        self._owner, self._host, batches = owner, host, host.batches
+        self.on_device: BatchScaler | None = None
+        self._fitting = False
+        if steps := batches.fetched_by_hand():
+            raise UnsupportedError(
+                f"`{steps[0]}` fetches its own batches from `dataloader_iter`, past InputNormalizer. "
+                "Remove the callback from the Trainer, and call its `transform` on them."
+            )
+        run.cleanup.enter_context(batches.around_transfer(partial(self._scale, batches.cast())))
+        run.cleanup.enter_context(batches.around_cast(self._convert))
+
+    def ready(self) -> BatchScaler:
+        """Returns the transform on the device, and fits it first if need be."""
+        if self.on_device is None:
+            if self._owner._unfitted() and self._host.trains:
+                self._fit()
+            group = self._host.group
+            self.on_device = self._owner.transform.to(group.device, group.statistics_dtype)
+        return self.on_device
+
+    def _scale(self, cast: Callable[[Any], Any], to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._fitting:
+            return to_device(*args, **kwargs)
+        transform = self.ready()
+
+        def scale_field(path: str, values: Tensor) -> Tensor:
+            return cast(transform[path](values))
+
+        def scale(batch: Any) -> Any:
+            for path in transform.paths:
+                batch = replaced(batch, path, partial(scale_field, path), optional=path in self._owner.optional)
+            return batch
+
+        return self._host.batches.each_loaders_part(to_device(*args, **kwargs), scale)
+
+    def _convert(self, cast: Callable[[Any], Any], batch: Any) -> Any:
+        """A 16-bit run casts the batch first of all, which would round away what lies beside a large mean."""
+
+        def each_field(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+            for path in self._owner._specs:
+                batch = self._host.batches.each_loaders_part(
+                    batch, partial(replaced, path=path, change=change, optional=True)
+                )
+            return batch
+
+        if (converted := cast(batch)) is batch:
+            return batch
+        originals: list[Tensor] = []
+
+        def keep(tensor: Tensor) -> Tensor:
+            originals.append(tensor)
+            return tensor
+
+        each_field(batch, keep)
+        return each_field(converted, lambda _: originals.pop(0))
+
+    def _fit(self) -> None:
+        """Call it on all ranks."""
+        group, moments = self._host.group, dict[str, Moments]()
+
+        def add(path: str, new: Moments) -> None:
+            moments[path] = moments[path].merged(new, repr(path)) if path in moments else new
+
+        def measure(path: str, values: Tensor) -> Tensor:
+            add(path, Moments.of(values, self._owner._specs[path].dim, repr(path)))
+            return values
+
+        self._fitting, sample = True, self._host.batches.training_sample(self._owner.max_samples)
+        try:
+            with group.failing_together(), torch.no_grad(), sample as batches:
+                for batch in batches:
+                    for path in self._owner._unfitted():
+                        replaced(batch, path, partial(measure, path), optional=path in self._owner.optional)
+        finally:
+            self._fitting = False
+        # Ranks that share their batches, as under tensor parallelism, all count equally, which changes nothing.
+        ranks, moments = group.gather_objects(moments), {}
+        for path, found in (item for of_rank in ranks for item in of_rank.items()):
+            add(path, found)
+        self._owner._scalers |= {
+            path: self._owner._specs[path].scaler(moments.get(path)) for path in self._owner._unfitted()
+        }
+        fitted = ", ".join(f"{path!r} ({len(found.mean)} features)" for path, found in moments.items())
+        log.info(f"InputNormalizer has fitted {fitted} to the training data.")
+
+
+def _same(first: FieldScaler, second: FieldScaler) -> bool:
+    return first.dim == second.dim and torch.equal(first.mean, second.mean) and torch.equal(first.std, second.std)

@@ -1,0 +1,1 @@
+"""`NonFiniteGuard` and `SpikeRollback`."""

@@ -1,0 +1,279 @@
+"""Goes back to a recent healthy state when the loss or the gradient norm spikes."""
+
+import math
+import zlib
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+from typing_extensions import override
+
+from lightning_ballast import arguments, log, names
+from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.recovery.detector import Detector, History
+from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
+from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
+from lightning_ballast.callbacks.recovery.snapshot import snapshot_bytes
+from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault
+from lightning_ballast.checkpoint.state import check_fields, load_counts
+from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step, Verdict
+from lightning_ballast.core.incidents import report_incident
+from lightning_ballast.core.training_state import TrainingState
+from lightning_ballast.errors import ConfigurationError, DivergenceError
+from lightning_ballast.rules import Outliers
+
+
+@dataclass
+class _Counts:
+    applied_steps: int = 0
+    """Rewound by a rollback, unlike the others."""
+    rollbacks: int = 0
+    rollbacks_without_progress: int = 0
+    skipped: int = 0
+    shifts: int = 0
+    lr_cut_steps_left: int = 0
+
+
+class SpikeRollback(SavedCallback):
+    """On a spike, all ranks restore a recent snapshot in place, and go on with the next batch.
+
+    Weights, buffers, optimizer moments, averages and clip histories are rewound. `global_step`, the data, the
+    schedulers and the loss scale are not.
+
+    Args:
+        max_loss: A mean loss above this is a spike, from the first step on.
+        snapshot_every: The applied steps between two snapshots.
+        confirm_steps: The healthy steps after which a snapshot becomes the restore point.
+        max_rollbacks: At this many rollbacks to one restore point, all ranks raise `DivergenceError`.
+        outliers: The statistical test: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
+        patience: How many mild outliers in a row are only skipped, as hard batches, before one causes a rollback.
+        lr_factor: Multiplies the learning rate after a rollback,
+        lr_cut_steps: for this many applied steps.
+        folder: Keep the snapshots on a local disk, and not in host memory.
+        exclude: Names or glob patterns of what never changes, such as a frozen backbone, and needs no snapshot.
+
+    Raises:
+        DivergenceError: During training, when it gives up. The model then holds its last good state.
+        StorageError: A snapshot cannot be written to `folder`.
+    """
+
+    checkpoint_key = "ballast.SpikeRollback"
+    holds_back_updates = True
+
+    def __init__(
+        self,
+        max_loss: float | None = None,
+        *,
+        snapshot_every: arguments.Count = 100,
+        confirm_steps: arguments.Count = 10,
+        max_rollbacks: arguments.Count = 5,
+        outliers: Outliers | Literal["default"] | None = "default",
+        patience: arguments.Count = 2,
+        lr_factor: float = 1.0,
+        lr_cut_steps: arguments.Count = 100,
+        folder: str | Path | None = None,
+        exclude: str | list[str] | tuple[str, ...] = (),
+    ) -> None:
+        self.max_loss = None if max_loss is None else arguments.number("max_loss", max_loss)
+        self.snapshot_every = arguments.whole_number("snapshot_every", snapshot_every, at_least=1)
+        self.confirm_steps = arguments.whole_number("confirm_steps", confirm_steps, at_least=0)
+        self.max_rollbacks = arguments.whole_number("max_rollbacks", max_rollbacks, at_least=1)
+        if not (outliers is None or outliers == "default" or isinstance(outliers, Outliers)):
+            raise ConfigurationError(f"`outliers` must be 'default', None or an `Outliers` rule; got {outliers!r}.")
+        self.outliers = Outliers() if isinstance(outliers, str) else outliers
+        self.patience = arguments.whole_number("patience", patience, at_least=0)
+        self.lr_factor = arguments.number("lr_factor", lr_factor, above=0, at_most=1)
+        self.lr_cut_steps = arguments.whole_number("lr_cut_steps", lr_cut_steps, at_least=1)
+        self.folder = None if folder is None else arguments.local_path("folder", folder)
+        self.exclude = arguments.patterns("exclude", exclude)
+        self._counts = _Counts()
+        self._detectors: dict[int, Detector] = {}
+
+    @property
+    def num_rollbacks(self) -> int:
+        return self._counts.rollbacks
+
+    @property
+    def local_bytes(self) -> int:
+        """The size of the restore point on this rank, during `fit`. A second snapshot lies beside it."""
+        phases = self._run and self._run.phases.get(self)
+        return phases.local_bytes if isinstance(phases, _RollingBack) else 0
+
+    @override
+    def start(self, run: Run) -> Phases | None:
+        if not run.host.trains:
+            return None
+        if self not in run.loaded:
+            run.checkpoint_lacks(self, "Its statistics start afresh.")
+            self._counts, self._detectors = _Counts(), {}
+        adapter = run.adapter
+        excluded = names.resolve(self.exclude, adapter.aliases, argument="exclude")
+        if trained := [name for name, shard in adapter.weights.items() if name in excluded and shard.trainable]:
+            raise ConfigurationError(
+                f"`exclude` names {names.listed(trained)}, which can train, so a rollback would leave them as the "
+                "spike made them. Exclude only what is frozen."
+            )
+        return _RollingBack(self, run, excluded)
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        detectors = {index: detector.save() for index, detector in self._detectors.items()}
+        return {"counts": asdict(self._counts), "optimizers": detectors}
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        check_fields(state, self.state_key, counts=dict, optimizers=dict)
+        counts = load_counts(_Counts, state["counts"], self.state_key)
+        detectors = {index: Detector.load(saved, self.state_key) for index, saved in state["optimizers"].items()}
+        self._counts, self._detectors = counts, detectors
+
+
+class _RollingBack(Phases, Rewindable):
+    judges = True
+
+    def __init__(self, owner: SpikeRollback, run: Run, excluded: set[str]) -> None:
+        self._owner, self._run, self._excluded = owner, run, excluded
+        guards = [feature for feature in run.features if isinstance(feature, NonFiniteGuard)]
+        self._guards_limit = max((guard.non_finite_limit for guard in guards), default=0)
+        self._spikes: list[tuple[Step, str, Verdict]] = []
+        self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
+        self._announced_bytes: int | None = None
+        run.cleanup.callback(self._restore_rates)
+
+    @cached_property
+    def points(self) -> RestorePoints:
+        """The first snapshot is taken before the first forward, when every feature has started."""
+        run, owner = self._run, self._owner
+        make_vault = partial(FileVault, owner.folder) if owner.folder else MemoryVault
+        points = RestorePoints(TrainingState(run, self._excluded), make_vault, owner.confirm_steps, run.host.step)
+        run.cleanup.callback(points.close)
+        run.adapter.fences.append(points.fence)
+        self._announced_bytes = points.confirmed.local_bytes
+        self._announce(self._announced_bytes, "")
+        return points
+
+    @property
+    def local_bytes(self) -> int:
+        return self.points.confirmed.local_bytes if "points" in vars(self) else 0
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        batch.roll_back = self.points.go_back
+
+    @override
+    def judge(self, step: Step) -> Verdict:
+        detector, verdict = self._owner._detectors.setdefault(step.optimizer_index, Detector()), Verdict.APPLY
+        if cause := self._grave_fault(step, detector):
+            verdict = detector.demand_rollback()
+        elif self._owner.outliers is not None and step.readings.loss_is_finite:
+            frozen = _checksum(step.adapter.updates.frozen)
+            verdict, cause = detector.judge(step.readings, self._owner.outliers, self._owner.patience, frozen)
+        if cause:
+            self._spikes.append((step, cause, verdict))
+        return verdict
+
+    @override
+    def before_update(self, step: Step) -> None:
+        self.points.fence()
+        if self._owner._counts.lr_cut_steps_left and not self._uncut_rates:
+            # For the step alone, since many schedulers compute the next rate from this one.
+            self._uncut_rates = [(group, group["lr"]) for group in step.optimizer.param_groups]
+            for group, rate in self._uncut_rates:
+                group["lr"] = rate * self._owner.lr_factor
+
+    @override
+    def after_update(self, step: Step) -> None:
+        self._restore_rates()
+        if step.applied:
+            self._owner._detectors[step.optimizer_index].commit(step.readings, self._owner.outliers)
+
+    @override
+    def mark(self) -> Any:
+        return self._owner._counts.applied_steps, {
+            index: detector.history for index, detector in self._owner._detectors.items()
+        }
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        self._owner._counts.applied_steps, histories = mark
+        for index, detector in self._owner._detectors.items():
+            detector.history = histories.get(index, History())
+
+    @override
+    def end_batch(self, batch: Batch) -> None:
+        counts, points = self._owner._counts, self.points
+        spikes, self._spikes = self._spikes, []
+        for spike in spikes:
+            self._tell(*spike, restore_point=points.confirmed.step)
+        if not batch.applied:
+            return
+        counts.applied_steps += 1
+        counts.lr_cut_steps_left = max(counts.lr_cut_steps_left - 1, 0)
+        if points.advance(self._run.host.step, snapshot_is_due=counts.applied_steps % self._owner.snapshot_every == 0):
+            counts.rollbacks_without_progress = 0
+        if self._announced_bytes is not None:
+            if (size := snapshot_bytes(points.state)) > self._announced_bytes:
+                self._announce(size, "With the optimizer's state, ")
+            self._announced_bytes = None
+
+    def _grave_fault(self, step: Step, detector: Detector) -> str:
+        readings = step.readings
+        # An overflow is the loss scaler's business.
+        is_bad = not readings.finite and not (readings.loss_is_finite and (step.adapter.loss_scale() or 1) > 1)
+        detector.non_finite_in_a_row = detector.non_finite_in_a_row + 1 if is_bad else 0
+        if (
+            self._owner.max_loss is not None
+            and readings.loss is not None
+            and self._owner.max_loss < readings.loss < math.inf
+        ):
+            return f"the loss is {readings.loss:.4g}, above `max_loss={self._owner.max_loss:g}`"
+        if not is_bad:
+            return ""
+        if not (limit := self._guards_limit):
+            return f"the {'gradients are' if readings.loss_is_finite else 'loss is'} not finite"
+        # A guard skips bad batches. If that does not help, the weights may be at fault: try once before it gives up.
+        count = detector.non_finite_in_a_row
+        return f"{count} steps in a row were not finite" if limit // 2 + 1 == count < limit else ""
+
+    def _tell(self, step: Step, cause: str, verdict: Verdict, *, restore_point: int) -> None:
+        counts, start = self._owner._counts, f"Step {step.number}: {cause}."
+        report = partial(
+            report_incident, self._run.host, step=step.number, loss=step.readings.loss, grad_norm=step.readings.norm
+        )
+        if verdict is Verdict.SKIP:
+            counts.skipped += 1
+            report("spike_skip", f"{start} The step was skipped.", count=counts.skipped)
+        elif verdict is Verdict.APPLY:
+            counts.shifts += 1
+            counts.rollbacks_without_progress = 0
+            message = f"{start} It has stayed there on restored weights, so it is taken for the new level."
+            report("level_shift", message, count=counts.shifts)
+        else:
+            counts.rollbacks += 1
+            counts.rollbacks_without_progress += 1
+            counts.lr_cut_steps_left = self._owner.lr_cut_steps if self._owner.lr_factor < 1 else 0
+            message = f"{start} Rolled back to the state before step {restore_point}."
+            report("rollback", message, count=counts.rollbacks, restore_point=restore_point)
+            if counts.rollbacks_without_progress >= self._owner.max_rollbacks:
+                raise DivergenceError(
+                    f"{message} That makes {counts.rollbacks_without_progress} rollbacks with no new restore point, "
+                    "the limit of `max_rollbacks`. The model holds that state. Check the data, lower the learning "
+                    "rate, or set `lr_factor`."
+                )
+
+    def _announce(self, size: int, opening: str) -> None:
+        where = self._owner.folder or "host memory"
+        log.info(
+            f"{opening}SpikeRollback keeps up to 2 snapshots of {size / 2**20:,.1f} MiB for each rank, in {where}."
+        )
+
+    def _restore_rates(self) -> None:
+        while self._uncut_rates:
+            group, rate = self._uncut_rates.pop()
+            group["lr"] = rate
+
+
+@lru_cache(maxsize=4)
+def _checksum(frozen: frozenset[str]) -> int:
+    return zlib.crc32(" ".join(sorted(frozen)).encode())

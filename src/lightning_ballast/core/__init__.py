@@ -1,0 +1,20 @@
+"""One run of some features, whatever loop drives it. `step.py` shows the order of a training step."""
+
+from lightning_ballast.core.feature import Feature, LastModel, SavedFeature
+from lightning_ballast.core.host import Host
+from lightning_ballast.core.phases import Batch, Phases, Readings, Rewindable, Step, Verdict
+from lightning_ballast.core.run import Run
+
+__all__ = [
+    "Batch",
+    "Feature",
+    "Host",
+    "LastModel",
+    "Phases",
+    "Readings",
+    "Rewindable",
+    "Run",
+    "SavedFeature",
+    "Step",
+    "Verdict",
+]

@@ -1,0 +1,32 @@
+"""The `requires_grad` flags that a run has switched off, and will switch on again."""
+
+from torch import Tensor
+
+from lightning_ballast.patching import set_requires_grad
+from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy.versions.of_torch import show_flags_to_compiled_code
+
+
+class FrozenFlags:
+    def __init__(self) -> None:
+        self.switched_off: dict[str, Tensor] = {}
+        """What the user had frozen already is not among them."""
+
+    def freeze_only(self, adapter: Adapter, frozen: frozenset[str]) -> None:
+        """Thaws all else that it has switched off. Call it between steps, on all ranks."""
+        flags = {name: True for name in self.switched_off if name not in frozen}
+        flags |= {name: False for name in frozen if adapter.weights[name].trainable}
+        for name, flag in flags.items():
+            if flag:
+                del self.switched_off[name]
+            else:
+                self.switched_off[name] = adapter.parameters[name]
+        adapter.set_trainable(flags)
+
+    def restore(self) -> None:
+        """It leaves the engine alone, so it needs no other rank."""
+        for parameter in self.switched_off.values():
+            set_requires_grad(parameter, True)
+        if self.switched_off:
+            show_flags_to_compiled_code()
+        self.switched_off = {}

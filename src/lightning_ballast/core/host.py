@@ -1,0 +1,81 @@
+"""What a feature may know of the loop that runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ballast.strategy import Adapter, Group
+
+
+class Host(Protocol):
+    """A Lightning Trainer is one host, and `lb.Loop` is the other."""
+
+    @property
+    def module(self) -> nn.Module:
+        """The user's model, without the engine's wrapper."""
+
+    @property
+    def group(self) -> Group:
+        """All ranks of the run."""
+
+    @property
+    def trains(self) -> bool:
+        """False for a run that only evaluates."""
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @property
+    def steps_by_hand(self) -> bool:
+        """Whether the user's code decides which backward and which optimizer steps a batch has."""
+
+    @property
+    def step(self) -> int:
+        """The steps so far, skipped ones included. Under a Trainer this is `global_step`."""
+
+    @property
+    def logged_step(self) -> int:
+        """The same, but a batch in which several optimizers step counts once."""
+
+    @property
+    def max_steps(self) -> float:
+        """The value of `step` at which the user has told the run to end, or infinity."""
+
+    @property
+    def planned_steps(self) -> float:
+        """How many steps the run will take, whatever ends it, or infinity if that is not known."""
+
+    @property
+    def epoch_length(self) -> float:
+        """The batches in an epoch, or infinity."""
+
+    @property
+    def data_share(self) -> tuple[int, int]:
+        """Which share of a global batch this rank has, and how many shares there are."""
+
+    @property
+    def resumed_from(self) -> str | None:
+        """The path of the checkpoint that the run began from."""
+
+    @property
+    def log_folder(self) -> str: ...
+
+    def make_adapter(self) -> Adapter:
+        """Returns a new adapter for the model as it is wrapped at this moment."""
+
+    def true_loss(self, loss: Tensor, adapter: Adapter) -> Tensor:
+        """Undoes what the loop did to a micro-batch's loss before backward: a division, and the loss scale."""
+
+    def check_clipping(self) -> None:
+        """Refuses a run in which the loop or the engine clips the gradients too."""
+
+    def just_before_the_optimizer(self, action: Callable[[], None]) -> None:
+        """Calls `action` once nothing else will look at this step's gradients."""
+
+    def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Sends metrics to the user's loggers at once."""
+
+    def log_step(self, metrics: Mapping[str, Tensor]) -> None:
+        """For the metrics of every step. The host reads them from the device only when it logs them."""

@@ -1,0 +1,165 @@
+"""The phases of a training step, as a feature sees them. `step.py` calls them."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast.core.host import Host
+from lightning_ballast.strategy import Adapter, Gradients
+
+
+class Verdict(IntEnum):
+    """What becomes of a step. The gravest verdict that any callback gives holds."""
+
+    APPLY = 0
+    SKIP = 1
+    ROLL_BACK = 2
+
+
+@dataclass
+class Batch:
+    """One pass of the training loop. Under a Trainer with accumulation, most batches hold no optimizer step."""
+
+    data: Any
+    """What the loader gave, or None if the loop does not see it."""
+    verdict: Verdict = Verdict.APPLY
+    applied: list["Step"] = field(default_factory=list)
+    """The steps that changed the weights, and that no rollback has undone."""
+    accumulates: bool = True
+    """Whether its gradients still wait for a later batch's step."""
+    afterwards: ExitStack = field(default_factory=ExitStack)
+    """It is closed when the batch has run, before any feature edits or reads the model."""
+    roll_back: Callable[[], None] | None = None
+    """Carries out a verdict of ROLL_BACK. Without it, that verdict only skips the step."""
+
+
+@dataclass
+class Step:
+    """One real step of one optimizer."""
+
+    host: Host
+    adapter: Adapter
+    optimizer: Optimizer
+    optimizer_index: int
+    number: int
+    """The steps before this one, skipped ones included. Under a Trainer this is `global_step`."""
+    local_loss: Tensor | None = None
+    """This rank's true loss, if some callback `judges` and a backward has run."""
+    measured: Sequence[str] = ()
+    packed: Tensor | None = None
+    """What the callbacks measured, summed over all ranks, in the order of `measured`."""
+    verdict: Verdict = Verdict.APPLY
+    applied: bool = False
+    """In `after_update`: whether the weights really changed. A loss scaler or DeepSpeed may skip a step too."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The parameters that the optimizer holds."""
+        return self.adapter.optimized(self.optimizer)
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        """This rank's part of the reduced gradients, less the frozen ones. They last until the optimizer steps."""
+        return self.adapter.gradients(self.optimizer).without(self.adapter.updates.frozen)
+
+    @cached_property
+    def totals(self) -> dict[str, Tensor]:
+        """What `measure` returned, summed over all ranks."""
+        return {} if self.packed is None else dict(zip(self.measured, self.packed.unbind(), strict=True))
+
+    @cached_property
+    def norm(self) -> Tensor:
+        """The raw, unscaled global norm, the same on all ranks. It needs a callback that `reads_norm`."""
+        return self.totals["squared_norm"].sqrt()
+
+    @cached_property
+    def readings(self) -> "Readings":
+        """The loss and the norm as numbers, for a callback that `judges`. Their first use waits for the device."""
+        totals = dict(zip(self.measured, [] if self.packed is None else self.packed.tolist(), strict=True))
+        loss = totals["loss"] / totals["ranks_with_loss"] if totals["ranks_with_loss"] else None
+        return Readings(loss, math.sqrt(totals["squared_norm"]))
+
+
+@dataclass(frozen=True)
+class Readings:
+    """The same on all ranks."""
+
+    loss: float | None
+    """The mean over ranks, or None if no backward has run."""
+    norm: float
+
+    @property
+    def loss_is_finite(self) -> bool:
+        return self.loss is None or math.isfinite(self.loss)
+
+    @property
+    def finite(self) -> bool:
+        return self.loss_is_finite and math.isfinite(self.norm)
+
+
+class Phases:
+    """A feature's part in one run. Each phase runs for all features before the next, so their order does not matter."""
+
+    reads_norm = False
+    """Whether it uses `step.norm`."""
+    judges = False
+    """Whether it uses `step.readings`, or may give a verdict other than APPLY."""
+
+    def choose_trainable(self, batch: Batch) -> None:
+        """Sets what trains in this batch."""
+
+    def before_forward(self, batch: Batch) -> None:
+        """What trains is settled by now."""
+
+    def before_backward(self, loss: Tensor) -> None:
+        """`loss` is as the engine gets it, so it may be divided and scaled."""
+
+    def after_backward(self) -> None:
+        """It follows each backward."""
+
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        """Returns scalars to sum over the ranks, in the step's one all-reduce. All ranks must give the same keys."""
+        return {}
+
+    def judge(self, step: Step) -> Verdict:
+        """Decides from reduced values alone, so that all ranks agree."""
+        return Verdict.APPLY
+
+    def before_update(self, step: Step) -> None:
+        """Changes the gradients of a step that no one has withheld."""
+
+    def after_update(self, step: Step) -> None:
+        """It follows every step, applied or not, and comes before the schedulers."""
+
+    def edit_model(self, batch: Batch) -> None:
+        """Writes the parts of the model that follow from the batch's steps."""
+
+    def record(self, batch: Batch) -> None:
+        """Reads the model as the batch leaves it. It also runs after an exception, so it must not communicate."""
+
+    def end_batch(self, batch: Batch) -> None:
+        """All state is whole by now, so this is the place to write to disk, to report and to raise."""
+
+    def end_training(self) -> None:
+        """It runs on all ranks, when training has ended without an error."""
+
+
+class Rewindable:
+    """Phases whose state goes back with the weights in a rollback."""
+
+    def mark(self) -> Any:
+        """Returns all that state but for `large_tensors`. The result must not change afterwards."""
+
+    def rewind(self, mark: Any) -> None:
+        """Goes back to `mark`. The `large_tensors` are filled in next."""
+
+    def large_tensors(self) -> dict[str, Tensor]:
+        """Returns this rank's tensors that a snapshot copies."""
+        return {}

@@ -1,0 +1,118 @@
+"""The life of some features during one call of `fit`, `validate`, `test` or `predict`, or inside one `Loop`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning_ballast import log
+from lightning_ballast.core.feature import Feature, SavedFeature
+from lightning_ballast.core.flags import FrozenFlags
+from lightning_ballast.core.host import Host
+from lightning_ballast.core.phases import Phases
+from lightning_ballast.core.step import TrainingSteps
+from lightning_ballast.strategy import Adapter, ShardedModel
+
+
+class Run:
+    """The host calls `prepare`, loads its checkpoint, and calls `start`. In any case it calls `end`."""
+
+    def __init__(
+        self, host: Host, features: Sequence[Feature], finish_batch: Callable[[], None] = lambda: None
+    ) -> None:
+        self.host, self.features = host, features
+        self.finish_batch = finish_batch
+        """Ends a batch that has run, for code that saves or evaluates before the host's own turn has come."""
+        self.cleanup = ExitStack()
+        """All that the run changes is undone from here. That must not communicate if the run has `failed`."""
+        self.failed = self.started = False
+        self.flags = FrozenFlags()
+        self.prepared: dict[Feature, Any] = {}
+        self.phases: dict[Feature, Phases] = {}
+        self.loaded: set[Feature] = set()
+        """The features that have been given a state in this run."""
+        self.loading_from: Path | None = None
+        """The checkpoint whose states are being handed out. An average may lie in files inside it."""
+        self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
+        self.cleanup.callback(self.flags.restore)
+        for feature in features:
+            feature._run = self
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        """Use it only once the run has `started`, since the model may not be wrapped before."""
+        adapter = self.host.make_adapter()
+        _ = adapter.weights  # They are listed now, between batches, since that may drop gathered weights.
+        return adapter
+
+    @cached_property
+    def steps(self) -> TrainingSteps:
+        return TrainingSteps(self.host, self.adapter, list(self.phases.values()))
+
+    def prepare(self) -> None:
+        for feature in self.features:
+            self.prepared[feature] = feature.prepare(self)
+
+    def never_trained(self, model: ShardedModel) -> frozenset[str]:
+        return frozenset().union(*(feature.never_trains(model) for feature in self.features))
+
+    def start(self) -> None:
+        """Only the first call counts."""
+        if self.started:
+            return
+        adapter = self.adapter
+        self.started, self.loading_from = True, None
+        if self.host.trains:
+            self._start_updates(adapter)
+        for feature in self.features:
+            if (phases := feature.start(self)) is not None:
+                self.phases[feature] = phases
+        if self.host.trains:
+            _ = self.steps  # It may refuse the run.
+
+    def end_training(self) -> None:
+        for phases in self.phases.values():
+            phases.end_training()
+
+    def end(self) -> None:
+        try:
+            self.cleanup.close()
+        finally:
+            for feature in self.features:
+                feature._run = None
+
+    def before_saving(self) -> None:
+        self.finish_batch()
+        if self.started and self.host.trains:
+            self._hand_out_step_history()
+
+    def optimized(self) -> frozenset[str]:
+        """Returns the parameters that some optimizer holds."""
+        return frozenset().union(*map(self.adapter.optimized, self.host.optimizers))
+
+    def checkpoint_lacks(self, feature: SavedFeature, consequence: str) -> bool:
+        """Tells whether the run began from a checkpoint with nothing for this feature, and warns if so."""
+        if self.host.resumed_from is None or feature in self.loaded:
+            return False
+        log.warning(
+            f"The checkpoint {self.host.resumed_from} has no state for {feature.state_key}: it holds weights only, "
+            f"or was saved without this callback. {consequence}"
+        )
+        return True
+
+    def _start_updates(self, adapter: Adapter) -> None:
+        adapter.check_training(self.host.epoch_length)
+        updates = adapter.updates
+        self.cleanup.callback(updates.close)
+        if self._holding_back or any(isinstance(each, Phases) and each.judges for each in self.features):
+            updates.constant = self.never_trained(adapter)
+            updates.start(resumed=self.host.resumed_from is not None)
+            self.cleanup.callback(self._hand_out_step_history)
+        for feature in self._holding_back:
+            if feature in self.loaded and feature.step_history is not None:
+                updates.load_step_history(feature.step_history)
+
+    def _hand_out_step_history(self) -> None:
+        for feature in self._holding_back:
+            feature.step_history = self.adapter.updates.step_history()

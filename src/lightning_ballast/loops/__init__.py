@@ -1,0 +1,1 @@
+"""What drives a step: a Lightning Trainer, or the user's own loop."""

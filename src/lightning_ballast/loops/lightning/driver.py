@@ -1,0 +1,177 @@
+"""Opens and closes the blocks of `core/step.py` from Lightning's hooks, which come one at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast.checkpoint.marks import check_finished
+from lightning_ballast.core import Batch, Feature, Run
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.loops.lightning import wrapping
+from lightning_ballast.loops.lightning.adapters import check_strategy
+from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
+from lightning_ballast.loops.lightning.host import TrainerHost
+from lightning_ballast.loops.lightning.saves import take_part_in_folder_saves
+from lightning_ballast.loops.lightning.versions import mending_checkpoints
+from lightning_ballast.patching import intercepted
+
+
+class _Block:
+    """A `with` block that one hook enters and another leaves."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self.subject: Any = None
+        """What the open block is about, or None."""
+
+    def enter(self, block: Any, subject: Any = None) -> None:
+        """A block that is still open is dropped, and what stands at its end never runs."""
+        self.drop()
+        entered = self._stack.enter_context(block)
+        self.subject = entered if subject is None else subject
+
+    def leave(self) -> None:
+        self.subject = None
+        self._stack.close()
+
+    def drop(self) -> None:
+        self.subject = None
+        self._stack.__exit__(InterruptedError, InterruptedError(), None)
+
+
+class Driver:
+    """It lives for one call of `fit`, `validate`, `test` or `predict`."""
+
+    def __init__(self, trainer: Trainer, features: Sequence[Feature]) -> None:
+        check_strategy(trainer)
+        self._trainer, self.host = trainer, TrainerHost(trainer)
+        self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
+        self.evaluations = {feature: ExitStack() for feature in features}
+        self._batch, self._backward, self._update = _Block(), _Block(), _Block()
+        self._wrapping = ExitStack()
+        self._freezes = any(feature.freezes for feature in features)
+        self._has_gradients = False
+
+    def setup(self) -> None:
+        trainer, run = self._trainer, self.run
+        run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
+        run.cleanup.enter_context(refusing_scrambled_loads(trainer))
+        take_part_in_folder_saves(trainer)
+        if self.host.trains and self._freezes:
+            run.cleanup.enter_context(self._wrapping)
+            self._wrapping.enter_context(wrapping.leaving_out(trainer, run))
+        run.prepare()
+
+    def start_fit(self) -> None:
+        """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
+        self._wrapping.close()
+        if self._freezes:
+            wrapping.switch_off_never_trained(self._trainer, self.run)
+
+    def see_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (path := self.host.resumed_from) is not None:
+            self.run.loading_from = Path(path)
+            with self.host.group.failing_together():
+                check_finished(Path(path))
+        for feature in self.run.features:
+            feature.see_checkpoint(self.run, checkpoint)
+
+    def start(self) -> None:
+        """Call it when a loop starts: only then is the checkpoint loaded on every engine."""
+        if not self.run.started and self.host.trains:
+            self.run.cleanup.enter_context(self._patching_the_step())
+        self.run.start()
+
+    def start_batch(self, data: Any) -> None:
+        self.host.sections.enter("other")
+        self._batch.enter(self.run.steps.batch(data, failed=lambda: self.run.failed))
+        self.host.sections.enter("forward")
+
+    def before_backward(self, loss: Tensor) -> None:
+        self.host.sections.enter("backward")
+        self._has_gradients = True
+        self.start()
+        self._backward.enter(self.run.steps.backward(loss))
+
+    def after_backward(self) -> None:
+        self._backward.leave()
+        self._return_to_caller()
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Under DeepSpeed this comes for every micro-batch. L-BFGS comes several times, and the last one counts."""
+        self.host.sections.enter("optimizer")
+        self.start()
+        if not self.run.adapter.at_boundary():
+            return
+        if self._has_gradients or self.host.steps_by_hand:
+            self._has_gradients = False
+            self._update.enter(self.run.steps.update(optimizer), optimizer)
+        elif isinstance(batch := self._batch.subject, Batch):  # `training_step` has returned None.
+            batch.accumulates = False
+
+    def end_batch(self) -> None:
+        if self._batch.subject is not None:
+            self.host.sections.enter("other")
+            self._batch.leave()
+
+    def end(self, *, failed: bool) -> None:
+        self.run.failed = failed
+        with ExitStack() as afterwards:
+            afterwards.callback(self.run.end)
+            for evaluation in self.evaluations.values():
+                afterwards.enter_context(evaluation)
+            for block in (self._batch, self._backward, self._update):
+                afterwards.callback(block.drop)
+            # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
+            self._finish_batch_if_it_has_run()
+
+    def _finish_batch_if_it_has_run(self) -> None:
+        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        if progress.processed == progress.ready:
+            self.end_batch()
+
+    @contextmanager
+    def _patching_the_step(self) -> Iterator[None]:
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        optimization = loop.manual_optimization if self.host.steps_by_hand else loop.automatic_optimization
+        with ExitStack() as patches:
+            patches.enter_context(intercepted(optimization, "run", self._around_training_step))
+            patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self._around_optimizer_step))
+            patches.enter_context(
+                intercepted(trainer.precision_plugin, "_after_closure", self.host.around_optimizer_hooks)
+            )
+            for optimizer in trainer.optimizers if self.host.steps_by_hand else ():
+                if hasattr(optimizer, "_optimizer_step_post_hooks"):  # A wrapper may skip `Optimizer.__init__`.
+                    patches.callback(optimizer.register_step_post_hook(self._refuse_unannounced_step).remove)
+            yield
+
+    def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lightning's next hook is `on_train_batch_end`, where another callback may come first and save."""
+        if self._batch.subject is None:
+            return training_step(*args, **kwargs)
+        with self.run.steps.undoing_bad_steps():
+            return training_step(*args, **kwargs)
+
+    def _around_optimizer_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lightning has no hook between the step and the schedulers."""
+        result = optimizer_step(*args, **kwargs)
+        self._update.leave()
+        self._return_to_caller()
+        return result
+
+    def _return_to_caller(self) -> None:
+        self.host.sections.enter("forward" if self.host.steps_by_hand else "other")
+
+    def _refuse_unannounced_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """A raw `optimizer.step()` calls no hook of Lightning's, so nothing would ever be clipped or averaged."""
+        # A step through Lightning has been announced by now, since its closure runs inside `step`.
+        if self._batch.subject is not None and self._update.subject is not optimizer:
+            raise UnsupportedError(
+                f"{type(optimizer).__name__}.step() was called past Lightning, where no callback can see it. "
+                "Step the optimizers that `self.optimizers()` returns, without `use_pl_optimizer=False`."
+            )

@@ -1,0 +1,167 @@
+"""Makes a feature a Lightning callback."""
+
+from typing import Any, NoReturn
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast.core import Feature
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.loops.lightning.driver import Driver
+from lightning_ballast.loops.lightning.failures import explain_failure
+from lightning_ballast.loops.lightning.full_checkpoints import make_contiguous
+from lightning_ballast.loops.lightning.packages import EitherCallback
+
+
+class LightningHooks(Feature, EitherCallback):
+    """The first such callback in the Trainer's list passes Lightning's hooks to the driver, for all of them."""
+
+    _driver: Driver | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        members = _members(trainer)
+        if members[0] is self:
+            driver = Driver(trainer, members)
+            for member in members:
+                member._driver = driver
+                driver.run.cleanup.callback(vars(member).pop, "_driver", None)
+            driver.setup()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if driver := self._driver_if_first():
+            driver.start_fit()
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if driver := self._driver_if_first():
+            driver.see_checkpoint(checkpoint)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if driver := self._driver_if_first():
+            driver.start_batch(batch)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if driver := self._driver_if_first():
+            driver.before_backward(loss)
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if driver := self._driver_if_first():
+            driver.after_backward()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if driver := self._driver_if_first():
+            driver.before_optimizer_step(optimizer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if driver := self._driver_if_first():
+            driver.end_batch()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if driver := self._driver_if_first():
+            driver.host.sections.enter("other")
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if driver := self._driver_if_first():
+            driver.run.end_training()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation()
+
+    @override
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation()
+
+    @override
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation()
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_evaluation()
+
+    @override
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_evaluation()
+
+    @override
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_evaluation()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if _members(trainer)[0] is self:
+            make_contiguous(trainer, checkpoint)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._driver is not None:
+            self._driver.end(failed=False)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._driver is not None:
+            explain_failure(trainer, exception)
+            self._driver.end(failed=True)
+
+    def on_after_setup(self, *_: Any, **__: Any) -> NoReturn:
+        """Fabric calls only this hook and `on_after_optimizer_step`, so the callback would silently do nothing."""
+        raise UnsupportedError(
+            f"Fabric would never tell {type(self).__name__} of a training step. Take it out of "
+            "`Fabric(callbacks=...)`, and train inside `lb.Loop(model, optimizer, callbacks, fabric=fabric)`."
+        )
+
+    on_after_optimizer_step = on_after_setup
+
+    def on_init_end(self, *_: Any, **__: Any) -> NoReturn:
+        """This is the first hook that the Trainer of Hugging Face's `transformers` calls."""
+        raise UnsupportedError(
+            f"{type(self).__name__} cannot run under Hugging Face's Trainer. Train the model under a Lightning "
+            "Trainer, or in your own loop inside `lb.Loop(model, optimizer, callbacks)`."
+        )
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_driver"}
+
+    def _driver_if_first(self) -> Driver | None:
+        driver = self._driver
+        return driver if driver is not None and driver.run.features[0] is self else None
+
+    def _start(self) -> Driver:
+        if self._driver is None:
+            raise ConfigurationError(
+                f"{type(self).__name__} was not set up for this run. If a subclass overrides `setup`, call "
+                "`super().setup`. Give a second Trainer callbacks of its own while the first one runs."
+            )
+        self._driver.start()
+        return self._driver
+
+    def _start_evaluation(self) -> None:
+        driver = self._start()
+        driver.evaluations[self].enter_context(self.evaluating(driver.run))
+
+    def _end_evaluation(self) -> None:
+        if self._driver is not None:
+            self._driver.evaluations[self].close()
+
+
+def _members(trainer: Any) -> list[LightningHooks]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, LightningHooks)]

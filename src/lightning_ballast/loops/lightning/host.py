@@ -1,0 +1,127 @@
+"""What the features may know of a Trainer."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast import log
+from lightning_ballast.classes import is_a
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, group_of
+from lightning_ballast.loops.lightning.batches import Batches
+from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.loops.lightning.sections import Sections
+from lightning_ballast.strategy import Adapter, Group
+
+
+class TrainerHost:
+    """A `Host`. Beyond that it has `batches` and `sections`, for the features that need a Trainer."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.module: LightningModule = trainer.lightning_module
+        self.trains = trainer.state.fn == "fit"
+        self.batches, self.sections = Batches(trainer), Sections(trainer)
+        self._after_hooks: list[Callable[[], None]] | None = None
+
+    @property
+    def group(self) -> Group:
+        return group_of(self._trainer)
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers
+
+    @property
+    def steps_by_hand(self) -> bool:
+        return not self.module.automatic_optimization
+
+    @property
+    def step(self) -> int:
+        return self._trainer.global_step
+
+    @property
+    def logged_step(self) -> int:
+        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    @property
+    def max_steps(self) -> float:
+        return self._trainer.max_steps if self._trainer.max_steps > 0 else math.inf
+
+    @property
+    def planned_steps(self) -> float:
+        return math.inf if (steps := self._trainer.estimated_stepping_batches) == -1 else steps
+
+    @property
+    def epoch_length(self) -> float:
+        return self._trainer.num_training_batches
+
+    @property
+    def data_share(self) -> tuple[int, int]:
+        return data_share(self._trainer)
+
+    @property
+    def resumed_from(self) -> str | None:
+        return None if self._trainer.ckpt_path is None else str(self._trainer.ckpt_path)
+
+    @property
+    def log_folder(self) -> str:
+        """As `trainer.log_dir`, but that is a collective, and is None for some loggers."""
+        logger: Any = self._trainer.logger
+        folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
+        return str(folder or self._trainer.default_root_dir)
+
+    def make_adapter(self) -> Adapter:
+        return adapter_for(self._trainer)
+
+    def true_loss(self, loss: Tensor, adapter: Adapter) -> Tensor:
+        return adapter.unscaled_loss(loss) * self._trainer.accumulate_grad_batches
+
+    def check_clipping(self) -> None:
+        other, engine = None, self._trainer.strategy.model
+        if value := self._trainer.gradient_clip_val:
+            other = f"`Trainer(gradient_clip_val={value})`"
+        elif is_a(engine, "DeepSpeedEngine") and (limit := engine.gradient_clipping()) > 0:  # type: ignore[union-attr,operator]
+            other = f'`"gradient_clipping": {limit}` in the DeepSpeed config'
+        if other:
+            raise ConfigurationError(f"GradientClip and {other} would both clip the gradients. Remove one of them.")
+        if overrides(self.module, "configure_gradient_clipping"):
+            log.warning(
+                "The module overrides `configure_gradient_clipping`, which runs after GradientClip has clipped."
+            )
+
+    def just_before_the_optimizer(self, action: Callable[[], None]) -> None:
+        if self._after_hooks is None:  # A precision plugin of the user's has called the hook by itself.
+            action()
+        else:
+            self._after_hooks.append(action)
+
+    def around_optimizer_hooks(self, call_hooks: Callable[..., None], *args: Any) -> None:
+        """Lightning has no hook after the module's `on_before_optimizer_step` and the Trainer's clipping.
+
+        Both expect the gradients to be there, and withholding a step takes them away.
+        """
+        actions = self._after_hooks = []
+        try:
+            call_hooks(*args)
+        finally:
+            self._after_hooks = None
+        for action in actions:
+            action()
+
+    def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for logger in self._trainer.loggers:
+            logger.log_metrics(dict(metrics), step=self.logged_step if step is None else step)
+
+    def log_step(self, metrics: Mapping[str, Tensor]) -> None:
+        """`LightningModule.log` takes a millisecond for each metric, and repeats old values on a skipped step."""
+        connector = self._trainer._logger_connector
+        connector._callback_metrics.update(metrics)
+        if metrics and self._trainer.loggers and connector.should_update_logs:
+            connector._logged_metrics.update(metrics)
+            self.log(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))

@@ -1,0 +1,103 @@
+"""What the features may know of the user's own loop."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from lightning_ballast.classes import is_a
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.loops.models import engines_model, users_model
+from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
+from lightning_ballast.strategy.choose import fsdp1_units, has_dtensors
+from lightning_ballast.strategy.versions.of_torch import check_torch
+
+MetricSink = Callable[[dict[str, float], int], None]
+
+_UNKNOWN_WRAPPERS = {
+    "DeepSpeedEngine": "DeepSpeed runs the backward and the step by itself. Use a Trainer with DeepSpeedStrategy.",
+    "DataParallel": "Wrap the model in DistributedDataParallel instead.",
+}
+
+
+@dataclass
+class LoopHost:
+    """A `Host`."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    scaler: GradScaler | None
+    log_folder: str
+    sink: MetricSink | None
+    log_every_n_steps: int
+    max_steps: float
+    step: int = 0
+    in_step: bool = False
+    resumed_from: str | None = None
+    metrics: dict[str, Tensor | float] = field(default_factory=dict)
+
+    trains = True
+    steps_by_hand = False
+    epoch_length = math.inf
+
+    def __post_init__(self) -> None:
+        check_torch()
+        wrapped = engines_model(self.model)
+        for wrapper, way_out in _UNKNOWN_WRAPPERS.items():
+            if is_a(wrapped, wrapper):
+                raise UnsupportedError(f"`lb.Loop` cannot run a {wrapper}. {way_out}")
+        self.module = users_model(wrapped)
+        if (first := next(self.module.parameters(), None)) is None:
+            raise ConfigurationError(f"The {type(self.module).__name__} has no parameters. Pass the model that trains.")
+        if inner := [name for name, part in self.module.named_modules() if is_a(part, "DistributedDataParallel")]:
+            raise UnsupportedError(
+                f"{inner[0]!r} has a DDP wrapper of its own, and `lb.Loop` follows only one around the whole model. "
+                "Wrap the whole model, or give each part its own `Loop`."
+            )
+        is_distributed = wrapped is not self.module or has_dtensors(wrapped) or bool(fsdp1_units(wrapped))
+        self.group = Group.of_this_job(first.device) if is_distributed else Group.alone(first.device)
+
+    @property
+    def logged_step(self) -> int:
+        return self.step
+
+    @property
+    def planned_steps(self) -> float:
+        return self.max_steps
+
+    @property
+    def data_share(self) -> tuple[int, int]:
+        return self.group.rank, self.group.size
+
+    def make_adapter(self) -> Adapter:
+        setup = Setup(
+            self.module,
+            engines_model(self.model),
+            self.group,
+            self.scaler,
+            optimizers=lambda: self.optimizers,
+            running_step=lambda: "loop.step()" if self.in_step else None,
+        )
+        return choose_adapter(setup) or Adapter(setup)
+
+    def true_loss(self, loss: Tensor, adapter: Adapter) -> Tensor:
+        return loss
+
+    def check_clipping(self) -> None:
+        """A `Loop` does not clip by itself."""
+
+    def just_before_the_optimizer(self, action: Callable[[], None]) -> None:
+        action()
+
+    def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.metrics.update(metrics)
+        if self.sink is not None and self.group.rank == 0:
+            self.sink(dict(metrics), self.step if step is None else step)
+
+    def log_step(self, metrics: Mapping[str, Tensor]) -> None:
+        self.metrics.update(metrics)
+        if metrics and self.sink is not None and self.group.rank == 0 and self.step % self.log_every_n_steps == 0:
+            self.sink({name: float(value) for name, value in metrics.items()}, self.step)

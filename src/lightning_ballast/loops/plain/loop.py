@@ -1,0 +1,263 @@
+"""Runs Ballast's callbacks in a training loop that has no Trainer."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from typing_extensions import Self
+
+from lightning_ballast import arguments, log
+from lightning_ballast.classes import is_a
+from lightning_ballast.core import Run, SavedFeature
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.loops.plain import saving
+from lightning_ballast.loops.plain.host import LoopHost, MetricSink
+from lightning_ballast.shardwise.gradients import divide_
+from lightning_ballast.strategy import Adapter
+
+
+class Loop:
+    """Gives your own loop the callbacks that a Trainer would: on one device, under DDP, FSDP1 or FSDP2, or in Fabric.
+
+    Args:
+        model: The model as you call it, with its DDP, FSDP, Fabric or `torch.compile` wrapper.
+        optimizer: One optimizer, or a list of them. Each steps at the end of every step.
+        callbacks: Ballast's callbacks, in any order.
+        scaler: The `GradScaler` of a run in float16. The loop scales, unscales and updates it.
+        fabric: The Fabric that has set the model up. Its scaler and its loggers are used.
+        state: More things to save and load, by name, such as a scheduler. Each needs `state_dict` and
+            `load_state_dict`. Rank 0's values are saved.
+        max_steps: The planned length, for the callbacks that need it. The loop does not stop by itself.
+        log: It is called on rank 0 with a dict of metrics and the step.
+        log_every_n_steps: How often `log` gets the metrics of an ordinary step. Incidents reach it at once.
+        log_folder: Where the incident file goes. By default that is Fabric's log folder, or the working directory.
+
+    Raises:
+        UnsupportedError: A callback needs a Trainer, or the engine is one that a `Loop` cannot run.
+        ConfigurationError: An argument is wrong.
+
+    >>> import lightning_ballast as lb
+    >>> model, ema = torch.nn.Linear(1, 1), lb.EMA()
+    >>> with lb.Loop(model, torch.optim.SGD(model.parameters()), [ema]) as loop, loop.step():
+    ...     loop.backward(model(torch.ones(1)).sum())
+    >>> ema.num_updates
+    1
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        callbacks: Sequence[LightningHooks] = (),
+        *,
+        scaler: GradScaler | None = None,
+        fabric: Any = None,
+        state: Mapping[str, Any] | None = None,
+        max_steps: arguments.Count | None = None,
+        log: MetricSink | None = None,
+        log_every_n_steps: arguments.Count = 50,
+        log_folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._callbacks = _checked_callbacks(arguments.as_list(callbacks))
+        self._optimizers = arguments.as_list(optimizer)
+        self._state = saving.checked_state(state or {})
+        self._fabric = fabric
+        _check_fabric(model, fabric, scaler)
+        if fabric is not None:
+            scaler = getattr(fabric.strategy.precision, "scaler", None)
+            log = log or (lambda metrics, step: fabric.log_dict(metrics, step))
+            log_folder = log_folder or (fabric.loggers[0].log_dir if fabric.loggers else None)
+        self._host = LoopHost(
+            model,
+            _checked_optimizers(self._optimizers),
+            scaler if scaler is not None and scaler.is_enabled() else None,
+            str(log_folder or Path.cwd()),
+            arguments.function("log", log),
+            arguments.whole_number("log_every_n_steps", log_every_n_steps, at_least=1),
+            math.inf if max_steps is None else arguments.whole_number("max_steps", max_steps, at_least=1),
+        )
+        self._run: Run | None = None
+        self._backwards = 0
+
+    @property
+    def global_step(self) -> int:
+        """The steps so far, skipped ones included. `load` restores it."""
+        return self._host.step
+
+    @property
+    def metrics(self) -> dict[str, Tensor | float]:
+        """The latest value of each metric. Reading one that is a tensor makes the host wait for the device."""
+        return self._host.metrics
+
+    def __enter__(self) -> Self:
+        if busy := [type(callback).__name__ for callback in self._callbacks if callback._run is not None]:
+            raise ConfigurationError(f"{busy[0]} is in use in another run. End that, or give this loop its own.")
+        self._host.resumed_from = None
+        with self._starting_a_run():
+            pass
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None and self._run is not None:
+                self._run.end_training()
+        finally:
+            self._end_run(failed=kind is not None)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Call `backward` inside it. Its end judges, clips, steps, zeroes the gradients and averages.
+
+        Raises:
+            NonFiniteError, DivergenceError, UnusedParametersError: A callback has given up, on all ranks.
+        """
+        run = self._between_steps("step")
+        host, steps = self._host, run.steps
+        with steps.batch() as batch, steps.undoing_bad_steps(), self._inside_a_step():
+            yield
+            if self._backwards:
+                self._finish_gradients(run.adapter)
+                for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
+                    with steps.update(optimizer):
+                        if host.scaler is None:
+                            given.step()
+                        else:
+                            host.scaler.step(optimizer)
+                if host.scaler is not None:
+                    host.scaler.update()
+            batch.accumulates = False
+            host.step += 1
+
+    def backward(self, loss: Tensor) -> None:
+        """Call it once for each micro-batch, with that one's own mean loss. The step takes the mean over them.
+
+        Raises:
+            ConfigurationError: It was called outside `step`.
+        """
+        if self._run is None or not self._host.in_step:
+            raise ConfigurationError("`loop.backward` was called outside a step. Put it inside `with loop.step():`.")
+        scaler = self._host.scaler
+        with self._run.steps.backward(loss):
+            if self._fabric is not None:
+                self._fabric.backward(loss)
+            else:
+                (loss if scaler is None else scaler.scale(loss)).backward()
+        self._backwards += 1
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model, the optimizers, the callbacks and `state`. Call it between steps, on all ranks.
+
+        Raises:
+            StorageError: The folder cannot be written.
+            UnsupportedError: An optimizer's state has a shape that cannot be mapped to its sharded parameter.
+        """
+        saving.save(self._between_steps("save"), self._host, self._state, arguments.local_path("folder", folder))
+
+    def load(self, folder: str | os.PathLike[str] | None) -> None:
+        """Goes on from what `save` wrote, with any engine and number of ranks. Call it on all ranks.
+
+        With None, which `latest_checkpoint` gives before the first save, it does nothing.
+
+        Raises:
+            CheckpointError: The folder is damaged, or was saved for another model or optimizer. Nothing changes.
+        """
+        run = self._between_steps("load")
+        if folder is None:
+            return
+        saved = saving.SavedLoop(arguments.local_path("folder", folder), run, self._host, self._state)
+        self._end_run(failed=False)
+        with self._starting_a_run() as run:
+            saved.load_into(run)
+
+    @contextmanager
+    def _starting_a_run(self) -> Iterator[Run]:
+        """The block may load a checkpoint."""
+        run = self._run = Run(self._host, self._callbacks)
+        try:
+            run.cleanup.enter_context(log.as_rank(self._host.group.rank))
+            run.prepare()
+            yield run
+            run.flags.freeze_only(run.adapter, run.never_trained(run.adapter))
+            run.start()
+        except BaseException:
+            self._end_run(failed=True)
+            raise
+
+    def _end_run(self, *, failed: bool) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.failed = failed
+            with ExitStack() as afterwards:
+                afterwards.callback(run.end)
+                if run.flags.switched_off:  # The user goes on with this wrapper, so it must learn of the thaw.
+                    run.flags.freeze_only(run.adapter, frozenset())
+
+    def _between_steps(self, method: str) -> Run:
+        if self._run is None:
+            raise ConfigurationError(f"`loop.{method}` needs an open loop. Use `with lb.Loop(...) as loop:`.")
+        if self._host.in_step:
+            raise ConfigurationError(f"`loop.{method}` was called inside `loop.step()`. Call it between two steps.")
+        return self._run
+
+    @contextmanager
+    def _inside_a_step(self) -> Iterator[None]:
+        """The gradients go after an exception too, so that a loop that goes on does not add the next to them."""
+        self._host.in_step, self._backwards = True, 0
+        try:
+            yield
+        finally:
+            self._host.in_step = False
+            for optimizer in self._host.optimizers:
+                optimizer.zero_grad()
+
+    @torch.no_grad()
+    def _finish_gradients(self, adapter: Adapter) -> None:
+        """Takes the loss scale off, and turns the sum over the micro-batches into their mean."""
+        for optimizer in self._host.optimizers:
+            adapter.unscale(optimizer)
+            if self._backwards > 1:
+                divide_(adapter.gradients(optimizer), self._backwards)
+
+
+def _checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
+    for callback in callbacks:
+        name = type(callback).__name__
+        if not isinstance(callback, LightningHooks):
+            raise UnsupportedError(
+                f"`lb.Loop` cannot run {name}, which is none of Ballast's callbacks. Call it from your loop, or "
+                "derive it from `lb.StepCallback`."
+            )
+        if callback.needs_a_trainer:
+            raise UnsupportedError(
+                f"`lb.Loop` cannot run {name}, which needs to see a Trainer's batches. Remove it, or use a Trainer."
+            )
+    keys = [callback.state_key for callback in callbacks if isinstance(callback, SavedFeature) or callback.state_dict()]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ConfigurationError(f"Two callbacks would be saved as {twice[0]!r}. Remove one, or give an EMA a `name`.")
+    return callbacks
+
+
+def _checked_optimizers(given: list[Any]) -> list[Optimizer]:
+    optimizers = [each.optimizer if is_a(each, "_FabricOptimizer") else each for each in given]
+    if not optimizers or not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
+        raise ConfigurationError(f"`optimizer` must be an optimizer or a list of them; got {given!r}.")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+        raise UnsupportedError("`lb.Loop` cannot run L-BFGS, which needs a closure. Use a Trainer.")
+    return optimizers
+
+
+def _check_fabric(model: nn.Module, fabric: Any, scaler: GradScaler | None) -> None:
+    if is_a(model, "_FabricModule") != (fabric is not None):
+        raise ConfigurationError(
+            "`fabric=fabric` and a model that `fabric.setup` has returned go together. Pass both, or neither."
+        )
+    if fabric is not None and scaler is not None:
+        raise ConfigurationError("Fabric has its own loss scaler. Remove `scaler`, and use `precision='16-mixed'`.")

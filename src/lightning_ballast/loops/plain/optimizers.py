@@ -1,0 +1,98 @@
+"""An optimizer's state by parameter name, with each large tensor laid out like its parameter."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast.checkpoint.folder_saves import FolderSave
+from lightning_ballast.checkpoint.shard_files import ShardFiles
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.shardwise.average import Average
+from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.strategy import Adapter, Layout
+from lightning_ballast.strategy.optimizer_state import is_bulky, local_values
+
+
+def names_by_group(adapter: Adapter, optimizer: Optimizer) -> list[list[str]]:
+    name_of = {id(parameter): name for name, parameter in adapter.parameters.items()}
+    if any(id(parameter) not in name_of for group in optimizer.param_groups for parameter in group["params"]):
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} holds a parameter that is not in the model, so it has no name to be saved "
+            "under. Register it on the model."
+        )
+    return [[name_of[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, subfolder: str) -> dict[str, Any]:
+    """Adds the large tensors to the save, and returns all else. Call it on all ranks."""
+    group, kinds, parts = adapter.group, {}, {}
+    small: dict[str, dict[str, Any]] = {}
+    with group.failing_together():
+        held = names_by_group(adapter, optimizer)
+        if set(optimizer.state_dict()) != {"state", "param_groups"} or not isinstance(optimizer, Optimizer):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__} keeps state beside that of its parameters, which `loop.save` would lose. "
+                "Use a Trainer, or another optimizer."
+            )
+        for name in (name for members in held for name in members):
+            for field, value in optimizer.state.get(adapter.parameters[name], {}).items():
+                if is_bulky(value) and value.numel() == 0:
+                    continue
+                if is_bulky(value):
+                    parts[f"{name}/{field}"] = part = _part(adapter, name, field, value, optimizer)
+                    kinds[name, field] = part.values.dtype
+                else:
+                    small.setdefault(name, {})[field] = _plain(value)
+    # Under FSDP1, a rank has no state at all for a parameter of which it holds nothing.
+    for their_small, their_kinds in reversed(group.gather_objects((small, kinds))):
+        small, kinds = small | their_small, kinds | their_kinds
+    for (name, field), dtype in kinds.items():
+        parts.setdefault(f"{name}/{field}", Part(adapter.weights[name].layout, torch.empty(0, dtype=dtype)))
+    return {
+        "names": held,
+        "param_groups": [{k: v for k, v in each.items() if k != "params"} for each in optimizer.param_groups],
+        "small": small,
+        "tensors": folder_save.add(Average(group, parts), subfolder),
+    }
+
+
+def load(adapter: Adapter, optimizer: Optimizer, saved: dict[str, Any], folder: Path) -> None:
+    files, shapes = ShardFiles(folder, saved["tensors"]), saved["tensors"]["shapes"]
+    states = {name: dict(fields) for name, fields in saved["small"].items()}
+    for key, shape in shapes.items():
+        name, _, field = key.rpartition("/")
+        shard, parameter = adapter.weights[name], adapter.parameters[name]
+        if tuple(shape) != shard.layout.shape:
+            states.setdefault(name, {})[field] = files.whole(key)
+            continue
+        values = files.read(key, shard.layout, adapter.group.rank)
+        tensor = torch.empty_like(parameter, dtype=values.dtype, requires_grad=False)
+        local_values(tensor).copy_(values)
+        states.setdefault(name, {})[field] = tensor
+    order = {name: index for index, name in enumerate(name for members in saved["names"] for name in members)}
+    groups = zip(saved["param_groups"], saved["names"], strict=True)
+    optimizer.load_state_dict(
+        {
+            "state": {order[name]: state for name, state in states.items() if adapter.parameters[name].numel()},
+            "param_groups": [{**group, "params": [order[name] for name in members]} for group, members in groups],
+        }
+    )
+
+
+def _part(adapter: Adapter, name: str, field: str, value: Tensor, optimizer: Optimizer) -> Part:
+    shard, local = adapter.weights[name], local_values(value).detach()
+    if value.shape == adapter.parameters[name].shape and local.shape == shard.layout.local_shape:
+        return Part(shard.layout, local)
+    if shard.layout.replicated:
+        return Part(Layout.whole(local.shape, adapter.group), local)
+    raise UnsupportedError(
+        f"{type(optimizer).__name__} keeps {field!r} of {name} in the shape {tuple(value.shape)}, which cannot be "
+        "mapped to that sharded parameter. Use DDP, or an optimizer that works element by element."
+    )
+
+
+def _plain(value: Any) -> Any:
+    return local_values(value).detach().cpu() if isinstance(value, Tensor) else value

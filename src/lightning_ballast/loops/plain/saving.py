@@ -1,0 +1,180 @@
+"""A `Loop`'s checkpoint. Each rank writes its own shards, by clean name, so any engine and world size can load it."""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from torch import nn
+
+from lightning_ballast import names
+from lightning_ballast.checkpoint import tensors
+from lightning_ballast.checkpoint.folder_saves import FolderSave
+from lightning_ballast.checkpoint.readers import read_checkpoint
+from lightning_ballast.checkpoint.readers.loop_folder import INDEX
+from lightning_ballast.checkpoint.reading import ballast_states, check_whole
+from lightning_ballast.checkpoint.shard_files import ShardFiles
+from lightning_ballast.checkpoint.state import seal
+from lightning_ballast.core import Run
+from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
+from lightning_ballast.files import replacing
+from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.loops.plain import optimizers
+from lightning_ballast.loops.plain.host import LoopHost
+from lightning_ballast.shardwise.average import Average
+from lightning_ballast.shardwise.placement import place
+from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.strategy import Adapter, Group
+
+
+def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in state.items():
+        if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+            raise ConfigurationError(
+                f"`state[{name!r}]` must have `state_dict` and `load_state_dict`, as a scheduler has; got {value!r}."
+            )
+    return dict(state)
+
+
+def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> None:
+    adapter, folder_save = run.adapter, FolderSave(host.group)
+    folder = Path(host.group.gather_objects(str(folder))[0])
+    with host.group.failing_together():
+        if folder.is_file():
+            raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
+    with ExitStack() as blocks:
+        for feature in run.features:
+            blocks.enter_context(feature.showing_live_weights())
+        with folder_save.collecting():
+            callbacks = {feature.state_key: own for feature in _callbacks(run) if (own := feature.state_dict())}
+        own_state = {
+            "model": {
+                "tensors": folder_save.add(_model_tensors(adapter), "model"),
+                "aliases": {alias: name for name, aliases in adapter.aliases.items() for alias in aliases},
+                "others": {key: part.get_extra_state() for key, part in _with_extra_state(adapter.module).items()},
+            },
+            "optimizers": [
+                optimizers.describe(adapter, optimizer, folder_save, f"optimizer-{index}")
+                for index, optimizer in enumerate(host.optimizers)
+            ],
+            "scaler": None if host.scaler is None else host.scaler.state_dict(),
+            "state": {name: value.state_dict() for name, value in state.items()},
+        }
+        index = {
+            "global_step": host.step,
+            "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
+            "callbacks": callbacks,
+            "loop": seal(own_state),
+        }
+        folder_save.write(folder, lambda: _write_index(index, folder, host.group))
+
+
+class SavedLoop:
+    """Making it checks the folder against the run, on all ranks, and changes nothing."""
+
+    def __init__(self, folder: Path, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
+        self._folder, self._host, self._state = folder, host, state
+        with host.group.failing_together():
+            saved = read_checkpoint(folder)
+            if saved.kind != "Loop":
+                raise CheckpointError(
+                    f"{folder} was saved by a Trainer, and a Loop resumes only from `loop.save`. To start from its "
+                    "average, use `model.load_state_dict(lb.load_averaged(path))` before you wrap the model."
+                )
+            check_whole(saved)
+            self._index = _read_index(folder)
+            self._own = self._index["loop"]
+            self._check_fit(run.adapter)
+            ballast_states(saved)  # This refuses a state from a newer release.
+
+    def load_into(self, run: Run) -> None:
+        """The callbacks come first, since one of them may still refuse its state."""
+        adapter, host, own = run.adapter, self._host, self._own
+        self._load_callbacks(run)
+        files = ShardFiles(self._folder, own["model"]["tensors"])
+        with adapter.edit_weights():
+            for name, shard in adapter.tensors.items():
+                shard.read().data.copy_(files.read(name, shard.layout, host.group.rank))
+        for key, part in _with_extra_state(adapter.module).items():
+            part.set_extra_state(own["model"]["others"][key])
+        for optimizer, saved in zip(host.optimizers, own["optimizers"], strict=True):
+            optimizers.load(adapter, optimizer, saved, self._folder)
+        if host.scaler is not None and own["scaler"]:
+            host.scaler.load_state_dict(own["scaler"])
+        for name, value in self._state.items():
+            value.load_state_dict(own["state"][name])
+        host.step, host.resumed_from = self._index["global_step"], str(self._folder)
+
+    def _check_fit(self, adapter: Adapter) -> None:
+        own, shapes = self._own, self._own["model"]["tensors"]["shapes"]
+        tensors.check_fit(shapes, adapter.tensors, "lb.Loop", way_out="Use the model that it was saved for.")
+        lacking = [name for name in adapter.tensors if name not in shapes]
+        lacking += [key for key in _with_extra_state(adapter.module) if key not in own["model"]["others"]]
+        lacking += [f"`state[{name!r}]`" for name in self._state if name not in own["state"]]
+        if lacking:
+            raise CheckpointError(f"{self._folder} lacks {names.listed(lacking)}. Use the set-up that saved it.")
+        held = [optimizers.names_by_group(adapter, optimizer) for optimizer in self._host.optimizers]
+        if held != [saved["names"] for saved in own["optimizers"]]:
+            raise CheckpointError(
+                f"The optimizers in {self._folder} hold other parameters than this loop's, or group them otherwise. "
+                "Build them as the run that saved it did."
+            )
+
+    def _load_callbacks(self, run: Run) -> None:
+        run.loading_from = self._folder
+        for feature in _callbacks(run):
+            if (state := self._index["callbacks"].get(feature.state_key)) is not None:
+                feature.load_state_dict(copy.deepcopy(state))
+
+
+def _callbacks(run: Run) -> list[LightningHooks]:
+    return [feature for feature in run.features if isinstance(feature, LightningHooks)]
+
+
+def _model_tensors(adapter: Adapter) -> Average:
+    """Each rank writes its share of what all of them hold. Buffers are rank 0's, as under a Trainer."""
+    shards = adapter.tensors
+    layouts = place(shards.values(), "sharded", adapter.group)
+    parts = {}
+    for name, shard in shards.items():
+        values = shard.read().data
+        parts[name] = Part(layouts[name], values if layouts[name] == shard.layout else layouts[name].cut(values))
+    return Average(adapter.group, parts)
+
+
+def _with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
+    """By the key that `state_dict` gives it."""
+    return {
+        f"{path}._extra_state".lstrip("."): part
+        for path, part in names.named_modules(module)
+        if type(part).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def _write_index(index: dict[str, Any], folder: Path, group: Group) -> None:
+    path, partial = folder / INDEX, folder / f"{INDEX}.partial"
+    with group.failing_together():
+        try:
+            if group.rank == 0:
+                with replacing(path, partial):
+                    torch.save(index, partial)
+                    _read_index(folder, partial.name)  # What cannot be loaded is refused now, and not at the resume.
+        except (OSError, RuntimeError) as error:
+            if isinstance(error, CheckpointError):
+                raise
+            raise StorageError(f"Cannot write {path}: {error}. Make room there, and save again.") from None
+
+
+def _read_index(folder: Path, name: str = INDEX) -> dict[str, Any]:
+    try:
+        return torch.load(folder / name, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(folder / name)
+        raise CheckpointError(
+            f"The state for {folder} holds {names.listed(kinds)}, which only pickled code could rebuild. Keep to "
+            "tensors and plain containers, or allow the class with `torch.serialization.add_safe_globals`."
+        ) from error

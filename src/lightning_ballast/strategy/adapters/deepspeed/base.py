@@ -1,0 +1,75 @@
+"""What all of DeepSpeed's stages share."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast import log
+from lightning_ballast.strategy.adapter import Adapter
+from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates, Windows
+from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.updates import Updates
+from lightning_ballast.strategy.versions import require
+
+
+class DeepSpeedAdapter(Adapter):
+    """Stage 0 in fp32, and stages 0 to 2 outside `fit`: the parameters are their own masters."""
+
+    _updates_class = DeepSpeedUpdates
+    _needs: tuple[str, ...] = ()
+    """The attributes of the optimizer wrapper that the adapter reads."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._engine: Any = setup.wrapped
+        self._wrapper: Any = self._engine.optimizer
+        require(self._wrapper, *self._needs)
+
+    @override
+    def at_boundary(self) -> bool:
+        return self._engine.is_gradient_accumulation_boundary()
+
+    @override
+    def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
+        # Not `was_step_applied()`: in manual optimization the next micro-batch may reset it before it is read.
+        def applied_steps() -> int:
+            return self._engine.global_steps - self._engine.skipped_steps
+
+        before = applied_steps()
+        return lambda _: applied_steps() > before
+
+    @override
+    def check_training(self, epoch_length: float) -> None:
+        count = self._engine.gradient_accumulation_steps()
+        if count == 1:
+            return
+        message = (
+            f"With accumulate_grad_batches={count}, Lightning and DeepSpeed both divide the loss, so gradients are "
+            f"1/{count} of DDP's. Norms and clip thresholds describe the gradients that the optimizer receives."
+        )
+        if isinstance(epoch_length, int) and epoch_length % count:
+            message += (
+                f" Also, an epoch has {epoch_length} batches, which is no multiple of {count}: DeepSpeed's steps will "
+                "drift from `global_step`, and it will not resume exactly. Set `limit_train_batches` to a multiple."
+            )
+        log.warning(message)
+
+    @override
+    def loss_scale(self) -> float | None:
+        return float(self._wrapper.loss_scale) if self._engine.fp16_enabled() else None
+
+    @cached_property
+    def updates(self) -> Updates:
+        return self._updates_class(self, self._engine, self._windows)
+
+    def _windows(self) -> Windows:
+        held = (parameter for group in self._wrapper.param_groups for parameter in group["params"])
+        return {parameter: [(self._name_of(parameter), slice(None))] for parameter in held}
+
+    @override
+    def _loss_scale(self, optimizer: Optimizer) -> Tensor | float | None:
+        return self.loss_scale()

@@ -1,0 +1,144 @@
+"""Which part of each parameter and buffer this rank holds."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ballast import names
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.shard import Shard
+
+Located = tuple[Layout, Callable[[], Tensor]]
+"""Where a tensor's local values belong, and how to read them."""
+
+_Found = TypeVar("_Found")
+
+
+@dataclass(frozen=True)
+class Members:
+    """What one optimizer holds."""
+
+    parameters: list[nn.Parameter]
+    names: list[str]
+    replicas: list[int]
+    in_model: frozenset[str]
+    ordinary: bool
+    """Whether all are real, and none is empty."""
+
+
+class ShardedModel:
+    """Each rank holds every tensor whole, until an engine's adapter overrides `_locate` or `_locate_parameter`."""
+
+    def __init__(self, module: nn.Module, group: Group) -> None:
+        self.module = module
+        self.group = group
+        self._optimized: dict[Optimizer, Members] = {}
+
+    @cached_property
+    def weights(self) -> dict[str, Shard]:
+        """The master values of each parameter, in one order on all ranks. Tied ones appear once. No communication."""
+        self._drop_gathered()
+        tensors = (*self.module.named_parameters(), *self.module.named_buffers())
+        if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
+            raise UnsupportedError(
+                f"{names.listed(lazy)} belong to a lazy module, and have no shape yet. "
+                "Run one forward before `fit`, or in the module's `setup`."
+            )
+        found = (
+            (f"{path}.{name}", parameter, parameter)
+            for path, module in names.named_modules(self.module)
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        )
+        return {
+            name: Shard(name, *self._locate_parameter(parameter), aliases, parameter)
+            for name, aliases, parameter in _merge_tied(found)
+        }
+
+    @cached_property
+    def buffers(self) -> dict[str, Shard]:
+        """The buffers that a checkpoint would store."""
+        # Modules assign new tensors to their buffers, so each read goes through the module.
+        found = (
+            (f"{path}.{name}", buffer, partial(getattr, module, name))
+            for path, module in names.named_modules(self.module)
+            for name, buffer in module._buffers.items()
+            if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
+        )
+        return {name: Shard(name, *self._locate(fetch), aliases) for name, aliases, fetch in _merge_tied(found)}
+
+    @cached_property
+    def tensors(self) -> dict[str, Shard]:
+        """`weights` and `buffers`."""
+        return self.weights | self.buffers
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The model's own objects, for their flags and gradients. Their values may not be the masters."""
+        return {name: shard.parameter for name, shard in self.weights.items() if shard.parameter is not None}
+
+    @property
+    def aliases(self) -> dict[str, tuple[str, ...]]:
+        """For each of `tensors`, its other names."""
+        return {name: shard.aliases for name, shard in self.tensors.items()}
+
+    def optimized(self, optimizer: Optimizer) -> frozenset[str]:
+        """The names of the parameters that `optimizer` holds."""
+        return self._members(optimizer).in_model
+
+    @cached_property
+    def _shard_of(self) -> dict[int, Shard]:
+        return {id(shard.parameter): shard for shard in self.weights.values()}
+
+    def _members(self, optimizer: Optimizer) -> Members:
+        groups = self._parameter_groups(optimizer)
+        count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
+        if optimizer not in self._optimized or len(self._optimized[optimizer].parameters) != count:
+            held = [parameter for group in groups for parameter in group]
+            unknown = set(map(id, held)) - self._shard_of.keys()
+            if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
+                raise UnsupportedError(
+                    f"{names.listed(map(names.clean, late))} joined the model after training had started, so Ballast "
+                    "does not follow them. Create them in `configure_model` or earlier, or start a new `fit`."
+                )
+            layouts = (self._locate_parameter(p)[0] if id(p) in unknown else self._shard_of[id(p)].layout for p in held)
+            self._optimized[optimizer] = Members(
+                held,
+                list(map(self._name_of, held)),
+                [layout.replicas for layout in layouts],
+                frozenset(self._name_of(parameter) for parameter in held if id(parameter) not in unknown),
+                all(parameter.numel() and not parameter.is_complex() for parameter in held),
+            )
+        return self._optimized[optimizer]
+
+    def _name_of(self, parameter: nn.Parameter) -> str:
+        shard = self._shard_of.get(id(parameter))
+        return shard.name if shard else "(a parameter outside the model)"
+
+    def _locate(self, fetch: Callable[[], Tensor]) -> Located:
+        return Layout.whole(fetch().shape, self.group), fetch
+
+    def _locate_parameter(self, parameter: nn.Parameter) -> Located:
+        return self._locate(lambda: parameter)
+
+    def _drop_gathered(self) -> None:
+        """Frees the full weights that a forward left behind, so that the next one gathers them anew."""
+
+    def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
+        return [group["params"] for group in optimizer.param_groups]
+
+
+def _merge_tied(found: Iterable[tuple[str, Tensor, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:
+    """From (name, tensor, payload) to (first name, other names, payload), once for each distinct tensor."""
+    merged: dict[int, tuple[list[str], _Found]] = {}
+    for name, tensor, payload in found:
+        merged.setdefault(id(tensor), ([], payload))[0].append(names.clean(name))
+    for (first, *others), payload in merged.values():
+        yield first, tuple(others), payload
