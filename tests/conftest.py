@@ -1,5 +1,6 @@
 from tests.support.leaving_out import pytest_terminal_summary  # noqa: F401
 from tests.support.plugin import (  # noqa: F401
+    pytest_addoption,
     pytest_collection_finish,
     pytest_collection_modifyitems,
     pytest_pyfunc_call,

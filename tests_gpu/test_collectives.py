@@ -7,10 +7,10 @@ import torch.distributed as dist
 import lightning_ballast as lb
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.strategy import Group, Layout, gather_batch
+from tests.jobs.test_all_together import test_in_shuffled_orders  # noqa: F401
 from tests.support.models import Net
 from tests.support.releases import DEVICE
 from tests.support.running import assert_close, at, collectives_so_far, fit, on_engines, rank
-from tests.test_all_together import test_in_shuffled_orders  # noqa: F401
 
 
 def all_ranks():

@@ -4,8 +4,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import lightning_ballast as lb
 from ci.measures.compiled_optimizers import Compiled, check
+from tests.strategy.test_refusals import test_deepspeeds_decoupled_checkpoint_writers  # noqa: F401
 from tests.support.running import at, fit, on_engines
-from tests.test_refusals import test_deepspeeds_decoupled_checkpoint_writers  # noqa: F401
 
 
 @on_engines("zero2", "zero3")

@@ -7,11 +7,11 @@ from torch.profiler import ProfilerActivity, profile
 
 import lightning_ballast as lb
 from lightning_ballast.shardwise import foreach
+from tests.jobs.test_parity import check_against_plain_loop
+from tests.shardwise.test_memory_formats import test_a_channels_last_model_keeps_its_format_across_a_resume  # noqa: F401
 from tests.support.convolutions import Convolutions
 from tests.support.releases import DEVICE
 from tests.support.running import assert_close, at, fit, on_engines
-from tests.test_memory_formats import test_a_channels_last_model_keeps_its_format_across_a_resume  # noqa: F401
-from tests.test_parity import check_against_plain_loop
 
 VIEWS = {"aten::as_strided", "aten::empty", "aten::empty_strided", "aten::select", "aten::view", "aten::reshape"}
 

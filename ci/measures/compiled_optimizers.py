@@ -5,10 +5,10 @@ import torch
 import lightning_ballast as lb
 from ci.measures.speed import quietly
 from lightning_ballast.testing import Workers
+from tests.callbacks.freezing.test_layer_freezer import SCHEDULE, frozen
 from tests.support import plain_recovery
 from tests.support.faulty import NAN, SPIKE, FaultyNet
 from tests.support.running import assert_close, at, fit, full_weights
-from tests.test_layer_freezer import SCHEDULE, frozen
 
 SETUPS = {"DeepSpeedCPUAdam": ("zero2-offload", "zero3-offload"), "FusedAdam": ("zero2", "zero3")}
 TOLERANCES = {"32-true": 1e-5, "bf16-true": 0.03}

@@ -35,7 +35,7 @@ def test_a_callback_that_needs_a_trainer(callback):
         (lambda model, optimizer: lb.Loop(model, torch.optim.LBFGS(model.parameters())), "cannot run L-BFGS"),
         (lambda model, optimizer: lb.Loop(model, optimizer, [lb.EMA(), lb.EMA()]), "saved as 'ballast.EMA'"),
         (lambda model, optimizer: lb.Loop(model, optimizer, state={"epoch": 3}), r"state\['epoch'\].*got 3"),
-        (lambda model, optimizer: lb.Loop(*Fabric("cpu").setup(model, optimizer)), "`fabric=fabric`"),
+        (lambda model, optimizer: lb.Loop(*Fabric(accelerator="cpu").setup(model, optimizer)), "`fabric=fabric`"),
         (lambda model, optimizer: lb.Loop(model, optimizer).step().__enter__(), "needs an open loop"),
         (lambda model, optimizer: lb.Loop(model, optimizer).backward(model.bias.sum()), "outside a step"),
     ],
@@ -65,7 +65,10 @@ def test_a_deepspeed_engine_and_a_part_under_its_own_ddp(engine):
 
 
 def test_fabrics_own_list_of_callbacks():
-    fabric, message = Fabric("cpu", callbacks=[lb.NonFiniteGuard()]), r"NonFiniteGuard.*lb\.Loop\(.*fabric=fabric"
+    fabric, message = (
+        Fabric(accelerator="cpu", callbacks=[lb.NonFiniteGuard()]),
+        r"NonFiniteGuard.*lb\.Loop\(.*fabric=fabric",
+    )
     model, optimizer = model_and_optimizer()
     with pytest.raises(lb.UnsupportedError, match=message):
         fabric.setup(model, optimizer)

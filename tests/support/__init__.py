@@ -1,1 +1,6 @@
-"""Models, plain loops and helpers that the CPU and GPU suites share."""
+"""What the tests share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+"""The top of the repository."""

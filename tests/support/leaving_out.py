@@ -26,6 +26,16 @@ def leave_out(config, items, obstacle):
     note_left_out(config, filter(None, reasons.values()))
 
 
+def keep_one_case_of_each(config, items):
+    """The tests take their cases in turn, so that every engine has its share."""
+    cases = {}
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    kept = {of_one_test[turn % len(of_one_test)] for turn, of_one_test in enumerate(cases.values())}
+    leave_out(config, items, lambda item: None if item in kept else "`--quick` runs one case of each fast test")
+
+
 def note_left_out(config, reasons):
     config.stash.setdefault(_LEFT_OUT, Counter()).update(reasons)
 

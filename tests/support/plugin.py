@@ -15,7 +15,7 @@ from hypothesis import settings
 from loguru import logger
 
 from lightning_ballast.testing import Workers
-from tests.support.leaving_out import leave_out, obstacle_to_test
+from tests.support.leaving_out import keep_one_case_of_each, leave_out, obstacle_to_test
 from tests.support.running import DEVICE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -49,9 +49,15 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run one case of each test, and none that starts a program")
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests on more than two ranks run together, so that those processes start once."""
     leave_out(config, items, obstacle_to_test)
+    if config.getoption("quick"):
+        keep_one_case_of_each(config, items)
     items.sort(key=lambda item: max(marker.args[0], 2) if (marker := item.get_closest_marker("ranks")) else 2)
 
 
@@ -91,6 +97,10 @@ def quietly(function, kwargs, args=()):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.simplefilter("once", category)
+                # Ballast's own use of something that an engine has deprecated fails the test.
+                warnings.filterwarnings("error", category=category, module="lightning_ballast")
             return function(*args, **kwargs)
     finally:
         logging.disable(logging.NOTSET)

@@ -5,7 +5,6 @@ import os
 import re
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from lightning_ballast.testing import ENGINES, engine_trainer
+from tests.support import ROOT
 from tests.support.models import Unit
 from tests.support.releases import DEVICE, is_before
 
@@ -47,9 +47,7 @@ HALF_VARIANTS = {
 }
 """The same, for bf16 alone."""
 
-LASTING_PATCHES = re.findall(
-    r"^\| `(\w+)` of ", (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(), re.MULTILINE
-)
+LASTING_PATCHES = re.findall(r"^\| `(\w+)` of ", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
 """The methods that may stay patched after a run are those that the manual lists, each with its reason."""
 
 ALL_SETUPS = (*ENGINES, *VARIANTS)

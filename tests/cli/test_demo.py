@@ -13,10 +13,9 @@ from lightning_ballast.cli import main
 from lightning_ballast.cli.demo import data
 from lightning_ballast.cli.demo.job import Job, train
 from lightning_ballast.cli.demo.model import ByteTransformer
-from tests.support import plain
+from tests.support import ROOT, plain
 from tests.support.running import DEVICE, on_engines
 
-ROOT = Path(__file__).parents[1]
 STEPS = 6
 
 
@@ -77,6 +76,7 @@ def install(source, site):
     return {file.relative_to(site): file.read_bytes() for file in files}
 
 
+@pytest.mark.slow
 def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deepspeed(tmp_path, plain_perplexities):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()

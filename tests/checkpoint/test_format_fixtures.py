@@ -6,13 +6,14 @@ from pathlib import Path
 import lightning_ballast as lb
 from lightning_ballast.checkpoint.state import FORMAT_VERSION
 from lightning_ballast.cli import main
+from tests.callbacks.averaging.test_ema_teacher import HALF, Pupil
+from tests.support import ROOT
 from tests.support.faulty import NAN, SPIKE
 from tests.support.models import filled
 from tests.support.plugin import on_ranks, pytest_sessionfinish
 from tests.support.running import assert_close, assert_same, fit, from_all_ranks, on_engines
-from tests.test_ema_teacher import HALF, Pupil
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def run(folder, steps, ckpt_path=None):

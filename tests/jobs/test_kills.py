@@ -1,23 +1,18 @@
-"""Kills, preemption and long runs. `ci/endurance` runs the long versions."""
+"""A rank that is killed or interrupted costs nothing but time."""
 
-import json
 import os
 import random
 import signal
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_ballast as lb
 from lightning_ballast.checkpoint import average_state
 from lightning_ballast.testing import RankFailure
-from tests.support.disk import disk_that_fills_up
-from tests.support.faulty import NAN, FaultyRamp
 from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills, die
 from tests.support.models import Ramp, filled
 from tests.support.plugin import on_ranks
-from tests.support.releases import is_before
 from tests.support.running import (
     assert_close,
     at,
@@ -28,12 +23,12 @@ from tests.support.running import (
     rank,
     saving_on_exception,
 )
-from tests.support.soak import soak
 
 
 @pytest.mark.parametrize(
     ("engine", "moment"), [("ddp", IN_A_STEP), ("fsdp2", IN_A_WRITE), ("zero3", AFTER_THE_ENGINES_SAVE)]
 )
+@pytest.mark.slow
 def test_a_killed_rank_costs_nothing_but_time(engine, moment, tmp_path):
     check_kills(engine, tmp_path, [(random.Random(engine).randrange(4, 11, 2), moment, 1)])
 
@@ -93,48 +88,10 @@ def die_while_overwriting(engine, folder):
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", "zero2"])
+@pytest.mark.slow
 def test_a_folder_that_was_being_overwritten_is_never_loaded_even_if_each_file_is_whole(engine, tmp_path):
     with pytest.raises(RankFailure, match="died with exit code -9"):
         on_ranks(2, die_while_overwriting, engine, tmp_path)
     assert lb.latest_checkpoint(tmp_path) == tmp_path / "best.ckpt"
     on_ranks(2, be_refused_and_save_again, engine, tmp_path / "last.ckpt")
     assert lb.latest_checkpoint(tmp_path) == tmp_path / "last.ckpt"
-
-
-@on_engines("ddp", "fsdp2")
-def test_nothing_piles_up(engine, tmp_path):
-    # Older DTensor caches an entry for each value of Adam's step size, so there AdamW piles up by itself.
-    optimizer = "sgd" if engine == "fsdp2" and is_before("torch", "2.12") else "adamw"
-    _, earlier, later = soak(engine, 90, 30, tmp_path, optimizer)
-    assert later.tensors <= earlier.tensors, (earlier, later)
-    assert later.objects < earlier.objects + 15, (earlier, later)  # fewer than one in every other step
-
-
-@on_engines("ddp")
-def test_a_full_disk_keeps_the_earlier_incidents(engine, tmp_path):
-    def run(*more):
-        fit(engine, FaultyRamp(faults={1: NAN, 3: NAN}), [lb.NonFiniteGuard(), *more], default_root_dir=tmp_path)
-
-    path = tmp_path / "ballast_incidents.jsonl"
-    with (
-        disk_that_fills_up(on_rank=0, at_step=3, size=lambda: path.stat().st_size + 9) as fill,
-        pytest.raises(lb.StorageError, match=r"Cannot write the incident.*File too large"),
-    ):
-        run(fill)
-    run()
-    from_all_ranks(None)
-    first, cut, *later = path.read_text().splitlines()
-    assert (len(cut), [json.loads(line)["step"] for line in (first, *later)]) == (9, [1, 1, 3])
-
-
-@on_engines("fsdp2")
-def test_a_full_disk_keeps_the_earlier_posthoc_snapshots(engine, tmp_path):
-    saver = ModelCheckpoint(tmp_path, "last", every_n_train_steps=2)
-    callbacks = [lb.PostHocEMA(tmp_path / "snapshots", 0.1, snapshot_every=1), saver]
-    with (
-        disk_that_fills_up(on_rank=1, at_step=2, size=lambda: 64) as fill,
-        pytest.raises(lb.StorageError, match=r"Cannot write the average to .*step-0+3.*File too large"),
-    ):
-        fit(engine, Ramp(), [*callbacks, fill], enable_checkpointing=True, sharded_checkpoint=True)
-    assert sorted(file.name for file in tmp_path.glob("snapshots/*/rank-00001*")) == ["rank-00001.safetensors"] * 2
-    assert_close(lb.load_averaged(tmp_path / "last.ckpt", sigma_rel=0.1)["body.w"], filled(2 - 0.5**7.9372))

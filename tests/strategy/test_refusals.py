@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Partial
 
 import lightning_ballast as lb
 from lightning_ballast.testing import Workers
-from tests.support.models import Net, Ramp, TwoPlayers, filled
+from tests.support.models import Net, Ramp, TwoPlayers, Vector, filled
 from tests.support.releases import needs
-from tests.support.running import assert_close, fit, on_engines, rank
+from tests.support.running import assert_close, at, fit, make_trainer, on_engines, rank
 
 
 def check_refused(engine, message, model=None, error=lb.UnsupportedError, callback=None, **options):
@@ -150,6 +150,7 @@ def check_sequence_parallelism():
 
 
 @pytest.mark.parametrize("check", [check_experts_and_muon, check_sequence_parallelism])
+@pytest.mark.slow
 def test_deepspeed_features_with_groups_of_their_own(check):
     with Workers(2) as workers:  # not the shared ones, since DeepSpeed keeps those groups for good
         workers.run(check)
@@ -172,56 +173,6 @@ def test_an_unknown_deepspeed_optimizer_wrapper(engine):
 
 
 @pytest.mark.parametrize(
-    ("exclude", "message"),
-    [
-        ("net.block", "Did you mean 'net.blocks'"),
-        ("head", "Did you mean 'net.tokens.head'"),
-        ("zzz*", "top-level names are 'net'"),
-        ("net", "nothing to average"),
-    ],
-)
-@on_engines("single", "fsdp1")
-def test_names_that_select_nothing_or_everything(engine, exclude, message):
-    check_refused(engine, message, Net(), lb.ConfigurationError, lb.EMA(exclude=exclude))
-
-
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: lb.EMA(1.0), "`decay`.*below 1; got 1.0"),
-        (lambda: lb.EMA(float("nan")), "`decay`.*got nan"),
-        (lambda: lb.EMA("slow"), "`decay`.*got 'slow'"),
-        (lambda: lb.EMA(every_n_steps=0), "`every_n_steps`.*at least 1; got 0"),
-        (lambda: lb.EMA(start_step=1.5), "`start_step` must be a whole number"),
-        (lambda: lb.EMA(start_step=True), "`start_step`.*got True"),
-        (lambda: lb.EMA(placement="rank1"), "'sharded', 'rank0'; got 'rank1'"),
-        (lambda: lb.EMA(buffers=True), "'average', 'copy'; got True"),
-        (lambda: lb.EMA(device="gpu"), "`device`.*got 'gpu'"),
-        (lambda: lb.EMA(device="meta"), "`device`.*got 'meta'"),
-        (lambda: lb.EMA(pin_memory="no"), "True or False; got 'no'"),
-        (lambda: lb.EMA(exclude=[3]), r"`exclude`.*got \[3\]"),
-        (lambda: lb.GradientClip(0), "`max_norm`.*above 0; got 0"),
-        (lambda: lb.GradientClip("auto"), "'adaptive', 'zscore', 'percentile'.*got 'auto'"),
-        (lambda: lb.GradientClip(None), "got None"),
-        (lambda: lb.rules.HalfLife(-1), "`steps`.*got -1"),
-        (lambda: lb.rules.PercentileNorm(101), "at most 100; got 101"),
-        (lambda: lb.rules.AdaptiveNorm(window=0), "`window`.*got 0"),
-        (lambda: lb.rules.ZScoreNorm(smoothing=1), "`smoothing`.*got 1"),
-        (lambda: lb.rules.ByValue(float("inf")), "`max_value`.*got inf"),
-    ],
-)
-def test_bad_arguments_are_named(build, message):
-    with pytest.raises(lb.ConfigurationError, match=message):
-        build()
-
-
-def test_numbers_may_be_spelled_as_yaml_reads_them():
-    ema = lb.EMA("999e-3", start_step="1e3", every_n_steps=10.0)
-    assert (ema.rule.decay, ema.start_step, ema.every_n_steps) == (0.999, 1000, 10)
-    assert lb.GradientClip("1e-1").rule == lb.rules.FixedNorm(0.1)
-
-
-@pytest.mark.parametrize(
     "config", [{"checkpoint": {"writer": {"type": "python", "decoupled": True}}}, {"datastates_ckpt": {}}], ids=str
 )
 @on_engines("zero2")
@@ -232,3 +183,20 @@ def test_deepspeeds_decoupled_checkpoint_writers(engine, config):
 @on_engines("fsdp1")
 def test_fsdp_offload_on_the_cpu(engine):
     check_refused(engine, "`cpu_offload`.*cannot run on the CPU", strategy_options={"cpu_offload": True})
+
+
+def test_a_parameter_that_joins_in_mid_run_is_an_error():
+    def replace_body(trainer, module):
+        if trainer.global_step == 2:
+            module.body = Vector(5)
+            trainer.strategy.setup_optimizers(trainer)
+
+    with pytest.raises(lb.UnsupportedError, match=r"body.w joined the model.*configure_model"):
+        fit("single", Ramp(), [lb.EMA(), at("on_train_batch_end", replace_body)])
+
+
+def test_a_lazy_module_is_refused_with_the_way_out():
+    model = Ramp()
+    model.head = nn.LazyLinear(1)
+    with pytest.raises(lb.UnsupportedError, match=r"head.weight, head.bias belong to a lazy module.*one forward"):
+        make_trainer("single", [lb.GradientClip()]).fit(model)

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
 from lightning_ballast.rules import AdaptiveNorm
+from tests.support import ROOT
 from tests.support.models import Linear, Ramp, ThreeFour, filled
 from tests.support.running import (
     Metrics,
@@ -23,7 +24,7 @@ from tests.support.running import (
     saving_on_exception,
 )
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def save_at_step_two(hook, path, **options):

@@ -1,23 +1,23 @@
 """The manual's table of callback by engine says what the suite covers."""
 
 import importlib
-from pathlib import Path
 
 import lightning_ballast as lb
+from tests.support import ROOT
 from tests.support.running import ENGINES
 
 SUITES = {
-    lb.EMA: "test_ema_evaluation",
-    lb.PostHocEMA: "test_posthoc_ema",
-    lb.EMATeacher: "test_ema_teacher",
-    lb.GradientClip: "test_gradient_clip",
-    lb.LayerFreezer: "test_layer_freezer",
-    lb.UnusedParameters: "test_unused_parameters",
-    lb.NonFiniteGuard: "test_non_finite_guard",
-    lb.SpikeRollback: "test_spike_rollback",
-    lb.StepTimer: "test_step_timer",
-    lb.EmbeddingCache: "test_embedding_cache",
-    lb.InputNormalizer: "test_input_normalizer",
+    lb.EMA: "callbacks.averaging.test_ema_evaluation",
+    lb.PostHocEMA: "callbacks.averaging.test_posthoc_ema",
+    lb.EMATeacher: "callbacks.averaging.test_ema_teacher",
+    lb.GradientClip: "callbacks.test_gradient_clip",
+    lb.LayerFreezer: "callbacks.freezing.test_layer_freezer",
+    lb.UnusedParameters: "callbacks.unused.test_unused_parameters",
+    lb.NonFiniteGuard: "callbacks.recovery.test_non_finite_guard",
+    lb.SpikeRollback: "callbacks.recovery.test_spike_rollback",
+    lb.StepTimer: "callbacks.timing.test_step_timer",
+    lb.EmbeddingCache: "callbacks.embeddings.test_embedding_cache",
+    lb.InputNormalizer: "callbacks.test_input_normalizer",
 }
 
 
@@ -37,6 +37,6 @@ def test_the_table_is_what_the_suite_covers():
         [f"`{kind.__name__}`", *("✓" * (name in engines_of(suite)) for name in ENGINES)]
         for kind, suite in SUITES.items()
     ]
-    lines = (Path(__file__).parents[1] / "docs" / "engines.md").read_text().split("\n| Callback ")[1].split("\n\n")[0]
+    lines = (ROOT / "docs" / "engines.md").read_text().split("\n| Callback ")[1].split("\n\n")[0]
     table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in f"| Callback {lines}".splitlines()]
     assert [table[0], *table[2:]] == rows

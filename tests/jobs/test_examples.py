@@ -1,13 +1,13 @@
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from tests.support import ROOT
 from tests.support.running import at
 
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+EXAMPLES = ROOT / "docs" / "examples"
 
 
 def test_fine_tuning_with_a_frozen_then_thawed_backbone(tmp_path, monkeypatch):

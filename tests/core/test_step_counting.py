@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 import lightning_ballast as lb
 from tests.support.models import Ramp, TwoPlayers, filled
@@ -13,6 +14,7 @@ from tests.support.running import (
     ZERO,
     Metrics,
     assert_close,
+    at,
     fit,
     full_weights,
     logged_messages,
@@ -137,3 +139,19 @@ def test_two_steps_of_one_optimizer_in_a_batch_are_both_clipped_and_averaged_onc
 def test_a_step_that_bypasses_lightning_is_an_error(engine):
     with pytest.raises(lb.UnsupportedError, match=r"SGD.step\(\) was called past Lightning.*self.optimizers\(\)"):
         fit(engine, ManualRamp(through_lightning=False), [lb.EMA()])
+
+
+def test_the_order_does_not_matter_after_a_resume_from_an_interrupted_batch(tmp_path):
+    def interrupt(trainer, module):
+        if trainer.global_step == 2:
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        callbacks = [lb.EMA(0.5), at("on_before_backward", interrupt), OnExceptionCheckpoint(tmp_path)]
+        fit("single", Ramp(), callbacks, enable_checkpointing=True)
+    ema, seen = lb.EMA(0.5), []
+    look = at(
+        "on_train_batch_end", lambda trainer, _: seen.append(ema.state_dict()["num_updates"] - trainer.global_step)
+    )
+    fit("single", Ramp(), [look, ema], ckpt_path=tmp_path / "on_exception.ckpt")
+    assert seen == [0, 0]

@@ -8,19 +8,19 @@ import pytest
 import torch
 
 import lightning_ballast as lb
-from tests.support import plain_recovery
-from tests.support.everything import STUDENT, TaughtNet, every_callback
-from tests.support.models import Net, Ramp
-from tests.support.running import assert_close, at, fit, full_weights, leftovers, make_trainer, on_engines
-from tests.test_adapter_contract import test_shards_outside_fit
-from tests.test_ema_evaluation import (
+from tests.callbacks.averaging.test_ema_evaluation import (
     test_a_fresh_trainer_uses_the_average_of_a_checkpoint,
     test_a_weights_only_checkpoint_is_evaluated_as_it_is_with_one_warning,
     test_after_ddp_one_rank_can_use_the_average_alone,
     test_every_stage_uses_the_average_after_fit,
     test_fit_after_an_evaluation_of_a_checkpoint,
+    test_rank_0_exports_alone_after_a_test_from_a_checkpoint,
 )
-from tests.test_everyday_use import test_rank_0_exports_alone_after_a_test_from_a_checkpoint
+from tests.strategy.test_adapter_contract import test_shards_outside_fit
+from tests.support import plain_recovery
+from tests.support.everything import STUDENT, TaughtNet, every_callback
+from tests.support.models import Net, Ramp
+from tests.support.running import assert_close, at, fit, full_weights, leftovers, make_trainer, on_engines
 
 pytestmark = pytest.mark.inference_mode
 

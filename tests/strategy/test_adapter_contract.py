@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from lightning_ballast.loops.lightning import adapter_for
-from tests.support import plain
+from tests.support import plain, plain_recovery
+from tests.support.faulty import Branching
 from tests.support.models import VOCABULARY, Net, Network, Ramp, global_batch
 from tests.support.running import (
     ALL_SETUPS,
@@ -15,6 +16,8 @@ from tests.support.running import (
     collectives_so_far,
     fit,
     from_all_ranks,
+    full_weights,
+    local_moments,
     make_trainer,
     on_engines,
 )
@@ -135,3 +138,91 @@ def test_the_boundary_and_the_outcome_of_each_step(engine):
     callbacks = [at("on_before_optimizer_step", watch), at("on_train_batch_end", note)]
     fit(engine, Ramp(6, overflow_at=[3]), callbacks, loss_scale=16, accumulate_grad_batches=2)
     assert outcomes == [None, True, None, False, None, True]
+
+
+class Steering:
+    """Drives an adapter's `Updates` from Lightning's hooks, with no callback of Ballast's."""
+
+    def __init__(self, frozen=lambda step: (), withheld=()):
+        self.frozen, self.withheld = frozen, withheld
+        hooks = {"on_train_start": self.start, "on_train_batch_start": self.freeze}
+        hooks |= {"on_after_backward": lambda *_: self.adapter.updates.after_backward()}
+        hooks |= {"on_before_optimizer_step": self.begin, "on_train_batch_end": self.finish}
+        hooks |= {"on_train_end": lambda *_: self.adapter.updates.close()}
+        self.callbacks = [at(hook, action) for hook, action in hooks.items()]
+
+    def start(self, trainer, module):
+        self.adapter = adapter_for(trainer)
+        self.trainable = [name for name, shard in self.adapter.weights.items() if shard.trainable]
+        self.adapter.updates.start(resumed=False)
+
+    def freeze(self, trainer, module):
+        self.step = trainer.global_step
+        frozen = frozenset(name for name in self.trainable if name.startswith(tuple(self.frozen(self.step))))
+        self.adapter.set_trainable({name: name not in frozen for name in self.trainable})
+        self.adapter.updates.freeze(frozen)
+
+    def begin(self, trainer, module):
+        self.adapter.updates.begin(trainer.optimizers[0])
+        if self.step in self.withheld:
+            self.adapter.updates.withhold(trainer.optimizers[0])
+
+    def finish(self, trainer, module):
+        self.adapter.updates.finish(trainer.optimizers[0], applied=self.step not in self.withheld)
+
+
+@on_engines(*ALL_SETUPS)
+def test_a_withheld_step_changes_neither_weights_nor_moments_by_a_bit(engine):
+    seen = []
+    look = at("on_train_batch_end", lambda trainer, _: seen.append((full_weights(trainer), local_moments(trainer))))
+    fit(engine, Net(3), [*Steering(withheld=[1]).callbacks, look])
+    assert_close(seen[1], seen[0], 0)
+    assert not torch.equal(seen[2][0]["net.blocks.0.gain"], seen[1][0]["net.blocks.0.gain"])
+
+
+@on_engines(*ALL_SETUPS)
+def test_a_freeze_and_a_thaw_equal_the_plain_loop(engine):
+    def frozen(step):
+        return ["net.blocks.0.up"] * (step < 2) + ["net.blocks.1"] * (step in (1, 2))
+
+    steering = Steering(frozen)
+    trainer = fit(engine, Net(5), steering.callbacks)
+    assert_close(full_weights(trainer), plain_recovery.train(5, frozen=frozen).weights)
+    assert steering.adapter.updates.step_history()["missed_steps"]["net.blocks.1.gain"] == 2
+
+
+@on_engines(*ALL_SETUPS)
+def test_optimizer_state_can_be_copied_and_restored(engine):
+    kept, seen = {}, []
+
+    def copy_or_restore(trainer, module):
+        state = adapter_for(trainer).updates.state
+        if trainer.global_step == 1:
+            values = {key: shard.read().clone() for key, shard in state.shards().items()}
+            kept.update(structure=state.structure(), values=values)
+        elif trainer.global_step == 3:
+            state.rebuild(kept["structure"])
+            for key, shard in state.shards().items():
+                shard.read().data.copy_(kept["values"][key])
+        seen.append(local_moments(trainer))
+
+    fit(engine, Net(3), [at("on_train_batch_end", copy_or_restore)])
+    assert_close(seen[2], seen[0], 0)
+    assert not torch.equal(seen[1][0]["exp_avg"], seen[0][0]["exp_avg"])
+
+
+@on_engines(*ALL_SETUPS)
+def test_usage_names_what_backward_reaches_on_each_rank(engine):
+    watched, model = [], Branching(lambda rank, batch: (0, 2), batches=1)
+    expected = {name for name, _ in model.named_parameters() if ".e1." not in name}
+    hooks = {
+        "on_train_start": lambda trainer, _: watched.append(adapter_for(trainer).watch_usage()),
+        "on_train_batch_start": lambda *_: watched[0].start_batch(),
+        "on_train_batch_end": lambda *_: watched.append(watched[0].take()),
+        "on_train_end": lambda *_: watched[0].close(),
+    }
+    callbacks = [at(hook, action) for hook, action in hooks.items()]
+    callbacks[0].on_before_backward = lambda _, __, loss: watched[0].before_backward(loss)
+    options = {"find_unused_parameters": True} if engine == "ddp" else {}
+    trainer = fit(engine, model, callbacks, strategy_options=options)
+    assert watched[1] == [expected] * trainer.world_size

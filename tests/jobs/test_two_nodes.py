@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lightning_ballast as lb
-from tests.support import plain_recovery
+from tests.support import ROOT, plain_recovery
 from tests.support.everything import STUDENT, TaughtNet, every_callback
 from tests.support.faulty import NAN, SPIKE
 from tests.support.releases import obstacle_to
@@ -62,11 +63,12 @@ def run_on_this_rank(engine, checkpoints):
     assert_close(trainer.lightning_module.seen["validate"][-1], expected.output(averaged=True))
 
 
+@pytest.mark.slow
 def test_all_callbacks_on_two_nodes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     agents = []
     try:

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import pytorch_lightning
@@ -12,13 +11,12 @@ import torch
 
 import lightning_ballast as lb
 from lightning_ballast.strategy.versions import checks
+from tests.strategy.test_refusals import check_refused
+from tests.support import ROOT
 from tests.support.models import Net, Ramp, filled
 from tests.support.project import QUIET, Project
 from tests.support.releases import needs, obstacle_to
 from tests.support.running import assert_close, fit, logged_messages, on_engines
-from tests.test_refusals import check_refused
-
-ROOT = Path(__file__).parents[1]
 
 
 def run_python(*arguments):
@@ -53,6 +51,7 @@ def test_importing_ballast_imports_no_engines_adapter():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_alone(package, name, engine):
     output = run_python("-m", "tests.support.renaming", package, name, "single", "ddp", engine)
     *others, own = (json.loads(line) for line in output.splitlines() if line.startswith('{"engine"'))
@@ -61,6 +60,7 @@ def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_a
     assert re.search(rf"\b{name}\b.*You have torch 2.*tested range: .*{package}<", own["refusal"])
 
 
+@pytest.mark.slow
 def test_a_rename_in_the_lightning_module_stops_every_engine():
     run = json.loads(run_python("-m", "tests.support.renaming", "lightning", "_current_fx_name", "single"))
     assert run["steps"] == 0

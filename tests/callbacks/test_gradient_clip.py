@@ -250,3 +250,12 @@ def test_metrics_follow_the_trainers_logging_interval_and_can_be_monitored():
     watch = at("on_train_epoch_end", lambda trainer, _: monitored.append(trainer.callback_metrics["grad_norm"].item()))
     fit("single", ThreeFour(6), [lb.GradientClip(), watch], logger=metrics, log_every_n_steps=3)
     assert (metrics["grad_norm"], monitored) == ([5, 5], [5])
+
+
+def test_a_clipper_that_is_used_again_for_another_model_starts_afresh():
+    clip, first, second = lb.GradientClip(), Ramp(), Ramp()
+    fit("single", first, [clip])
+    with logged_messages() as messages:
+        fit("single", second, [clip])
+    assert_close(second.body.w, first.body.w, 0)
+    assert ["another model" in message for message in messages] == [True]

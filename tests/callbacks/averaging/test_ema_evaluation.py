@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 
 import lightning_ballast as lb
 from lightning_ballast.cli import main
@@ -276,3 +277,39 @@ def test_callbacks_can_be_copied_before_during_and_after_a_run(duplicate):
     for copied in (during, duplicate(callbacks)):
         assert_close(saved_average(copied[0]), saved_average(callbacks[0]), 0)
         assert_close(copied[1].state_dict()["optimizers"][0]["steps"], 2, 0)
+
+
+@on_engines("single", "ddp", "fsdp2", "zero3")
+def test_a_copy_to_another_model_brings_along_what_is_not_averaged(engine):
+    model, ema = Net(2), lb.EMA(0.5, buffers="copy", exclude="net.blocks.0")
+    fit(engine, model, [ema])
+    fresh = Net().eval()
+    fresh.net.tokens.shift.data.zero_()
+    ema.copy_to(fresh)
+    assert fresh.net.tokens.forwards == 2
+    assert_close(fresh.net(torch.arange(VOCABULARY)), model.seen["validate"][0])
+
+
+@on_engines("ddp")
+def test_rank_0_exports_alone_after_a_test_from_a_checkpoint(engine, tmp_path):
+    model, ema = Ramp(), lb.EMA(0.5)
+    trainer = fit(engine, model, [ema])
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    trainer.test(model, ckpt_path=tmp_path / "last.ckpt", verbose=False)
+    if rank() == 0:
+        ema.copy_to()
+    assert_close(model.body.w.data, filled(4 if rank() else 3.0625), 0)
+
+
+def test_the_average_inside_the_users_own_autocast():
+    model, ema = Ramp(), lb.EMA(0.5)
+    fit("single", model, [ema])
+
+    def output():
+        return nn.functional.linear(torch.eye(5), model.body.w).float()
+
+    with torch.autocast("cpu"):
+        before = output()
+        with ema.averaged():
+            inside = output()
+        assert_close([before, inside, output()], [filled(4), filled(3.0625), filled(4)], 0)

@@ -1,0 +1,33 @@
+"""Buffers that change, grow or are sparse, beside an average."""
+
+import pytest
+import torch
+
+import lightning_ballast as lb
+from tests.support.models import Ramp, filled
+from tests.support.running import assert_close, at, fit, logged_messages
+
+
+@pytest.mark.parametrize(("exclude", "final", "warnings"), [((), 1, 1), ("temperature", 0.25, 0)])
+def test_a_write_to_an_averaged_buffer_in_validation_is_undone_with_a_warning(exclude, final, warnings):
+    model = Ramp()
+    model.register_buffer("temperature", torch.ones(()))
+    cool = at("on_validation_epoch_end", lambda _, module: module.temperature.mul_(0.5))
+    with logged_messages() as messages:
+        fit("single", model, [lb.EMA(0.5, exclude=exclude), cool], val_check_interval=2)
+    assert model.temperature == final
+    assert ["temperature were written to" in message for message in messages] == [True] * warnings
+
+
+def test_a_buffer_that_grows_in_validation_does_not_cost_the_live_weights():
+    model = Ramp()
+    model.register_buffer("cache", torch.ones(2))
+    fit("single", model, [lb.EMA(0.5), at("on_validation_epoch_end", lambda _, m: setattr(m, "cache", filled(7)))])
+    assert_close([model.body.w.data, model.cache], [filled(4), filled(7)], 0)
+
+
+def test_a_sparse_buffer_stays_live():
+    model = Ramp()
+    model.register_buffer("adjacency", torch.eye(3).to_sparse())
+    fit("single", model, [lb.EMA(0.5), lb.NonFiniteGuard(), lb.SpikeRollback()])
+    assert_close(model.seen["validate"], [filled(3.0625)], 0)
