@@ -10,6 +10,7 @@ from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
 from lightning_ballast.callbacks.clipping import GradientClip
 from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
+from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
@@ -31,6 +32,8 @@ from lightning_ballast.errors import (
 )
 from lightning_ballast.loops.plain import Loop
 from lightning_ballast.transforms import BatchScaler, FieldScaler, OneHotDecoder
+
+register_former_modules()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -25,6 +25,11 @@ def run_python(*arguments):
     return job.stdout
 
 
+def train_after_a_rename(package, name, *engines):
+    output = run_python("-m", "tests.support.renaming", package, name, *engines)
+    return [json.loads(line) for line in output.splitlines() if line.startswith('{"engine"')]
+
+
 def test_importing_ballast_imports_no_engines_adapter():
     code = "import sys, lightning_ballast; print(*sys.modules)"
     modules = run_python("-c", code).split()
@@ -53,8 +58,7 @@ def test_importing_ballast_imports_no_engines_adapter():
 )
 @pytest.mark.slow
 def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_alone(package, name, engine):
-    output = run_python("-m", "tests.support.renaming", package, name, "single", "ddp", engine)
-    *others, own = (json.loads(line) for line in output.splitlines() if line.startswith('{"engine"'))
+    *others, own = train_after_a_rename(package, name, "single", "ddp", engine)
     assert [(run["steps"], run["refusal"]) for run in others] == [(2, None)] * 2
     assert own["steps"] == 0
     assert re.search(rf"\b{name}\b.*You have torch 2.*tested range: .*{package}<", own["refusal"])
@@ -62,7 +66,7 @@ def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_a
 
 @pytest.mark.slow
 def test_a_rename_in_the_lightning_module_stops_every_engine():
-    run = json.loads(run_python("-m", "tests.support.renaming", "lightning", "_current_fx_name", "single"))
+    (run,) = train_after_a_rename("lightning", "_current_fx_name", "single")
     assert run["steps"] == 0
     assert re.search("no `_current_fx_name`.*tested range", run["refusal"])
 

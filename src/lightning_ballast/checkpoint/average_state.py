@@ -55,7 +55,7 @@ class AverageState:
         return self.stored is not None and "files" in self.stored
 
     def save(self, folder: str) -> dict[str, Any]:
-        """A collective, unless the average is replicated. A checkpoint that is a folder gets it in this subfolder."""
+        """Call it on all ranks, unless the average is replicated. `folder` is its place in a folder of shards."""
         self._check_peers()
         if self.average is None:
             stored = self.stored

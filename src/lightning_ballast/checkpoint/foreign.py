@@ -38,7 +38,7 @@ class ForeignAverage:
         return None
 
     def adopt(self, adapter: Adapter, wanted: Callable[[str], bool], step: int, start_step: int) -> AverageState:
-        """Call once the Trainer has loaded the checkpoint. Puts the live weights into the model. A collective."""
+        """Puts the live weights into the model. Call it on all ranks, once the Trainer has loaded the checkpoint."""
         average = live_values(adapter, but=()) if self.average is None else self._whole(self.average, adapter)
         live = self.live and self._whole(self.live, adapter)
         state = AverageState(applied_steps=step)

@@ -21,7 +21,7 @@ def shapes_and_dtypes(average: Average) -> dict[str, Any]:
 
 
 def store(average: Average) -> dict[str, Any]:
-    """A collective, unless the average is replicated."""
+    """Call it on all ranks, unless the average is replicated."""
     group = average.group
     parts = average.collect({name: Layout.on_rank(part.layout.shape, 0, group) for name, part in average.parts.items()})
     return {
@@ -31,7 +31,7 @@ def store(average: Average) -> dict[str, Any]:
 
 
 def restore(stored: Mapping[str, Any], group: Group, owner: str) -> Average:
-    """The stored tensors as an average that lies on rank 0. A collective."""
+    """The stored tensors as an average that lies on rank 0. Call it on all ranks."""
     with group.failing_together():
         parts = {name: _part(stored, name, group, owner) for name in stored["shapes"]}
     return Average(group, parts)

@@ -59,7 +59,7 @@ class Average:
         return all(part.layout.replicated for part in self.parts.values())
 
     def follow(self, shards: Iterable[Shard], location: AverageLocation, group: Group) -> None:
-        """Lays the existing parts out to match these shards, and drops the others. A collective."""
+        """Lays the existing parts out to match these shards, and drops the others. Call it on all ranks."""
         by_name = {shard.name: shard for shard in shards}
         layouts = place(by_name.values(), location.placement, group)
         old, moved = self.parts, {}
@@ -105,7 +105,7 @@ class Average:
         self._offload.fence()
 
     def collect(self, layouts: Mapping[str, Layout]) -> dict[str, Part]:
-        """A copy in host memory, laid out as asked. A collective, unless the average is replicated."""
+        """A copy in host memory, laid out as asked. Call it on all ranks, unless the average is replicated."""
         with torch.inference_mode(False):
             moved = {
                 name: values.to("cpu", copy=True, memory_format=torch.contiguous_format)

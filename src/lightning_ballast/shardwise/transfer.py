@@ -22,7 +22,7 @@ class Part:
 
 
 def deliver(parts: Mapping[str, Part], targets: Mapping[str, Layout], group: Group) -> Iterator[tuple[str, Tensor]]:
-    """Yields what this rank holds of each target. A collective, unless every part is replicated.
+    """Yields what this rank holds of each target. Call it on all ranks, unless every part is replicated.
 
     A part that is already laid out as wanted yields its own `values`. Other results are views to copy at once.
     """

@@ -10,7 +10,7 @@ from lightning_ballast.strategy.group import Group
 
 
 def gather_batch(tensor: Any, share: int, group: Group) -> Tensor:
-    """All shares, joined along the first dimension, in which they may differ. Gradients flow back. A collective."""
+    """Joins all ranks' shares along the first dimension, in which they may differ. Gradients flow back."""
     local = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     if not group.has_peers():
         return local

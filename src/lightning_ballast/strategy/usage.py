@@ -59,18 +59,18 @@ class Usage:
         self._arm()
 
     def before_backward(self, loss: Tensor) -> Deadlock | None:
-        """May be a collective."""
+        """Tells of a backward that the engine could not finish. Call it on all ranks."""
         self._arm()
         self._in_this_backward.clear()
         self._backward_ran = True
         return None
 
     def after_backward(self, *, fill: bool) -> Deadlock | None:
-        """May be a collective. With `fill`, an engine that can be helped over unused parameters is."""
+        """Call it on all ranks. With `fill`, an engine that can be helped over unused parameters is."""
         return None
 
     def take(self) -> list[set[str]] | None:
-        """What each rank has reached since the last call, or None if no backward ran. A collective."""
+        """What each rank has reached since the last call, or None if no backward ran. Call it on all ranks."""
         ran = self._model.group.any([self._backward_ran or bool(self._reached)])[0]
         reached, self._reached, self._backward_ran = self._reached, set(), False
         return self._by_rank(reached) if ran else None

@@ -48,6 +48,13 @@ def engine_trainer(
         zero_options: Further entries of DeepSpeed's `zero_optimization` config.
         timeout: The seconds after which a collective fails.
         **trainer_options: Arguments of the Trainer. Loggers, checkpoints and progress bars are off by default.
+
+    Returns:
+        A stock Trainer with that engine's strategy.
+
+    Raises:
+        ConfigurationError: The engine is unknown, or needs DeepSpeed and that is not installed.
+        UnsupportedError: The engine, or one of its options, cannot run on this device with these releases.
     """
     options = {**_QUIET, "accelerator": "cpu", **_ranks(engine), **trainer_options}
     on_cpu = options["accelerator"] == "cpu"

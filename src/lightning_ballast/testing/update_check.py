@@ -73,6 +73,12 @@ def check_parameters_updated(
     >>> model.spare = nn.Parameter(torch.ones(1))
     >>> check_parameters_updated(model, torch.ones(3, 2), torch.full((3, 1), 9.0)).not_updated
     {'spare': <Reason.NO_GRADIENT: 'no gradient'>}
+
+    Returns:
+        The names of the frozen, trainable and updated parameters, and the reason for each that was not updated.
+
+    Raises:
+        ConfigurationError: An argument is wrong, or the inputs or the output do not fit the module.
     """
     steps, lr = arguments.whole_number("steps", steps, at_least=1), arguments.number("lr", lr, above=0)
     loss_fn = arguments.function("loss_fn", loss_fn)

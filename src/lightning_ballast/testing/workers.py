@@ -73,7 +73,15 @@ class Workers:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def run(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> list[_Result]:
-        """What `function(*args, **kwargs)` returned on each rank, in rank order."""
+        """Calls `function(*args, **kwargs)` on each rank.
+
+        Returns:
+            What it returned on each, in rank order.
+
+        Raises:
+            RankFailure: A rank raised, hung or died. The next call gets new processes.
+            ConfigurationError: The function or its arguments cannot be pickled.
+        """
         try:
             call = pickle.dumps((function, args, kwargs))
         except (pickle.PicklingError, AttributeError, TypeError) as error:

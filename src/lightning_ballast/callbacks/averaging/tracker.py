@@ -1,7 +1,9 @@
 """One average that follows one run."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from lightning_ballast.callbacks.former_names import with_present_names
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Run, Step
 from lightning_ballast.rules import DecayRule
@@ -18,6 +20,9 @@ class Track:
     every_n_steps: int = 1
     start_step: int = 0
     state: AverageState = field(default_factory=AverageState)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_present_names(state))
 
 
 class Tracker:
