@@ -62,3 +62,25 @@ def test_a_verdict_from_a_callback_that_does_not_say_that_it_judges_is_an_error(
 
     with pytest.raises(lb.ConfigurationError, match=r"Forgetful.*`judges = True`"):
         fit("single", FaultyNet(), [Forgetful()])
+
+
+class OverridesAHook(lb.StepCallback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        pass
+
+
+def test_a_hook_that_forgets_super_does_not_switch_the_other_callbacks_off():
+    trainer = fit("single", FaultyNet(faults=FAULTS), [OverridesAHook(), lb.GradientClip()])
+    assert trainer.callbacks[1].state_dict()["optimizers"][0]["steps"] == 6
+    with pytest.raises(lb.UnsupportedError, match="never call OverridesAHook's `on_before_optimizer_step`"):
+        Job("single", [OverridesAHook()])
+
+
+@pytest.mark.parametrize(("reading", "flag"), [("norm", "reads_norm"), ("readings", "judges")])
+def test_a_reading_that_no_one_has_asked_for_names_the_flag(reading, flag):
+    class Curious(lb.StepCallback):
+        def after_update(self, step):
+            getattr(step, reading)
+
+    with pytest.raises(lb.ConfigurationError, match=f"`{flag} = True`"):
+        fit("single", FaultyNet(), [Curious()])

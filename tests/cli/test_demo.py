@@ -95,6 +95,7 @@ def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deep
     assert not list(elsewhere.iterdir())
 
 
+@pytest.mark.slow
 def test_under_faults_the_protected_run_ends_near_the_clean_one(tmp_path, capfd):
     assert main(["demo", "--faults", "--cpu", "--plot", str(tmp_path / "curves.png")]) == 0
     printed = capfd.readouterr().out

@@ -5,6 +5,7 @@ import random
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -92,6 +93,7 @@ window = st.lists(steps, min_size=2, max_size=2).map(sorted)
     accumulate=st.integers(1, 2),
     resume_at=st.none() | st.integers(1, STEPS - 1),
 )
+@pytest.mark.slow
 def test_with_any_faults_windows_accumulation_and_resume_point(engine, **scenario):
     with tempfile.TemporaryDirectory() as folder:
         on_ranks(2, check, engine, Path(folder), **scenario)

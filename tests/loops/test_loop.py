@@ -156,3 +156,50 @@ def test_a_step_that_raises_or_has_no_backward_changes_nothing(tmp_path):
         with pytest.raises(lb.NonFiniteError), loop.step():
             loop.backward(math.nan * model.weight.sum())
     assert (model.weight.item(), ema.num_updates, loop.global_step) == (1, 1, 3)
+
+
+def line_and_loop(callbacks, folder):
+    model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
+    return model, lb.Loop(model, torch.optim.SGD(model.parameters(), lr=0.1), callbacks, log_folder=folder)
+
+
+def test_a_step_that_was_given_up_leaves_neither_its_loss_nor_its_buffers_behind(tmp_path):
+    rollback = lb.SpikeRollback(max_loss=10)
+    model, loop = line_and_loop([rollback], tmp_path)
+    with loop:
+        with pytest.raises(MemoryError), loop.step():
+            loop.backward(model(torch.full((2, 1), math.nan)).sum().nan_to_num() + 1000)
+            raise MemoryError
+        with loop.step():
+            loop.backward(model(torch.tensor([[0.0], [1.0]])).sum())
+    assert (rollback.num_rollbacks, model[1].num_batches_tracked) == (0, 1)
+    assert model[1].running_mean.isfinite()
+
+
+def test_a_backward_or_a_step_of_the_users_own_is_an_error(tmp_path):
+    model, loop = line_and_loop([lb.EMA()], tmp_path)
+    with loop:
+        with pytest.raises(lb.ConfigurationError, match=r"in place of `loss\.backward\(\)`"), loop.step():
+            model[0].bias.sum().backward()
+        with pytest.raises(lb.ConfigurationError, match=r"SGD\.step\(\) was called where no callback"), loop.step():
+            loop.backward(model[0].bias.sum())
+            loop._optimizers[0].step()
+    assert loop.global_step == 0
+
+
+def test_a_frozen_module_stays_in_the_mode_that_the_user_has_set_last(tmp_path):
+    model, loop = line_and_loop([lb.LayerFreezer(["1"])], tmp_path)
+    with loop:
+        with loop.step():
+            loop.backward(model(torch.ones(2, 1)).sum())
+        model.eval()
+    assert not model[1].training
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_callback_that_gives_up_does_not_cut_the_others_short(order, tmp_path):
+    callbacks = [lb.UnusedParameters(action="raise"), lb.PostHocEMA(tmp_path / "posthoc", snapshot_every=1)]
+    model, loop = line_and_loop(callbacks[::order], tmp_path)
+    with pytest.raises(lb.UnusedParametersError), loop, loop.step():
+        loop.backward(model[0].bias.sum())
+    assert len(list(tmp_path.glob("posthoc/*"))) == 2

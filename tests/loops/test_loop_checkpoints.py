@@ -118,7 +118,7 @@ def test_extra_state_a_scheduler_and_factored_moments_are_restored(tmp_path):
 
 
 def cut_short(folder):
-    file = folder / "optimizer-0" / "rank-00000.safetensors"
+    (file,) = folder.glob("*optimizer-0/rank-00000.safetensors")
     file.write_bytes(file.read_bytes()[:-4])
 
 
@@ -132,7 +132,7 @@ def from_a_trainer(folder):
     [
         (3, lambda folder: None, r"another model: weight has the shape \(2, 2\), but \(2, 3\)"),
         (2, cut_short, "rank-00000.safetensors: it is cut short"),
-        (2, lambda folder: (folder / "ballast-save-unfinished").touch(), "did not finish"),
+        (2, lambda folder: (folder / "loop.pt").unlink(), "did not finish"),
         (2, lambda folder: folder / "nothing", "does not exist"),
         (2, from_a_trainer, "saved by a Trainer.*load_averaged"),
     ],
@@ -171,3 +171,77 @@ def test_sharded_moments_of_another_shape_are_refused_on_every_rank(engine, tmp_
         with pytest.raises(lb.UnsupportedError, match=r"'row' of net.blocks.0.up.weight in the shape \(7, 1\)"):
             loop.save(tmp_path / "last.ckpt")
     assert from_all_ranks(lb.latest_checkpoint(tmp_path)) == [None, None]
+
+
+def test_a_save_that_fails_keeps_the_earlier_one_and_the_users_own_files(tmp_path):
+    model, folder = Counting(), tmp_path / "last.ckpt"
+    (folder / "model").mkdir(parents=True)
+    (folder / "model" / "config.json").write_text("{}")
+    loop, scheduler = small_loop(model)
+    with loop:
+        loop.save(folder)
+        before = model.weight.detach().clone()
+        step(loop, model, scheduler)
+        model.calls = Model
+        with pytest.raises(lb.CheckpointError):
+            loop.save(folder)
+        loop.load(lb.latest_checkpoint(tmp_path))
+        assert_close(model.weight.data, before, 0)
+        loop.save(folder)
+    assert (folder / "model" / "config.json").read_text() == "{}"
+    assert len(list(folder.glob("loop-*-model"))) == 1
+
+
+def test_a_save_after_an_interrupted_update_is_refused(tmp_path):
+    class Interrupt(lb.StepCallback):
+        def after_update(self, step):
+            raise KeyboardInterrupt
+
+    model = Counting()
+    loop, scheduler = small_loop(model, [lb.EMA(), Interrupt()])
+    with loop:
+        with pytest.raises(KeyboardInterrupt):
+            step(loop, model, scheduler)
+        with pytest.raises(lb.CheckpointError, match="interrupted in the middle of its update"):
+            loop.save(tmp_path)
+
+
+def test_a_callback_that_refuses_its_state_leaves_the_others_and_the_loop_as_they_were(tmp_path):
+    model, ema = Counting(), lb.EMA()
+    loop, scheduler = small_loop(model, [lb.EMA(), lb.PostHocEMA(tmp_path / "posthoc", [0.05])])
+    with loop:
+        step(loop, model, scheduler)
+        loop.save(tmp_path)
+    loop, scheduler = small_loop(model, [ema, lb.PostHocEMA(tmp_path / "posthoc", [0.1])])
+    with loop:
+        with pytest.raises(lb.CheckpointError, match="sigma_rels"):
+            loop.load(tmp_path)
+        step(loop, model, scheduler)
+    assert ema.num_updates == loop.global_step == 1
+
+
+def test_a_buffer_that_appears_in_training_is_saved_and_another_optimizer_is_refused(tmp_path):
+    model, fresh = Counting(), Counting()
+    with small_loop(model)[0] as loop:
+        model.register_buffer("seen", torch.ones(3))
+        loop.save(tmp_path)
+    with small_loop(fresh)[0] as loop, pytest.raises(lb.CheckpointError, match="seen is not in the model"):
+        loop.load(tmp_path)
+    fresh.register_buffer("seen", torch.zeros(3))
+    with small_loop(fresh, optimizer=torch.optim.SGD)[0] as loop, pytest.raises(lb.CheckpointError, match="Adafactor"):
+        loop.load(tmp_path)
+    with small_loop(fresh)[0] as loop:
+        loop.load(tmp_path)
+    assert fresh.seen.tolist() == [1, 1, 1]
+
+
+@on_engines("ddp")
+def test_an_optimizer_that_keeps_its_state_in_an_inner_one_is_refused(engine, tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    with lb.Loop(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)) as loop:
+        with loop.step():
+            loop.backward(model(torch.ones(2)).sum())
+        with pytest.raises(lb.UnsupportedError, match="ZeroRedundancyOptimizer keeps state beside"):
+            loop.save(tmp_path)

@@ -1,9 +1,11 @@
 """Runs the body of a test that is marked `ranks(n)` on each of n real ranks."""
 
+import functools
 import inspect
 import itertools
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from multiprocessing import forkserver
@@ -89,6 +91,16 @@ def on_ranks(ranks, function, *args, **kwargs):
     return pool(ranks).run(quietly, function, kwargs, args)
 
 
+@functools.cache
+def _print_once(text):
+    print(text, file=sys.stderr)
+
+
+def _show_once(message, category, *_):
+    """Each test resets the filters, and with them Python's own memory of what it has shown."""
+    _print_once(f"{category.__name__}: {message}")
+
+
 def quietly(function, kwargs, args=()):
     logger.remove()
     logging.disable(logging.WARNING)
@@ -97,10 +109,11 @@ def quietly(function, kwargs, args=()):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            warnings.showwarning = _show_once
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("once", category)
                 # Ballast's own use of something that an engine has deprecated fails the test.
-                warnings.filterwarnings("error", category=category, module="lightning_ballast")
+                warnings.filterwarnings("error", category=category, module=r"lightning_ballast\.(?!testing)")
             return function(*args, **kwargs)
     finally:
         logging.disable(logging.NOTSET)

@@ -30,6 +30,8 @@ class StepCallback(LightningHooks, Phases, Rewindable):
     ...             gradient.mul_(0.5)
     """
 
+    _has_users_hooks = True
+
     @override
     def start(self, run: Run) -> Phases:
         return self

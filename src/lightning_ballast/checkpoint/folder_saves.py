@@ -17,10 +17,11 @@ _COLLECTING: ContextVar["FolderSave | None"] = ContextVar("folder save", default
 
 
 class FolderSave:
-    """First take the callbacks' states inside `collecting`, and then call `write`. All ranks must do both."""
+    """First take the callbacks' states inside `collecting`, and then write them. All ranks must do both."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, group: Group, prefix: str = "") -> None:
+        """`prefix` starts the name of each subfolder."""
+        self.group, self.prefix = group, prefix
         self._files: list[tuple[Average, dict[str, Any]]] = []
 
     @staticmethod
@@ -38,12 +39,19 @@ class FolderSave:
 
     def add(self, average: Average, subfolder: str) -> dict[str, Any]:
         """Returns what the state holds in place of the values."""
-        described = shard_files.describe(average, subfolder, self.group.gather_objects(uuid.uuid4().hex)[0])
+        described = shard_files.describe(
+            average, self.prefix + subfolder, self.group.gather_objects(uuid.uuid4().hex)[0]
+        )
         self._files.append((average, described))
         return described
 
-    def write(self, root: Path, write_the_rest: Callable[[], None]) -> None:
-        """A folder is overwritten in place, so it is marked as unfinished until every rank has written."""
+    def write(self, root: Path) -> None:
+        with self.group.failing_together():
+            for average, described in self._files:
+                shard_files.write(average, root, described)
+
+    def write_in_place(self, root: Path, write_the_rest: Callable[[], None]) -> None:
+        """An engine's folder is overwritten in place, so it is marked as unfinished until every rank has written."""
         group = self.group
         with group.failing_together():
             if group.rank == 0:
@@ -52,8 +60,6 @@ class FolderSave:
                     shutil.rmtree(shard_files.file_of(root, described, 0).parent, ignore_errors=True)
         write_the_rest()
         group.wait_for_all()
-        with group.failing_together():
-            for average, described in self._files:
-                shard_files.write(average, root, described)
+        self.write(root)
         if group.rank == 0:
             mark_finished(root)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ballast.core.host import Host
+from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy import Adapter, Gradients
 
 
@@ -45,6 +46,7 @@ class Step:
     """One real step of one optimizer."""
 
     host: Host
+    batch: Batch
     adapter: Adapter
     optimizer: Optimizer
     optimizer_index: int
@@ -77,14 +79,18 @@ class Step:
     @cached_property
     def norm(self) -> Tensor:
         """The raw, unscaled global norm, the same on all ranks. It needs a callback that `reads_norm`."""
-        return self.totals["squared_norm"].sqrt()
+        if "ballast/squared_norm" not in self.measured:
+            raise ConfigurationError("`step.norm` was not measured. Set `reads_norm = True` on your callback.")
+        return self.totals["ballast/squared_norm"].sqrt()
 
     @cached_property
     def readings(self) -> "Readings":
         """The loss and the norm as numbers, for a callback that `judges`. Their first use waits for the device."""
-        totals = dict(zip(self.measured, [] if self.packed is None else self.packed.tolist(), strict=True))
-        loss = totals["loss"] / totals["ranks_with_loss"] if totals["ranks_with_loss"] else None
-        return Readings(loss, math.sqrt(totals["squared_norm"]))
+        if self.packed is None or "ballast/loss" not in self.measured:
+            raise ConfigurationError("`step.readings` were not measured. Set `judges = True` on your callback.")
+        totals = dict(zip(self.measured, self.packed.tolist(), strict=True))
+        loss = totals["ballast/loss"] / totals["ballast/ranks_with_loss"] if totals["ballast/ranks_with_loss"] else None
+        return Readings(loss, math.sqrt(totals["ballast/squared_norm"]))
 
 
 @dataclass(frozen=True)

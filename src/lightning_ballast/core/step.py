@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import StepLoss
 from lightning_ballast.core.phases import Batch, Phases, Step, Verdict
-from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
 from lightning_ballast.shardwise.buffers import BufferCopies
 from lightning_ballast.shardwise.gradients import squared_norm
 from lightning_ballast.strategy import Adapter
@@ -63,8 +63,14 @@ class TrainingSteps:
                 feature.edit_model(batch)
             for feature in self._features:
                 feature.record(batch)
-            for feature in () if failed() else self._features:
-                feature.end_batch(batch)
+            if not failed():
+                self._end_batch(batch)
+
+    def abandon(self) -> None:
+        """Forgets the forwards and backwards of a step that an exception has cut short."""
+        self._batch.accumulates, self._loss = False, StepLoss()
+        if self._judged:
+            self._buffers.put_back()
 
     @contextmanager
     def undoing_bad_steps(self) -> Iterator[None]:
@@ -95,7 +101,7 @@ class TrainingSteps:
     def update(self, optimizer: Optimizer) -> Iterator[None]:
         """Enter when the gradients are reduced and the engine will really step. The optimizer steps inside."""
         host, updates, batch = self._host, self._adapter.updates, self._batch
-        step = Step(host, self._adapter, optimizer, self._index_of(optimizer), host.step)
+        step = Step(host, batch, self._adapter, optimizer, self._index_of(optimizer), host.step)
         batch.accumulates = False
         with torch.no_grad():
             updates.begin(optimizer)
@@ -117,16 +123,27 @@ class TrainingSteps:
             for feature in self._features:
                 feature.after_update(step)
 
+    def _end_batch(self, batch: Batch) -> None:
+        """A feature may give up here, on all ranks together. The others must not depend on coming before it."""
+        errors = []
+        for feature in self._features:
+            try:
+                feature.end_batch(batch)
+            except BallastError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
     def _measure(self, step: Step) -> None:
         """Packs all that the features need from the other ranks into one all-reduce."""
         group = step.adapter.group
         local = {key: value for feature in self._features for key, value in feature.measure(step).items()}
         if self._reads_norm:
-            local["squared_norm"] = squared_norm(step.gradients, group)
+            local["ballast/squared_norm"] = squared_norm(step.gradients, group)
         if self._judged:
             loss = step.local_loss = self._loss.take(mean=not self._host.steps_by_hand)
-            local["ranks_with_loss"] = torch.full_like(local["squared_norm"], loss is not None)
-            local["loss"] = local["ranks_with_loss"] if loss is None else loss
+            local["ballast/ranks_with_loss"] = torch.full_like(local["ballast/squared_norm"], loss is not None)
+            local["ballast/loss"] = local["ballast/ranks_with_loss"] if loss is None else loss
         if local:
             packed = torch.stack([value.to(group.device, group.statistics_dtype) for value in local.values()])
             step.measured, step.packed = list(local), group.sum_(packed)

@@ -123,7 +123,14 @@ def check_parameters_updated(
 
 
 def assert_parameters_updated(module: nn.Module, inputs: Any, target: Any, *args: Any, **options: Any) -> UpdateReport:
-    """`check_parameters_updated`, which fails if a trainable parameter was not updated, or there is none."""
+    """`check_parameters_updated` as an assertion, with the same arguments.
+
+    Returns:
+        The report.
+
+    Raises:
+        AssertionError: A trainable parameter was not updated, or there is none.
+    """
     __tracebackhide__ = True
     report = check_parameters_updated(module, inputs, target, *args, **options)
     if not report.trainable:

@@ -82,11 +82,12 @@ class _Freezing(Phases, Rewindable):
         self._modes: dict[nn.Module, bool] = {}
         """The modules that are kept in evaluation mode, each with the mode that it will thaw into."""
         self._buffers = BufferCopies(())
-        run.cleanup.callback(self._keep_in_eval, ())
+        self._model_was_training = run.host.module.training
+        run.cleanup.callback(self._restore_modes)
 
     @override
     def choose_trainable(self, batch: Batch) -> None:
-        step = self._run.host.step
+        step, self._model_was_training = self._run.host.step, self._run.host.module.training
         self._note_training_modes()
         if self._period != (period := self._plan.period(step)):
             self._period = period
@@ -101,6 +102,11 @@ class _Freezing(Phases, Rewindable):
     def rewind(self, mark: Any) -> None:
         self._period = None  # The buffers are about to change, so the next batch copies them anew.
         self._buffers = BufferCopies(())
+
+    def _restore_modes(self) -> None:
+        if self._model_was_training and not self._run.host.module.training and not self._run.failed:
+            return  # The user has called `eval()` on the whole model since the last batch.
+        self._keep_in_eval(())
 
     def _put_buffers_back(self) -> None:
         if not self._note_training_modes():

@@ -159,7 +159,7 @@ class _RollingBack(Phases, Rewindable):
 
     @override
     def before_forward(self, batch: Batch) -> None:
-        batch.roll_back = self.points.go_back
+        _ = self.points
 
     @override
     def judge(self, step: Step) -> Verdict:
@@ -169,6 +169,8 @@ class _RollingBack(Phases, Rewindable):
         elif self._owner.outliers is not None and step.readings.loss_is_finite:
             frozen = _checksum(step.adapter.updates.frozen)
             verdict, cause = detector.judge(step.readings, self._owner.outliers, self._owner.patience, frozen)
+        if verdict is Verdict.ROLL_BACK:
+            step.batch.roll_back = self.points.go_back
         if cause:
             self._spikes.append((step, cause, verdict))
         return verdict

@@ -40,6 +40,7 @@ class _Block:
         self._stack.close()
 
     def drop(self) -> None:
+        """Leaves the block as an exception would, which skips all that stands after its `yield`."""
         self.subject = None
         self._stack.__exit__(InterruptedError, InterruptedError(), None)
 
@@ -47,8 +48,10 @@ class _Block:
 class Driver:
     """It lives for one call of `fit`, `validate`, `test` or `predict`."""
 
-    def __init__(self, trainer: Trainer, features: Sequence[Feature]) -> None:
+    def __init__(self, trainer: Trainer, features: Sequence[Feature], leader: Feature) -> None:
+        """`leader` is the one callback whose hooks drive the run."""
         check_strategy(trainer)
+        self.leader = leader
         self._trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
         self.evaluations = {feature: ExitStack() for feature in features}

@@ -1,6 +1,6 @@
 """Makes a feature a Lightning callback."""
 
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
@@ -19,12 +19,14 @@ class LightningHooks(Feature, EitherCallback):
     """The first such callback in the Trainer's list passes Lightning's hooks to the driver, for all of them."""
 
     _driver: Driver | None = None
+    _has_users_hooks: ClassVar[bool] = False
+    """A user's override may forget to call `super()`, so such a callback leads only if there is no other."""
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         members = _members(trainer)
-        if members[0] is self:
-            driver = Driver(trainer, members)
+        if _leader(members) is self:
+            driver = Driver(trainer, members, leader=self)
             for member in members:
                 member._driver = driver
                 driver.run.cleanup.callback(vars(member).pop, "_driver", None)
@@ -32,12 +34,12 @@ class LightningHooks(Feature, EitherCallback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.start_fit()
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.see_checkpoint(checkpoint)
 
     @override
@@ -46,39 +48,39 @@ class LightningHooks(Feature, EitherCallback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.start_batch(batch)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.before_backward(loss)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.after_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.before_optimizer_step(optimizer)
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.end_batch()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.host.sections.enter("other")
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if driver := self._driver_if_first():
+        if driver := self._driver_if_leading():
             driver.run.end_training()
 
     @override
@@ -107,7 +109,7 @@ class LightningHooks(Feature, EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if _members(trainer)[0] is self:
+        if _leader(_members(trainer)) is self:
             make_contiguous(trainer, checkpoint)
 
     @override
@@ -141,9 +143,9 @@ class LightningHooks(Feature, EitherCallback):
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_driver"}
 
-    def _driver_if_first(self) -> Driver | None:
+    def _driver_if_leading(self) -> Driver | None:
         driver = self._driver
-        return driver if driver is not None and driver.run.features[0] is self else None
+        return driver if driver is not None and driver.leader is self else None
 
     def _start(self) -> Driver:
         if self._driver is None:
@@ -161,6 +163,10 @@ class LightningHooks(Feature, EitherCallback):
     def _end_evaluation(self) -> None:
         if self._driver is not None:
             self._driver.evaluations[self].close()
+
+
+def _leader(members: list[LightningHooks]) -> LightningHooks:
+    return min(members, key=lambda member: member._has_users_hooks)
 
 
 def _members(trainer: Any) -> list[LightningHooks]:

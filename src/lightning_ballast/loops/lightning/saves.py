@@ -50,7 +50,7 @@ def _collect_for_a_folder(trainer: Trainer, dump: Callable[..., Any], *args: Any
         engine_save = partial(method, checkpoint, path, *more, **options)
         if checkpoint is dumped:
             root = Path(folder_save.group.gather_objects(str(path))[0])  # The engines take rank 0's path too.
-            folder_save.write(root, engine_save)
+            folder_save.write_in_place(root, engine_save)
         else:  # The save that was dumped for has failed before it came here.
             engine_save()
 

@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from lightning_ballast import arguments, log
-from lightning_ballast.classes import is_a
-from lightning_ballast.core import Run, SavedFeature
-from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.core import Run
+from lightning_ballast.core.step import TrainingSteps
+from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError
 from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.loops.plain import saving
+from lightning_ballast.loops.plain.checks import check_fabric, checked_callbacks, checked_optimizers
 from lightning_ballast.loops.plain.host import LoopHost, MetricSink
 from lightning_ballast.shardwise.gradients import divide_
 from lightning_ballast.strategy import Adapter
@@ -66,18 +67,18 @@ class Loop:
         log_every_n_steps: arguments.Count = 50,
         log_folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._callbacks = _checked_callbacks(arguments.as_list(callbacks))
+        self._callbacks = checked_callbacks(arguments.as_list(callbacks))
         self._optimizers = arguments.as_list(optimizer)
         self._state = saving.checked_state(state or {})
         self._fabric = fabric
-        _check_fabric(model, fabric, scaler)
+        check_fabric(model, fabric, scaler)
         if fabric is not None:
             scaler = getattr(fabric.strategy.precision, "scaler", None)
             log = log or (lambda metrics, step: fabric.log_dict(metrics, step))
             log_folder = log_folder or (fabric.loggers[0].log_dir if fabric.loggers else None)
         self._host = LoopHost(
             model,
-            _checked_optimizers(self._optimizers),
+            checked_optimizers(self._optimizers),
             scaler if scaler is not None and scaler.is_enabled() else None,
             str(log_folder or Path.cwd()),
             arguments.function("log", log),
@@ -86,6 +87,7 @@ class Loop:
         )
         self._run: Run | None = None
         self._backwards = 0
+        self._is_stepping = self._half_updated = False
 
     @property
     def global_step(self) -> int:
@@ -114,25 +116,25 @@ class Loop:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Call `backward` inside it. Its end judges, clips, steps, zeroes the gradients and averages.
+        """Run the forward and `backward` inside it. Its end judges, clips, steps, zeroes the gradients and averages.
 
         Raises:
             NonFiniteError, DivergenceError, UnusedParametersError: A callback has given up, on all ranks.
+            ConfigurationError: The block has run a backward, or stepped an optimizer, by itself.
         """
         run = self._between_steps("step")
         host, steps = self._host, run.steps
-        with steps.batch() as batch, steps.undoing_bad_steps(), self._inside_a_step():
-            yield
-            if self._backwards:
-                self._finish_gradients(run.adapter)
-                for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
-                    with steps.update(optimizer):
-                        if host.scaler is None:
-                            given.step()
-                        else:
-                            host.scaler.step(optimizer)
-                if host.scaler is not None:
-                    host.scaler.update()
+        with self._noticing_interruptions(), steps.batch() as batch, steps.undoing_bad_steps():
+            with self._inside_a_step(steps):
+                yield
+                if self._has_gradients():
+                    self._half_updated = True
+                    self._finish_gradients(run.adapter)
+                    for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
+                        with steps.update(optimizer):
+                            self._step_optimizer(given, optimizer)
+                    if host.scaler is not None:
+                        host.scaler.update()
             batch.accumulates = False
             host.step += 1
 
@@ -156,10 +158,18 @@ class Loop:
         """Writes the model, the optimizers, the callbacks and `state`. Call it between steps, on all ranks.
 
         Raises:
+            CheckpointError: An update was interrupted, or some state could not be loaded again.
             StorageError: The folder cannot be written.
             UnsupportedError: An optimizer's state has a shape that cannot be mapped to its sharded parameter.
         """
-        saving.save(self._between_steps("save"), self._host, self._state, arguments.local_path("folder", folder))
+        run = self._between_steps("save")
+        if self._half_updated:
+            raise CheckpointError(
+                "The last step was interrupted in the middle of its update, so the weights, the optimizer and the "
+                "callbacks may not belong together. Resume from an earlier checkpoint. In a signal handler, only set a "
+                "flag, and save after the step."
+            )
+        saving.save(run, self._host, self._state, arguments.local_path("folder", folder))
 
     def load(self, folder: str | os.PathLike[str] | None) -> None:
         """Goes on from what `save` wrote, with any engine and number of ranks. Call it on all ranks.
@@ -176,6 +186,7 @@ class Loop:
         self._end_run(failed=False)
         with self._starting_a_run() as run:
             saved.load_into(run)
+        self._half_updated = False
 
     @contextmanager
     def _starting_a_run(self) -> Iterator[Run]:
@@ -184,6 +195,9 @@ class Loop:
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
             run.prepare()
+            for optimizer in self._host.optimizers:
+                if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may skip `Optimizer.__init__`.
+                    run.cleanup.callback(optimizer.register_step_pre_hook(self._refuse_unannounced_step).remove)
             yield run
             run.flags.freeze_only(run.adapter, run.never_trained(run.adapter))
             run.start()
@@ -208,15 +222,56 @@ class Loop:
         return self._run
 
     @contextmanager
-    def _inside_a_step(self) -> Iterator[None]:
-        """The gradients go after an exception too, so that a loop that goes on does not add the next to them."""
+    def _noticing_interruptions(self) -> Iterator[None]:
+        """A callback that gives up has put all state in order first. Any other exception may come at any moment."""
+        try:
+            yield
+        except BallastError:
+            self._half_updated = False
+            raise
+        self._half_updated = False
+
+    @contextmanager
+    def _inside_a_step(self, steps: TrainingSteps) -> Iterator[None]:
+        """The user may catch an exception and go on, and the next step must not inherit anything from this one."""
         self._host.in_step, self._backwards = True, 0
         try:
             yield
+        except BaseException:
+            steps.abandon()
+            raise
         finally:
             self._host.in_step = False
             for optimizer in self._host.optimizers:
                 optimizer.zero_grad()
+
+    def _has_gradients(self) -> bool:
+        if self._backwards:
+            return True
+        if any(parameter.grad is not None and parameter.grad.any() for parameter in self._host.module.parameters()):
+            raise ConfigurationError(
+                "The step has gradients that did not come from `loop.backward`. Call `loop.backward(loss)` in place "
+                "of `loss.backward()`."
+            )
+        return False
+
+    def _step_optimizer(self, given: Optimizer, optimizer: Optimizer) -> None:
+        """`given` may be Fabric's wrapper of `optimizer`, which would update the scaler after each optimizer."""
+        self._is_stepping = True
+        try:
+            if self._host.scaler is None:
+                given.step()
+            else:
+                self._host.scaler.step(optimizer)
+        finally:
+            self._is_stepping = False
+
+    def _refuse_unannounced_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._is_stepping:
+            raise ConfigurationError(
+                f"{type(optimizer).__name__}.step() was called where no callback can see it. Remove the call: the end "
+                "of `loop.step()` steps the optimizer."
+            )
 
     @torch.no_grad()
     def _finish_gradients(self, adapter: Adapter) -> None:
@@ -225,39 +280,3 @@ class Loop:
             adapter.unscale(optimizer)
             if self._backwards > 1:
                 divide_(adapter.gradients(optimizer), self._backwards)
-
-
-def _checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
-    for callback in callbacks:
-        name = type(callback).__name__
-        if not isinstance(callback, LightningHooks):
-            raise UnsupportedError(
-                f"`lb.Loop` cannot run {name}, which is none of Ballast's callbacks. Call it from your loop, or "
-                "derive it from `lb.StepCallback`."
-            )
-        if callback.needs_a_trainer:
-            raise UnsupportedError(
-                f"`lb.Loop` cannot run {name}, which needs to see a Trainer's batches. Remove it, or use a Trainer."
-            )
-    keys = [callback.state_key for callback in callbacks if isinstance(callback, SavedFeature) or callback.state_dict()]
-    if twice := [key for key in keys if keys.count(key) > 1]:
-        raise ConfigurationError(f"Two callbacks would be saved as {twice[0]!r}. Remove one, or give an EMA a `name`.")
-    return callbacks
-
-
-def _checked_optimizers(given: list[Any]) -> list[Optimizer]:
-    optimizers = [each.optimizer if is_a(each, "_FabricOptimizer") else each for each in given]
-    if not optimizers or not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
-        raise ConfigurationError(f"`optimizer` must be an optimizer or a list of them; got {given!r}.")
-    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
-        raise UnsupportedError("`lb.Loop` cannot run L-BFGS, which needs a closure. Use a Trainer.")
-    return optimizers
-
-
-def _check_fabric(model: nn.Module, fabric: Any, scaler: GradScaler | None) -> None:
-    if is_a(model, "_FabricModule") != (fabric is not None):
-        raise ConfigurationError(
-            "`fabric=fabric` and a model that `fabric.setup` has returned go together. Pass both, or neither."
-        )
-    if fabric is not None and scaler is not None:
-        raise ConfigurationError("Fabric has its own loss scaler. Remove `scaler`, and use `precision='16-mixed'`.")

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.shard_files import ShardFiles
+from lightning_ballast.classes import is_a
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
@@ -32,7 +33,7 @@ def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, su
     small: dict[str, dict[str, Any]] = {}
     with group.failing_together():
         held = names_by_group(adapter, optimizer)
-        if set(optimizer.state_dict()) != {"state", "param_groups"} or not isinstance(optimizer, Optimizer):
+        if not _holds_all_its_state(optimizer):
             raise UnsupportedError(
                 f"{type(optimizer).__name__} keeps state beside that of its parameters, which `loop.save` would lose. "
                 "Use a Trainer, or another optimizer."
@@ -52,6 +53,7 @@ def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, su
     for (name, field), dtype in kinds.items():
         parts.setdefault(f"{name}/{field}", Part(adapter.weights[name].layout, torch.empty(0, dtype=dtype)))
     return {
+        "kind": type(optimizer).__name__,
         "names": held,
         "param_groups": [{k: v for k, v in each.items() if k != "params"} for each in optimizer.param_groups],
         "small": small,
@@ -80,6 +82,14 @@ def load(adapter: Adapter, optimizer: Optimizer, saved: dict[str, Any], folder: 
             "param_groups": [{**group, "params": [order[name] for name in members]} for group, members in groups],
         }
     )
+
+
+def _holds_all_its_state(optimizer: Optimizer) -> bool:
+    """A wrapper may keep some in an inner optimizer, or beside `state` and `param_groups`."""
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):  # Its `state_dict` needs a collective first.
+        return False
+    saved = optimizer.state_dict()
+    return set(saved) == {"state", "param_groups"} and len(saved["state"]) == len(optimizer.state)
 
 
 def _part(adapter: Adapter, name: str, field: str, value: Tensor, optimizer: Optimizer) -> Part:

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import shutil
+import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,10 +18,10 @@ from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.checkpoint.readers.loop_folder import INDEX
-from lightning_ballast.checkpoint.reading import ballast_states, check_whole
+from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import seal
-from lightning_ballast.core import Run
+from lightning_ballast.core import Run, SavedFeature
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import replacing
 from lightning_ballast.loops.lightning import LightningHooks
@@ -41,8 +43,10 @@ def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> None:
-    adapter, folder_save = run.adapter, FolderSave(host.group)
-    folder = Path(host.group.gather_objects(str(folder))[0])
+    """Each save has subfolders of its own, and replaces the index last. Until then the earlier save is whole."""
+    adapter = host.make_adapter()  # A new one sees the buffers that have appeared or grown since the start.
+    folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
+    folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
     with host.group.failing_together():
         if folder.is_file():
             raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
@@ -70,7 +74,11 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> No
             "callbacks": callbacks,
             "loop": seal(own_state),
         }
-        folder_save.write(folder, lambda: _write_index(index, folder, host.group))
+        folder_save.write(folder)
+        _write_index(index, folder, host.group)
+    for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
+        if not earlier.name.startswith(folder_save.prefix):
+            shutil.rmtree(earlier, ignore_errors=True)
 
 
 class SavedLoop:
@@ -88,11 +96,12 @@ class SavedLoop:
             check_whole(saved)
             self._index = _read_index(folder)
             self._own = self._index["loop"]
-            self._check_fit(run.adapter)
-            ballast_states(saved)  # This refuses a state from a newer release.
+            self._check_fit(host.make_adapter())
+        # Copies of the callbacks take their states first, so that a refusal finds nothing changed.
+        trial = Run(host, [copy.deepcopy(feature) for feature in run.features if isinstance(feature, SavedFeature)])
+        self._load_callbacks(trial)
 
     def load_into(self, run: Run) -> None:
-        """The callbacks come first, since one of them may still refuse its state."""
         adapter, host, own = run.adapter, self._host, self._own
         self._load_callbacks(run)
         files = ShardFiles(self._folder, own["model"]["tensors"])
@@ -117,11 +126,12 @@ class SavedLoop:
         lacking += [f"`state[{name!r}]`" for name in self._state if name not in own["state"]]
         if lacking:
             raise CheckpointError(f"{self._folder} lacks {names.listed(lacking)}. Use the set-up that saved it.")
-        held = [optimizers.names_by_group(adapter, optimizer) for optimizer in self._host.optimizers]
-        if held != [saved["names"] for saved in own["optimizers"]]:
+        held = [(type(each).__name__, optimizers.names_by_group(adapter, each)) for each in self._host.optimizers]
+        if held != [(saved["kind"], saved["names"]) for saved in own["optimizers"]]:
+            kinds = names.listed(saved["kind"] for saved in own["optimizers"])
             raise CheckpointError(
-                f"The optimizers in {self._folder} hold other parameters than this loop's, or group them otherwise. "
-                "Build them as the run that saved it did."
+                f"{self._folder} was saved with {kinds}, and this loop's optimizers are of another kind, or hold or "
+                "group the parameters otherwise. Build them as the run that saved it did."
             )
 
     def _load_callbacks(self, run: Run) -> None:
