@@ -17,6 +17,14 @@ class CheckpointError(BallastError, RuntimeError):
     """Saved state is damaged, is from a newer release, or belongs to another model."""
 
 
+class UnfinishedCheckpointError(CheckpointError):
+    """A checkpoint is cut short or lacks a file, as a kill in the middle of a save leaves it."""
+
+
+class NotResumableError(CheckpointError):
+    """A file is whole, but neither a Trainer nor a `Loop` saved it."""
+
+
 class StorageError(BallastError, OSError):
     """A snapshot or an incident could not be written or read."""
 

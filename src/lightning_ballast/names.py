@@ -37,7 +37,7 @@ def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argu
     inside: dict[str, set[str]] = {}
     for name, aliases in known.items():
         for spelling in (name, *aliases):
-            for path in _paths_to(spelling):
+            for path in paths_to(spelling):
                 inside.setdefault(path, set()).add(name)
     paths = (path for pattern in patterns for path in matching(pattern, inside, argument=argument))
     return {name for path in paths for name in inside[path]}
@@ -68,11 +68,12 @@ def summarised(names: Collection[str], known: Iterable[str]) -> str:
     'a, b.bias'
     """
     meant = set(names)
-    mixed = {path for name in known if name not in meant for path in _paths_to(name)}
-    return listed(dict.fromkeys(next((path for path in _paths_to(name) if path not in mixed), name) for name in names))
+    mixed = {path for name in known if name not in meant for path in paths_to(name)}
+    return listed(dict.fromkeys(next((path for path in paths_to(name) if path not in mixed), name) for name in names))
 
 
-def _paths_to(name: str) -> list[str]:
+def paths_to(name: str) -> list[str]:
+    """The modules around a name, from the outermost, and then the name itself."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 

@@ -1,6 +1,6 @@
 """Gradient clipping by the true global norm, or by value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, LastModel, Phases, Rewindable, Run, Step
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, ZScoreNorm
-from lightning_ballast.rules.clipping import clip_coefficient
-from lightning_ballast.shardwise.gradients import clamp_, largest_element, multiply_
+from lightning_ballast.rules.clipping import clip_coefficient, is_informative
+from lightning_ballast.shardwise.gradients import clamp_, largest_element, multiply_, squared_norm
 
 _NAMED_RULES = {"adaptive": AdaptiveNorm, "zscore": ZScoreNorm, "percentile": PercentileNorm}
+_OTHERS = "ballast/squared_norm_of_other_optimizers"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class GradientClip(SavedCallback):
 
     Args:
         max_norm: A number, "adaptive", "zscore", "percentile", or a rule from `lightning_ballast.rules`.
+        joint: Take one norm over all optimizers, for those that share a backward, such as Muon and AdamW.
 
     It logs `grad_norm`, `max_grad_norm` and `grad_clip_fraction`.
 
@@ -48,10 +50,21 @@ class GradientClip(SavedCallback):
 
     checkpoint_key = "ballast.GradientClip"
 
-    def __init__(self, max_norm: float | str | NormRule | ByValue = "adaptive") -> None:
+    joint = False
+
+    def __init__(self, max_norm: float | str | NormRule | ByValue = "adaptive", *, joint: bool = False) -> None:
         self.rule = _as_rule(max_norm)
+        self.joint = arguments.flag("joint", joint)
+        if self.joint and isinstance(self.rule, ByValue):
+            raise ConfigurationError(f"`joint=True` joins norms, and {self.rule} takes none. Remove `joint`.")
         self._records: dict[int, _Record] = {}
         self._model = LastModel()
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(rule := self.rule, ZScoreNorm):  # An earlier release may have pickled a shorter history.
+            self._records = {i: replace(each, history=rule.resume(each.history)) for i, each in self._records.items()}
 
     @override
     def start(self, run: Run) -> Phases | None:
@@ -105,43 +118,55 @@ class _Clipping(Phases, Rewindable):
 
     def __init__(self, clip: GradientClip, run: Run) -> None:
         self._clip, self._host = clip, run.host
-        self._clipped = torch.zeros(())
+        self._coefficient = self._clipped = torch.zeros(())
         self._threshold: Tensor | None = None
         """None for a rule that clips by value."""
         self._metrics: dict[str, Tensor] = {}
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
-        if isinstance(self._clip.rule, NormRule):
+        rule, group = self._clip.rule, step.adapter.group
+        if isinstance(rule, ByValue):
+            return {"ranks_over_max_value": largest_element(step.gradients, group) > rule.max_value}
+        if not (self._clip.joint and step.leads and len(self._host.optimizers) > 1):
             return {}
-        return {"ranks_over_max_value": largest_element(step.gradients, step.adapter.group) > self._clip.rule.max_value}
+        counted, squares = step.names | step.adapter.updates.frozen, []
+        for other in self._host.optimizers:
+            if other is not step.optimizer:
+                squares.append(squared_norm(step.adapter.gradients(other).without(counted), group))
+                counted |= step.adapter.optimized(other)
+        return {_OTHERS: torch.stack(squares).sum()}
 
     @override
     def before_update(self, step: Step) -> None:
-        index, norm = step.optimizer_index, step.norm
+        if self._follows(step):
+            multiply_(step.gradients, self._coefficient)
+            return
+        index, norm = self._index(step), self._norm_of(step)
         record = self._clip._records[index] = (self._clip._records.get(index) or self._new_record()).to(norm)
         if isinstance(self._clip.rule, NormRule):
             self._threshold = self._clip.rule.threshold(record.history, norm)
-            coefficient = clip_coefficient(norm, self._threshold)
-            self._clipped = coefficient < 1
-            multiply_(step.gradients, coefficient)
+            self._coefficient = clip_coefficient(norm, self._threshold)
+            self._clipped = self._coefficient < 1
+            multiply_(step.gradients, self._coefficient)
         else:
             self._clipped = step.totals["ranks_over_max_value"] > 0
             clamp_(step.gradients, self._clip.rule.max_value, norm)
 
     @override
     def after_update(self, step: Step) -> None:
-        self._metrics[f"grad_norm{self._suffix(step)}"] = step.norm
+        if self._follows(step):
+            return
+        index, norm = self._index(step), self._norm_of(step)
+        suffix = f"/optimizer_{index}" if len(self._host.optimizers) > 1 and not self._clip.joint else ""
+        self._metrics[f"grad_norm{suffix}"] = norm
         if not step.applied:
             return
-        old, norm = self._clip._records[step.optimizer_index], step.norm
+        old = self._clip._records[index]
         history = old.history
         if isinstance(self._clip.rule, NormRule):
-            history = self._clip.rule.record(history, norm).where(norm.isfinite(), history)
-        new = self._clip._records[step.optimizer_index] = _Record(
-            history, old.steps + 1, old.clipped_steps + self._clipped
-        )
-        suffix = self._suffix(step)
+            history = self._clip.rule.record(history, norm).where(is_informative(norm), history)
+        new = self._clip._records[index] = _Record(history, old.steps + 1, old.clipped_steps + self._clipped)
         self._metrics[f"grad_clip_fraction{suffix}"] = new.clipped_steps / new.steps
         if self._threshold is not None:
             self._metrics[f"max_grad_norm{suffix}"] = self._threshold
@@ -159,8 +184,15 @@ class _Clipping(Phases, Rewindable):
         metrics, self._metrics = self._metrics, {}
         self._host.log_step(metrics)
 
-    def _suffix(self, step: Step) -> str:
-        return f"/optimizer_{step.optimizer_index}" if len(self._host.optimizers) > 1 else ""
+    def _follows(self, step: Step) -> bool:
+        """Whether the norm of an earlier optimizer's step has covered this one."""
+        return self._clip.joint and not step.leads
+
+    def _index(self, step: Step) -> int:
+        return 0 if self._clip.joint else step.optimizer_index
+
+    def _norm_of(self, step: Step) -> Tensor:
+        return (step.norm.square() + step.totals[_OTHERS]).sqrt() if _OTHERS in step.measured else step.norm
 
     def _new_record(self) -> _Record:
         return _Record(

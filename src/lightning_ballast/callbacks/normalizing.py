@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log
 from lightning_ballast.callbacks.base import SavedCallback
-from lightning_ballast.core import Run
+from lightning_ballast.core import LastModel, Run
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.transforms import BatchScaler, FieldScaler
@@ -35,6 +35,8 @@ class InputNormalizer(SavedCallback):
 
     checkpoint_key = "ballast.InputNormalizer"
     needs_a_trainer = True
+
+    _model = LastModel()
 
     def __init__(
         self,
@@ -69,6 +71,15 @@ class InputNormalizer(SavedCallback):
 
     @override
     def prepare(self, run: Run) -> "_Scaling":
+        fitted = [path for path, spec in self._specs.items() if spec.needs_data and path in self._scalers]
+        is_new_run = run.host.trains and self._model.is_other_than(run.host.module)
+        self._model = LastModel(run.host.module)
+        if fitted and is_new_run:
+            log.warning(
+                f"InputNormalizer was last used with another model. It drops the statistics of {fitted}, and takes "
+                "them from this run's checkpoint or data. To keep the old ones, pass them as `mean` and `std`."
+            )
+            self._scalers = {path: scaler for path, scaler in self._scalers.items() if path not in fitted}
         return _Scaling(self, run, typing.cast(TrainerHost, run.host))
 
     @override
@@ -89,6 +100,8 @@ class InputNormalizer(SavedCallback):
                 log.warning(f"The checkpoint's model was trained with another scaling of {path!r} than it now gets.")
         if self._run is not None:
             self._run.prepared[self].on_device = None
+        else:
+            self._model = LastModel()  # The state belongs to whichever model runs next.
 
     def _unfitted(self) -> list[str]:
         return [path for path in self._specs if path not in self._scalers]

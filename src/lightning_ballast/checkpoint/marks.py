@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_ballast.errors import CheckpointError, StorageError
+from lightning_ballast.errors import StorageError, UnfinishedCheckpointError
 
 _MARK = "ballast-save-unfinished"
 
@@ -25,7 +25,7 @@ def mark_finished(folder: Path) -> None:
 
 def check_finished(folder: Path) -> None:
     if (folder / _MARK).exists():
-        raise CheckpointError(
+        raise UnfinishedCheckpointError(
             f"The save of {folder} did not finish, as its file {_MARK!r} shows, so it may mix two steps. "
             "Use an earlier checkpoint, such as `lb.latest_checkpoint` finds."
         )

@@ -15,7 +15,8 @@ from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoin
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
 from lightning_ballast.checkpoint.stored_averages import SavedAverage
-from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.errors import CheckpointError, ConfigurationError, NotResumableError, UnfinishedCheckpointError
+from lightning_ballast.rules.buffers import singular_vectors, spectral_norms
 from lightning_ballast.transforms import BatchScaler
 
 PREFIX = "ballast."
@@ -66,6 +67,8 @@ def latest_checkpoint(folder: PathLike) -> Path | None:
         The whole `*.ckpt` in or below `folder` with the highest step, or None.
 
     Raises:
+        CheckpointError: One cannot be read for another reason. It may be the newest, so the job must not go on
+            without it.
         ConfigurationError: `folder` is no path on this machine.
     """
     whole, faults = [], []
@@ -73,9 +76,11 @@ def latest_checkpoint(folder: PathLike) -> Path | None:
         try:
             stored = read_checkpoint(path)
             check_whole(stored)
-        except CheckpointError as error:
+        except (UnfinishedCheckpointError, NotResumableError) as error:
             faults.append(str(error))
             continue
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} To resume without it, move it out of {folder}.") from error
         # Any other holds weights only, or is an export.
         if stored.kind == "Loop" or {"callbacks", "loops"} <= stored.contents.keys():
             whole.append((stored.contents["global_step"], path.stat().st_mtime, path))
@@ -132,15 +137,22 @@ def averaged_entries(
     else:
         folder = None if snapshots is None else arguments.local_path("snapshots", snapshots)
         average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored.path, sigma_rel, folder)
-    known = {names.clean(key) for key in stored.keys}
-    if missing := [averaged for averaged in average.readers if averaged not in known]:
+    keys = {names.clean(key): key for key in stored.keys}
+    if average.readers and keys.keys().isdisjoint(average.readers):
         raise CheckpointError(
-            f"{stored.path} has an average of {names.listed(missing)}, which its `state_dict` lacks. "
+            f"{stored.path} has an average of {names.listed(average.readers)}, which its `state_dict` lacks. "
             "Resume from it with a Trainer, and use `EMA.copy_to`."
         )
-    for key in stored.keys:
-        read = average.readers.get(average.aliases.get(names.clean(key), names.clean(key)))
+    readers = dict(average.readers)
+    for norm in spectral_norms(average.readers, keys):
+        live = (stored.read(keys[name]) for name in (norm.left, norm.right))
+        left, right = singular_vectors(readers[norm.weight](), *live)
+        readers |= {norm.left: left.detach, norm.right: right.detach}
+    for name, key in keys.items():
+        read = readers.get(average.aliases.get(name, name))
         yield key, read() if read else stored.read(key)
+    # A checkpoint that keeps only the trainable parameters has dropped statistics that were validated.
+    yield from ((name, read()) for name, read in readers.items() if name not in keys)
 
 
 def _average_of(stored: SavedCheckpoint, name: str | None) -> SavedAverage:

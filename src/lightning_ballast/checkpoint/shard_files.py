@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
-from lightning_ballast.errors import CheckpointError, StorageError
+from lightning_ballast.errors import CheckpointError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.files import replacing
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import Layout
@@ -112,7 +112,9 @@ class ShardFiles:
             cause = str(error) if isinstance(error, ValueError) else "it is cut short"
             if not path.exists():
                 cause = "it is missing"
-            raise CheckpointError(
+            elif isinstance(error, OSError):
+                raise CheckpointError(f"Cannot read {path}: {error}. Check its permissions and its disk.") from error
+            raise UnfinishedCheckpointError(
                 f"Cannot read {path}: {cause}, so that save did not finish or was not copied whole. "
                 "Use an earlier one, such as `lb.latest_checkpoint` finds."
             ) from None

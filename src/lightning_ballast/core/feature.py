@@ -37,6 +37,11 @@ class Feature:
     def see_checkpoint(self, run: "Run", checkpoint: dict[str, Any]) -> None:
         """Comes before any feature is given its own state from that checkpoint."""
 
+    @property
+    def evaluates_other_weights(self) -> bool:
+        """Whether `evaluating` has put other weights into the model at this moment."""
+        return False
+
     def evaluating(self, run: "Run") -> AbstractContextManager[None]:
         """A Trainer validates, tests and predicts inside this block."""
         return nullcontext()

@@ -1,6 +1,6 @@
 """What a feature may know of the loop that runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -70,9 +70,6 @@ class Host(Protocol):
 
     def check_clipping(self) -> None:
         """Refuses a run in which the loop or the engine clips the gradients too."""
-
-    def just_before_the_optimizer(self, action: Callable[[], None]) -> None:
-        """Calls `action` once nothing else will look at this step's gradients."""
 
     def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Sends metrics to the user's loggers at once."""

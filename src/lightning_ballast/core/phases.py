@@ -60,6 +60,8 @@ class Step:
     verdict: Verdict = Verdict.APPLY
     applied: bool = False
     """In `after_update`: whether the weights really changed. A loss scaler or DeepSpeed may skip a step too."""
+    leads: bool = True
+    """False if another optimizer steps first on the same backward. The two then share their verdict."""
 
     @property
     def names(self) -> frozenset[str]:
@@ -77,6 +79,11 @@ class Step:
         return {} if self.packed is None else dict(zip(self.measured, self.packed.unbind(), strict=True))
 
     @cached_property
+    def numbers(self) -> dict[str, float]:
+        """The `totals` on the host. Their first use waits for the device."""
+        return {} if self.packed is None else dict(zip(self.measured, self.packed.tolist(), strict=True))
+
+    @cached_property
     def norm(self) -> Tensor:
         """The raw, unscaled global norm, the same on all ranks. It needs a callback that `reads_norm`."""
         if "ballast/squared_norm" not in self.measured:
@@ -88,7 +95,7 @@ class Step:
         """The loss and the norm as numbers, for a callback that `judges`. Their first use waits for the device."""
         if self.packed is None or "ballast/loss" not in self.measured:
             raise ConfigurationError("`step.readings` were not measured. Set `judges = True` on your callback.")
-        totals = dict(zip(self.measured, self.packed.tolist(), strict=True))
+        totals = self.numbers
         loss = totals["ballast/loss"] / totals["ballast/ranks_with_loss"] if totals["ballast/ranks_with_loss"] else None
         return Readings(loss, math.sqrt(totals["ballast/squared_norm"]))
 

@@ -104,7 +104,6 @@ class Run:
     def _start_updates(self, adapter: Adapter) -> None:
         adapter.check_training(self.host.epoch_length)
         updates = adapter.updates
-        self.cleanup.callback(updates.close)
         if self._holding_back or any(isinstance(each, Phases) and each.judges for each in self.features):
             updates.constant = self.never_trained(adapter)
             updates.start(resumed=self.host.resumed_from is not None)

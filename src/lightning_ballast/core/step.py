@@ -4,13 +4,12 @@ with steps.batch():
     with steps.undoing_bad_steps():
         with steps.backward(loss):  # after each forward
             ...
-        with steps.update(optimizer):
+        with steps.update(optimizer), adapter.updates.controlling(optimizer):
             optimizer.step()
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +19,9 @@ from torch.optim import Optimizer
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import StepLoss
 from lightning_ballast.core.phases import Batch, Phases, Step, Verdict
+from lightning_ballast.core.training_state import ForwardState
+from lightning_ballast.core.verdicts import Verdicts
 from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
-from lightning_ballast.shardwise.buffers import BufferCopies
-from lightning_ballast.shardwise.gradients import squared_norm
 from lightning_ballast.strategy import Adapter
 
 
@@ -31,9 +30,9 @@ class TrainingSteps:
 
     def __init__(self, host: Host, adapter: Adapter, features: Sequence[Phases]) -> None:
         self._host, self._adapter, self._features = host, adapter, features
-        self._judged = any(feature.judges for feature in features)
-        self._reads_norm = self._judged or any(feature.reads_norm for feature in features)
-        self._loss, self._buffers = StepLoss(), BufferCopies(adapter.buffers.values())
+        self._verdicts = Verdicts(features)
+        self._judged = adapter.updates.may_withhold = self._verdicts.judged
+        self._loss, self._forward_state = StepLoss(), ForwardState(adapter)
         self._batch = Batch(None, accumulates=False)
         for feature in features:
             if type(feature).judge is not Phases.judge and not feature.judges:
@@ -49,12 +48,13 @@ class TrainingSteps:
         """If `failed()` at its end, the batch has run and something else has raised, so a checkpoint may follow."""
         begins_step, batch = not self._batch.accumulates, Batch(data)
         self._batch = batch
+        self._verdicts.forget_leader()
         for feature in self._features:
             feature.choose_trainable(batch)
         for feature in self._features:
             feature.before_forward(batch)
         if self._judged and begins_step:
-            self._buffers.take()
+            self._forward_state.take()
         yield batch
         self._loss.end_batch()
         with torch.no_grad():
@@ -70,7 +70,7 @@ class TrainingSteps:
         """Forgets the forwards and backwards of a step that an exception has cut short."""
         self._batch.accumulates, self._loss = False, StepLoss()
         if self._judged:
-            self._buffers.put_back()
+            self._forward_state.put_back()
 
     @contextmanager
     def undoing_bad_steps(self) -> Iterator[None]:
@@ -82,10 +82,11 @@ class TrainingSteps:
                 batch.roll_back()
                 batch.applied.clear()
             elif batch.verdict is not Verdict.APPLY:
-                self._buffers.put_back()
+                self._forward_state.put_back()
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
+        self._verdicts.forget_leader()
         if self._judged:
             group = self._host.group
             wide = loss.detach().to(group.device, group.statistics_dtype).sum()
@@ -106,13 +107,14 @@ class TrainingSteps:
         with torch.no_grad():
             updates.begin(optimizer)
             was_applied = self._adapter.watch_step(optimizer)
-            self._measure(step)
-            step.verdict = self._judge(step)
+            step.local_loss = self._loss.take(mean=not host.steps_by_hand)
+            step.verdict = self._verdicts.decide(step)
+            batch.verdict = max(batch.verdict, step.verdict)
             if step.verdict is Verdict.APPLY:
                 for feature in self._features:
                     feature.before_update(step)
             else:
-                host.just_before_the_optimizer(partial(updates.withhold, optimizer))
+                updates.withhold(optimizer)
         vars(step).pop("gradients", None)  # They would outlive the engine's own references.
         yield
         with torch.no_grad():
@@ -133,28 +135,6 @@ class TrainingSteps:
                 errors.append(error)
         if errors:
             raise errors[0]
-
-    def _measure(self, step: Step) -> None:
-        """Packs all that the features need from the other ranks into one all-reduce."""
-        group = step.adapter.group
-        local = {key: value for feature in self._features for key, value in feature.measure(step).items()}
-        if self._reads_norm:
-            local["ballast/squared_norm"] = squared_norm(step.gradients, group)
-        if self._judged:
-            loss = step.local_loss = self._loss.take(mean=not self._host.steps_by_hand)
-            local["ballast/ranks_with_loss"] = torch.full_like(local["ballast/squared_norm"], loss is not None)
-            local["ballast/loss"] = local["ballast/ranks_with_loss"] if loss is None else loss
-        if local:
-            packed = torch.stack([value.to(group.device, group.statistics_dtype) for value in local.values()])
-            step.measured, step.packed = list(local), group.sum_(packed)
-
-    def _judge(self, step: Step) -> Verdict:
-        batch = self._batch
-        if batch.verdict is Verdict.ROLL_BACK:  # Another optimizer's step has lost this batch already.
-            return Verdict.SKIP
-        verdict = max((feature.judge(step) for feature in self._features), default=Verdict.APPLY)
-        batch.verdict = max(batch.verdict, verdict)
-        return verdict
 
     def _index_of(self, optimizer: Optimizer) -> int:
         for index, known in enumerate(self._host.optimizers):

@@ -1,59 +1,109 @@
-"""All that training changes, in the form in which a rollback copies and restores it."""
+"""All that training changes: what the model's and the optimizers' `state_dict` would hold, and the features' state.
 
-from collections.abc import Collection, Iterator
+A rollback copies and restores all of it. A skipped step does not reach the optimizer, so only its `ForwardState` needs
+to be put back.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from lightning_ballast.core.phases import Rewindable
-from lightning_ballast.core.run import Run
-from lightning_ballast.strategy import Layout, Shard
-from lightning_ballast.strategy.optimizer_state import StateStructure
+from lightning_ballast.shardwise import foreach
+from lightning_ballast.strategy import Adapter, Layout, Shard
+from lightning_ballast.strategy.module_state import ModuleState, ModuleStructure
+from lightning_ballast.strategy.optimizer_state import OptimizerStructures
+
+
+class ForwardState:
+    """A copy of what a forward may change, which is the buffers and the extra state. It lies beside them."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._state = ModuleState(adapter.module)
+        self._structure: ModuleStructure | None = None
+        self._copies: dict[str, Tensor] = {}
+
+    def take(self) -> None:
+        self._structure, lives = self._state.structure(), self._state.tensors()
+        if _kinds(lives) == _kinds(self._copies):
+            foreach.copy_((self._copies[name], live) for name, live in lives.items())
+        else:
+            self._copies = {name: live.clone() for name, live in lives.items()}
+
+    def put_back(self) -> None:
+        if self._structure is not None:
+            self._state.rebuild(self._structure)
+            lives = self._state.tensors()
+            foreach.copy_((lives[name], copy) for name, copy in self._copies.items())
+
+
+def _kinds(tensors: dict[str, Tensor]) -> list[tuple[Any, ...]]:
+    return [(name, tensor.shape, tensor.dtype, tensor.device) for name, tensor in tensors.items()]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The weights and optimizers that a copy covers."""
+
+    weights: Collection[str]
+    optimizers: Collection[int]
+    """By the numbers that `OptimizerState` gives them."""
+    with_the_rest: bool = True
+    """Whether it also covers the buffers, the extra state and the features."""
 
 
 @dataclass(frozen=True)
 class SmallState:
     """A copy of all but the large tensors."""
 
-    optimizers: StateStructure
-    step_history: dict[str, Any]
-    marks: list[Any]
+    scope: Scope
+    optimizers: OptimizerStructures
+    module: ModuleStructure | None = None
+    step_history: dict[str, Any] | None = None
+    marks: Sequence[Any] = ()
 
 
 class TrainingState:
-    """Weights, buffers, optimizer state, and the state of the features. To copy it, copy `small` and the `shards`."""
+    """To copy it, keep `small` and the values of the `shards`. To restore it, fill what `restoring` gives."""
 
-    def __init__(self, run: Run, excluded: Collection[str] = ()) -> None:
-        self.adapter, self._excluded = run.adapter, excluded
-        self._features = [phases for phases in run.phases.values() if isinstance(phases, Rewindable)]
+    def __init__(self, adapter: Adapter, features: Sequence[Rewindable], excluded: Collection[str] = ()) -> None:
+        self.adapter, self._features = adapter, features
+        self._module = ModuleState(adapter.module, excluded)
 
-    def small(self) -> SmallState:
+    def small(self, scope: Scope) -> SmallState:
         updates = self.adapter.updates
-        return SmallState(updates.state.structure(), updates.step_history(), [each.mark() for each in self._features])
+        optimizers = updates.state.structure(scope.optimizers)
+        if not scope.with_the_rest:
+            return SmallState(scope, optimizers)
+        marks = [feature.mark() for feature in self._features]
+        return SmallState(scope, optimizers, self._module.structure(), updates.step_history(), marks)
 
-    def shards(self) -> dict[str, Shard]:
-        adapter = self.adapter
-        left_out = adapter.updates.constant.union(self._excluded)
-        shards = {f"model/{name}": shard for name, shard in adapter.weights.items() if name not in left_out}
-        # Ranks may have their own values, as with BatchNorm.
-        for name, shard in adapter.buffers.items():
-            if name not in left_out:
-                shards[f"model/{name}"] = replace(shard, layout=Layout.private(shard.layout.local_shape))
-        shards |= {f"optimizer/{key}": shard for key, shard in adapter.updates.state.shards().items()}
-        for index, feature in enumerate(self._features):
-            for key, tensor in feature.large_tensors().items():
-                shards[f"{index}/{key}"] = Shard(key, Layout.private(tensor.shape), partial(Tensor.detach, tensor))
+    def shards(self, scope: Scope) -> dict[str, Shard]:
+        shards = {f"weight/{name}": shard for name, shard in self.adapter.weights.items() if name in scope.weights}
+        for key, shard in self.adapter.updates.state.shards(scope.optimizers).items():
+            shards[f"optimizer/{key}"] = shard
+        if scope.with_the_rest:
+            # Ranks may have their own values, as with BatchNorm.
+            own = {f"buffer/{name}": tensor for name, tensor in self._module.tensors().items()}
+            for index, feature in enumerate(self._features):
+                own |= {f"{index}/{key}": tensor for key, tensor in feature.large_tensors().items()}
+            shards |= {key: Shard(key, Layout.private(t.shape), partial(Tensor.detach, t)) for key, t in own.items()}
         return shards
 
     @contextmanager
     def restoring(self, small: SmallState) -> Iterator[dict[str, Shard]]:
         """The block writes the copied values into the shards that it is given. Enter it on all ranks."""
-        for feature, mark in zip(self._features, small.marks, strict=True):
-            feature.rewind(mark)
+        updates = self.adapter.updates
         with self.adapter.edit_weights():
-            self.adapter.updates.state.rebuild(small.optimizers)
-            yield self.shards()
-            self.adapter.updates.load_step_history(small.step_history)
+            updates.state.rebuild(small.optimizers)
+            if small.module is not None:
+                self._module.rebuild(small.module)
+                for feature, mark in zip(self._features, small.marks, strict=True):
+                    feature.rewind(mark)
+            yield self.shards(small.scope)
+            if small.step_history is not None:
+                updates.load_step_history(small.step_history)

@@ -23,6 +23,11 @@ def clip_coefficient(norm: Tensor, threshold: Tensor) -> Tensor:
     return torch.where(padded > threshold, threshold / padded, 1.0)
 
 
+def is_informative(norm: Tensor) -> Tensor:
+    """A zero gradient, as from a masked batch, says nothing of the next one, and would pull a limit down to zero."""
+    return norm.isfinite() & (norm > EPSILON)
+
+
 class NormRule(ABC):
     """Chooses the largest global norm that a step may have. Subclass this for a rule of your own."""
 
@@ -35,7 +40,7 @@ class NormRule(ABC):
         """The limit for a step whose raw norm is `norm`."""
 
     def record(self, history: Tensor, norm: Tensor) -> Tensor:
-        """A new history of the same shape, after an applied step. It is discarded if `norm` is not finite."""
+        """A new history of the same shape, after an applied step. It is discarded unless `is_informative(norm)`."""
         return history
 
     def resume(self, history: Tensor) -> Tensor:
@@ -64,6 +69,7 @@ class _WindowRule(NormRule):
 
     @override
     def resume(self, history: Tensor) -> Tensor:
+        history = history[is_informative(history)]
         return torch.cat([history.new_full((int(self.window),), math.nan), history])[-int(self.window) :].clone()
 
     @staticmethod
@@ -88,7 +94,7 @@ class AdaptiveNorm(_WindowRule):
 
     @override
     def start(self) -> Tensor:
-        return self.resume(torch.tensor([self.initial], dtype=torch.float64))
+        return self._push(self.resume(super().start()), torch.tensor(self.initial, dtype=torch.float64))
 
     @override
     def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
@@ -117,7 +123,8 @@ class PercentileNorm(_WindowRule):
 
     @override
     def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
-        return self._push(history, norm.nan_to_num(math.nan, posinf=math.nan)).nanquantile(self.percentile / 100)
+        limit = self._push(history, norm.where(is_informative(norm), math.nan)).nanquantile(self.percentile / 100)
+        return limit.nan_to_num(math.inf)
 
     @override
     def record(self, history: Tensor, norm: Tensor) -> Tensor:
@@ -128,7 +135,9 @@ class PercentileNorm(_WindowRule):
 class ZScoreNorm(NormRule):
     """ZClip: pulls an outlier back towards the running mean, the harder the further out it lies.
 
-    Other steps, and the first `warmup_steps`, have no limit but `max_norm`. The history is (count, mean, variance).
+    Other steps, and the first `warmup_steps`, have no limit but `max_norm`. As many outliers in a row are a new
+    level, which clipped values would never reach, so the warm-up then starts again. The history is (count, mean,
+    variance, outliers in a row).
     """
 
     z_threshold: float = 2.5
@@ -145,7 +154,12 @@ class ZScoreNorm(NormRule):
 
     @override
     def start(self) -> Tensor:
-        return torch.zeros(3, dtype=torch.float64)
+        return torch.zeros(4, dtype=torch.float64)
+
+    @override
+    def resume(self, history: Tensor) -> Tensor:
+        """Format 1 has no count of outliers."""
+        return torch.cat([history, history.new_zeros(4 - len(history))])
 
     @override
     def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
@@ -153,17 +167,19 @@ class ZScoreNorm(NormRule):
 
     @override
     def record(self, history: Tensor, norm: Tensor) -> Tensor:
-        count, mean, variance = history.unbind()
-        value = torch.minimum(norm, self._outlier_limit(history, norm))
+        count, mean, variance, in_a_row = history.unbind()
+        limit = self._outlier_limit(history, norm)
+        value, in_a_row = torch.minimum(norm, limit), torch.where(limit.isfinite(), in_a_row + 1, 0)
         warming_up = count < self.warmup_steps
         share = torch.where(warming_up, 1 / (count + 1), 1 - self.smoothing)
         new_mean = mean + share * (value - mean)
         # During the warm-up this is Welford's update of the population variance.
         spread = (value - new_mean) * (value - torch.where(warming_up, mean, new_mean))
-        return torch.stack([count + 1, new_mean, variance + share * (spread - variance)])
+        new = torch.stack([count + 1, new_mean, variance + share * (spread - variance), in_a_row])
+        return new.where(in_a_row < self.warmup_steps, 0)
 
     def _outlier_limit(self, history: Tensor, norm: Tensor) -> Tensor:
-        count, mean, variance = history.unbind()
+        count, mean, variance, _ = history.unbind()
         std = variance.sqrt()
         z = (norm - mean) / (std + EPSILON)
         is_outlier = (count >= self.warmup_steps) & (z > self.z_threshold)

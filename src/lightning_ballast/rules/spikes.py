@@ -24,8 +24,8 @@ class Outliers:
         min_norm_spread: The same for the gradient norm.
         shift_steps: When this many steps in a row stay high on weights that were just restored, the data has
             changed and not the model, and their level is the new normal.
-        severe_ratio: An outlier is severe above this many times the highest mean that the run has had. That is no
-            hard batch, and no new normal.
+        severe_ratio: An outlier is severe above this many times the highest mean that the run has had. It never
+            widens the limit, and never becomes the new normal.
     """
 
     sigmas: float = 6.0

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.shardwise.blending import Blender
 from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.placement import place
@@ -84,15 +83,14 @@ class Average:
         for shard in shards:
             self._keep(shard, parts[shard.name])
 
+    def misfits(self) -> list[str]:
+        """The buffers that have vanished or changed their shape, and so can have no average."""
+        shapes = self._buffer_shapes.items()
+        return [name for name, (shape, read) in shapes if (live := read()) is None or live.shape != shape]
+
     @torch.no_grad()
     def update(self, decay: float) -> None:
         """No communication."""
-        for name, (first_shape, read) in self._buffer_shapes.items():
-            if (shape := read().shape) != first_shape:
-                raise ConfigurationError(
-                    f"The buffer {name!r} changed its shape from {tuple(first_shape)} to {tuple(shape)}, so it has "
-                    f"no average. Use `EMA(exclude=[{name!r}])` or `EMA(buffers='copy')`."
-                )
         self._offload.wait()
         self._beside.update(1 - decay)
         if self._staged:
@@ -130,7 +128,7 @@ class Average:
     def _keep(self, shard: Shard, part: Part) -> None:
         self.parts[shard.name] = part
         average, live = part.values, shard.read()
-        if shard.parameter is None:  # on every rank, so that all raise together
+        if shard.parameter is None:  # Each rank looks, so that all drop a misfit together.
             self._buffer_shapes[shard.name] = live.shape, shard.read
         if not average.numel():
             return

@@ -1,114 +1,123 @@
 """Puts an average into the model, for a while or for good."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor
 
+from lightning_ballast.rules.buffers import SpectralNorm, singular_vectors, spectral_norms
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.shardwise.buckets import slices
+from lightning_ballast.shardwise.modes import DerivingLayers
 from lightning_ballast.shardwise.transfer import Part, deliver
-from lightning_ballast.strategy import Adapter, Shard
+from lightning_ballast.signals import uninterrupted
+from lightning_ballast.strategy import Adapter, Layout, Shard
+from lightning_ballast.strategy.blanks import is_plain
+from lightning_ballast.strategy.samples import Sample
+
+_HostCopies = list[tuple[Callable[[], Tensor], Tensor]]
 
 
 def overwrite(adapter: Adapter, average: Average) -> None:
-    with adapter.edit_weights():
-        for shard, values in _delivered(adapter, average):
-            shard.read().data.copy_(values)
+    layers = DerivingLayers(adapter.module, average.parts)
+    with uninterrupted():
+        layers.forget()
+        _write(adapter, average)
+        layers.derive()
 
 
 def live_values(adapter: Adapter, but: Collection[str]) -> Average:
-    """The model's own tensors, but for some, in the form that `overwrite` takes."""
-    shards = adapter.tensors
-    return Average(adapter.group, {n: Part(s.layout, s.read().data) for n, s in shards.items() if n not in but})
+    """The model's own dense tensors, but for some, in the form that `overwrite` takes."""
+    shards = {name: shard for name, shard in adapter.tensors.items() if name not in but and is_plain(shard.read())}
+    return Average(adapter.group, {name: Part(shard.layout, shard.read().data) for name, shard in shards.items()})
 
 
 class Swap:
-    """Going in may be a collective. Coming out never is, so a rank that fails alone still gets its weights back.
+    """Going in is a collective. Coming out is not, so a rank that fails alone still gets its weights back.
 
-    Where the average is laid out and typed like the weights, the two trade places. Other live values wait in host
-    memory, so a swap takes no more than a bucket of the accelerator's memory.
+    The live values wait in host memory, so a swap takes no more than a bucket of the accelerator's. The model gets a
+    copy of the average, which nothing that is written to the model can therefore reach.
     """
 
     def __init__(self, adapter: Adapter, average: Average) -> None:
-        self.adapter = adapter
-        self._average = average
-        self._undo = ExitStack()
-        self.written_buffers: list[str] = []
-        """Those that changed while the average was in. Coming out undoes that too."""
-        self._active = False
+        self.adapter, self._average = adapter, average
+        self.written: set[str] = set()
+        """What changed while the average was in. Coming out undoes that too."""
+        shards = adapter.tensors
+        vectors = [name for each in spectral_norms(average.parts, shards) for name in (each.left, each.right)]
+        self._replaced = {name: shards[name] for name in (*average.parts, *vectors)}
+        self._layers = DerivingLayers(adapter.module, ())
+        self._live: _HostCopies | None = None
+        self._sample = Sample((), adapter.group.device)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """The live weights are back inside the block, and the average is in its own storage."""
-        if not self._active:
+        """The live weights are back inside the block. It needs no other rank."""
+        if self._live is None:
             yield
             return
         self.adapter.check_editable()
-        self.swap_out()
+        averaged = self._leave(keep_average=True)
         try:
             yield
-        except Exception:
-            if self.adapter.group.size == 1:  # other ranks would not be there to swap in again
-                self.swap_in()
-            raise
-        self.swap_in()
+        finally:
+            self._enter(partial(self._put_back, averaged))
 
     def swap_in(self) -> None:
-        self._active = True
-        try:
-            with self.adapter.edit_weights():
-                for copy in self.adapter.gathered_copies():
-                    self._set_aside(partial(Tensor.detach, copy))
-                for shard, values in _delivered(self.adapter, self._average):
-                    self._put(shard, values)
-        except BaseException:
-            self.swap_out()
-            raise
+        """If it raises, `swap_out` puts back what it has changed."""
+        self._enter(partial(_write, self.adapter, self._average))
 
     def swap_out(self) -> None:
-        if not self._active:
-            return
-        self._active = False
+        if self._live is not None:
+            self._leave(keep_average=False)
+
+    def _enter(self, write_average: Callable[[], None]) -> None:
+        adapter, replaced = self.adapter, self._replaced
+        with uninterrupted():
+            self._layers = layers = DerivingLayers(adapter.module, replaced)
+            folded = [shard for name, shard in adapter.weights.items() if name not in replaced and layers.hold(name)]
+            self._live = self._copies([*replaced.values(), *folded])
+            layers.forget()
+            write_average()
+            layers.derive()
+            self._sample = Sample((s for name, s in replaced.items() if not layers.hold(name)), adapter.group.device)
+
+    def _leave(self, *, keep_average: bool) -> _HostCopies:
+        with uninterrupted():
+            live, self._live = self._live or [], None
+            self.written.update(self._sample.changed())
+            self._layers.forget()
+            averaged = self._copies(self._replaced.values()) if keep_average else []
+            self._put_back(live)
+            self._layers.go_back()
+        return averaged
+
+    def _copies(self, shards: Collection[Shard]) -> _HostCopies:
+        reads = [shard.read for shard in shards if is_plain(shard.read())]
+        reads += [partial(Tensor.detach, copy) for copy in self.adapter.gathered_copies()]
+        return [(read, read().data.to("cpu", copy=True)) for read in reads]
+
+    def _put_back(self, copies: _HostCopies) -> None:
         with self.adapter.edit_weights(communicate=False):
-            self._undo.close()
-
-    def _put(self, shard: Shard, values: Tensor) -> None:
-        is_own_part = values is self._average.parts[shard.name].values
-        # A forward may write to a buffer, and that must not end up in the average.
-        if is_own_part and shard.parameter is not None and values.dtype == shard.read().dtype:
-            _exchange(shard, values)
-            self._undo.callback(_exchange, shard, values)
-        else:
-            self._set_aside(shard.read)
-            shard.read().data.copy_(values)
-            if shard.parameter is None:
-                self._undo.callback(self._note_write, shard, shard.read().data.to("cpu", copy=True))
-
-    def _note_write(self, shard: Shard, given: Tensor) -> None:
-        now = shard.read().data.to(given)
-        if now.shape == given.shape and not now.allclose(given, rtol=0, atol=0, equal_nan=True):
-            self.written_buffers.append(shard.name)
-
-    def _set_aside(self, read: Callable[[], Tensor]) -> None:
-        kept = read().data.to("cpu", copy=True)
-
-        def put_back() -> None:
-            if read().shape == kept.shape:  # a buffer that has grown, such as a cache, stays as it is now
-                read().data.copy_(kept)
-
-        self._undo.callback(put_back)
+            for read, kept in copies:
+                if is_plain(live := read()) and live.shape == kept.shape:  # A cache that has grown stays as it is now.
+                    live.data.copy_(kept)
 
 
-def _delivered(adapter: Adapter, average: Average) -> Iterator[tuple[Shard, Tensor]]:
+def _write(adapter: Adapter, average: Average) -> None:
     shards = adapter.tensors
-    targets = {name: shards[name].layout for name in average.parts}
-    return ((shards[name], values) for name, values in deliver(average.parts, targets, average.group))
+    with adapter.edit_weights():
+        vectors = [each for norm in spectral_norms(average.parts, shards) for each in _vectors(norm, average, shards)]
+        for name, values in deliver(
+            average.parts, {name: shards[name].layout for name in average.parts}, average.group
+        ):
+            shards[name].read().data.copy_(values)
+        for shard, values in vectors:
+            shard.read().data.copy_(values)
 
 
-def _exchange(shard: Shard, values: Tensor) -> None:
-    for live, average in slices(shard.read().data, values):
-        held = live.clone()
-        live.copy_(average)
-        average.copy_(held)
+def _vectors(norm: SpectralNorm, average: Average, shards: dict[str, Shard]) -> Iterator[tuple[Shard, Tensor]]:
+    whole = Layout.whole(shards[norm.weight].layout.shape, average.group)
+    ((_, weight),) = deliver(average.parts, {norm.weight: whole}, average.group)
+    left, right = shards[norm.left], shards[norm.right]
+    return zip((left, right), singular_vectors(weight.to(left.read().device), left.read(), right.read()), strict=True)

@@ -145,7 +145,7 @@ class Adapter(ShardedModel):
     @cached_property
     def updates(self) -> Updates:
         """Controls what an optimizer step may change. It exists only in training."""
-        return Updates(self, self.setup.optimizers, self.unscale)
+        return Updates(self, self.setup.optimizers)
 
     def watch_usage(self) -> Usage:
         """Adds hooks, until the result is closed."""

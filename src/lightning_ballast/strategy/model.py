@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class ShardedModel:
     def __init__(self, module: nn.Module, group: Group) -> None:
         self.module = module
         self.group = group
-        self._optimized: dict[Optimizer, Members] = {}
+        self._optimized: WeakKeyDictionary[Optimizer, Members] = WeakKeyDictionary()
 
     @cached_property
     def weights(self) -> dict[str, Shard]:
@@ -62,19 +63,19 @@ class ShardedModel:
             for name, aliases, parameter in _merge_tied(found)
         }
 
-    @cached_property
+    @property
     def buffers(self) -> dict[str, Shard]:
-        """The buffers that a checkpoint would store."""
+        """The dense buffers that a checkpoint would store now. A later `read` gives None for one that has gone."""
         # Modules assign new tensors to their buffers, so each read goes through the module.
         found = (
-            (f"{path}.{name}", buffer, partial(getattr, module, name))
+            (f"{path}.{name}", buffer, partial(getattr, module, name, None))
             for path, module in names.named_modules(self.module)
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         )
         return {name: Shard(name, *self._locate(fetch), aliases) for name, aliases, fetch in _merge_tied(found)}
 
-    @cached_property
+    @property
     def tensors(self) -> dict[str, Shard]:
         """`weights` and `buffers`."""
         return self.weights | self.buffers

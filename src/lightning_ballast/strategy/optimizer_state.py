@@ -1,110 +1,206 @@
-"""Moments and step counts, wherever the engine keeps them. Never the learning rate."""
+"""All that an optimizer's steps change in it, wherever the engine keeps that. Never what a scheduler sets."""
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ballast.classes import is_a
+from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.optimizers import is_well_known, with_wrapped
 from lightning_ballast.strategy.shard import Shard
 
+_ABSENT = object()
+
 
 @dataclass(frozen=True)
-class StateEntry:
-    optimizer: Optimizer
-    owner: Tensor
-    """What it steps, whether or not that has state yet: a parameter, its master or a flat partition."""
+class Stepped:
+    """What an optimizer steps, whether or not that has state yet: a parameter, its master or a flat partition."""
+
+    tensor: Tensor
     replicated: bool
-
-    @property
-    def states(self) -> dict[Tensor, Any]:
-        return self.optimizer.state
-
-    @property
-    def key(self) -> str:
-        """It holds within this process."""
-        return f"{id(self.optimizer)}/{id(self.owner)}"
+    """Whether its state is the same on all ranks."""
+    is_in_model: bool = True
+    """If not, as with a wrapper's own masters, its values count as the optimizer's state."""
 
 
 @dataclass(frozen=True)
-class _Blank:
-    """Stands for a tensor in a `StateStructure`."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    def fits(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and (value.shape, value.dtype) == (self.shape, self.dtype)
-
-    def allocate(self, owner: Tensor) -> Tensor:
-        if self.shape == owner.shape:  # and then it is sharded like the owner
-            return torch.empty_like(owner, dtype=self.dtype, device=self.device)
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+class _Structure:
+    by_tensor: dict[int, dict[str, Any]]
+    other_entries: dict[Any, Any]
+    """What `optimizer.state` holds under keys that are no tensors."""
+    attributes: dict[str, Any]
+    groups: list[dict[str, Any]]
 
 
-StateStructure = dict[str, dict[str, Any]]
+OptimizerStructures = dict[int, _Structure]
+
+
+@dataclass
+class _Habits:
+    """What one optimizer's steps have been seen to write to. A scheduler writes between the steps."""
+
+    number: int
+    attributes: set[str] = field(default_factory=set)
+    group_keys: set[str] = field(default_factory=set)
+    first_groups: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Each group's values before its first step, for a group that is added after a copy was made."""
 
 
 class OptimizerState:
     """To copy it, keep the `structure` and the `shards`' values. To restore it, `rebuild`, and fill the shards."""
 
-    def __init__(self, entries: Callable[[], Iterator[StateEntry]], group: Group) -> None:
-        self._entries, self._group = entries, group
+    def __init__(
+        self, optimizers: Callable[[], list[Optimizer]], stepped: Callable[[Optimizer], list[Stepped]], group: Group
+    ) -> None:
+        self._optimizers, self._stepped, self._group = optimizers, stepped, group
+        self._habits: WeakKeyDictionary[Optimizer, _Habits] = WeakKeyDictionary()
+        self._numbers = itertools.count()
 
-    def structure(self) -> StateStructure:
-        """Which tensors there are, and a copy of all else, such as step counts."""
-        return {
-            entry.key: {
-                field: _Blank(value.shape, value.dtype, value.device) if is_bulky(value) else _copy(value)
-                for field, value in entry.states[entry.owner].items()
-            }
-            for entry in self._entries()
-            if entry.states.get(entry.owner)
-        }
+    def numbers(self) -> dict[int, Optimizer]:
+        """The present optimizers and those that they wrap, each under a number that is never used again."""
+        members = [member for optimizer in self._optimizers() for member in with_wrapped(optimizer)]
+        for member in members:
+            if member not in self._habits:
+                self._habits[member] = _Habits(next(self._numbers))
+        return {self._habits[member].number: member for member in members}
 
-    def shards(self) -> dict[str, Shard]:
+    def structure(self, numbers: Collection[int]) -> OptimizerStructures:
+        """Which tensors these optimizers have, and a copy of all else, such as step counts."""
+        return {number: self._structure_of(*found) for number, found in self._chosen(numbers).items()}
+
+    def shards(self, numbers: Collection[int]) -> dict[str, Shard]:
         """The layout of one that is not replicated says no more than that."""
         shards = {}
-        for entry in self._entries():
-            for field, value in entry.states.get(entry.owner, {}).items():
-                if is_bulky(value):
-                    shape = local_values(value).shape
-                    layout = Layout.whole(shape, self._group) if entry.replicated else Layout.private(shape)
-                    shards[f"{entry.key}/{field}"] = Shard(field, layout, partial(local_values, value))
+        for number, (optimizer, state) in self._chosen(numbers).items():
+            for stepped in self._stepped(optimizer):
+                fields = state.get(stepped.tensor, {})
+                for name, value in (fields if stepped.is_in_model else {**fields, "": stepped.tensor}).items():
+                    if is_bulky(value):
+                        shape = local_values(value).shape
+                        layout = Layout.whole(shape, self._group) if stepped.replicated else Layout.private(shape)
+                        key = f"{number}/{id(stepped.tensor)}/{name}"
+                        shards[key] = Shard(name, layout, partial(local_values, value))
         return shards
 
-    def rebuild(self, structure: StateStructure) -> None:
-        """Keeps the tensors that still fit, and removes state that came later."""
-        for entry in self._entries():
-            present = entry.states.pop(entry.owner, {})
-            if entry.key in structure:
-                entry.states[entry.owner] = {
-                    field: _restored(saved, present.get(field), entry.owner)
-                    for field, saved in structure[entry.key].items()
-                }
+    def rebuild(self, structures: OptimizerStructures) -> None:
+        """Keeps the tensors that still fit, and removes state that came later. It passes over a replaced optimizer."""
+        for number, (optimizer, state) in self._chosen(structures).items():
+            saved, habits, tensors = structures[number], self._habits[optimizer], self._tensors_of(optimizer)
+            for key, tensor in tensors.items():
+                present = state.pop(tensor, {})
+                if key in saved.by_tensor:
+                    state[tensor] = {
+                        name: _filled_later(value, present.get(name), tensor)
+                        if isinstance(value, Blank)
+                        else _copy(value, tensors)
+                        for name, value in saved.by_tensor[key].items()
+                    }
+            for key in [key for key in state if not isinstance(key, Tensor)]:
+                del state[key]
+            state.update(_copy(saved.other_entries, tensors))
+            _restore(vars(optimizer), saved.attributes, habits.attributes, tensors)
+            for index, group in enumerate(optimizer.param_groups):
+                values = saved.groups[index] if index < len(saved.groups) else habits.first_groups.get(id(group), group)
+                _restore(group, values, habits.group_keys, tensors)
 
+    @contextmanager
+    def watching(self, optimizer: Optimizer) -> Iterator[None]:
+        """Goes around a step, to tell the optimizer's own values from those of a scheduler."""
+        tables = []
+        for member in with_wrapped(optimizer):
+            if (habits := self._habits.get(member)) is not None and not is_well_known(member):
+                tables.append((vars(member), habits.attributes))
+                for group in member.param_groups:
+                    tables.append((group, habits.group_keys))
+                    if id(group) not in habits.first_groups:
+                        habits.first_groups[id(group)] = _copy(_settings(group), self._tensors_of(member))
+        before = [{key: _stamp(value) for key, value in table.items()} for table, _ in tables]
+        yield
+        for (table, written), stamps in zip(tables, before, strict=True):
+            written.update(key for key, value in table.items() if stamps.get(key, _ABSENT) != _stamp(value))
+            written.discard("params")
 
-def _restored(saved: Any, present: Any, owner: Tensor) -> Any:
-    if isinstance(saved, _Blank):
-        return present if saved.fits(present) else saved.allocate(owner)
-    return _copy(saved)
+    def _chosen(self, numbers: Collection[int]) -> dict[int, tuple[Optimizer, dict[Any, Any]]]:
+        """Each with its `state`. Where a wrapper shares that with the optimizer inside it, the inner one has it."""
+        present = self.numbers()
+        holders = {id(optimizer.state): optimizer for optimizer in present.values()}
+        return {
+            number: (optimizer, optimizer.state if holders.get(id(optimizer.state), optimizer) is optimizer else {})
+            for number, optimizer in present.items()
+            if number in numbers
+        }
+
+    def _tensors_of(self, optimizer: Optimizer) -> dict[int, Tensor]:
+        return {id(stepped.tensor): stepped.tensor for stepped in self._stepped(optimizer)}
+
+    def _structure_of(self, optimizer: Optimizer, state: dict[Any, Any]) -> _Structure:
+        tensors = self._tensors_of(optimizer)
+        by_tensor = {
+            key: {name: Blank.of(v) if is_bulky(v) else _copy(v, tensors) for name, v in state[tensor].items()}
+            for key, tensor in tensors.items()
+            if state.get(tensor)
+        }
+        other_entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+        attributes = {name: value if _is_scalar(value) else ... for name, value in vars(optimizer).items()}
+        groups = list(map(_settings, optimizer.param_groups))
+        return _Structure(by_tensor, *(_copy(part, tensors) for part in (other_entries, attributes, groups)))
 
 
 def is_bulky(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0 and not value.is_sparse
+    return is_plain(value) and value.ndim > 0
 
 
-def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+def _is_scalar(value: Any) -> bool:
+    return value is None or isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
-def local_values(tensor: Any) -> Tensor:
-    return tensor._local_tensor if is_a(tensor, "DTensor") else tensor
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _stamp(value: Any) -> Any:
+    """It changes when the value does, and taking it does not wait for the device."""
+    if isinstance(value, Tensor):
+        return id(value), value._version
+    if isinstance(value, list | tuple | deque) and len(value) < 100:
+        return list(map(_stamp, value))
+    return value if isinstance(value, int | float | str) else id(value)
+
+
+def _restore(table: dict[str, Any], saved: dict[str, Any], keys: set[str], tensors: dict[int, Tensor]) -> None:
+    """An ellipsis in `saved` stands for an object that was not copied."""
+    for key in keys:
+        if key not in saved:
+            table.pop(key, None)
+        elif saved[key] is not ...:
+            table[key] = _copy(saved[key], tensors)
+
+
+def _filled_later(saved: Blank, present: Any, stepped: Tensor) -> Tensor:
+    if saved.fits(present):
+        return present
+    if saved.shape == stepped.shape:  # It is then sharded like that tensor too.
+        return torch.empty_like(stepped, dtype=saved.dtype, device=saved.device)
+    return torch.empty(saved.shape, dtype=saved.dtype, device=saved.device)
+
+
+def _copy(value: Any, tensors: dict[int, Tensor]) -> Any:
+    """A reference to one of the `tensors` that are stepped stays a reference."""
+    if isinstance(value, Tensor):
+        return value if id(value) in tensors else value.detach().clone()
+    if type(value) is dict:
+        return {key: _copy(item, tensors) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copy(item, tensors) for item in value)
+    return value if _is_scalar(value) or callable(value) else copy.deepcopy(value, dict(tensors))

@@ -2,35 +2,49 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.model import ShardedModel
-from lightning_ballast.strategy.optimizer_state import OptimizerState, StateEntry
+from lightning_ballast.strategy.optimizer_state import OptimizerState, Stepped
+from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
+from lightning_ballast.strategy.samples import Sample
 from lightning_ballast.strategy.setup import Setup
+
+_CHECKED_STEPS = 3
+"""In this many of an unknown optimizer's first steps, it is watched for moving the weights before its closure."""
 
 
 class Updates:
-    """For engines on which a parameter with no gradient is left alone. Each step has a `begin` and a `finish`."""
+    """Each step has a `begin` and a `finish`, and the host calls the optimizer inside `controlling`."""
 
-    def __init__(
-        self, model: ShardedModel, optimizers: Callable[[], Sequence[Optimizer]], unscale: Callable[[Optimizer], None]
-    ) -> None:
-        self._model, self._list_optimizers, self._unscale = model, optimizers, unscale
-        self.state = OptimizerState(self._state_entries, model.group)
+    def __init__(self, model: ShardedModel, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+        self._model, self._list_optimizers = model, optimizers
+        self.state = OptimizerState(self._optimizers, self._stepped_by, model.group)
         self.frozen: frozenset[str] = frozenset()
         self.constant: frozenset[str] = frozenset()
         """The names that are frozen for the whole run."""
+        self.may_withhold = False
+        self._started = self._withheld = False
         self._unstepped: set[str] = set()
         self._missed_steps: Counter[str] = Counter()
+        self._checked: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def start(self, *, resumed: bool) -> None:
         """Call once, before a run that may freeze, withhold or rewind."""
-        if not resumed and not any(entry.states.get(entry.owner) for entry in self._state_entries()):
+        self._started = True
+        members = (member for optimizer in self._optimizers() for member in with_wrapped(optimizer))
+        has_state = any(each.state.get(stepped.tensor) for each in members for stepped in self._stepped_by(each))
+        if not resumed and not has_state:
             self._unstepped = {name for name, shard in self._model.weights.items() if shard.trainable}
 
     def step_history(self) -> dict[str, Any]:
@@ -51,49 +65,116 @@ class Updates:
     def after_backward(self) -> None:
         """For an engine that leaves something undone when backward has passed a frozen part by."""
 
+    @contextmanager
+    def controlling(self, optimizer: Optimizer) -> Iterator[None]:
+        """Inside the block, `step` leaves out what is frozen, and is not reached at all when it is withheld."""
+        with ExitStack() as patches:
+            for inner in self._stepping_for(optimizer) if self._started else ():
+                patches.enter_context(intercepted(inner, "step", partial(self._around_step, inner)))
+            yield
+
     def begin(self, optimizer: Optimizer) -> None:
-        self._drop_gradients(self.frozen)  # the module may have switched them on again
+        self._withheld = False
+        self._drop_gradients(self.frozen)  # The module may have switched them on again.
 
     def withhold(self, optimizer: Optimizer) -> None:
-        """The step that has begun changes nothing. A loss scaler still sees an overflow."""
-        self._unscale(optimizer)  # a scaler fails on an optimizer in which it finds no gradient
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        """The step that has begun changes nothing. Hooks and a loss scaler still see its gradients."""
+        self._withheld = True
 
     def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
+        if self._withheld:
+            self._withheld = False
+            self._discard_gradients(optimizer)
         if applied and (self.frozen or self._unstepped):
             held = self._model.optimized(optimizer)
             self._unstepped.difference_update((self._unstepped & held) - self.frozen)
             self._missed_steps.update(held & self.frozen)
 
-    def close(self) -> None:
-        """Removes what was added to the engine."""
+    def _around_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lightning runs the forward, the backward and so the verdict in a closure, which it hands to `step`."""
+        closure, loss = kwargs.get("closure"), None
+        if closure is not None and self.may_withhold:
+            loss = closure()
+            closure = self._replaying(optimizer, loss)
+        if self._withheld:
+            optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler warns if it comes first.
+            return loss
+        with self.state.watching(optimizer), ExitStack() as sparing:
+
+            def then_spare() -> Any:
+                sparing.close()
+                result = closure and closure()
+                sparing.enter_context(self._sparing_frozen(optimizer))
+                return result
+
+            if closure is None:
+                then_spare()
+                return step(*args, **kwargs)
+            return step(*args, **kwargs | {"closure": then_spare})
+
+    def _replaying(self, optimizer: Optimizer, loss: Any) -> Callable[[], Any]:
+        """Stands in for a closure that has run. That is right only if the optimizer calls it first, and once."""
+        group, sample, calls = self._model.group, None, 0
+        if not is_well_known(optimizer) and self._checked.setdefault(optimizer, 0) < _CHECKED_STEPS:
+            self._checked[optimizer] += not self._withheld
+            sample = Sample(self._model.weights.values(), group.device)
+
+        def replay() -> Any:
+            nonlocal calls
+            calls += 1
+            if calls > 1 or (sample is not None and group.any([bool(sample.changed())])[0]):
+                raise UnsupportedError(
+                    f"{type(optimizer).__name__} moves the weights before it takes the gradients, or takes them twice, "
+                    "so a step cannot be withheld. Remove NonFiniteGuard and SpikeRollback, or make both passes "
+                    "yourself and then step an ordinary optimizer."
+                )
+            return loss
+
+        return replay
+
+    def _sparing_frozen(self, optimizer: Optimizer) -> AbstractContextManager[Any]:
+        if not self.frozen or all(map(is_well_known, with_wrapped(optimizer))):
+            return nullcontext()
+        return hiding(optimizer, {self._model.parameters[name] for name in self.frozen})
 
     def _drop_gradients(self, names: frozenset[str]) -> None:
-        for name in names - self.constant:
-            self._model.parameters[name].grad = None
+        parameters = self._model.parameters
+        for name in names:
+            if parameters[name].grad is not None:
+                parameters[name].grad = None
+
+    def _discard_gradients(self, optimizer: Optimizer) -> None:
+        """A later step must not inherit the gradients of one that was withheld."""
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def _optimizers(self) -> list[Optimizer]:
         """The optimizers that hold the state."""
         return list(self._list_optimizers())
 
-    def _state_entries(self) -> Iterator[StateEntry]:
+    def _stepping_for(self, optimizer: Optimizer) -> list[Optimizer]:
+        """Those of them that do the work when the host steps `optimizer`."""
+        return [optimizer]
+
+    def _stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
         layouts = {id(shard.parameter): shard.layout for shard in self._model.weights.values()}
-        for optimizer in self._optimizers():
-            # ZeroRedundancyOptimizer shares the parameters out, and steps this rank's with an optimizer of its own.
-            holder = getattr(optimizer, "optim", optimizer)
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    layout = layouts.get(id(parameter))
-                    yield StateEntry(holder, parameter, holder is optimizer and bool(layout and layout.replicated))
+        # A wrapper such as ZeroRedundancyOptimizer, or the reference Muon, gives each rank other state.
+        is_alike = is_well_known(optimizer) and optimizer in self._optimizers()
+        return [
+            Stepped(
+                tensor, is_alike and id(tensor) in layouts and layouts[id(tensor)].replicated, id(tensor) in layouts
+            )
+            for group in optimizer.param_groups
+            for tensor in group["params"]
+        ]
 
 
 class PaddedUpdates(Updates):
     """FSDP cannot resume a trainable parameter that has no optimizer state, so each has a stand-in until it steps."""
 
-    def __init__(self, model: ShardedModel, setup: Setup, unscale: Callable[[Optimizer], None]) -> None:
-        super().__init__(model, setup.optimizers, unscale)
+    def __init__(self, model: ShardedModel, setup: Setup) -> None:
+        super().__init__(model, setup.optimizers)
         self._needs_stand_ins = setup.saves_every_optimizer_state
 
     @override
@@ -124,7 +205,7 @@ class PaddedUpdates(Updates):
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if id(parameter) in waiting and parameter.numel() and not optimizer.state.get(parameter):
-                        optimizer.state[parameter] = _stand_in(optimizer, group, parameter)
+                        optimizer.state[parameter] = _stand_in(with_wrapped(optimizer)[-1], group, parameter)
 
 
 @torch.no_grad()

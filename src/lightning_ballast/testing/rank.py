@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -46,6 +47,7 @@ def serve(
     stacks = stack_file.open("w")
     # A thread, since a Trainer resets every signal handler when it ends.
     threading.Thread(target=_write_stack_on_request, args=(stack_requests, stacks), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     node, local_rank = divmod(rank, ranks // nodes)
     environment = {key: value for key, value in environment.items() if not key.startswith(_LAUNCHER_PREFIXES)} | {
         "RANK": str(rank),
@@ -98,6 +100,13 @@ def _answer(connection: Connection, task: Callable[[], Any], environment: dict[s
     sys.stdout.flush()
     sys.stderr.flush()
     connection.send_bytes(reply)
+
+
+def _exit_with_parent() -> None:
+    """A parent that is killed cannot end its ranks."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
 def _write_stack_on_request(requests: Connection, stacks: TextIO) -> None:

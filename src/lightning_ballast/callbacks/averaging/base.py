@@ -12,7 +12,9 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy import Adapter, Shard
+from lightning_ballast.strategy.blanks import is_plain
 
 
 class AveragingCallback(SavedCallback):
@@ -82,5 +84,11 @@ def select(adapter: Adapter, exclude: Collection[str], *, with_buffers: bool) ->
     return {
         name: shard
         for name, shard in adapter.tensors.items()
-        if name not in excluded and (shard.parameter is not None or (with_buffers and shard.read().is_floating_point()))
+        if name not in excluded and (shard.parameter is not None or (with_buffers and _has_an_average(shard)))
     }
+
+
+def _has_an_average(buffer: Shard) -> bool:
+    """Values of 8 bits are quantized, and an expanded tensor is a constant."""
+    values = buffer.read()
+    return values.is_floating_point() and values.itemsize > 1 and is_plain(values) and is_statistic(buffer.name)

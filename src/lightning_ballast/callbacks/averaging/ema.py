@@ -20,10 +20,12 @@ from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning.saves import saving_inside
 from lightning_ballast.loops.models import adapter_outside_a_run, users_model
 from lightning_ballast.rules import ConstantDecay, DecayRule
-from lightning_ballast.shardwise.average import AverageLocation
+from lightning_ballast.shardwise.average import Average, AverageLocation
 from lightning_ballast.shardwise.placement import PLACEMENTS
 from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
+from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Shard
+from lightning_ballast.strategy.module_state import ModuleState
 
 
 class EMA(AveragingCallback):
@@ -38,7 +40,7 @@ class EMA(AveragingCallback):
         device: Where to keep the average, such as "cpu". By default it lies beside the weights.
         pin_memory: Pin an average that is in host memory while the weights are on CUDA.
         placement: For weights that every rank has: "sharded" gives each rank 1/N, and "rank0" gives rank 0 all.
-        buffers: "average" averages float buffers, and "copy" takes the live ones. Integer buffers are always live.
+        buffers: "average" averages running statistics, and "copy" takes the live ones. Other buffers are always live.
         exclude: Names or glob patterns of modules, parameters or buffers that keep their live values.
         name: Tells this one from other `EMA` callbacks, in checkpoints and in `load_averaged`.
         evaluate: Whether validation, test and predict use this average. It may be True for one `EMA` alone.
@@ -48,6 +50,8 @@ class EMA(AveragingCallback):
     """
 
     checkpoint_key = "ballast.EMA"
+
+    _has_warned_of_writes = _has_warned_of_lag = False
 
     def __init__(
         self,
@@ -79,7 +83,6 @@ class EMA(AveragingCallback):
         self._model = LastModel()
         self._foreign: ForeignAverage | None = None
         self._swap: Swap | None = None
-        self._written_buffers: set[str] = set()
 
     @property
     def num_updates(self) -> int:
@@ -113,20 +116,16 @@ class EMA(AveragingCallback):
         self._refuse_while_swapped("Lending the average to a second model")
         adapter = self._adapter_for(module)
         swap = Swap(adapter, self._state.bind(adapter, self.state_key))
-        swap.swap_in()
-        self._swap = swap
         try:
-            with saving_inside(adapter.module, swap.suspended):
-                yield
+            try:
+                self._swap = swap
+                swap.swap_in()
+                with saving_inside(adapter.module, swap.suspended):
+                    yield
+            finally:
+                self._end_swap()
         finally:
-            self._swap = None
-            swap.swap_out()
-            if written := sorted(set(swap.written_buffers) - self._written_buffers):
-                self._written_buffers.update(written)
-                log.warning(
-                    f"The buffers {names.listed(written)} were written to while the average was in the model, and "
-                    "that is undone now. To keep such writes, name them in `exclude`, or use `buffers='copy'`."
-                )
+            self._end_swap()  # Ctrl-C may have come just before the first call held it back.
 
     def copy_to(self, module: nn.Module | None = None) -> None:
         """Overwrites the weights with the average, for good. Call it on every rank.
@@ -142,14 +141,11 @@ class EMA(AveragingCallback):
         if not self.num_updates:
             log.warning("EMA has made no update yet, so `copy_to` leaves the weights as they are.")
             return
-        with self.showing_live_weights():
+        with self.showing_live_weights(), uninterrupted():
             adapter = self._adapter_for(module)
             average, source = self._state.bind(adapter, self.state_key), self._model.module
             if source is not None and source is not adapter.module:
-                rest = live_values(self._adapter_for(source), but=average.parts)
-                shapes = {name: part.layout.shape for name, part in rest.parts.items()}
-                check_fit(shapes, adapter.tensors, self.state_key)
-                overwrite(adapter, rest)
+                _copy_the_rest(self._adapter_for(source), adapter, average, self.state_key)
             overwrite(adapter, average)
 
     @override
@@ -161,6 +157,7 @@ class EMA(AveragingCallback):
                 f"{len(evaluating)} EMA callbacks would evaluate with their average. Give all but one `evaluate=False`."
             )
         run.cleanup.callback(setattr, self, "_foreign", None)
+        run.cleanup.callback(self._end_swap)
 
     @override
     def see_checkpoint(self, run: Run, checkpoint: dict[str, Any]) -> None:
@@ -191,7 +188,15 @@ class EMA(AveragingCallback):
 
     @override
     def evaluating(self, run: Run) -> AbstractContextManager[None]:
-        return self.averaged(run.host.module) if self.evaluate else nullcontext()
+        if not self.evaluate:
+            return nullcontext()
+        self._warn_if_lagging()
+        return self.averaged(run.host.module)
+
+    @property
+    @override
+    def evaluates_other_weights(self) -> bool:
+        return self.evaluate and self._swap is not None
 
     @override
     def showing_live_weights(self) -> AbstractContextManager[None]:
@@ -215,6 +220,32 @@ class EMA(AveragingCallback):
         if self._run is None or not self._run.started:
             self._model = LastModel()  # The state belongs to whichever model runs next.
 
+    def _end_swap(self) -> None:
+        with uninterrupted():
+            swap, self._swap = self._swap, None
+            if swap is None:
+                return
+            swap.swap_out()
+        if swap.written and not self._has_warned_of_writes:
+            self._has_warned_of_writes = True
+            log.warning(
+                f"{names.listed(sorted(swap.written))} were written to while the average was in the model, and that is "
+                "undone now. To keep such writes, name them in `exclude`, or use `buffers='copy'` for buffers."
+            )
+
+    def _warn_if_lagging(self) -> None:
+        if self._has_warned_of_lag or self.start_step or not self.num_updates:
+            return
+        share, stride = 1.0, self.every_n_steps
+        for steps in range(stride, self._state.averaged_steps + 1, stride):
+            if (share := share * self.rule.over(stride, steps)) <= 0.5:
+                return
+        self._has_warned_of_lag = True
+        log.warning(
+            f"After {self._state.averaged_steps} steps, {share:.0%} of the average is still the initial weights, so it "
+            "may score far worse than the live model. For a short run, use `EMA(lb.rules.WarmupDecay(0.999))`."
+        )
+
     def _finish_batch(self) -> None:
         if self._run is not None:
             self._run.finish_batch()
@@ -236,6 +267,15 @@ class EMA(AveragingCallback):
                 f"{action} is not possible while the average is in the model. "
                 "Do it outside evaluation and outside `EMA.averaged()`."
             )
+
+
+def _copy_the_rest(source: Adapter, target: Adapter, average: Average, owner: str) -> None:
+    """Gives another model all of the source's `state_dict` that is not averaged."""
+    rest = live_values(source, but=average.parts)
+    check_fit({name: p.layout.shape for name, p in rest.parts.items() if name in source.weights}, target.weights, owner)
+    ModuleState(target.module).rebuild(ModuleState(source.module).structure(), next(target.module.parameters()).device)
+    present = target.tensors
+    overwrite(target, Average(rest.group, {name: part for name, part in rest.parts.items() if name in present}))
 
 
 class _Following(Averaging):

@@ -1,5 +1,6 @@
 """Records enough of a run to choose the length of its average afterwards."""
 
+import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, Phases, Run, Step
-from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.rules import PowerDecay
 from lightning_ballast.shardwise.average import AverageLocation
 from lightning_ballast.strategy import Shard
@@ -34,7 +35,7 @@ class PostHocEMA(AveragingCallback):
         every_n_steps: As for `EMA`, like `device`, `buffers` and `exclude`.
 
     Raises:
-        StorageError: During training, when a snapshot cannot be written.
+        StorageError: `folder` cannot be written, at the start or when a snapshot is due.
     """
 
     checkpoint_key = "ballast.PostHocEMA"
@@ -73,6 +74,8 @@ class PostHocEMA(AveragingCallback):
         host = run.host
         if not host.trains:
             return None
+        with host.group.failing_together():
+            _check_writable(self.folder)
         run.checkpoint_lacks(self, "The averages start afresh.")
         continues = self in run.loaded or (host.resumed_from is None and host.step > 0)
         if not (continues and self._run_id):
@@ -106,6 +109,16 @@ class PostHocEMA(AveragingCallback):
             log.warning(
                 f"PostHocEMA's earlier snapshots were written to {state['folder']}. Move them to {self.folder}."
             )
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StorageError(
+            f"PostHocEMA cannot write to {folder}: {error.strerror}. Give it a `folder` that every rank may write to."
+        ) from None
 
 
 class _Recording(Averaging):

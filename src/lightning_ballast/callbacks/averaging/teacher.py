@@ -14,11 +14,13 @@ from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Batch, Host, Phases, Run, Verdict
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules import CosineDecay, DecayRule
+from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.average import Average, AverageLocation
 from lightning_ballast.shardwise.placement import LIKE_THE_WEIGHTS
 from lightning_ballast.shardwise.transfer import Part, deliver
-from lightning_ballast.strategy import Adapter, Shard
+from lightning_ballast.strategy import Shard
+from lightning_ballast.strategy.blanks import is_plain
 
 
 class EMATeacher(AveragingCallback):
@@ -94,7 +96,7 @@ class EMATeacher(AveragingCallback):
             steps = run.host.logged_step
             track.state = AverageState(steps, steps, average=Average(adapter.group, parts))
             if from_student:
-                _move_buffers(adapter, self._pair(adapter.buffers, strict=False), 1.0)
+                _move_buffers(adapter.buffers, self._pair(adapter.buffers, strict=False), 1.0)
         return _Teaching(self, run, weights, buffers)
 
     @override
@@ -130,6 +132,7 @@ class _Teaching(Averaging):
         students = {name: run.adapter.weights[name] for name in weights}
         super().__init__(owner, run, students)
         self._owner, self._run, self._weights, self._buffers = owner, run, weights, buffers
+        self._students_buffers = run.adapter.buffers
         differs = any(students[name].layout != own.layout for name, own in weights.items())
         self._laid_out_alike = not run.adapter.group.any([differs])[0]
         self._has_masters = not run.optimized().isdisjoint(own.name for own in weights.values())
@@ -142,7 +145,7 @@ class _Teaching(Averaging):
             self._write_teacher()
             track = tracker.track
             kept = track.rule.over(1, track.state.averaged_steps) if self._owner.buffers == "average" else 0.0
-            _move_buffers(self._run.adapter, self._buffers, 1 - kept)
+            _move_buffers(self._students_buffers, self._buffers, 1 - kept)
         elif batch.verdict is Verdict.ROLL_BACK:  # A snapshot leaves out what is frozen for the whole run.
             self._write_teacher()
 
@@ -171,8 +174,12 @@ def _planned_steps(host: Host) -> int:
 
 
 @torch.no_grad()
-def _move_buffers(adapter: Adapter, buffers: dict[str, Shard], share: float) -> None:
+def _move_buffers(students: dict[str, Shard], buffers: dict[str, Shard], share: float) -> None:
     for name, own in buffers.items():
-        teacher, student = own.read(), adapter.buffers[name].read()
-        moved = teacher.lerp(student, share) if teacher.is_floating_point() else student
-        teacher.data.copy_(moved.where(moved.isfinite(), student))
+        teacher, student = own.read(), students[name].read()
+        if student is None or not is_plain(teacher) or teacher.shape != student.shape:
+            continue
+        if teacher.is_floating_point() and teacher.itemsize > 1 and is_statistic(name):
+            moved = teacher.lerp(student, share)
+            student = moved.where(moved.isfinite(), student)
+        teacher.data.copy_(student)

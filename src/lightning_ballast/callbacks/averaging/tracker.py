@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lightning_ballast import log, names
 from lightning_ballast.callbacks.former_names import with_present_names
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Run, Step
@@ -28,9 +29,10 @@ class Track:
 class Tracker:
     def __init__(self, track: Track, run: Run, candidates: dict[str, Shard], owner: str) -> None:
         """`candidates` are the tensors that are averaged, once they train. Make it on all ranks."""
-        self.track, self.candidates, self._run, self._owner = track, candidates, run, owner
+        self.track, self.candidates, self._run, self._owner = track, dict(candidates), run, owner
         self.waiting: list[Shard] = []
         """A weight is its own average until it first trains, so it needs no memory until then."""
+        self._modules_of_buffers = _modules_around(candidates, run.adapter.weights)
         run.cleanup.callback(self._release)
         run.adapter.fences.append(self._fence)
         self.take_up_state()
@@ -56,21 +58,25 @@ class Tracker:
         if self.track.state.average is None:
             return
         self._fence()
-        held = step.names
         if self.waiting:
-            self.begin([shard for shard in self.waiting if shard.trainable and shard.name in held])
+            held, frozen = step.names, step.adapter.updates.frozen
+            self.begin([s for s in self.waiting if s.trainable and s.name in held and s.name not in frozen])
 
     def begin(self, shards: list[Shard]) -> None:
         """Starts to average some of those that are `waiting`."""
         if shards and (average := self.track.state.average) is not None:
             average.add(shards, self.track.location)
+            self._begin_buffers(average, self.waiting, [shard.name for shard in shards])
             self.waiting = [shard for shard in self.waiting if shard.name not in average.parts]
 
     def update(self, applied: list[Step]) -> bool:
         """Counts a batch with these steps, and tells whether the average has moved."""
+        track, state = self.track, self.track.state
+        if state.average is not None and (misfits := state.average.misfits()):
+            self._drop(misfits)
+            state.average.keep_only([shard for name, shard in self.candidates.items() if name in state.average.parts])
         if all(step.names.isdisjoint(self.candidates) for step in applied):
             return False
-        track, state = self.track, self.track.state
         state.applied_steps += 1
         if state.average is None:
             return False
@@ -100,8 +106,25 @@ class Tracker:
         shards, location = self.candidates.values(), self.track.location
         average.follow([shard for shard in shards if shard.name in average.parts], location, self._run.adapter.group)
         # Buffers start now, before a forward writes to them.
-        average.add([s for s in shards if s.parameter is None and s.name not in average.parts], location)
-        self.waiting = [shard for shard in shards if shard.name not in average.parts]
+        adapter, thawing = self._run.adapter, self._run.flags.switched_off.keys() - self._run.adapter.updates.constant
+        trained = [name for name, shard in adapter.weights.items() if shard.trainable or name in thawing]
+        self._begin_buffers(average, list(shards), trained)
+        self.waiting = [shard for shard in self.candidates.values() if shard.name not in average.parts]
+
+    def _begin_buffers(self, average: Average, shards: list[Shard], trained: list[str]) -> None:
+        """The statistics of a module that never trains belong to its one set of weights, and need no average."""
+        modules = {path for name in trained for path in ("", *names.paths_to(name))}
+        due = [s for s in shards if self._modules_of_buffers.get(s.name) in modules and s.name not in average.parts]
+        self._drop([s.name for s in due if (live := s.read()) is None or live.shape != s.layout.local_shape])
+        average.add([shard for shard in due if shard.name in self.candidates], self.track.location)
+
+    def _drop(self, buffers: list[str]) -> None:
+        if buffers:
+            log.info(
+                f"The buffers {names.listed(buffers)} vanish or change their shape, so they keep their live values."
+            )
+            self.candidates = {name: shard for name, shard in self.candidates.items() if name not in buffers}
+            self.waiting = [shard for shard in self.waiting if shard.name not in buffers]
 
     def _release(self) -> None:
         state, failed = self.track.state, self._run.failed
@@ -111,3 +134,10 @@ class Tracker:
             # Lightning has just moved the model to the host too. Rank 0 can then export it without the others.
             if not failed and self.candidates and all(shard.layout.replicated for shard in self.candidates.values()):
                 state.average.replicate_on_host()
+
+
+def _modules_around(shards: dict[str, Shard], weights: dict[str, Shard]) -> dict[str, str]:
+    """For each buffer, the innermost module around it that has weights."""
+    with_weights = {path for name in weights for path in names.paths_to(name)}
+    buffers = [name for name, shard in shards.items() if shard.parameter is None]
+    return {name: max(with_weights.intersection(names.paths_to(name)), key=len, default="") for name in buffers}

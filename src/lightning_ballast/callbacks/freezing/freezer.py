@@ -8,13 +8,13 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.freezing.buffers import FrozenBuffers
 from lightning_ballast.callbacks.freezing.plan import FreezePlan
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, Phases, Rewindable, Run
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules.freezing import parse_schedule
-from lightning_ballast.shardwise.buffers import BufferCopies
 from lightning_ballast.strategy import ShardedModel
 
 
@@ -78,10 +78,10 @@ class _Freezing(Phases, Rewindable):
         self._freezer, self._run, self._plan = freezer, run, plan
         self._period: int | None = None
         """The stretch of the schedule that is applied."""
-        self._announced = self._warned = False
+        self._announced = self._warned_of_modes = self._warned_of_flags = False
         self._modes: dict[nn.Module, bool] = {}
         """The modules that are kept in evaluation mode, each with the mode that it will thaw into."""
-        self._buffers = BufferCopies(())
+        self._buffers = FrozenBuffers()
         self._model_was_training = run.host.module.training
         run.cleanup.callback(self._restore_modes)
 
@@ -89,6 +89,7 @@ class _Freezing(Phases, Rewindable):
     def choose_trainable(self, batch: Batch) -> None:
         step, self._model_was_training = self._run.host.step, self._run.host.module.training
         self._note_training_modes()
+        self._switch_off_again()
         if self._period != (period := self._plan.period(step)):
             self._period = period
             self._change_to(self._plan.frozen_at(step))
@@ -101,7 +102,16 @@ class _Freezing(Phases, Rewindable):
     @override
     def rewind(self, mark: Any) -> None:
         self._period = None  # The buffers are about to change, so the next batch copies them anew.
-        self._buffers = BufferCopies(())
+        self._buffers = FrozenBuffers()
+
+    def _switch_off_again(self) -> None:
+        """peft's `disable_adapter()`, for one, switches every adapter on when it ends."""
+        if (switched_on := self._run.flags.reassert()) and not self._warned_of_flags:
+            self._warned_of_flags = True
+            log.warning(
+                f"Something has set `requires_grad=True` on {names.listed(switched_on, 3)}, which LayerFreezer has "
+                "frozen. They stay frozen. To train them, change the schedule."
+            )
 
     def _restore_modes(self) -> None:
         if self._model_was_training and not self._run.host.module.training and not self._run.failed:
@@ -113,8 +123,8 @@ class _Freezing(Phases, Rewindable):
             self._buffers.put_back_written()
             return
         self._buffers.put_back()  # BatchNorm's writes leave no mark.
-        if not self._warned:
-            self._warned = True
+        if not self._warned_of_modes:
+            self._warned_of_modes = True
             log.warning(
                 "Something calls `train()` on a frozen module inside a batch, so it runs in training mode. "
                 "LayerFreezer puts its buffers back. Move the call to `on_train_epoch_start`."
@@ -127,8 +137,7 @@ class _Freezing(Phases, Rewindable):
         adapter.updates.freeze(parameters)
         if self._freezer.eval_mode:
             self._keep_in_eval([module for name in frozen for module in self._plan.modules.get(name, ())])
-            self._buffers = BufferCopies(shard for name, shard in adapter.buffers.items() if name in frozen)
-            self._buffers.take()
+            self._buffers = FrozenBuffers(shard for name, shard in adapter.buffers.items() if name in frozen)
 
     def _announce(self, step: int) -> None:
         freezer, host, weights = self._freezer, self._run.host, self._run.adapter.weights

@@ -1,6 +1,7 @@
 """Judges the steps of one optimizer by its recent losses and norms."""
 
 import math
+import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,10 @@ from typing_extensions import Self
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Readings, Verdict
 from lightning_ballast.rules.spikes import Outliers, Series
+
+_PASSED_KEPT = 8
+_SETTLING_STEPS = 16
+"""A heavy step that is part of the run jolts the weights. For this long after it, only a severe outlier counts."""
 
 
 @dataclass(frozen=True)
@@ -21,27 +26,58 @@ class History:
     """A checksum of the names that were frozen while `norms` were measured."""
 
 
+@dataclass(frozen=True)
+class _Excess:
+    """A loss or a norm that is above its limit."""
+
+    quantity: str
+    """The name of its field in `Readings`."""
+    value: float
+    limit: float
+    series: Series
+    severe_above: float
+
+    @property
+    def is_severe(self) -> bool:
+        return self.value > self.severe_above
+
+    def __str__(self) -> str:
+        what = "loss" if self.quantity == "loss" else "gradient norm"
+        return f"the {what} is {self.value:.4g}, where recent steps allow {self.limit:.4g}"
+
+
 @dataclass
 class Detector:
+    """An outlier is skipped. Only when the next batches are bad too, on the same weights, are the weights at fault."""
+
     history: History = field(default_factory=History)
     streak: list[Readings] = field(default_factory=list)
     """The outliers since the last applied step, or since the first rollback after it."""
     restored: bool = False
     """Whether there has been a rollback since the last applied step."""
     non_finite_in_a_row: int = 0
+    passed: tuple[tuple[int, Readings], ...] = ()
+    """The latest outliers that came after a healthy step and led to no rollback, each with its step."""
+    settles_until: int = -1
 
-    def judge(self, readings: Readings, rule: Outliers, patience: int, frozen: int) -> tuple[Verdict, str]:
+    def judge(self, readings: Readings, step: int, rule: Outliers, patience: int, frozen: int) -> tuple[Verdict, str]:
         """With what is too high, in words. APPLY comes with words when a new level is accepted."""
-        if frozen != self.history.frozen:  # norms over other parameters say nothing of these
+        if frozen != self.history.frozen:  # Norms over other parameters say nothing of these.
             self.history = replace(self.history, norms=Series(), frozen=frozen)
-        cause, severe = self._outlier(readings, rule)
-        if not cause:
+        if not (excesses := self._excesses(readings, rule)):
             return Verdict.APPLY, ""
-        if severe or (not self.restored and len(self.streak) >= patience):
-            return self.demand_rollback(), cause
+        cause, is_severe = str(excesses[0]), any(excess.is_severe for excess in excesses)
+        if step <= self.settles_until and not is_severe:
+            return Verdict.APPLY, ""
+        if not self.streak and not self.restored:
+            is_regular = all(self._is_regular(excess, step, rule) for excess in excesses)
+            self.passed = (*self.passed, (step, readings))[-_PASSED_KEPT:]
+            if is_regular:
+                self.note_heavy_step(step)
+                return Verdict.APPLY, ""
+        if not self.restored or is_severe:
+            return self.skip_or_roll_back(readings, patience), cause
         self.streak.append(readings)
-        if not self.restored:
-            return Verdict.SKIP, cause
         if len(self.streak) < rule.shift_steps:
             return Verdict.ROLL_BACK, cause
         losses = self.history.losses.shifted([each.loss for each in self.streak if each.loss is not None])
@@ -49,19 +85,31 @@ class Detector:
         self.history, self.streak = replace(self.history, losses=losses, norms=norms), []
         return Verdict.APPLY, cause
 
+    def note_heavy_step(self, step: int) -> None:
+        self.settles_until = step + _SETTLING_STEPS
+
+    def skip_or_roll_back(self, readings: Readings, patience: int) -> Verdict:
+        if self.restored or len(self.streak) >= patience:
+            return self.demand_rollback()
+        self.streak.append(readings)
+        return Verdict.SKIP
+
     def demand_rollback(self) -> Verdict:
-        self.streak, self.restored = [], True
+        self.streak, self.restored, self.passed, self.settles_until = [], True, (), -1
         return Verdict.ROLL_BACK
 
     def commit(self, readings: Readings, rule: Outliers | None) -> None:
-        """Outliers that passed by themselves were hard batches. Recording them widens the limit for the next."""
+        """Mild outliers that passed by themselves were hard batches. Recording them widens the limit for the next."""
         recorded = [readings] if self.restored else [*self.streak, readings]
         self.streak, self.restored = [], False
         if rule is None:
             return
         for each in recorded:
-            losses, norms = self.history.losses.extended(rule, each.loss), self.history.norms.extended(rule, each.norm)
-            self.history = History(losses, norms, self.history.frozen)
+            # A step with no gradient, as from a masked batch, would make a spike of the first real one.
+            if each.norm != 0 and not any(excess.is_severe for excess in self._excesses(each, rule)):
+                history = self.history
+                losses, norms = history.losses.extended(rule, each.loss), history.norms.extended(rule, each.norm)
+                self.history = History(losses, norms, history.frozen)
 
     def save(self) -> dict[str, Any]:
         losses, norms = self.history.losses, self.history.norms
@@ -72,6 +120,8 @@ class Detector:
             "peak_norm": norms.peak,
             "frozen": self.history.frozen,
             "streak": [{"loss": each.loss, "norm": each.norm} for each in self.streak],
+            "passed": [{"step": step, "loss": each.loss, "norm": each.norm} for step, each in self.passed],
+            "settles_until": self.settles_until,
             "restored": self.restored,
             "non_finite_in_a_row": self.non_finite_in_a_row,
         }
@@ -80,20 +130,43 @@ class Detector:
     def load(cls, state: Any, owner: str) -> Self:
         check_fields(state, owner, losses=list, norms=list, streak=list, peak_loss=float, peak_norm=float)
         check_fields(state, owner, frozen=int, restored=bool, non_finite_in_a_row=int)
-        for each in state["streak"]:
+        state = {"passed": [], "settles_until": -1, **state}  # Format 1 has neither.
+        check_fields(state, owner, passed=list, settles_until=int)
+        for each in (*state["streak"], *state["passed"]):
             check_fields(each, owner, loss=float | None, norm=float)
+        for each in state["passed"]:
+            check_fields(each, owner, step=int)
         losses = Series(tuple(state["losses"]), state["peak_loss"])
         norms = Series(tuple(state["norms"]), state["peak_norm"])
         streak = [Readings(each["loss"], each["norm"]) for each in state["streak"]]
-        return cls(History(losses, norms, state["frozen"]), streak, state["restored"], state["non_finite_in_a_row"])
+        passed = tuple((each["step"], Readings(each["loss"], each["norm"])) for each in state["passed"])
+        history = History(losses, norms, state["frozen"])
+        return cls(history, streak, state["restored"], state["non_finite_in_a_row"], passed, state["settles_until"])
 
-    def _outlier(self, readings: Readings, rule: Outliers) -> tuple[str, bool]:
-        cause, severe = "", False
-        for what, value, series, min_spread in (
+    def _excesses(self, readings: Readings, rule: Outliers) -> list[_Excess]:
+        found = []
+        for quantity, value, series, min_spread in (
             ("loss", readings.loss, self.history.losses, rule.min_loss_spread),
-            ("gradient norm", readings.norm, self.history.norms, rule.min_norm_spread),
+            ("norm", readings.norm, self.history.norms, rule.min_norm_spread),
         ):
             if value is not None and (limit := series.limit(rule, min_spread)) < value < math.inf:
-                cause = cause or f"the {what} is {value:.4g}, where recent steps allow {limit:.4g}"
-                severe |= value > rule.severe_ratio * series.peak
-        return cause, severe
+                found.append(_Excess(quantity, value, limit, series, rule.severe_ratio * series.peak))
+        return found
+
+    def _is_regular(self, excess: _Excess, step: int, rule: Outliers) -> bool:
+        """Whether two like it have passed, lately or at this very interval, as a penalty on every k-th step does."""
+        if self.passed and self.passed[-1][0] >= step - 1:  # Two in a row may be the start of a divergence.
+            return False
+        mean = statistics.fmean(excess.series.values)
+        if sum(2 * (value - mean) >= excess.value - mean for value in excess.series.values) >= 2:
+            return True
+        # Severe ones are not in the series, and rare ones have left it.
+        alike = [
+            at for at, each in self.passed if 4 * ((getattr(each, excess.quantity) or 0) - mean) >= excess.value - mean
+        ]
+        if len(alike) < 2:
+            return False
+        interval = step - alike[-1]
+        recurs = step - alike[-2] <= rule.window or interval == alike[-1] - alike[-2]
+        # Such a penalty is k times as heavy. A bad label that comes back in each epoch is far heavier than that.
+        return recurs and excess.value / interval <= excess.severe_above

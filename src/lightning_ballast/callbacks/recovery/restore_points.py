@@ -3,49 +3,79 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from lightning_ballast.callbacks.recovery.snapshot import Snapshot
+from lightning_ballast.callbacks.recovery.coverage import Coverage
+from lightning_ballast.callbacks.recovery.snapshot import Snapshot, snapshot_bytes
 from lightning_ballast.callbacks.recovery.vaults import FileVault, Vault
-from lightning_ballast.core.training_state import TrainingState
+from lightning_ballast.core import Step
+from lightning_ballast.core.training_state import Scope, TrainingState
+from lightning_ballast.signals import uninterrupted
 
 
 class RestorePoints:
-    def __init__(self, state: TrainingState, make_vault: Callable[[], Vault], confirm_steps: int, step: int) -> None:
-        self.state, self._confirm_steps = state, confirm_steps
+    def __init__(
+        self, state: TrainingState, coverage: Coverage, make_vault: Callable[[], Vault], confirm_steps: int, step: int
+    ) -> None:
+        self._state, self._coverage, self._make_vault, self._confirm_steps = state, coverage, make_vault, confirm_steps
         self._spare = make_vault()
-        self.confirmed = self._take(make_vault(), step)
+        self.confirmed = self._take(coverage.everything(), make_vault(), step)
         self._pending: Snapshot | None = None
-        self._healthy_steps = 0
+        self._additions: list[Snapshot] = []
+        """Copies of what has joined the coverage since the restore point was taken."""
+        self._additions_before_pending = self._healthy_steps = self._steps = 0
+
+    def before_update(self, step: Step) -> None:
+        self._add(self._coverage.about_to_change(step))
+        self.fence()
 
     def advance(self, step: int, *, snapshot_is_due: bool) -> bool:
         """Call after each healthy step. Tells whether there is a new restore point."""
         self._healthy_steps += 1
+        self._steps += 1
+        if snapshot_is_due or self._steps.bit_count() == 1:  # Most such writes begin with the run.
+            self._add(self._coverage.found_changed())
         confirmed = self._confirm()
         # One that is still pending is not overwritten, or a long confirmation would never end.
         if snapshot_is_due and self._pending is None:
-            self._pending, self._healthy_steps = self._take(self._spare, step), 0
+            self._pending = self._take(self._coverage.everything(), self._spare, step)
+            self._healthy_steps, self._additions_before_pending = 0, len(self._additions)
         return self._confirm() or confirmed
+
+    def next_size(self) -> int:
+        """The bytes that a snapshot would now take on this rank."""
+        return snapshot_bytes(self._state, self._coverage.everything())
 
     def fence(self) -> None:
         """Call before the weights next change."""
-        self.confirmed.vault.fence()
-        self._spare.fence()
+        for vault in self._vaults():
+            vault.fence()
 
     def go_back(self) -> None:
         self.fence()
         self._pending = None
-        self.confirmed.restore()
+        with uninterrupted():
+            for snapshot in (self.confirmed, *self._additions):
+                snapshot.restore()
 
     def close(self) -> None:
-        self._spare.close()
-        self.confirmed.vault.close()
+        for vault in self._vaults():
+            vault.close()
+
+    def _vaults(self) -> list[Vault]:
+        return [self._spare, self.confirmed.vault, *(addition.vault for addition in self._additions)]
+
+    def _add(self, scope: Scope | None) -> None:
+        if scope is not None:
+            self._additions.append(self._take(scope, self._make_vault(), self.confirmed.step))
 
     def _confirm(self) -> bool:
         if self._pending is None or self._healthy_steps < self._confirm_steps:
             return False
         self._spare, self.confirmed, self._pending = self.confirmed.vault, self._pending, None
+        for _ in range(self._additions_before_pending):
+            self._additions.pop(0).vault.close()
         return True
 
-    def _take(self, vault: Vault, step: int) -> Snapshot:
+    def _take(self, scope: Scope, vault: Vault, step: int) -> Snapshot:
         # One node's disk may fill up alone.
-        with self.state.adapter.group.failing_together() if isinstance(vault, FileVault) else nullcontext():
-            return Snapshot(self.state, vault, step)
+        with self._state.adapter.group.failing_together() if isinstance(vault, FileVault) else nullcontext():
+            return Snapshot(self._state, scope, vault, step)

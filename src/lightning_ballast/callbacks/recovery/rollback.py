@@ -7,17 +7,19 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.recovery.coverage import Coverage
 from lightning_ballast.callbacks.recovery.detector import Detector, History
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
-from lightning_ballast.callbacks.recovery.snapshot import snapshot_bytes
 from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault
 from lightning_ballast.checkpoint.state import check_fields, load_counts
-from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step, Verdict
+from lightning_ballast.core import Batch, Phases, Readings, Rewindable, Run, Step, Verdict
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.training_state import TrainingState
 from lightning_ballast.errors import ConfigurationError, DivergenceError
@@ -36,22 +38,22 @@ class _Counts:
 
 
 class SpikeRollback(SavedCallback):
-    """On a spike, all ranks restore a recent snapshot in place, and go on with the next batch.
+    """Skips a step that spikes. If the next batches are bad too, all ranks restore a recent snapshot in place.
 
-    Weights, buffers, optimizer moments, averages and clip histories are rewound. `global_step`, the data, the
+    Weights, buffers, the optimizers' state, averages and clip histories are rewound. `global_step`, the data, the
     schedulers and the loss scale are not.
 
     Args:
-        max_loss: A mean loss above this is a spike, from the first step on.
+        max_loss: A mean loss above this causes a rollback at once, from the first step on.
         snapshot_every: The applied steps between two snapshots.
         confirm_steps: The healthy steps after which a snapshot becomes the restore point.
         max_rollbacks: At this many rollbacks to one restore point, all ranks raise `DivergenceError`.
         outliers: The statistical test: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
-        patience: How many mild outliers in a row are only skipped, as hard batches, before one causes a rollback.
+        patience: How many spikes in a row are only skipped, as bad batches, before one causes a rollback.
         lr_factor: Multiplies the learning rate after a rollback,
         lr_cut_steps: for this many applied steps.
         folder: Keep the snapshots on a local disk, and not in host memory.
-        exclude: Names or glob patterns of what never changes, such as a frozen backbone, and needs no snapshot.
+        exclude: Names or glob patterns of what never changes, and needs no snapshot.
 
     Raises:
         DivergenceError: During training, when it gives up. The model then holds its last good state.
@@ -60,6 +62,8 @@ class SpikeRollback(SavedCallback):
 
     checkpoint_key = "ballast.SpikeRollback"
     holds_back_updates = True
+
+    _expects_spike = False
 
     def __init__(
         self,
@@ -100,6 +104,13 @@ class SpikeRollback(SavedCallback):
         phases = self._run and self._run.phases.get(self)
         return phases.local_bytes if isinstance(phases, _RollingBack) else 0
 
+    def expect_spike(self) -> None:
+        """Exempts the coming step from the statistical test, and keeps it out of the statistics.
+
+        Call it in `training_step`, on any rank. `max_loss` and the check for NaN still hold.
+        """
+        self._expects_spike = True
+
     @override
     def start(self, run: Run) -> Phases | None:
         if not run.host.trains:
@@ -136,6 +147,8 @@ class _RollingBack(Phases, Rewindable):
         self._owner, self._run, self._excluded = owner, run, excluded
         guards = [feature for feature in run.features if isinstance(feature, NonFiniteGuard)]
         self._guards_limit = max((guard.non_finite_limit for guard in guards), default=0)
+        self._judged: dict[int, Readings] = {}
+        """What each optimizer's history gets if its step is applied."""
         self._spikes: list[tuple[Step, str, Verdict]] = []
         self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
         self._announced_bytes: int | None = None
@@ -146,7 +159,9 @@ class _RollingBack(Phases, Rewindable):
         """The first snapshot is taken before the first forward, when every feature has started."""
         run, owner = self._run, self._owner
         make_vault = partial(FileVault, owner.folder) if owner.folder else MemoryVault
-        points = RestorePoints(TrainingState(run, self._excluded), make_vault, owner.confirm_steps, run.host.step)
+        features = [phases for phases in run.phases.values() if isinstance(phases, Rewindable)]
+        state, coverage = TrainingState(run.adapter, features, self._excluded), Coverage(run, self._excluded)
+        points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host.step)
         run.cleanup.callback(points.close)
         run.adapter.fences.append(points.fence)
         self._announced_bytes = points.confirmed.local_bytes
@@ -162,13 +177,16 @@ class _RollingBack(Phases, Rewindable):
         _ = self.points
 
     @override
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        return {"ballast/expects_spike": torch.full((), self._owner._expects_spike, device=step.adapter.group.device)}
+
+    @override
     def judge(self, step: Step) -> Verdict:
-        detector, verdict = self._owner._detectors.setdefault(step.optimizer_index, Detector()), Verdict.APPLY
-        if cause := self._grave_fault(step, detector):
-            verdict = detector.demand_rollback()
-        elif self._owner.outliers is not None and step.readings.loss_is_finite:
-            frozen = _checksum(step.adapter.updates.frozen)
-            verdict, cause = detector.judge(step.readings, self._owner.outliers, self._owner.patience, frozen)
+        detectors, index = self._owner._detectors, step.optimizer_index
+        self._judged[index] = step.readings
+        verdict, cause = self._verdict(step, detectors.setdefault(index, Detector()))
+        if verdict is Verdict.APPLY and cause:  # The new level holds for the other optimizers too.
+            detectors |= {other: Detector() for other in detectors if other != index}
         if verdict is Verdict.ROLL_BACK:
             step.batch.roll_back = self.points.go_back
         if cause:
@@ -177,7 +195,7 @@ class _RollingBack(Phases, Rewindable):
 
     @override
     def before_update(self, step: Step) -> None:
-        self.points.fence()
+        self.points.before_update(step)
         if self._owner._counts.lr_cut_steps_left and not self._uncut_rates:
             # For the step alone, since many schedulers compute the next rate from this one.
             self._uncut_rates = [(group, group["lr"]) for group in step.optimizer.param_groups]
@@ -187,8 +205,8 @@ class _RollingBack(Phases, Rewindable):
     @override
     def after_update(self, step: Step) -> None:
         self._restore_rates()
-        if step.applied:
-            self._owner._detectors[step.optimizer_index].commit(step.readings, self._owner.outliers)
+        if (readings := self._judged.pop(step.optimizer_index, None)) is not None and step.applied:
+            self._owner._detectors[step.optimizer_index].commit(readings, self._owner.outliers)
 
     @override
     def mark(self) -> Any:
@@ -206,6 +224,7 @@ class _RollingBack(Phases, Rewindable):
     def end_batch(self, batch: Batch) -> None:
         counts, points = self._owner._counts, self.points
         spikes, self._spikes = self._spikes, []
+        self._owner._expects_spike &= batch.accumulates
         for spike in spikes:
             self._tell(*spike, restore_point=points.confirmed.step)
         if not batch.applied:
@@ -215,28 +234,30 @@ class _RollingBack(Phases, Rewindable):
         if points.advance(self._run.host.step, snapshot_is_due=counts.applied_steps % self._owner.snapshot_every == 0):
             counts.rollbacks_without_progress = 0
         if self._announced_bytes is not None:
-            if (size := snapshot_bytes(points.state)) > self._announced_bytes:
+            if (size := points.next_size()) > self._announced_bytes:
                 self._announce(size, "With the optimizer's state, ")
             self._announced_bytes = None
 
-    def _grave_fault(self, step: Step, detector: Detector) -> str:
-        readings = step.readings
+    def _verdict(self, step: Step, detector: Detector) -> tuple[Verdict, str]:
+        owner, readings = self._owner, step.readings
         # An overflow is the loss scaler's business.
         is_bad = not readings.finite and not (readings.loss_is_finite and (step.adapter.loss_scale() or 1) > 1)
-        detector.non_finite_in_a_row = detector.non_finite_in_a_row + 1 if is_bad else 0
-        if (
-            self._owner.max_loss is not None
-            and readings.loss is not None
-            and self._owner.max_loss < readings.loss < math.inf
-        ):
-            return f"the loss is {readings.loss:.4g}, above `max_loss={self._owner.max_loss:g}`"
-        if not is_bad:
-            return ""
-        if not (limit := self._guards_limit):
-            return f"the {'gradients are' if readings.loss_is_finite else 'loss is'} not finite"
+        count = detector.non_finite_in_a_row = detector.non_finite_in_a_row + 1 if is_bad else 0
+        if owner.max_loss is not None and readings.loss is not None and owner.max_loss < readings.loss < math.inf:
+            return detector.demand_rollback(), f"the loss is {readings.loss:.4g}, above `max_loss={owner.max_loss:g}`"
+        if is_bad and not self._guards_limit:
+            cause = f"the {'gradients are' if readings.loss_is_finite else 'loss is'} not finite"
+            return detector.skip_or_roll_back(readings, owner.patience), cause
         # A guard skips bad batches. If that does not help, the weights may be at fault: try once before it gives up.
-        count = detector.non_finite_in_a_row
-        return f"{count} steps in a row were not finite" if limit // 2 + 1 == count < limit else ""
+        if is_bad and self._guards_limit // 2 + 1 == count < self._guards_limit:
+            return detector.demand_rollback(), f"{count} steps in a row were not finite"
+        if step.numbers["ballast/expects_spike"]:
+            del self._judged[step.optimizer_index]
+            detector.note_heavy_step(step.host.logged_step)
+        elif owner.outliers is not None and readings.loss_is_finite:
+            frozen = _checksum(step.adapter.updates.frozen)
+            return detector.judge(readings, step.host.logged_step, owner.outliers, owner.patience, frozen)
+        return Verdict.APPLY, ""
 
     def _tell(self, step: Step, cause: str, verdict: Verdict, *, restore_point: int) -> None:
         counts, start = self._owner._counts, f"Step {step.number}: {cause}."
@@ -261,7 +282,7 @@ class _RollingBack(Phases, Rewindable):
                 raise DivergenceError(
                     f"{message} That makes {counts.rollbacks_without_progress} rollbacks with no new restore point, "
                     "the limit of `max_rollbacks`. The model holds that state. Check the data, lower the learning "
-                    "rate, or set `lr_factor`."
+                    "rate, set `lr_factor`, or call `expect_spike` if the loss is meant to jump."
                 )
 
     def _announce(self, size: int, opening: str) -> None:

@@ -7,7 +7,7 @@ from lightning_ballast.checkpoint.readers import loop_folder
 from lightning_ballast.checkpoint.readers.deepspeed_folder import read_deepspeed
 from lightning_ballast.checkpoint.readers.pickles import Opaque, load_file, readable
 from lightning_ballast.checkpoint.readers.record import SavedCheckpoint
-from lightning_ballast.errors import CheckpointError
+from lightning_ballast.errors import NotResumableError, UnfinishedCheckpointError
 from lightning_ballast.strategy.versions import importing
 
 __all__ = ["Opaque", "SavedCheckpoint", "load_file", "read_checkpoint"]
@@ -15,7 +15,7 @@ __all__ = ["Opaque", "SavedCheckpoint", "load_file", "read_checkpoint"]
 
 def read_checkpoint(path: Path) -> SavedCheckpoint:
     if not path.exists():
-        raise CheckpointError(f"{path} does not exist. Give the path of a checkpoint file or folder.")
+        raise UnfinishedCheckpointError(f"{path} does not exist. Give the path of a checkpoint file or folder.")
     check_finished(path)
     if (path / loop_folder.INDEX).is_file():
         return loop_folder.read_loop_folder(path)
@@ -26,12 +26,12 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
     elif (path / "meta.pt").is_file():
         stored = _read_shards(path)
     else:
-        raise CheckpointError(
+        raise UnfinishedCheckpointError(
             f"{path} has neither 'meta.pt' nor 'latest', so it is no FSDP or DeepSpeed checkpoint, or its save did "
             "not finish. Give the path that Lightning saved to."
         )
     if "pytorch-lightning_version" not in stored.contents:
-        raise CheckpointError(f"{path} is no Lightning checkpoint. Give one that a Trainer saved.")
+        raise NotResumableError(f"{path} is no Lightning checkpoint. Give one that a Trainer saved.")
     return stored
 
 

@@ -23,8 +23,10 @@ _ENGINE_KEYS = frozenset(
 def read_deepspeed(path: Path) -> SavedCheckpoint:
     with readable(path):
         folder = path / Path((path / "latest").read_text().strip()).name
-        if cut := [file.name for file in sorted(folder.glob("*.pt")) if not zipfile.is_zipfile(file)]:
-            raise ValueError(f"{cut[0]} is cut short")
+        for file in sorted(folder.glob("*.pt")):
+            with file.open("rb") as opened:  # Given a path, `is_zipfile` would hide a file that may not be read.
+                if not zipfile.is_zipfile(opened):
+                    raise EOFError(f"{file.name} is cut short")
         is_stage_3 = not (first := folder / "mp_rank_00_model_states.pt").exists()
         state = load_file(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt" if is_stage_3 else first)
         contents, module = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}, state["module"]
@@ -40,7 +42,7 @@ def _check_files(folder: Path, ranks: int) -> None:
     with readable(folder.parent):
         for kind in ("model", "optim"):  # by stage, every rank writes such a file or none does
             if 0 < (count := len(list(folder.glob(f"*zero_pp_rank_*_{kind}_states.pt")))) < ranks:
-                raise ValueError(f"the '{kind}_states' of {ranks - count} of {ranks} ranks are missing")
+                raise EOFError(f"the '{kind}_states' of {ranks - count} of {ranks} ranks are missing")
 
 
 class _Stage3:

@@ -47,7 +47,7 @@ class ShardFolder:
                 ends[name] = max(ends.get(name, 0), place.offset + place.length)
             for name, end in ends.items():
                 if not (file := self._path / name).is_file() or file.stat().st_size < end:
-                    raise ValueError(f"{name} is missing or cut short")
+                    raise EOFError(f"{name} is missing or cut short")
 
     def read(self, key: str) -> Any:
         with readable(self._path):
@@ -82,5 +82,5 @@ class ShardFolder:
             file.seek(place.offset)
             data = file.read(place.length)
         if len(data) < place.length:
-            raise ValueError(f"{path.name} is cut short")
+            raise EOFError(f"{path.name} is cut short")
         return load_file(io.BytesIO(data))

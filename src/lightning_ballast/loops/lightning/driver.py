@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ from torch.optim import Optimizer
 
 from lightning_ballast.checkpoint.marks import check_finished
 from lightning_ballast.core import Batch, Feature, Run
-from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning import wrapping
 from lightning_ballast.loops.lightning.adapters import check_strategy
+from lightning_ballast.loops.lightning.evaluation import Evaluations
 from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
 from lightning_ballast.loops.lightning.host import TrainerHost
+from lightning_ballast.loops.lightning.raw_steps import RawSteps
 from lightning_ballast.loops.lightning.saves import take_part_in_folder_saves
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
 from lightning_ballast.patching import intercepted
+from lightning_ballast.signals import uninterrupted
 
 
 class _Block:
@@ -52,16 +55,18 @@ class Driver:
         """`leader` is the one callback whose hooks drive the run."""
         check_strategy(trainer)
         self.leader = leader
-        self._trainer, self.host = trainer, TrainerHost(trainer)
+        self.trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
-        self.evaluations = {feature: ExitStack() for feature in features}
+        self._evaluations = Evaluations(trainer, self.run, self.start)
         self._batch, self._backward, self._update = _Block(), _Block(), _Block()
+        self._signals = _Block()
+        """It holds signals back from a batch's first update to its end, where all state belongs together again."""
         self._wrapping = ExitStack()
         self._freezes = any(feature.freezes for feature in features)
         self._has_gradients = False
 
     def setup(self) -> None:
-        trainer, run = self._trainer, self.run
+        trainer, run = self.trainer, self.run
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(refusing_scrambled_loads(trainer))
         take_part_in_folder_saves(trainer)
@@ -74,7 +79,7 @@ class Driver:
         """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
         self._wrapping.close()
         if self._freezes:
-            wrapping.switch_off_never_trained(self._trainer, self.run)
+            wrapping.switch_off_never_trained(self.trainer, self.run)
 
     def see_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if (path := self.host.resumed_from) is not None:
@@ -90,6 +95,10 @@ class Driver:
             self.run.cleanup.enter_context(self._patching_the_step())
         self.run.start()
 
+    @cached_property
+    def _raw_steps(self) -> RawSteps:
+        return RawSteps(self.run)
+
     def start_batch(self, data: Any) -> None:
         self.host.sections.enter("other")
         self._batch.enter(self.run.steps.batch(data, failed=lambda: self.run.failed))
@@ -99,6 +108,7 @@ class Driver:
         self.host.sections.enter("backward")
         self._has_gradients = True
         self.start()
+        self._raw_steps.by_hand.before_backward()
         self._backward.enter(self.run.steps.backward(loss))
 
     def after_backward(self) -> None:
@@ -109,8 +119,11 @@ class Driver:
         """Under DeepSpeed this comes for every micro-batch. L-BFGS comes several times, and the last one counts."""
         self.host.sections.enter("optimizer")
         self.start()
+        self._raw_steps.announce()
         if not self.run.adapter.at_boundary():
             return
+        if self._batch.subject is not None and self._signals.subject is None:
+            self._signals.enter(uninterrupted(), optimizer)
         if self._has_gradients or self.host.steps_by_hand:
             self._has_gradients = False
             self._update.enter(self.run.steps.update(optimizer), optimizer)
@@ -120,61 +133,50 @@ class Driver:
     def end_batch(self) -> None:
         if self._batch.subject is not None:
             self.host.sections.enter("other")
-            self._batch.leave()
+            try:
+                self._batch.leave()
+            finally:
+                self._signals.leave()
 
     def end(self, *, failed: bool) -> None:
         self.run.failed = failed
         with ExitStack() as afterwards:
+            afterwards.callback(self._signals.leave)
             afterwards.callback(self.run.end)
-            for evaluation in self.evaluations.values():
-                afterwards.enter_context(evaluation)
+            afterwards.callback(self._evaluations.close)
             for block in (self._batch, self._backward, self._update):
                 afterwards.callback(block.drop)
             # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
             self._finish_batch_if_it_has_run()
 
     def _finish_batch_if_it_has_run(self) -> None:
-        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
         if progress.processed == progress.ready:
             self.end_batch()
 
     @contextmanager
     def _patching_the_step(self) -> Iterator[None]:
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
         optimization = loop.manual_optimization if self.host.steps_by_hand else loop.automatic_optimization
         with ExitStack() as patches:
             patches.enter_context(intercepted(optimization, "run", self._around_training_step))
             patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self._around_optimizer_step))
-            patches.enter_context(
-                intercepted(trainer.precision_plugin, "_after_closure", self.host.around_optimizer_hooks)
-            )
-            for optimizer in trainer.optimizers if self.host.steps_by_hand else ():
-                if hasattr(optimizer, "_optimizer_step_post_hooks"):  # A wrapper may skip `Optimizer.__init__`.
-                    patches.callback(optimizer.register_step_post_hook(self._refuse_unannounced_step).remove)
             yield
 
     def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning's next hook is `on_train_batch_end`, where another callback may come first and save."""
         if self._batch.subject is None:
             return training_step(*args, **kwargs)
-        with self.run.steps.undoing_bad_steps():
+        with self._raw_steps.training_step(), self.run.steps.undoing_bad_steps():
             return training_step(*args, **kwargs)
 
-    def _around_optimizer_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_optimizer_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Lightning has no hook between the step and the schedulers."""
-        result = optimizer_step(*args, **kwargs)
+        with self._raw_steps.lightning_steps(optimizer), self.run.adapter.updates.controlling(optimizer):
+            result = step(optimizer, *args, **kwargs)
         self._update.leave()
         self._return_to_caller()
         return result
 
     def _return_to_caller(self) -> None:
         self.host.sections.enter("forward" if self.host.steps_by_hand else "other")
-
-    def _refuse_unannounced_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """A raw `optimizer.step()` calls no hook of Lightning's, so nothing would ever be clipped or averaged."""
-        # A step through Lightning has been announced by now, since its closure runs inside `step`.
-        if self._batch.subject is not None and self._update.subject is not optimizer:
-            raise UnsupportedError(
-                f"{type(optimizer).__name__}.step() was called past Lightning, where no callback can see it. "
-                "Step the optimizers that `self.optimizers()` returns, without `use_pl_optimizer=False`."
-            )

@@ -26,6 +26,7 @@ class LightningHooks(Feature, EitherCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         members = _members(trainer)
         if _leader(members) is self:
+            _refuse_second_trainer(trainer, members)
             driver = Driver(trainer, members, leader=self)
             for member in members:
                 member._driver = driver
@@ -45,6 +46,12 @@ class LightningHooks(Feature, EitherCallback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start()
+
+    on_test_start = on_predict_start = on_validation_start
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -84,42 +91,18 @@ class LightningHooks(Feature, EitherCallback):
             driver.run.end_training()
 
     @override
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation()
-
-    @override
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation()
-
-    @override
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation()
-
-    @override
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_evaluation()
-
-    @override
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_evaluation()
-
-    @override
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_evaluation()
-
-    @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if _leader(_members(trainer)) is self:
             make_contiguous(trainer, checkpoint)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._driver is not None:
+        if self._driver is not None and self._driver.trainer is trainer:
             self._driver.end(failed=False)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._driver is not None:
+        if self._driver is not None and self._driver.trainer is trainer:
             explain_failure(trainer, exception)
             self._driver.end(failed=True)
 
@@ -147,22 +130,23 @@ class LightningHooks(Feature, EitherCallback):
         driver = self._driver
         return driver if driver is not None and driver.leader is self else None
 
-    def _start(self) -> Driver:
+    def _start(self) -> None:
         if self._driver is None:
             raise ConfigurationError(
                 f"{type(self).__name__} was not set up for this run. If a subclass overrides `setup`, call "
-                "`super().setup`. Give a second Trainer callbacks of its own while the first one runs."
+                "`super().setup`."
             )
         self._driver.start()
-        return self._driver
 
-    def _start_evaluation(self) -> None:
-        driver = self._start()
-        driver.evaluations[self].enter_context(self.evaluating(driver.run))
 
-    def _end_evaluation(self) -> None:
-        if self._driver is not None:
-            self._driver.evaluations[self].close()
+def _refuse_second_trainer(trainer: Trainer, members: list[LightningHooks]) -> None:
+    for member in members:
+        other = None if member._driver is None else member._driver.trainer
+        if member._run is not None and other is not trainer and (other is None or other.state.status == "running"):
+            raise ConfigurationError(
+                f"This {type(member).__name__} is in use in a run that has not ended. Give the second Trainer "
+                "callbacks of its own, or none. To evaluate the average there, run it inside `with ema.averaged():`."
+            )
 
 
 def _leader(members: list[LightningHooks]) -> LightningHooks:

@@ -1,7 +1,7 @@
 """What the features may know of a Trainer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ class TrainerHost:
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
         self.batches, self.sections = Batches(trainer), Sections(trainer)
-        self._after_hooks: list[Callable[[], None]] | None = None
 
     @property
     def group(self) -> Group:
@@ -94,25 +93,6 @@ class TrainerHost:
             log.warning(
                 "The module overrides `configure_gradient_clipping`, which runs after GradientClip has clipped."
             )
-
-    def just_before_the_optimizer(self, action: Callable[[], None]) -> None:
-        if self._after_hooks is None:  # A precision plugin of the user's has called the hook by itself.
-            action()
-        else:
-            self._after_hooks.append(action)
-
-    def around_optimizer_hooks(self, call_hooks: Callable[..., None], *args: Any) -> None:
-        """Lightning has no hook after the module's `on_before_optimizer_step` and the Trainer's clipping.
-
-        Both expect the gradients to be there, and withholding a step takes them away.
-        """
-        actions = self._after_hooks = []
-        try:
-            call_hooks(*args)
-        finally:
-            self._after_hooks = None
-        for action in actions:
-            action()
 
     def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         for logger in self._trainer.loggers:

@@ -33,7 +33,9 @@ def check_lightning(trainer: Trainer) -> None:
     require(trainer, "_accelerator_connector", "_active_loop", "_checkpoint_connector", "_logger_connector")
     require(trainer._checkpoint_connector, "dump_checkpoint")
     require(trainer.lightning_module, "_current_fx_name", "_on_before_batch_transfer", "_trainer")
-    require(trainer.precision_plugin, "_after_closure")
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        require(loop, "_on_evaluation_start", "_on_evaluation_end")
+    require(trainer.predict_loop, "_on_predict_start", "_on_predict_end")
     require(trainer._logger_connector, "_callback_metrics", "_logged_metrics")
     require(trainer.fit_loop, "_combined_loader", "_data_source")
     require(trainer.fit_loop.epoch_loop, "_batches_that_stepped", "_on_before_fetch", "_on_after_fetch")

@@ -89,9 +89,6 @@ class LoopHost:
     def check_clipping(self) -> None:
         """A `Loop` does not clip by itself."""
 
-    def just_before_the_optimizer(self, action: Callable[[], None]) -> None:
-        action()
-
     def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self.metrics.update(metrics)
         if self.sink is not None and self.group.rank == 0:

@@ -11,18 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Self
 
 from lightning_ballast import arguments, log
 from lightning_ballast.core import Run
 from lightning_ballast.core.step import TrainingSteps
+from lightning_ballast.core.unseen_steps import trains_the_model
 from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError
 from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.loops.plain import saving
 from lightning_ballast.loops.plain.checks import check_fabric, checked_callbacks, checked_optimizers
 from lightning_ballast.loops.plain.host import LoopHost, MetricSink
 from lightning_ballast.shardwise.gradients import divide_
+from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy.optimizers import with_wrapped
 
 
 class Loop:
@@ -124,14 +128,15 @@ class Loop:
         """
         run = self._between_steps("step")
         host, steps = self._host, run.steps
-        with self._noticing_interruptions(), steps.batch() as batch, steps.undoing_bad_steps():
+        with ExitStack() as signals, self._noticing_interruptions(), steps.batch() as batch, steps.undoing_bad_steps():
             with self._inside_a_step(steps):
                 yield
                 if self._has_gradients():
+                    signals.enter_context(uninterrupted())
                     self._half_updated = True
                     self._finish_gradients(run.adapter)
                     for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
-                        with steps.update(optimizer):
+                        with steps.update(optimizer), run.adapter.updates.controlling(optimizer):
                             self._step_optimizer(given, optimizer)
                     if host.scaler is not None:
                         host.scaler.update()
@@ -166,8 +171,7 @@ class Loop:
         if self._half_updated:
             raise CheckpointError(
                 "The last step was interrupted in the middle of its update, so the weights, the optimizer and the "
-                "callbacks may not belong together. Resume from an earlier checkpoint. In a signal handler, only set a "
-                "flag, and save after the step."
+                "callbacks may not belong together. Resume from an earlier checkpoint."
             )
         saving.save(run, self._host, self._state, arguments.local_path("folder", folder))
 
@@ -195,9 +199,7 @@ class Loop:
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
             run.prepare()
-            for optimizer in self._host.optimizers:
-                if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may skip `Optimizer.__init__`.
-                    run.cleanup.callback(optimizer.register_step_pre_hook(self._refuse_unannounced_step).remove)
+            run.cleanup.callback(register_optimizer_step_pre_hook(self._refuse_unannounced_step).remove)
             yield run
             run.flags.freeze_only(run.adapter, run.never_trained(run.adapter))
             run.start()
@@ -267,7 +269,10 @@ class Loop:
             self._is_stepping = False
 
     def _refuse_unannounced_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._is_stepping:
+        if self._is_stepping or self._run is None or not self._run.started:
+            return
+        is_own = any(optimizer in with_wrapped(own) for own in self._host.optimizers)
+        if is_own or (self._host.in_step and trains_the_model(optimizer, self._run.adapter)):
             raise ConfigurationError(
                 f"{type(optimizer).__name__}.step() was called where no callback can see it. Remove the call: the end "
                 "of `loop.step()` steps the optimizer."

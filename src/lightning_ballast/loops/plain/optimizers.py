@@ -14,7 +14,8 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Layout
-from lightning_ballast.strategy.optimizer_state import is_bulky, local_values
+from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.optimizer_state import is_bulky
 
 
 def names_by_group(adapter: Adapter, optimizer: Optimizer) -> list[list[str]]:

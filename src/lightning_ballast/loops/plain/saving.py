@@ -11,7 +11,6 @@ from typing import Any
 
 import lightning
 import torch
-from torch import nn
 
 from lightning_ballast import names
 from lightning_ballast.checkpoint import tensors
@@ -31,6 +30,7 @@ from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Group
+from lightning_ballast.strategy.module_state import with_extra_state
 
 
 def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> None:
     """Each save has subfolders of its own, and replaces the index last. Until then the earlier save is whole."""
-    adapter = host.make_adapter()  # A new one sees the buffers that have appeared or grown since the start.
+    adapter = run.adapter
     folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
     folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
     with host.group.failing_together():
@@ -59,7 +59,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> No
             "model": {
                 "tensors": folder_save.add(_model_tensors(adapter), "model"),
                 "aliases": {alias: name for name, aliases in adapter.aliases.items() for alias in aliases},
-                "others": {key: part.get_extra_state() for key, part in _with_extra_state(adapter.module).items()},
+                "others": {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()},
             },
             "optimizers": [
                 optimizers.describe(adapter, optimizer, folder_save, f"optimizer-{index}")
@@ -108,7 +108,7 @@ class SavedLoop:
         with adapter.edit_weights():
             for name, shard in adapter.tensors.items():
                 shard.read().data.copy_(files.read(name, shard.layout, host.group.rank))
-        for key, part in _with_extra_state(adapter.module).items():
+        for key, part in with_extra_state(adapter.module).items():
             part.set_extra_state(own["model"]["others"][key])
         for optimizer, saved in zip(host.optimizers, own["optimizers"], strict=True):
             optimizers.load(adapter, optimizer, saved, self._folder)
@@ -122,7 +122,7 @@ class SavedLoop:
         own, shapes = self._own, self._own["model"]["tensors"]["shapes"]
         tensors.check_fit(shapes, adapter.tensors, "lb.Loop", way_out="Use the model that it was saved for.")
         lacking = [name for name in adapter.tensors if name not in shapes]
-        lacking += [key for key in _with_extra_state(adapter.module) if key not in own["model"]["others"]]
+        lacking += [key for key in with_extra_state(adapter.module) if key not in own["model"]["others"]]
         lacking += [f"`state[{name!r}]`" for name in self._state if name not in own["state"]]
         if lacking:
             raise CheckpointError(f"{self._folder} lacks {names.listed(lacking)}. Use the set-up that saved it.")
@@ -154,15 +154,6 @@ def _model_tensors(adapter: Adapter) -> Average:
         values = shard.read().data
         parts[name] = Part(layouts[name], values if layouts[name] == shard.layout else layouts[name].cut(values))
     return Average(adapter.group, parts)
-
-
-def _with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
-    """By the key that `state_dict` gives it."""
-    return {
-        f"{path}._extra_state".lstrip("."): part
-        for path, part in names.named_modules(module)
-        if type(part).get_extra_state is not nn.Module.get_extra_state
-    }
 
 
 def _write_index(index: dict[str, Any], folder: Path, group: Group) -> None:

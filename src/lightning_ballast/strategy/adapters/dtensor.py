@@ -45,7 +45,7 @@ class DTensorAdapter(Adapter):
 
     @cached_property
     def updates(self) -> Updates:
-        return PaddedUpdates(self, self.setup, self.unscale)
+        return PaddedUpdates(self, self.setup)
 
     @override
     def watch_usage(self) -> Usage:

@@ -125,7 +125,7 @@ class FSDP1Adapter(Adapter):
 
 class _FSDP1Updates(PaddedUpdates):
     def __init__(self, adapter: FSDP1Adapter, handles: list[Any]) -> None:
-        super().__init__(adapter, adapter.setup, adapter.unscale)
+        super().__init__(adapter, adapter.setup)
         self._unsharded = [handle for handle in handles if not handle.uses_sharded_strategy]
 
     @override

@@ -1,7 +1,7 @@
-"""DeepSpeed hands its inner optimizer a gradient for everything, so steps are withheld through that one's hooks."""
+"""DeepSpeed hands its inner optimizer a gradient for everything, so steps are withheld and frozen at that one."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,8 @@ from typing_extensions import override
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
 from lightning_ballast.strategy.model import ShardedModel
-from lightning_ballast.strategy.optimizer_state import StateEntry
+from lightning_ballast.strategy.optimizer_state import Stepped
+from lightning_ballast.strategy.optimizers import hiding, is_well_known
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require
 
@@ -26,33 +27,8 @@ class DeepSpeedUpdates(Updates):
     _replicated = True
 
     def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
-        super().__init__(model, tuple, lambda _: None)  # DeepSpeed has optimizers and a loss scaler of its own.
+        super().__init__(model, tuple)  # DeepSpeed has optimizers of its own.
         self._engine, self._find_windows = engine, windows
-        self._withheld = False
-        self._hooks: ExitStack | None = None
-        self._until_stepped = ExitStack()
-
-    @override
-    def begin(self, optimizer: Optimizer) -> None:
-        super().begin(optimizer)
-        if self.frozen or self._missed_steps:
-            self._add_hooks()
-
-    @override
-    def withhold(self, optimizer: Optimizer) -> None:
-        self._withheld = True  # until `finish`: the hooks fire once for each group
-        self._add_hooks()
-
-    @override
-    def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
-        self._withheld = False
-        super().finish(optimizer, applied=applied)
-
-    @override
-    def close(self) -> None:
-        self._until_stepped.close()
-        if self._hooks is not None:
-            self._hooks.close()
 
     @cached_property
     def _windows(self) -> Windows:
@@ -64,36 +40,31 @@ class DeepSpeedUpdates(Updates):
         return [wrapper if wrapper is self._engine.basic_optimizer else wrapper.optimizer]
 
     @override
-    def _state_entries(self) -> Iterator[StateEntry]:
-        for inner in self._optimizers():
-            for owner in self._windows:
-                yield StateEntry(inner, owner, self._replicated)
+    def _stepping_for(self, optimizer: Optimizer) -> list[Optimizer]:
+        """The wrapper's own step always runs, since it also clears the gradients and adjusts the loss scale."""
+        return self._optimizers()
 
-    def _add_hooks(self) -> None:
-        if self._hooks is None:
-            self._hooks = ExitStack()
-            self._hook_into_step(self._hooks)
+    @override
+    def _stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
+        return [Stepped(tensor, self._replicated and is_well_known(optimizer)) for tensor in self._windows]
 
-    def _hook_into_step(self, hooks: ExitStack) -> None:
-        for inner in self._optimizers():
-            hooks.callback(inner.register_step_pre_hook(self._before_inner_step).remove)
-            hooks.callback(inner.register_step_post_hook(lambda *_: self._until_stepped.close()).remove)
+    @override
+    def _discard_gradients(self, optimizer: Optimizer) -> None:
+        """DeepSpeed has done that."""
 
-    def _before_inner_step(self, inner: Optimizer, *_: Any) -> None:
-        for group in list(inner.param_groups):  # A partial step adds groups.
-            for tensor in list(group["params"]):
-                if self._withheld:
-                    self._hide_gradient(tensor)
-                elif tensor.grad is not None:
-                    self._spare_frozen(inner, group, tensor)
-
-    def _spare_frozen(self, inner: Optimizer, group: dict[str, Any], tensor: Tensor) -> None:
-        if any(name in self.frozen for name, _ in self._windows.get(tensor, ())):
-            self._hide_gradient(tensor)
-
-    def _hide_gradient(self, tensor: Tensor) -> None:
-        self._until_stepped.callback(setattr, tensor, "grad", tensor.grad)  # offload uses the buffer again
-        tensor.grad = None
+    @override
+    @contextmanager
+    def _sparing_frozen(self, optimizer: Optimizer) -> Iterator[None]:
+        frozen = (
+            {tensor for tensor, ((name, _),) in self._windows.items() if name in self.frozen} if self.frozen else ()
+        )
+        with ExitStack() as afterwards:
+            for tensor in frozen:
+                afterwards.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
+            if frozen:
+                afterwards.enter_context(hiding(optimizer, frozen))
+            yield
 
 
 class _FlatUpdates(DeepSpeedUpdates):
@@ -102,13 +73,19 @@ class _FlatUpdates(DeepSpeedUpdates):
     _replicated = False
 
     @override
-    def _spare_frozen(self, inner: Optimizer, group: dict[str, Any], tensor: Tensor) -> None:
-        pieces = [
-            Piece(window, name in self.frozen, self._missed_steps[name], name in self._unstepped)
-            for name, window in self._windows[tensor]
-        ]
-        if any(piece.frozen or piece.missed_steps for piece in pieces):
-            self._until_stepped.enter_context(partial_step(inner, group, tensor, pieces))
+    @contextmanager
+    def _sparing_frozen(self, optimizer: Optimizer) -> Iterator[None]:
+        groups = list(optimizer.param_groups) if self.frozen or self._missed_steps else []  # A partial step adds some.
+        with ExitStack() as afterwards:
+            for group in groups:
+                for flat in [tensor for tensor in group["params"] if tensor.grad is not None]:
+                    pieces = [
+                        Piece(window, name in self.frozen, self._missed_steps[name], name in self._unstepped)
+                        for name, window in self._windows[flat]
+                    ]
+                    if any(piece.frozen or piece.missed_steps for piece in pieces):
+                        afterwards.enter_context(partial_step(optimizer, group, flat, pieces))
+            yield
 
 
 class Zero12Updates(_FlatUpdates):
@@ -119,7 +96,7 @@ class Zero12Updates(_FlatUpdates):
 
     @override
     def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
-        if self._unstepped and self._hooks is not None:
+        if self._unstepped:
             self._relink()
         super().finish(optimizer, applied=applied)
 
@@ -151,10 +128,12 @@ class Zero3Updates(_FlatUpdates):
         return [wrapper.optimizer, wrapper.backup_optimizer] if self._offloads_partly else [wrapper.optimizer]
 
     @override
-    def _hook_into_step(self, hooks: ExitStack) -> None:
-        super()._hook_into_step(hooks)
-        if self._shortcut is not None:
-            hooks.enter_context(intercepted(self._engine.optimizer, self._shortcut, self._in_a_whole_step))
+    @contextmanager
+    def controlling(self, optimizer: Optimizer) -> Iterator[None]:
+        with super().controlling(optimizer), ExitStack() as patches:
+            if self._shortcut is not None:
+                patches.enter_context(intercepted(self._engine.optimizer, self._shortcut, self._in_a_whole_step))
+            yield
 
     def _in_a_whole_step(self, can_copy_back: Callable[[int], bool], sub_group: int) -> bool:
         """The shortcut writes the 16-bit weights by their offsets in the one tensor that it expects to be stepped."""

@@ -1,0 +1,58 @@
+"""Refuses a run whose weights are updated where no phase can clip, judge or average the update."""
+
+from torch.optim import Optimizer
+
+from lightning_ballast import names
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.samples import Sample
+
+_BATCHES_OF_EVIDENCE = 2
+
+
+def trains_the_model(optimizer: Optimizer, adapter: Adapter) -> bool:
+    """Whether a step of it would now update one of the model's parameters."""
+    own = set(map(id, adapter.parameters.values()))
+    held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return any(id(parameter) in own and parameter.grad is not None for parameter in held)
+
+
+class HandWrittenUpdates:
+    """Notices updates that no optimizer makes. It rests for good once a step has been announced.
+
+    Code may well edit weights between steps, to clamp or to normalise them. What gives an update away is that the
+    weights move after a backward, and that its gradients are then thrown away.
+    """
+
+    def __init__(self, adapter: Adapter, way_out: str) -> None:
+        self._adapter, self._way_out = adapter, way_out
+        self._has_seen_a_step = False
+        self._sample: Sample | None = None
+        self._found_no_gradients = False
+        self._evidence = 0
+
+    def note_step(self) -> None:
+        self._has_seen_a_step, self._sample = True, None
+
+    def before_backward(self) -> None:
+        if self._sample is None and not self._has_seen_a_step:
+            trained = [shard for shard in self._adapter.weights.values() if shard.trainable]
+            self._sample = Sample(trained, self._adapter.group.device)
+            gradients = (self._adapter.parameters[shard.name].grad for shard in trained)
+            self._found_no_gradients = not any(
+                each is not None and local_values(each).abs().sum() > 0 for each in gradients
+            )
+
+    def check_last_batch(self) -> None:
+        """Call it before each batch, on all ranks."""
+        if self._has_seen_a_step:
+            return
+        moved, self._sample = [] if self._sample is None else self._sample.changed(), None
+        has_moved, accumulates = self._adapter.group.any([bool(moved), not self._found_no_gradients])
+        self._evidence = self._evidence + 1 if has_moved and not accumulates else 0
+        if self._evidence >= _BATCHES_OF_EVIDENCE:
+            raise UnsupportedError(
+                f"{names.listed(moved, 3) or 'The weights'} changed after a backward, but no optimizer step was "
+                f"announced, so nothing would ever be clipped, skipped or averaged. {self._way_out}"
+            )

@@ -1,0 +1,79 @@
+"""Measures and judges a step. Optimizers that step on the same backward get one verdict."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_ballast.core.phases import Phases, Step, Verdict
+from lightning_ballast.shardwise.gradients import squared_norm
+
+
+class Verdicts:
+    """The first optimizer to step after a backward leads, and those that step before the next backward follow it.
+
+    The leader's update cannot be taken back, so its followers are judged with it. They are known from earlier batches.
+    """
+
+    def __init__(self, features: Sequence[Phases]) -> None:
+        self._features = features
+        self.judged = any(feature.judges for feature in features)
+        self._reads_norm = self.judged or any(feature.reads_norm for feature in features)
+        self._leader: Step | None = None
+        self._judged_ahead: set[int] = set()
+        self._followers: dict[int, set[int]] = {}
+
+    def forget_leader(self) -> None:
+        self._leader = None
+
+    def decide(self, step: Step) -> Verdict:
+        leader = self._leader
+        if leader is None or leader.optimizer is step.optimizer:
+            self._leader = step
+            return self._lead(step)
+        step.leads = False
+        self._followers[leader.optimizer_index].add(step.optimizer_index)
+        self._measure([step])
+        if leader.verdict is not Verdict.APPLY:
+            return Verdict.SKIP
+        return Verdict.APPLY if step.optimizer_index in self._judged_ahead else self._judge(step)
+
+    def _lead(self, step: Step) -> Verdict:
+        followers = self._followers.get(step.optimizer_index)
+        self._followers.setdefault(step.optimizer_index, set())
+        others = [
+            replace(step, optimizer=optimizer, optimizer_index=index, leads=False)
+            for index, optimizer in enumerate(step.host.optimizers if self.judged else ())
+            if index != step.optimizer_index and (followers is None or index in followers)
+        ]
+        self._measure([step, *others])
+        if followers is None:  # Any of them may follow, but only a NaN is known to be a fault so early.
+            others = [other for other in others if not other.readings.finite]
+        self._judged_ahead = {other.optimizer_index for other in others}
+        verdicts = map(self._judge, [step, *others])
+        return next((verdict for verdict in verdicts if verdict is not Verdict.APPLY), Verdict.APPLY)
+
+    def _judge(self, step: Step) -> Verdict:
+        if step.batch.verdict is Verdict.ROLL_BACK:  # Another optimizer's step has lost this batch already.
+            return Verdict.SKIP
+        return max((feature.judge(step) for feature in self._features), default=Verdict.APPLY)
+
+    def _measure(self, steps: list[Step]) -> None:
+        """Packs all that the features need from the other ranks into one all-reduce."""
+        group, found = steps[0].adapter.group, list(map(self._local_values, steps))
+        if values := [value.to(group.device, group.statistics_dtype) for own in found for value in own.values()]:
+            totals = group.sum_(torch.stack(values)).split(list(map(len, found)))
+            for step, own, packed in zip(steps, found, totals, strict=True):
+                step.measured, step.packed = list(own), packed
+
+    def _local_values(self, step: Step) -> dict[str, Tensor]:
+        local = {key: value for feature in self._features for key, value in feature.measure(step).items()}
+        if self._reads_norm:
+            local["ballast/squared_norm"] = squared_norm(step.gradients, step.adapter.group)
+        if self.judged:
+            local["ballast/ranks_with_loss"] = torch.full_like(
+                local["ballast/squared_norm"], step.local_loss is not None
+            )
+            local["ballast/loss"] = local["ballast/ranks_with_loss"] if step.local_loss is None else step.local_loss
+        return local

@@ -1,0 +1,63 @@
+"""Layers that derive something from their weights when `train` or `eval` is called.
+
+loralib folds its adapters into the base weight in `eval()`, and some attention layers cache their biases. Other weights
+may come and go only while such a layer holds nothing that is derived, which is in training mode.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_ballast import names
+from lightning_ballast.classes import is_a
+
+_SIMPLE = (bool, int, float, str, Tensor, type(None))
+_WHOLE_MODELS = ("LightningModule", "PreTrainedModel")
+"""Their `train` does other things, such as to switch an optimizer."""
+
+
+class DerivingLayers:
+    """Make it before the weights change. It notes how the layers were then."""
+
+    def __init__(self, root: nn.Module, changing: Collection[str]) -> None:
+        around = {path for name in changing for path in ("", *names.paths_to(name))}
+        self._layers = {
+            layer: path
+            for path, layer in names.named_modules(root)
+            if path in around and type(layer).train is not nn.Module.train and not is_a(layer, *_WHOLE_MODELS)
+        }
+        self._paths = set(self._layers.values())
+        self._before = {part: dict(vars(part)) for layer in self._layers for part in layer.modules()}
+        self._touched: set[tuple[nn.Module, str]] = set()
+        self._modes: dict[nn.Module, bool] = {}
+
+    def hold(self, name: str) -> bool:
+        """Whether a weight lies inside one of them, so that a change of mode may round it."""
+        return bool(self._paths) and not self._paths.isdisjoint(("", *names.paths_to(name)))
+
+    def forget(self) -> None:
+        """Has them undo what they have derived."""
+        self._modes = {part: part.training for part in self._before}
+        self._call_train(dict.fromkeys(self._layers, True))
+
+    def derive(self) -> None:
+        """Follows `forget`, once other weights are in."""
+        self._call_train({layer: False for layer in self._layers if not self._modes[layer]})
+
+    def go_back(self) -> None:
+        """Follows `forget`, once the first weights are back to the bit, with all that had been folded into them."""
+        for part, key in self._touched:
+            if key != "training" and isinstance(value := self._before[part].get(key, ...), _SIMPLE):
+                vars(part)[key] = value
+        # The user's own change of mode in between holds for these weights too.
+        now = self._modes
+        self._call_train({each: now[each] for each in self._layers if now[each] != self._before[each]["training"]})
+
+    def _call_train(self, modes: dict[nn.Module, bool]) -> None:
+        attributes: dict[nn.Module, dict[str, Any]] = {part: dict(vars(part)) for part in self._before}
+        for layer, mode in modes.items():
+            layer.train(mode)
+        for part, earlier in attributes.items():
+            self._touched.update((part, key) for key, value in vars(part).items() if earlier.get(key) is not value)
+            part.training = self._modes[part]

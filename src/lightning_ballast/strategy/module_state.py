@@ -1,0 +1,97 @@
+"""What a model's `state_dict` holds beside its parameters: persistent buffers, and extra state."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ballast import names
+from lightning_ballast.rules.buffers import is_statistic
+from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
+
+
+@dataclass(frozen=True)
+class ModuleStructure:
+    buffers: dict[str, Blank | Tensor | None]
+    """A tensor that cannot be filled in place, such as a sparse or an expanded one, stands here itself."""
+    extra_states: dict[str, Any]
+
+
+class ModuleState:
+    """To copy it, keep the `structure` and the values of the `tensors`. To restore it, `rebuild`, and fill those.
+
+    Each call looks at the modules anew, since a buffer may appear, vanish or change its shape in any forward.
+    """
+
+    def __init__(self, module: nn.Module, excluded: Collection[str] = ()) -> None:
+        self._excluded = excluded
+        prefixes: dict[nn.Module, str] = {}
+        for path, part in names.named_modules(module):
+            prefixes.setdefault(part, f"{path}." if path else "")
+        self._prefixes = list(prefixes.items())
+        self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
+
+    def structure(self) -> ModuleStructure:
+        buffers = {name: _described(value) for name, (_, _, value) in self._buffers().items()}
+        extra_states = {key: copy.deepcopy(part.get_extra_state()) for key, part in self._restorable.items()}
+        return ModuleStructure(buffers, extra_states)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """This rank's values of the buffers that a `Blank` stands for."""
+        values = ((name, value) for name, (_, _, value) in self._buffers().items())
+        return {name: local_values(value).data for name, value in values if is_plain(value)}
+
+    def rebuild(self, structure: ModuleStructure, device: torch.device | None = None) -> None:
+        """Keeps the tensors that still fit. New ones lie on `device`, or where those that they stand for did."""
+        for name, (part, key, present) in self._buffers().items():
+            if name not in structure.buffers:
+                if is_statistic(name):  # Pruning has added a hook too, which needs its mask.
+                    del part._buffers[key]
+            elif not (isinstance(saved := structure.buffers[name], Blank) and saved.fits(present)):
+                part._buffers[key] = _made_like(saved, device)
+        for name in structure.buffers.keys() - self._buffers().keys():
+            path, _, key = name.rpartition(".")
+            for part, prefix in self._prefixes:
+                if prefix.removesuffix(".") == path and not hasattr(part, key):
+                    part.register_buffer(key, _made_like(structure.buffers[name], device))
+        for key, state in structure.extra_states.items():
+            if key in self._restorable:
+                self._restorable[key].set_extra_state(copy.deepcopy(state))
+
+    def _buffers(self) -> dict[str, tuple[nn.Module, str, Any]]:
+        return {
+            prefix + key: (part, key, value)
+            for part, prefix in self._prefixes
+            for key, value in part._buffers.items()
+            if key not in part._non_persistent_buffers_set and prefix + key not in self._excluded
+        }
+
+
+def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
+    """The submodules that have some, by the key that `state_dict` gives it."""
+    parts = names.named_modules(module)
+    return {f"{path}._extra_state".lstrip("."): part for path, part in parts if _overrides(part, "get")}
+
+
+def _overrides(part: nn.Module, verb: str) -> bool:
+    method = f"{verb}_extra_state"
+    return getattr(type(part), method) is not getattr(nn.Module, method)
+
+
+def _described(value: Tensor | None) -> Blank | Tensor | None:
+    if value is None:
+        return None
+    if is_plain(value):
+        return Blank.of(value)
+    # An expanded tensor cannot be written to, so it needs no copy, which could be far larger than it is.
+    return value if value.layout == torch.strided and not value.is_quantized else value.detach().clone()
+
+
+def _made_like(saved: Blank | Tensor | None, device: torch.device | None) -> Tensor | None:
+    if isinstance(saved, Blank):
+        return torch.empty(saved.shape, dtype=saved.dtype, device=device or saved.device)
+    kept: Any = _described(saved)
+    return None if kept is None else kept.to(device or kept.device)
