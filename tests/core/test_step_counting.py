@@ -30,7 +30,7 @@ def clip_steps(clip):
 
 @on_engines("ddp", *ZERO)
 def test_an_epoch_that_is_no_multiple_of_the_accumulation(engine):
-    ema, clip = lb.EMA(), lb.GradientClip()
+    ema, clip = lb.EMA(0.5), lb.GradientClip()
     with logged_messages() as messages:
         trainer = fit(engine, Ramp(5), [ema, clip], accumulate_grad_batches=2, max_epochs=2)
     real_steps, global_step = (6, 6) if engine == "ddp" else (5, 4)

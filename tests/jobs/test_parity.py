@@ -109,7 +109,7 @@ def test_two_dimensional_meshes_count_each_replica_once(engine):
 def test_hybrid_sharding_with_a_sharded_checkpoint_is_a_warning(engine):
     options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": init_device_mesh(DEVICE, (2, 2))}
     with logged_messages() as messages:
-        fit(engine, Net(1), [lb.EMA()], strategy_options=options, sharded_checkpoint=True)
+        fit(engine, Net(1), [lb.EMA(0.5)], strategy_options=options, sharded_checkpoint=True)
     assert ["wrong optimizer moments" in message for message in messages] == [True] * (rank() == 0)
 
 

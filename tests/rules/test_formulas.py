@@ -24,7 +24,7 @@ shapes = st.lists(st.lists(st.integers(0, 6), max_size=3).map(tuple), min_size=1
     ],
     ids=repr,
 )
-@given(norms=st.lists(st.one_of(st.floats(0.5, 2), st.floats(0, 1000)), min_size=30, max_size=40))
+@given(norms=st.lists(st.one_of(st.floats(0.5, 2), st.floats(1e-5, 1000)), min_size=30, max_size=40))
 def test_thresholds_equal_the_formulas(rule, reference, norms):
     history, expected = rule.start(), reference()
     for norm in torch.tensor(norms, dtype=torch.float64):

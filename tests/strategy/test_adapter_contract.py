@@ -1,5 +1,7 @@
 """What every adapter promises, checked on the real engines against plain PyTorch."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -148,13 +150,15 @@ class Steering:
         hooks = {"on_train_start": self.start, "on_train_batch_start": self.freeze}
         hooks |= {"on_after_backward": lambda *_: self.adapter.updates.after_backward()}
         hooks |= {"on_before_optimizer_step": self.begin, "on_train_batch_end": self.finish}
-        hooks |= {"on_train_end": lambda *_: self.adapter.updates.close()}
+        hooks |= {"on_train_end": lambda *_: self.patches.close()}
         self.callbacks = [at(hook, action) for hook, action in hooks.items()]
 
     def start(self, trainer, module):
         self.adapter = adapter_for(trainer)
         self.trainable = [name for name, shard in self.adapter.weights.items() if shard.trainable]
         self.adapter.updates.start(resumed=False)
+        self.adapter.updates.may_withhold, self.patches = True, ExitStack()
+        self.patches.enter_context(self.adapter.updates.controlling(trainer.optimizers[0]))
 
     def freeze(self, trainer, module):
         self.step = trainer.global_step

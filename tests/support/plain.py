@@ -44,7 +44,7 @@ def zscore(warmup=25, cap=math.inf):
     def threshold(norm):
         if len(first) < warmup:
             first.append(norm)
-            running.update(mean=statistics.fmean(first), variance=statistics.pvariance(first))
+            running.update(in_a_row=0, mean=statistics.fmean(first), variance=statistics.pvariance(first))
             return cap
         std = math.sqrt(running["variance"])
         z = (norm - running["mean"]) / (std + 1e-6)
@@ -52,6 +52,9 @@ def zscore(warmup=25, cap=math.inf):
         value = min(norm, limit)
         running["mean"] = 0.97 * running["mean"] + 0.03 * value
         running["variance"] = 0.97 * running["variance"] + 0.03 * (value - running["mean"]) ** 2
+        running["in_a_row"] = running["in_a_row"] + 1 if z > 2.5 else 0
+        if running["in_a_row"] == 25:
+            first.clear()
         return min(limit, cap)
 
     return threshold

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -75,3 +77,24 @@ def test_bad_requests_are_explained():
         Workers(2).run(lambda: None)
     with pytest.raises(lb.ConfigurationError, match=r"'zero3'; got 'zero4'"):
         engine_trainer("zero4")
+
+
+ORPHANING = """
+import os, time
+from lightning_ballast.testing import Workers
+
+if __name__ == "__main__":
+    with Workers(2) as workers:
+        print(*workers.run(os.getpid), flush=True)
+        workers.run(time.sleep, 60)
+"""
+
+
+def test_busy_ranks_end_when_their_parent_is_killed(tmp_path):
+    (script := tmp_path / "parent.py").write_text(ORPHANING)
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
+        assert len(parent.stdout.readline().split()) == 2
+        time.sleep(0.5)
+        parent.kill()
+        # The ranks have inherited the pipe, so it ends only when the last of them does.
+        assert parent.communicate(timeout=20)[0] == ""

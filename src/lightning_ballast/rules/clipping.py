@@ -15,6 +15,7 @@ from typing_extensions import override
 from lightning_ballast.arguments import Count, number, whole_number
 
 EPSILON = 1e-6
+_OUTLIERS_OF_A_NEW_LEVEL = 25
 
 
 def clip_coefficient(norm: Tensor, threshold: Tensor) -> Tensor:
@@ -135,7 +136,7 @@ class PercentileNorm(_WindowRule):
 class ZScoreNorm(NormRule):
     """ZClip: pulls an outlier back towards the running mean, the harder the further out it lies.
 
-    Other steps, and the first `warmup_steps`, have no limit but `max_norm`. As many outliers in a row are a new
+    Other steps, and the first `warmup_steps`, have no limit but `max_norm`. 25 outliers in a row are a new
     level, which clipped values would never reach, so the warm-up then starts again. The history is (count, mean,
     variance, outliers in a row).
     """
@@ -176,7 +177,7 @@ class ZScoreNorm(NormRule):
         # During the warm-up this is Welford's update of the population variance.
         spread = (value - new_mean) * (value - torch.where(warming_up, mean, new_mean))
         new = torch.stack([count + 1, new_mean, variance + share * (spread - variance), in_a_row])
-        return new.where(in_a_row < self.warmup_steps, 0)
+        return new.where(in_a_row < _OUTLIERS_OF_A_NEW_LEVEL, 0)
 
     def _outlier_limit(self, history: Tensor, norm: Tensor) -> Tensor:
         count, mean, variance, _ = history.unbind()

@@ -40,6 +40,7 @@ class _Structure:
     other_entries: dict[Any, Any]
     """What `optimizer.state` holds under keys that are no tensors."""
     attributes: dict[str, Any]
+    tables: dict[str, Any]
     groups: list[dict[str, Any]]
 
 
@@ -75,11 +76,11 @@ class OptimizerState:
                 self._habits[member] = _Habits(next(self._numbers))
         return {self._habits[member].number: member for member in members}
 
-    def structure(self, numbers: Collection[int]) -> OptimizerStructures:
-        """Which tensors these optimizers have, and a copy of all else, such as step counts."""
+    def structure(self, numbers: Collection[int] | None = None) -> OptimizerStructures:
+        """Which tensors these optimizers have, or all of them, and a copy of all else, such as step counts."""
         return {number: self._structure_of(*found) for number, found in self._chosen(numbers).items()}
 
-    def shards(self, numbers: Collection[int]) -> dict[str, Shard]:
+    def shards(self, numbers: Collection[int] | None = None) -> dict[str, Shard]:
         """The layout of one that is not replicated says no more than that."""
         shards = {}
         for number, (optimizer, state) in self._chosen(numbers).items():
@@ -110,6 +111,9 @@ class OptimizerState:
                 del state[key]
             state.update(_copy(saved.other_entries, tensors))
             _restore(vars(optimizer), saved.attributes, habits.attributes, tensors)
+            for name, table in _tables(optimizer).items():
+                table.clear()
+                table.update(_copy(saved.tables.get(name, {}), tensors))
             for index, group in enumerate(optimizer.param_groups):
                 values = saved.groups[index] if index < len(saved.groups) else habits.first_groups.get(id(group), group)
                 _restore(group, values, habits.group_keys, tensors)
@@ -131,14 +135,14 @@ class OptimizerState:
             written.update(key for key, value in table.items() if stamps.get(key, _ABSENT) != _stamp(value))
             written.discard("params")
 
-    def _chosen(self, numbers: Collection[int]) -> dict[int, tuple[Optimizer, dict[Any, Any]]]:
+    def _chosen(self, numbers: Collection[int] | None) -> dict[int, tuple[Optimizer, dict[Any, Any]]]:
         """Each with its `state`. Where a wrapper shares that with the optimizer inside it, the inner one has it."""
         present = self.numbers()
         holders = {id(optimizer.state): optimizer for optimizer in present.values()}
         return {
             number: (optimizer, optimizer.state if holders.get(id(optimizer.state), optimizer) is optimizer else {})
             for number, optimizer in present.items()
-            if number in numbers
+            if numbers is None or number in numbers
         }
 
     def _tensors_of(self, optimizer: Optimizer) -> dict[int, Tensor]:
@@ -154,7 +158,9 @@ class OptimizerState:
         other_entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
         attributes = {name: value if _is_scalar(value) else ... for name, value in vars(optimizer).items()}
         groups = list(map(_settings, optimizer.param_groups))
-        return _Structure(by_tensor, *(_copy(part, tensors) for part in (other_entries, attributes, groups)))
+        return _Structure(
+            by_tensor, *(_copy(part, tensors) for part in (other_entries, attributes, _tables(optimizer), groups))
+        )
 
 
 def is_bulky(value: Any) -> bool:
@@ -163,6 +169,14 @@ def is_bulky(value: Any) -> bool:
 
 def _is_scalar(value: Any) -> bool:
     return value is None or isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _tables(optimizer: Optimizer) -> dict[str, dict[Any, Any]]:
+    """The dicts in which an optimizer with a `state_dict` of its own keeps further state."""
+    if is_well_known(optimizer) or type(optimizer).state_dict is Optimizer.state_dict:
+        return {}
+    found = {name: value for name, value in vars(optimizer).items() if type(value) is dict}
+    return {name: table for name, table in found.items() if name != "defaults" and table is not optimizer.state}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from tests.support.running import (
     full_weights,
     logged_messages,
     on_engines,
+    rank,
     saved_average,
 )
 
@@ -164,10 +165,12 @@ def test_buffers(engine, policy, number):
 
 
 @on_engines("single", "ddp")
-def test_a_buffer_that_changes_shape_is_named_on_every_rank(engine):
+def test_a_buffer_that_changes_shape_keeps_its_live_values(engine):
     grow = at("on_after_backward", lambda _, module: setattr(module, "number", module.number.repeat(2)))
-    with pytest.raises(lb.ConfigurationError, match=r"'number' changed its shape from \(1,\) to \(2,\).*exclude"):
-        fit(engine, RampWithBuffers(), [lb.EMA(), grow], limit_train_batches=1)
+    with logged_messages() as messages:
+        fit(engine, RampWithBuffers(), [ema := lb.EMA(0.5), grow], limit_train_batches=2, limit_val_batches=0)
+    assert saved_average(ema).keys() == {"body.w", "lowest"}
+    assert ["number vanish or change their shape" in message for message in messages] == [True] * (rank() == 0)
 
 
 def test_tied_weights_are_averaged_once():

@@ -134,13 +134,15 @@ def test_buffers(buffers, expected):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_ema_sees_the_teachers_buffers_after_they_have_moved(order):
+def test_an_ema_leaves_the_teachers_buffers_to_the_teacher(order):
     model, ema = Pupil(), lb.EMA(0.5)
     for part in (model.body, model.teacher):
         part.register_buffer("steps", torch.zeros(()))
     count = at("on_before_backward", lambda _, module: module.body.steps.add_(1))
     fit("single", model, [ema, lb.EMATeacher("body", buffers="copy"), count][::order])
-    assert saved_average(ema)["teacher.steps"] == 3.0625
+    assert saved_average(ema)["body.steps"] == 3.0625
+    with ema.averaged():
+        assert model.teacher.steps == 4
 
 
 @on_engines("single", "ddp", "zero2")

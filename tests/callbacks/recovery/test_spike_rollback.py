@@ -148,7 +148,7 @@ def test_a_lasting_shift_of_level_is_learnt_and_later_spikes_are_still_seen():
 @on_engines("single", "ddp", "fsdp1", "zero3")
 def test_all_ranks_raise_at_the_limit_with_the_good_state_in_place(engine):
     model = FaultyRamp(20, faults=dict.fromkeys(range(6, 20), SPIKE))
-    with pytest.raises(lb.DivergenceError, match=r"Step 10: the loss is.*before step 4\. That makes 5 rollbacks"):
+    with pytest.raises(lb.DivergenceError, match=r"Step 12: the loss is.*before step 4\. That makes 5 rollbacks"):
         fit(engine, model, [lb.SpikeRollback(outliers=SHORT, **QUICK)])
     assert_close(full_weights(model.trainer)["body.w"], filled(4), 0)
 
@@ -161,10 +161,13 @@ def test_a_confirmation_that_is_longer_than_the_interval_still_ends():
     assert run({7: SPIKE}, 9, max_loss=10, snapshot_every=1, confirm_steps=3)[0][-1] == 4
 
 
-def test_patience_skips_a_mild_spike_unless_it_persists():
+def test_patience_skips_a_spike_unless_it_persists():
     assert run({5: 2, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 8], ["spike_skip"])  # once is enough to learn
     assert run({5: 2, 6: 2}, 8, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 4], ["spike_skip", "rollback"])
-    assert run({5: 3}, 7, patience=1, max_loss=2)[1] == run({5: 11}, 7, patience=1)[1] == ["rollback"]
+    assert run({5: 3}, 7, patience=1, max_loss=2)[1] == ["rollback"]
+    for severe in (SPIKE, NAN):  # It does not widen the limit for the next one.
+        assert run({5: severe, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 6], ["spike_skip"] * 2)
+        assert run({5: severe, 6: severe}, 8, patience=1)[1] == ["spike_skip", "rollback"]
 
 
 def test_a_non_finite_step_is_a_spike_unless_the_guard_takes_it():
@@ -267,7 +270,7 @@ def test_replicated_state_is_shared_out_and_the_cost_is_logged(engine):
 
 @on_engines("ddp")
 def test_a_rollback_is_an_incident(engine, tmp_path):
-    fit(engine, FaultyRamp(faults={3: math.inf}), [lb.SpikeRollback(**QUICK)], default_root_dir=tmp_path)
+    fit(engine, FaultyRamp(faults={3: math.inf}), [lb.SpikeRollback(patience=0, **QUICK)], default_root_dir=tmp_path)
     (incident,) = incidents(tmp_path)
     assert incident["message"] == "Step 3: the loss is not finite. Rolled back to the state before step 2."
     assert (incident["kind"], incident["restore_point"], incident["loss"]) == ("rollback", 2, "inf")

@@ -53,6 +53,9 @@ class Tracker:
         if state.average is None and state.applied_steps >= self.track.start_step:
             state.average = Average(self._run.adapter.group)
             self._follow(state.average)
+            # By its first update, SAM would have moved the weights aside.
+            held = self._run.optimized()
+            self.begin([shard for shard in self.waiting if shard.trainable and shard.name in held])
 
     def before_update(self, step: Step) -> None:
         if self.track.state.average is None:

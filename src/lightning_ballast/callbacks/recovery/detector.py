@@ -161,12 +161,11 @@ class Detector:
         if sum(2 * (value - mean) >= excess.value - mean for value in excess.series.values) >= 2:
             return True
         # Severe ones are not in the series, and rare ones have left it.
-        alike = [
-            at for at, each in self.passed if 4 * ((getattr(each, excess.quantity) or 0) - mean) >= excess.value - mean
-        ]
-        if len(alike) < 2:
+        earlier = [getattr(each, excess.quantity) or 0 for _, each in self.passed]
+        if sum(4 * (value - mean) >= excess.value - mean for value in earlier) < 2:
             return False
-        interval = step - alike[-1]
-        recurs = step - alike[-2] <= rule.window or interval == alike[-1] - alike[-2]
+        before_last, last = (at for at, _ in self.passed[-2:])
+        interval = step - last
+        recurs = step - before_last <= rule.window or interval == last - before_last
         # Such a penalty is k times as heavy. A bad label that comes back in each epoch is far heavier than that.
         return recurs and excess.value / interval <= excess.severe_above

@@ -1,0 +1,56 @@
+"""`latest_checkpoint` reads all that torch writes, and passes over only what is known to be cut short."""
+
+import zipfile
+
+import pytest
+import torch
+
+import lightning_ballast as lb
+
+
+def save(path, step, *, is_zip=True, **tensors):
+    contents = {"pytorch-lightning_version": "2.6.0", "global_step": step, "callbacks": {}, "loops": {}}
+    torch.save(
+        contents | {"state_dict": {"w": torch.ones(999), **tensors}}, path, _use_new_zipfile_serialization=is_zip
+    )
+    return path
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("forced", ["0", "1"])
+def test_every_kind_of_tensor_is_read(tmp_path, monkeypatch, forced, is_zip):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", forced)
+    dtypes = (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64, torch.complex64)
+    tensors = {str(dtype): torch.ones(3).to(dtype) for dtype in dtypes} | {
+        "sparse": torch.eye(3).to_sparse(),
+        "csr": torch.eye(3).to_sparse_csr(),
+        "meta": torch.ones(3, device="meta"),
+        "quantized": torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8),
+    }
+    save(tmp_path / "a.ckpt", 1)
+    save(tmp_path / "b.ckpt", 2, is_zip=is_zip, **tensors)
+    assert lb.latest_checkpoint(tmp_path) == tmp_path / "b.ckpt"
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("size", [0, 2, 100, 300, -10])
+def test_a_file_that_is_cut_anywhere_is_passed_over(tmp_path, size, is_zip):
+    whole, cut = save(tmp_path / "a.ckpt", 1), save(tmp_path / "b.ckpt", 2, is_zip=is_zip)
+    cut.write_bytes(cut.read_bytes()[:size])
+    assert lb.latest_checkpoint(tmp_path) == whole
+
+
+def with_a_broken_pickle(path):
+    with zipfile.ZipFile(path) as archive:
+        records = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in records.items():
+            archive.writestr(name, b"\xff" + data if name.endswith("data.pkl") else data)
+
+
+@pytest.mark.parametrize("spoil", [with_a_broken_pickle, lambda path: path.write_text("version https://git-lfs")])
+def test_any_other_failure_is_an_error_and_no_fresh_start(tmp_path, spoil):
+    save(tmp_path / "a.ckpt", 1)
+    spoil(save(tmp_path / "b.ckpt", 2))
+    with pytest.raises(lb.CheckpointError, match=r"Cannot read .*b\.ckpt.*move it out of"):
+        lb.latest_checkpoint(tmp_path)
