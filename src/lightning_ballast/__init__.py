@@ -15,6 +15,7 @@ from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
+from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused.report import UsageReport
 from lightning_ballast.callbacks.unused.watcher import UnusedParameters
@@ -46,6 +47,7 @@ __all__ = [
     "DivergenceError",
     "EMATeacher",
     "EmbeddingCache",
+    "ExactResume",
     "FieldScaler",
     "GradientClip",
     "InputNormalizer",

@@ -82,3 +82,15 @@ def test_in_a_loop_too(tmp_path):
 def test_clipping_by_value_has_no_norm_to_join():
     with pytest.raises(lb.ConfigurationError, match="Remove `joint`"):
         lb.GradientClip(lb.rules.ByValue(1), joint=True)
+
+
+def test_a_follower_that_accumulates_does_not_keep_a_bad_gradient():
+    class SlowSecond(TwoOptimizers):
+        def training_step(self, *_):
+            self.manual_backward(self.loss() * (math.nan if self.batch_number == 9 else 1))
+            for optimizer in self.optimizers()[: 2 if self.batch_number % 8 == 7 else 1]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    fit("single", SlowSecond(batches=16), [guard := lb.NonFiniteGuard()])
+    assert guard.num_skipped == 1

@@ -147,3 +147,30 @@ def test_a_parameter_outside_the_model_is_rolled_back_with_its_optimizer():
 
     fit("single", Shifted(optimizer=lambda own: adamw([*own, outside]), faults={6: 1e3}), [going_back()])
     assert outside.item() == pytest.approx(5 * 0.01, rel=1e-3)
+
+
+class Positions(nn.Linear):
+    """Has a cache that grows with the batches, and extra state that is part of a graph."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.cached, self.last, self.needed = 0, None, iter([1, 1, 4, 4, 4, 8, 8, 8, 8])
+
+    def forward(self, inputs):
+        if (needed := next(self.needed)) > self.cached:
+            self.cached = needed
+            self.register_buffer("table", torch.zeros(needed))
+        self.last = super().forward(inputs) + self.table[needed - 1]
+        return self.last
+
+    def get_extra_state(self):
+        return {"last": self.last}
+
+    def set_extra_state(self, state):
+        self.last = state["last"]
+
+
+def test_the_length_of_a_cache_goes_back_with_it():
+    model = Regression(Positions, faults={0: math.nan, 2: math.nan, 5: 1e3})
+    trainer = fit("single", model, [lb.NonFiniteGuard(), going_back()])
+    assert_close(full_weights(trainer), PlainRun(Positions).train([6, 7]).weights, 0)

@@ -24,7 +24,7 @@ OPTIMIZERS = {
     "schedulefree": lambda parameters: training(schedulefree.AdamWScheduleFree(parameters, 0.02, warmup_steps=8)),
     "Lookahead": lambda parameters: zoo.Lookahead(adamw(parameters), k=3),
     "OrthoGrad": lambda parameters: zoo.OrthoGrad(adamw(parameters)),
-    "Magma": lambda parameters: zoo.Magma(adamw(parameters), mask_prob=1),
+    "Magma": lambda parameters: zoo.Magma(adamw(parameters), mask_prob=1.0),
     "TRAC": lambda parameters: zoo.TRAC(adamw(parameters)),
     "DAdaptAdam": zoo.DAdaptAdam,
     "SOAP": partial(zoo.SOAP, lr=0.01, precondition_frequency=3),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from lightning_ballast.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _Counts = TypeVar("_Counts")
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Feature:
     freezes: ClassVar[bool] = False
     """Whether it changes what trains, and may name parameters in `never_trains`."""
+    corrects_accumulation: ClassVar[bool] = False
+    """Whether an engine that divides an accumulated loss once too often is to be put right."""
     needs_a_trainer: ClassVar[bool] = False
     """Whether it uses more of Lightning than a `Host` offers."""
 
@@ -36,11 +38,6 @@ class Feature:
 
     def see_checkpoint(self, run: "Run", checkpoint: dict[str, Any]) -> None:
         """Comes before any feature is given its own state from that checkpoint."""
-
-    @property
-    def evaluates_other_weights(self) -> bool:
-        """Whether `evaluating` has put other weights into the model at this moment."""
-        return False
 
     def evaluating(self, run: "Run") -> AbstractContextManager[None]:
         """A Trainer validates, tests and predicts inside this block."""

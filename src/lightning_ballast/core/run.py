@@ -34,6 +34,8 @@ class Run:
         """The features that have been given a state in this run."""
         self.loading_from: Path | None = None
         """The checkpoint whose states are being handed out. An average may lie in files inside it."""
+        self.moved_step_history: dict[str, Any] | None = None
+        """After a move from another engine, it holds in place of the one that the features have loaded."""
         self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
         self.cleanup.callback(self.flags.restore)
         for feature in features:
@@ -102,15 +104,17 @@ class Run:
         return True
 
     def _start_updates(self, adapter: Adapter) -> None:
+        if any(feature.corrects_accumulation for feature in self.features) and not self.host.steps_by_hand:
+            self.cleanup.enter_context(adapter.dividing_the_loss_once())
         adapter.check_training(self.host.epoch_length)
         updates = adapter.updates
         if self._holding_back or any(isinstance(each, Phases) and each.judges for each in self.features):
             updates.constant = self.never_trained(adapter)
             updates.start(resumed=self.host.resumed_from is not None)
             self.cleanup.callback(self._hand_out_step_history)
-        for feature in self._holding_back:
-            if feature in self.loaded and feature.step_history is not None:
-                updates.load_step_history(feature.step_history)
+        loaded = (feature.step_history for feature in self._holding_back if feature in self.loaded)
+        if (history := self.moved_step_history or next(filter(None, loaded), None)) is not None:
+            updates.load_step_history(history)
 
     def _hand_out_step_history(self) -> None:
         for feature in self._holding_back:

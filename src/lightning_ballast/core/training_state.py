@@ -27,6 +27,14 @@ class ForwardState:
         self._structure: ModuleStructure | None = None
         self._copies: dict[str, Tensor] = {}
 
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        return self._copies
+
+    @property
+    def extra_states(self) -> dict[str, Any]:
+        return {} if self._structure is None else self._structure.extra_states
+
     def take(self) -> None:
         self._structure, lives = self._state.structure(), self._state.tensors()
         if _kinds(lives) == _kinds(self._copies):

@@ -21,11 +21,16 @@ class Verdicts:
         self.judged = any(feature.judges for feature in features)
         self._reads_norm = self.judged or any(feature.reads_norm for feature in features)
         self._leader: Step | None = None
-        self._judged_ahead: set[int] = set()
+        self._judged_ahead: dict[int, Step] = {}
+        """The followers that have been judged with the leader, and have not stepped yet."""
         self._followers: dict[int, set[int]] = {}
 
     def forget_leader(self) -> None:
-        self._leader = None
+        """A follower that accumulates for longer would keep the bad gradient, and stop the leader again and again."""
+        if self._leader is not None and self._leader.verdict is not Verdict.APPLY:
+            for follower in self._judged_ahead.values():
+                follower.adapter.updates.discard_gradients(follower.optimizer)
+        self._leader, self._judged_ahead = None, {}
 
     def decide(self, step: Step) -> Verdict:
         leader = self._leader
@@ -35,9 +40,10 @@ class Verdicts:
         step.leads = False
         self._followers[leader.optimizer_index].add(step.optimizer_index)
         self._measure([step])
+        is_judged = self._judged_ahead.pop(step.optimizer_index, None) is not None
         if leader.verdict is not Verdict.APPLY:
             return Verdict.SKIP
-        return Verdict.APPLY if step.optimizer_index in self._judged_ahead else self._judge(step)
+        return Verdict.APPLY if is_judged else self._judge(step)
 
     def _lead(self, step: Step) -> Verdict:
         followers = self._followers.get(step.optimizer_index)
@@ -50,7 +56,7 @@ class Verdicts:
         self._measure([step, *others])
         if followers is None:  # Any of them may follow, but only a NaN is known to be a fault so early.
             others = [other for other in others if not other.readings.finite]
-        self._judged_ahead = {other.optimizer_index for other in others}
+        self._judged_ahead = {other.optimizer_index: other for other in others}
         verdicts = map(self._judge, [step, *others])
         return next((verdict for verdict in verdicts if verdict is not Verdict.APPLY), Verdict.APPLY)
 

@@ -7,7 +7,11 @@ may come and go only while such a layer holds nothing that is derived, which is 
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_ballast import names
 from lightning_ballast.classes import is_a
@@ -61,3 +65,14 @@ class DerivingLayers:
         for part, earlier in attributes.items():
             self._touched.update((part, key) for key, value in vars(part).items() if earlier.get(key) is not value)
             part.training = self._modes[part]
+
+
+@torch.no_grad()
+def refresh_derived_weights(root: nn.Module) -> None:
+    """torch's older reparametrizations set `weight` in each forward, and code such as pruning reads it in between."""
+    for module in root.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
+            elif isinstance(hook, BasePruningMethod | WeightNorm):
+                hook(module, ())

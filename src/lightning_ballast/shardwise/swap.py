@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_ballast.rules.buffers import SpectralNorm, singular_vectors, spectral_norms
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.shardwise.modes import DerivingLayers
+from lightning_ballast.shardwise.modes import DerivingLayers, refresh_derived_weights
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Layout, Shard
@@ -24,6 +24,7 @@ def overwrite(adapter: Adapter, average: Average) -> None:
         layers.forget()
         _write(adapter, average)
         layers.derive()
+        _refresh(adapter)
 
 
 def live_values(adapter: Adapter, but: Collection[str]) -> Average:
@@ -80,6 +81,7 @@ class Swap:
             layers.forget()
             write_average()
             layers.derive()
+            _refresh(adapter)
             self._sample = Sample((s for name, s in replaced.items() if not layers.hold(name)), adapter.group.device)
 
     def _leave(self, *, keep_average: bool) -> _HostCopies:
@@ -90,6 +92,7 @@ class Swap:
             averaged = self._copies(self._replaced.values()) if keep_average else []
             self._put_back(live)
             self._layers.go_back()
+            _refresh(self.adapter)
         return averaged
 
     def _copies(self, shards: Collection[Shard]) -> _HostCopies:
@@ -102,6 +105,11 @@ class Swap:
             for read, kept in copies:
                 if is_plain(live := read()) and live.shape == kept.shape:  # A cache that has grown stays as it is now.
                     live.data.copy_(kept)
+
+
+def _refresh(adapter: Adapter) -> None:
+    if adapter.computes_with_whole_weights:
+        refresh_derived_weights(adapter.module)
 
 
 def _write(adapter: Adapter, average: Average) -> None:

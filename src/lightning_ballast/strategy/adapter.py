@@ -69,6 +69,11 @@ class Adapter(ShardedModel):
                 self.group.wait_for_device()
             torch.clear_autocast_cache()  # of the 16-bit casts, inside the user's own `autocast`
 
+    @property
+    def computes_with_whole_weights(self) -> bool:
+        """Whether the model's parameters have their values outside a forward too."""
+        return self._editable_in_forward and not self.units()
+
     def check_editable(self) -> None:
         """Refuses while a step runs on an engine that has gathered weights for it."""
         if not self._editable_in_forward and (step := self.setup.running_step()):
@@ -114,6 +119,16 @@ class Adapter(ShardedModel):
 
     def check_training(self, epoch_length: float) -> None:
         """Refuses, or warns of, settings that matter only when training. The length is in batches."""
+
+    @contextmanager
+    def dividing_the_loss_once(self) -> Iterator[None]:
+        """Inside the block, the engine leaves the division by the accumulation count to the loop."""
+        yield
+
+    def set_loss_scale(self, state: Mapping[str, Any]) -> None:
+        """Takes what it can use of a loss scaler's state in torch's form, if this engine scales the loss."""
+        if self._scaler is not None:
+            self._scaler.load_state_dict(self._scaler.state_dict() | dict(state))
 
     def loss_scale(self) -> float | None:
         """The present loss scale, or None with no loss scaling. It may make the host wait."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
@@ -18,6 +19,8 @@ class ModuleStructure:
     buffers: dict[str, Blank | Tensor | None]
     """A tensor that cannot be filled in place, such as a sparse or an expanded one, stands here itself."""
     extra_states: dict[str, Any]
+    attributes: dict[str, dict[str, Any]]
+    """Each module's. A cache that grows keeps its length in one, which must go back when the buffer does."""
 
 
 class ModuleState:
@@ -32,12 +35,15 @@ class ModuleState:
         for path, part in names.named_modules(module):
             prefixes.setdefault(part, f"{path}." if path else "")
         self._prefixes = list(prefixes.items())
+        innermost = {prefix: part for part, prefix in self._prefixes}  # A wrapper has the name of what it wraps.
+        self._paths, self._attribute_tables = list(innermost), list(map(vars, innermost.values()))
         self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
 
     def structure(self) -> ModuleStructure:
         buffers = {name: _described(value) for name, (_, _, value) in self._buffers().items()}
-        extra_states = {key: copy.deepcopy(part.get_extra_state()) for key, part in self._restorable.items()}
-        return ModuleStructure(buffers, extra_states)
+        extra_states = {key: _copied(part.get_extra_state()) for key, part in self._restorable.items()}
+        attributes = dict(zip(self._paths, map(dict.copy, self._attribute_tables), strict=True))
+        return ModuleStructure(buffers, extra_states, attributes)
 
     def tensors(self) -> dict[str, Tensor]:
         """This rank's values of the buffers that a `Blank` stands for."""
@@ -46,17 +52,29 @@ class ModuleState:
 
     def rebuild(self, structure: ModuleStructure, device: torch.device | None = None) -> None:
         """Keeps the tensors that still fit. New ones lie on `device`, or where those that they stand for did."""
+        reshaped: dict[nn.Module, str] = {}
         for name, (part, key, present) in self._buffers().items():
-            if name not in structure.buffers:
-                if is_statistic(name):  # Pruning has added a hook too, which needs its mask.
-                    del part._buffers[key]
-            elif not (isinstance(saved := structure.buffers[name], Blank) and saved.fits(present)):
+            saved = structure.buffers.get(name)
+            if name not in structure.buffers and is_statistic(name):  # Pruning adds a hook too, which needs its mask.
+                del part._buffers[key]
+            elif (
+                name not in structure.buffers or saved is present or (isinstance(saved, Blank) and saved.fits(present))
+            ):
+                continue
+            else:
                 part._buffers[key] = _made_like(saved, device)
+            reshaped[part] = name.removesuffix(key)
         for name in structure.buffers.keys() - self._buffers().keys():
             path, _, key = name.rpartition(".")
             for part, prefix in self._prefixes:
                 if prefix.removesuffix(".") == path and not hasattr(part, key):
                     part.register_buffer(key, _made_like(structure.buffers[name], device))
+                    reshaped[part] = prefix
+        for part, prefix in reshaped.items():
+            earlier = structure.attributes.get(prefix, vars(part))
+            for key in [key for key, now in vars(part).items() if key not in earlier and _describes_a_buffer(key, now)]:
+                del vars(part)[key]
+            vars(part).update({key: value for key, value in earlier.items() if _describes_a_buffer(key, value)})
         for key, state in structure.extra_states.items():
             if key in self._restorable:
                 self._restorable[key].set_extra_state(copy.deepcopy(state))
@@ -79,6 +97,15 @@ def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
 def _overrides(part: nn.Module, verb: str) -> bool:
     method = f"{verb}_extra_state"
     return getattr(type(part), method) is not getattr(nn.Module, method)
+
+
+def _copied(state: Any) -> Any:
+    """`deepcopy` refuses a tensor that is part of a graph."""
+    return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state))
+
+
+def _describes_a_buffer(key: str, value: Any) -> bool:
+    return key not in ("training", "_current_fx_name", "_trainer") and isinstance(value, int | float | tuple | None)
 
 
 def _described(value: Tensor | None) -> Blank | Tensor | None:

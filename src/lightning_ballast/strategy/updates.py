@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizer_state import OptimizerState, Stepped
 from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
@@ -84,11 +85,19 @@ class Updates:
     def finish(self, optimizer: Optimizer, *, applied: bool) -> None:
         if self._withheld:
             self._withheld = False
-            self._discard_gradients(optimizer)
+            self.discard_gradients(optimizer)
         if applied and (self.frozen or self._unstepped):
             held = self._model.optimized(optimizer)
             self._unstepped.difference_update((self._unstepped & held) - self.frozen)
             self._missed_steps.update(held & self.frozen)
+
+    def load_states(self, optimizer: Optimizer, states: States) -> None:
+        """Replaces the state of each parameter that the optimizer holds. It needs no other rank."""
+        held = self._model.optimized(optimizer)
+        windows: Windows = {
+            tensor: [(name, slice(None))] for name, tensor in self._model.parameters.items() if name in held
+        }
+        load_states(self._model, optimizer, windows, states, is_flat=False)
 
     def _around_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning runs the forward, the backward and so the verdict in a closure, which it hands to `step`."""
@@ -143,7 +152,7 @@ class Updates:
             if parameters[name].grad is not None:
                 parameters[name].grad = None
 
-    def _discard_gradients(self, optimizer: Optimizer) -> None:
+    def discard_gradients(self, optimizer: Optimizer) -> None:
         """A later step must not inherit the gradients of one that was withheld."""
         for group in optimizer.param_groups:
             for parameter in group["params"]:

@@ -9,6 +9,7 @@ import pytest
 import schedulefree
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune
@@ -179,14 +180,15 @@ class SwitchingCallback(Callback):
 
 class SwitchingModule(Regression):
     def on_validation_start(self):
-        self.trainer.optimizers[0].eval()
+        self.probe()
+        self.optimizers().eval()
 
     def on_validation_end(self):
-        self.trainer.optimizers[0].train()
+        self.optimizers().train()
 
 
 @on_engines("single", "ddp", "fsdp2", "zero0")
-def test_matched_edits_in_the_start_and_end_hooks_land_on_the_live_weights(engine, tmp_path):
+def test_a_schedule_free_optimizer_switches_the_live_weights(engine, tmp_path):
     check(engine, partial(SwitchingModule, optimizer=schedule_free), tmp_path)
     check(engine, partial(Regression, optimizer=schedule_free), tmp_path, lambda: [SwitchingCallback()])
 
@@ -214,6 +216,48 @@ def test_a_write_in_validation_reaches_neither_the_average_nor_the_live_weights(
     ema, plain = lb.EMA(0.5), PlainRun().train(range(8))
     trainer = fit(engine, Writing(), [ema], val_check_interval=2)
     assert_close((full_weights(trainer), saved_average(ema)), (plain.weights, plain.average))
+
+
+@pytest.mark.parametrize("in_a_callback", [False, True])
+@on_engines("single", "ddp", "zero2")
+def test_edits_that_undo_each_other_land_on_the_same_weights(engine, in_a_callback):
+    def scale(module, factor):
+        module.body.net[2].weight.data.mul_(factor)
+
+    class Doubling(Regression):
+        def on_validation_start(self):
+            scale(self, 2)
+
+        def on_validation_end(self):
+            scale(self, 0.5)
+
+    hooks = [
+        at("on_validation_start", lambda _, own: scale(own, 2)),
+        at("on_validation_end", lambda _, own: scale(own, 0.5)),
+    ]
+    model, ema, plain = Regression() if in_a_callback else Doubling(), lb.EMA(0.5), PlainRun().train(range(8))
+    trainer = fit(engine, model, [hooks[0], ema, hooks[1]] if in_a_callback else [ema], val_check_interval=2)
+    assert_close((full_weights(trainer), saved_average(ema)), (plain.weights, plain.average))
+    plain.model.load_state_dict(plain.average)
+    scale(plain.model, 2)
+    assert_close(model.seen["validate"][-1], plain.model["body"](PROBE).detach())
+
+
+def test_an_end_hook_with_no_start_hook_gets_the_live_weights():
+    class Looking(Regression):
+        def on_validation_end(self):
+            self.looked = {name: value.clone() for name, value in self.state_dict().items()}
+
+    fit("single", model := Looking(), [lb.EMA(0.5), at("on_validation_end", lambda *_: None)])
+    assert_close(model.looked, PlainRun().train(range(8)).weights, 0)
+
+
+def test_stock_pruning_ranks_by_the_live_weights():
+    def pruned(*callbacks):
+        pruning = ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
+        return full_weights(fit("single", Regression(), [pruning, *callbacks], max_epochs=3))
+
+    assert_close(pruned(lb.EMA(0.9)), pruned(), 0)
 
 
 def with_norms():

@@ -193,11 +193,6 @@ class EMA(AveragingCallback):
         self._warn_if_lagging()
         return self.averaged(run.host.module)
 
-    @property
-    @override
-    def evaluates_other_weights(self) -> bool:
-        return self.evaluate and self._swap is not None
-
     @override
     def showing_live_weights(self) -> AbstractContextManager[None]:
         return self._swap.suspended() if self._swap else nullcontext()

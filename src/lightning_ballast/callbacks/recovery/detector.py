@@ -59,6 +59,8 @@ class Detector:
     passed: tuple[tuple[int, Readings], ...] = ()
     """The latest outliers that came after a healthy step and led to no rollback, each with its step."""
     settles_until: int = -1
+    trusts_regular_steps: bool = True
+    """It ends with a rollback soon after one was applied."""
 
     def judge(self, readings: Readings, step: int, rule: Outliers, patience: int, frozen: int) -> tuple[Verdict, str]:
         """With what is too high, in words. APPLY comes with words when a new level is accepted."""
@@ -69,8 +71,10 @@ class Detector:
         cause, is_severe = str(excesses[0]), any(excess.is_severe for excess in excesses)
         if step <= self.settles_until and not is_severe:
             return Verdict.APPLY, ""
+        if step <= self.settles_until and len(self.streak) >= patience:
+            self.trusts_regular_steps = False
         if not self.streak and not self.restored:
-            is_regular = all(self._is_regular(excess, step, rule) for excess in excesses)
+            is_regular = self.trusts_regular_steps and all(self._is_regular(excess, step, rule) for excess in excesses)
             self.passed = (*self.passed, (step, readings))[-_PASSED_KEPT:]
             if is_regular:
                 self.note_heavy_step(step)
@@ -122,6 +126,7 @@ class Detector:
             "streak": [{"loss": each.loss, "norm": each.norm} for each in self.streak],
             "passed": [{"step": step, "loss": each.loss, "norm": each.norm} for step, each in self.passed],
             "settles_until": self.settles_until,
+            "trusts_regular_steps": self.trusts_regular_steps,
             "restored": self.restored,
             "non_finite_in_a_row": self.non_finite_in_a_row,
         }
@@ -130,8 +135,8 @@ class Detector:
     def load(cls, state: Any, owner: str) -> Self:
         check_fields(state, owner, losses=list, norms=list, streak=list, peak_loss=float, peak_norm=float)
         check_fields(state, owner, frozen=int, restored=bool, non_finite_in_a_row=int)
-        state = {"passed": [], "settles_until": -1, **state}  # Format 1 has neither.
-        check_fields(state, owner, passed=list, settles_until=int)
+        state = {"passed": [], "settles_until": -1, "trusts_regular_steps": True, **state}  # Format 1 lacks these.
+        check_fields(state, owner, passed=list, settles_until=int, trusts_regular_steps=bool)
         for each in (*state["streak"], *state["passed"]):
             check_fields(each, owner, loss=float | None, norm=float)
         for each in state["passed"]:
@@ -141,7 +146,15 @@ class Detector:
         streak = [Readings(each["loss"], each["norm"]) for each in state["streak"]]
         passed = tuple((each["step"], Readings(each["loss"], each["norm"])) for each in state["passed"])
         history = History(losses, norms, state["frozen"])
-        return cls(history, streak, state["restored"], state["non_finite_in_a_row"], passed, state["settles_until"])
+        return cls(
+            history,
+            streak,
+            state["restored"],
+            state["non_finite_in_a_row"],
+            passed,
+            state["settles_until"],
+            state["trusts_regular_steps"],
+        )
 
     def _excesses(self, readings: Readings, rule: Outliers) -> list[_Excess]:
         found = []
@@ -168,4 +181,4 @@ class Detector:
         interval = step - last
         recurs = step - before_last <= rule.window or interval == last - before_last
         # Such a penalty is k times as heavy. A bad label that comes back in each epoch is far heavier than that.
-        return recurs and excess.value / interval <= excess.severe_above
+        return recurs and excess.value / interval <= rule.severe_ratio * abs(mean)

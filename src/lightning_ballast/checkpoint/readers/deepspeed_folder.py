@@ -2,7 +2,8 @@
 
 import math
 import zipfile
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.checkpoint.readers.pickles import load_file, readable
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint
+from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer
+from lightning_ballast.checkpoint.readers.zero_partitions import Partitions, stage_3, stages_1_and_2
 
 # The model file has these beside Lightning's own entries.
 _ENGINE_KEYS = frozenset(
@@ -27,61 +29,85 @@ def read_deepspeed(path: Path) -> SavedCheckpoint:
             with file.open("rb") as opened:  # Given a path, `is_zipfile` would hide a file that may not be read.
                 if not zipfile.is_zipfile(opened):
                     raise EOFError(f"{file.name} is cut short")
-        is_stage_3 = not (first := folder / "mp_rank_00_model_states.pt").exists()
-        state = load_file(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt" if is_stage_3 else first)
-        contents, module = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}, state["module"]
-        read = _Stage3(folder, state).read if is_stage_3 else module.__getitem__
+        files = _Files(folder)
+        state, module = files.state, files.state["module"]
+        contents = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}
         # Of a tied weight that `exclude_frozen_parameters` has dropped, stage 3 leaves an empty twin behind.
-        first_names = (is_stage_3 and state.get("shared_params")) or {}
+        first_names = (files.is_stage_3 and state.get("shared_params")) or {}
         keys = [key for key in module if first_names.get(key, key) in module]
-        check_files = partial(_check_files, folder, state["dp_world_size"])
-        return SavedCheckpoint(path, "DeepSpeed", contents, keys, read, check_files)
+        shapes = {name: shape for group in state["param_shapes"] or () for name, shape in group.items()}
+        stage = state["ds_config"].get("zero_optimization", {}).get("stage", 0)
+        engine = deepspeed_engine(stage, state["dp_world_size"])
+        return SavedCheckpoint(
+            path,
+            "DeepSpeed",
+            contents,
+            keys,
+            files.read,
+            files.check,
+            files.optimizers,
+            engine,
+            files.loss_scale,
+            shapes,
+        )
 
 
-def _check_files(folder: Path, ranks: int) -> None:
-    with readable(folder.parent):
-        for kind in ("model", "optim"):  # by stage, every rank writes such a file or none does
-            if 0 < (count := len(list(folder.glob(f"*zero_pp_rank_*_{kind}_states.pt")))) < ranks:
-                raise EOFError(f"the '{kind}_states' of {ranks - count} of {ranks} ranks are missing")
+def deepspeed_engine(stage: int, ranks: int) -> str:
+    """DeepSpeed can load a folder by itself if this is the same."""
+    return f"ZeRO-{stage} on {ranks} ranks"
 
 
-class _Stage3:
-    """A parameter is cut into equal, padded ranges. Trained ones lie end to end in each rank's optimizer file."""
+class _Files:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.is_stage_3 = not (first := folder / "mp_rank_00_model_states.pt").exists()
+        self._load: Callable[[int, str], Any] = cache(self._load_file)
+        self.state = self._load(0, "model") if self.is_stage_3 else load_file(first)
+        self._ranks = range(self.state["dp_world_size"])
 
-    def __init__(self, folder: Path, state: dict[str, Any]) -> None:
-        self._folder, self._state = folder, state
-        self._ranks = range(state["dp_world_size"])
-        self._load = cache(self._load_file)
-        self._trained: dict[str, tuple[torch.Size, int]] = {}
-        offset = 0
-        for group in state["param_shapes"] or ():
-            for name, shape in group.items():
-                self._trained[name] = shape, offset
-                offset += self._share(shape)
+    def check(self) -> None:
+        with readable(self._folder.parent):
+            for kind in ("model", "optim"):  # By stage, every rank writes such a file or none does.
+                count, ranks = len(list(self._folder.glob(f"*zero_pp_rank_*_{kind}_states.pt"))), len(self._ranks)
+                if 0 < count < ranks:
+                    raise EOFError(f"the '{kind}_states' of {ranks - count} of {ranks} ranks are missing")
 
     def read(self, key: str) -> Any:
-        name = (self._state.get("shared_params") or {}).get(key, key)
+        if not self.is_stage_3:
+            return self.state["module"][key]
+        name = (self.state.get("shared_params") or {}).get(key, key)
         with readable(self._folder.parent):
-            if name in self._trained:
-                shape, offset = self._trained[name]
-                pieces = [self._master(rank, offset, self._share(shape)) for rank in self._ranks]
-            elif name in (self._state.get("frozen_param_shapes") or ()):
-                shape = self._state["frozen_param_shapes"][name]
-                pieces = [self._load(rank, "model")["frozen_param_fragments"][name] for rank in self._ranks]
-            else:
-                return self._state["module"][key]
+            if any(name in group for group in self.state["param_shapes"] or ()):
+                return self._partitions.master(name)
+            if name not in (self.state.get("frozen_param_shapes") or ()):
+                return self.state["module"][key]
+            shape = self.state["frozen_param_shapes"][name]
+            pieces: list[Tensor] = [self._load(rank, "model")["frozen_param_fragments"][name] for rank in self._ranks]
             return torch.cat(pieces)[: math.prod(shape)].view(shape)
 
-    def _share(self, shape: torch.Size) -> int:
-        return -(-math.prod(shape) // len(self._ranks))
+    def optimizers(self) -> list[SavedOptimizer]:
+        with readable(self._folder.parent):
+            if (whole := self.state["optimizer"]) is None:
+                return [self._partitions.optimizer()]
+            if "fp32_groups" not in whole:
+                return [SavedOptimizer.from_state_dict(whole)]
+            masters = dict(enumerate(master.detach for group in whole["fp32_groups"] for master in group))
+            return [SavedOptimizer.from_state_dict(whole["optimizer_state_dict"], masters=masters)]
 
-    def _master(self, rank: int, offset: int, size: int) -> Tensor:
-        for flat in self._load(rank, "optim")["optimizer_state_dict"]["fp32_flat_groups"]:
-            if offset < flat.numel():
-                return flat.detach()[offset : offset + size]
-            offset -= flat.numel()
-        raise ValueError(f"the masters of rank {rank} are incomplete")
+    def loss_scale(self) -> dict[str, Any] | None:
+        saved = self.state["optimizer"] or self._load(0, "optim")["optimizer_state_dict"]
+        if not saved.get("dynamic_loss_scale"):
+            return None
+        scaler = saved.get("loss_scaler")
+        return {
+            "scale": float((saved if scaler is None else getattr(scaler, "state", None) or vars(scaler))["cur_scale"])
+        }
+
+    @cached_property
+    def _partitions(self) -> Partitions:
+        ranks = [self._load(rank, "optim")["optimizer_state_dict"] for rank in self._ranks]
+        return (stage_3 if self.is_stage_3 else stages_1_and_2)(self.state["param_shapes"], ranks)
 
     def _load_file(self, rank: int, kind: str) -> Any:
         name = f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt"
-        return load_file(next(self._folder.glob(f"*{name}"), self._folder / name))  # a 16-bit run adds a prefix
+        return load_file(next(self._folder.glob(f"*{name}"), self._folder / name))  # A 16-bit run adds a prefix.

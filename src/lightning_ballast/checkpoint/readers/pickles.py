@@ -8,7 +8,7 @@ import codecs
 import io
 import pickle
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +28,8 @@ class Opaque:
     """Stands for an object whose class was not imported."""
 
     origin = ""
+    state: Any = None
+    """What its class would have been rebuilt from."""
 
     def __new__(cls, *_: Any, **__: Any) -> "Opaque":
         return object.__new__(cls)
@@ -35,7 +37,10 @@ class Opaque:
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
 
-    __init__ = __setstate__ = __setitem__ = __call__ = append = extend = _ignore
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    __init__ = __setitem__ = __call__ = append = extend = _ignore
 
     def __repr__(self) -> str:
         return f"<{self.origin}>"
@@ -43,6 +48,8 @@ class Opaque:
 
 _CLASSES: dict[str, type] = {
     "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.deque": deque,
     "torch.Size": torch.Size,
     "torch.device": torch.device,
     "__builtin__.set": set,
@@ -73,7 +80,14 @@ class InertUnpickler(pickle.Unpickler):
             return SimpleNamespace(dtype=torch.uint8)
         if origin in _FUNCTIONS:
             return lambda *arguments: _FUNCTIONS[origin](*arguments)  # a pickle can set attributes on what it gets
-        return _CLASSES.get(origin) or type("Opaque", (Opaque,), {"origin": origin})
+        return _CLASSES.get(origin) or _allowed_by_the_user(origin) or type("Opaque", (Opaque,), {"origin": origin})
+
+
+def _allowed_by_the_user(origin: str) -> Any:
+    """What the user has named in `torch.serialization.add_safe_globals`. torch's own entries there stay inert."""
+    allowed = (each for each in torch.serialization.get_safe_globals() if not isinstance(each, tuple))
+    found = (each for each in allowed if f"{each.__module__}.{each.__qualname__}" == origin)
+    return None if origin.startswith("torch.") else next(found, None)
 
 
 _INERT_PICKLE = SimpleNamespace(Unpickler=InertUnpickler, load=lambda file: InertUnpickler(file).load())

@@ -1,9 +1,36 @@
 """A checkpoint on disk, whatever wrote it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
+
+from lightning_ballast.errors import CheckpointError
+from lightning_ballast.strategy.loading import Unread
+
+
+@dataclass(frozen=True)
+class SavedOptimizer:
+    """Parameters go by the keys of the engine that saved it, which are names or numbers."""
+
+    groups: list[dict[str, Any]]
+    state: dict[Any, Any]
+    """Its tensors are `Unread`."""
+    masters: dict[Any, Callable[[], Tensor]] = field(default_factory=dict)
+    """The fp32 weights, where the `state_dict` has only 16-bit ones."""
+    shares_step_counts: bool = False
+    """Whether a parameter's count has run on while it was frozen."""
+
+    @classmethod
+    def from_state_dict(cls, saved: Any, **more: Any) -> "SavedOptimizer":
+        if not isinstance(saved, dict) or not {"param_groups"} <= saved.keys() <= {"state", "param_groups"}:
+            raise CheckpointError(
+                "The optimizer has a `state_dict` of its own making, which cannot move to another engine. Go on with "
+                "the engine that saved it."
+            )
+        return cls(list(saved["param_groups"]), _unread(saved.get("state", {})), **more)
 
 
 @dataclass(frozen=True)
@@ -18,3 +45,21 @@ class SavedCheckpoint:
     """Gives one entry of the `state_dict`, whole."""
     check_files: Callable[[], None] = lambda: None
     """Refuses a folder that lacks one of the engine's files, even if only a resume would need that."""
+    optimizers: Callable[[], list[SavedOptimizer]] = list
+    written_by: str = ""
+    """The engine, where the files tell. For DeepSpeed it has the stage and the number of ranks."""
+    loss_scale: Callable[[], dict[str, Any] | None] = lambda: None
+    """DeepSpeed's, in the form of torch's loss scaler."""
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For the entries that `read` would have to put together."""
+
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        return tuple(self.shapes[key] if key in self.shapes else self.read(key).shape)
+
+
+def _unread(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return Unread(tuple(value.shape), value.detach)
+    if type(value) in (list, tuple):
+        return type(value)(map(_unread, value))
+    return {key: _unread(item) for key, item in value.items()} if isinstance(value, dict) else value

@@ -2,7 +2,7 @@
 
 import io
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
+from lightning_ballast.strategy.loading import Unread
 
 _RECORDS = {
     f"{record.__module__}.{record.__name__}": record
@@ -30,14 +31,35 @@ class _IndexUnpickler(InertUnpickler):
         return type(name, (record,), {}) if record else super().find_class(module, name)
 
 
+def read_entries(branch: Any) -> Any:
+    """Reads all but the tensors, and makes lists again of what were lists."""
+    if not isinstance(branch, dict):
+        return branch() if callable(branch) else branch
+    entries = {key: read_entries(item) for key, item in branch.items()}
+    return (
+        [entries[index] for index in range(len(entries))] if set(entries) == set(range(len(entries) or 1)) else entries
+    )
+
+
 class ShardFolder:
     """torch's own reader unpickles the index, and any entry that is no tensor, with no restriction."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def keys(self) -> list[str]:
-        return list(self._index.state_dict_metadata)
+    def tree(self) -> dict[str, Any]:
+        """The nested dicts that were saved, with a list as a dict by index. Pass a branch to `read_entries`."""
+        tree: dict[str, Any] = {}
+        for key, entry in self._index.state_dict_metadata.items():
+            *parents, last = self._index.planner_data[key]
+            branch = tree
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            read = partial(self.read, key)
+            branch[last] = (
+                Unread(tuple(entry.size), read) if isinstance(entry, metadata.TensorStorageMetadata) else read
+            )
+        return tree
 
     def check_files(self) -> None:
         with readable(self._path):

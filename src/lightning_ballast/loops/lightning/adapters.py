@@ -57,6 +57,12 @@ def adapter_for(trainer: Trainer) -> Adapter:
     return adapter
 
 
+def engine_of(trainer: Trainer) -> str:
+    """Names the way in which the strategy saves and loads. One device and DDP have the same."""
+    kinds = {"DeepSpeedStrategy": "DeepSpeed", "FSDPStrategy": "FSDP", "ModelParallelStrategy": "ModelParallel"}
+    return next((name for kind, name in kinds.items() if is_a(trainer.strategy, kind)), "plain")
+
+
 def group_of(trainer: Trainer) -> Group:
     return Group(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
 

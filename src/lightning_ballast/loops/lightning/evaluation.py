@@ -1,8 +1,6 @@
-"""Evaluates inside the features' `evaluating` blocks, which lie between the start hooks and the end hooks.
+"""Evaluates inside the features' `evaluating` blocks, so that edits which undo each other land on the same weights.
 
-Both kinds of hook then see the live weights, so that edits which undo each other, as those of a schedule-free optimizer
-do, land on the same weights. A callback cannot arrange that, since the module's hooks come after the callbacks' at both
-ends.
+A callback cannot arrange that from its own hooks, since other hooks come before and after those at both ends.
 """
 
 from collections.abc import Callable
@@ -11,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.jit import ScriptModule
 
 from lightning_ballast.core import Run
-from lightning_ballast.patching import ModuleHook, intercepted
+from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.optimizers import with_wrapped
 
 _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_ballast.")
 
@@ -24,49 +22,61 @@ class Evaluations:
         self._trainer: Any = trainer
         self._run, self._start_run = run, start_run
         self._open = ExitStack()
-        for loop, kind, hook in (
-            (trainer.fit_loop.epoch_loop.val_loop, "evaluation", "on_validation_start"),
-            (trainer.validate_loop, "evaluation", "on_validation_start"),
-            (trainer.test_loop, "evaluation", "on_test_start"),
-            (trainer.predict_loop, "predict", "on_predict_start"),
+        for loop, kind, stage in (
+            (trainer.fit_loop.epoch_loop.val_loop, "evaluation", "validation"),
+            (trainer.validate_loop, "evaluation", "validation"),
+            (trainer.test_loop, "evaluation", "test"),
+            (trainer.predict_loop, "predict", "predict"),
         ):
-            run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_start", partial(self._start, hook)))
-            run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_end", self._end))
+            run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_start", self._start))
+            run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_end", partial(self._end, stage)))
 
     def close(self) -> None:
         self._open.close()
 
-    def _start(self, hook: str, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        callbacks = self._trainer.callbacks
-        if self._run.features[0] not in callbacks:  # The Tuner takes the callbacks out while it runs.
-            call_hooks(*args, **kwargs)
-            return
-        self._start_run()
-        if not any(_is_users(getattr(owner, hook)) for owner in (self._run.host.module, *callbacks)):
-            call_hooks(*args, **kwargs)
-            self._enter()
-            return
-        self._enter()
-        # A hook that runs the model, as for the class embeddings of a zero-shot test, needs what will be evaluated.
-        with ExitStack() as until_a_forward:
+    def _start(self, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._run.features[0] in self._trainer.callbacks:  # The Tuner takes the callbacks out while it runs.
+            self._start_run()
             for feature in self._run.features:
-                if feature.evaluates_other_weights:
-                    until_a_forward.enter_context(feature.showing_live_weights())
-                    self._close_at_first_forward(until_a_forward)
-            call_hooks(*args, **kwargs)
-
-    def _close_at_first_forward(self, stack: ExitStack) -> None:
-        for module in self._run.host.module.modules():
-            if not isinstance(module, ScriptModule):  # It takes no hooks.
-                stack.callback(module.register_forward_pre_hook(ModuleHook(stack.close), prepend=True).remove)
-
-    def _enter(self) -> None:
-        for feature in self._run.features:
-            self._open.enter_context(feature.evaluating(self._run))
-
-    def _end(self, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.close()
+                self._open.enter_context(feature.evaluating(self._run))
+            self._switch_optimizers_on_live_weights()
         call_hooks(*args, **kwargs)
+
+    def _switch_optimizers_on_live_weights(self) -> None:
+        """A schedule-free optimizer moves the weights in `eval` and `train`. Its state belongs to the live ones."""
+
+        def on_live_weights(switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as blocks:
+                for feature in self._run.features:
+                    blocks.enter_context(feature.showing_live_weights())
+                return switch(*args, **kwargs)
+
+        strategy = self._trainer.strategy
+        optimizers = [member for optimizer in strategy.optimizers for member in with_wrapped(optimizer)]
+        for optimizer in (*optimizers, *strategy._lightning_optimizers):
+            for method in ("eval", "train"):
+                if hasattr(type(optimizer), method):
+                    self._open.enter_context(intercepted(optimizer, method, on_live_weights))
+
+    def _end(self, stage: str, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The blocks end as early as they may, so that a checkpoint seldom needs the weights exchanged twice more."""
+        module, hook = self._run.host.module, f"on_{stage}_end"
+        callbacks = [callback for callback in self._trainer.callbacks if _is_users(getattr(callback, hook))]
+
+        def call_and_close(last_hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            patches.close()
+            last_hook(*args, **kwargs)
+            self.close()
+
+        with ExitStack() as patches:
+            if _is_users(getattr(module, f"on_{stage}_start")) and _is_users(getattr(module, hook)):
+                pass  # The module's end hook comes last of all, and may undo what its start hook has done.
+            elif callbacks:
+                patches.enter_context(intercepted(callbacks[-1], hook, call_and_close))
+            else:
+                self.close()
+            call_hooks(*args, **kwargs)
+        self.close()
 
 
 def _is_users(hook: Any) -> bool:

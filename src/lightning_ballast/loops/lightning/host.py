@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,29 +13,48 @@ from torch.optim import Optimizer
 from lightning_ballast import log
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, group_of
+from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, engine_of, group_of
 from lightning_ballast.loops.lightning.batches import Batches
+from lightning_ballast.loops.lightning.fit_progress import FitProgress
+from lightning_ballast.loops.lightning.loaders import TrainingLoaders
+from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
 from lightning_ballast.loops.lightning.sections import Sections
 from lightning_ballast.strategy import Adapter, Group
 
 
 class TrainerHost:
-    """A `Host`. Beyond that it has `batches` and `sections`, for the features that need a Trainer."""
+    """A `Host`. Its further parts, such as `batches` and `sections`, serve the features that need a Trainer."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
         self.batches, self.sections = Batches(trainer), Sections(trainer)
 
+    @cached_property
+    def loaders(self) -> TrainingLoaders:
+        return TrainingLoaders(self.trainer)
+
+    @cached_property
+    def progress(self) -> FitProgress:
+        return FitProgress(self.trainer)
+
+    @cached_property
+    def logged_values(self) -> LoggedValues:
+        return LoggedValues(self.trainer)
+
+    @property
+    def engine(self) -> str:
+        return engine_of(self.trainer)
+
     @property
     def group(self) -> Group:
-        return group_of(self._trainer)
+        return group_of(self.trainer)
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return self._trainer.optimizers
+        return self.trainer.optimizers
 
     @property
     def steps_by_hand(self) -> bool:
@@ -42,48 +62,48 @@ class TrainerHost:
 
     @property
     def step(self) -> int:
-        return self._trainer.global_step
+        return self.trainer.global_step
 
     @property
     def logged_step(self) -> int:
-        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
+        return self.trainer.fit_loop.epoch_loop._batches_that_stepped
 
     @property
     def max_steps(self) -> float:
-        return self._trainer.max_steps if self._trainer.max_steps > 0 else math.inf
+        return self.trainer.max_steps if self.trainer.max_steps > 0 else math.inf
 
     @property
     def planned_steps(self) -> float:
-        return math.inf if (steps := self._trainer.estimated_stepping_batches) == -1 else steps
+        return math.inf if (steps := self.trainer.estimated_stepping_batches) == -1 else steps
 
     @property
     def epoch_length(self) -> float:
-        return self._trainer.num_training_batches
+        return self.trainer.num_training_batches
 
     @property
     def data_share(self) -> tuple[int, int]:
-        return data_share(self._trainer)
+        return data_share(self.trainer)
 
     @property
     def resumed_from(self) -> str | None:
-        return None if self._trainer.ckpt_path is None else str(self._trainer.ckpt_path)
+        return None if self.trainer.ckpt_path is None else str(self.trainer.ckpt_path)
 
     @property
     def log_folder(self) -> str:
         """As `trainer.log_dir`, but that is a collective, and is None for some loggers."""
-        logger: Any = self._trainer.logger
+        logger: Any = self.trainer.logger
         folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
-        return str(folder or self._trainer.default_root_dir)
+        return str(folder or self.trainer.default_root_dir)
 
     def make_adapter(self) -> Adapter:
-        return adapter_for(self._trainer)
+        return adapter_for(self.trainer)
 
     def true_loss(self, loss: Tensor, adapter: Adapter) -> Tensor:
-        return adapter.unscaled_loss(loss) * self._trainer.accumulate_grad_batches
+        return adapter.unscaled_loss(loss) * self.trainer.accumulate_grad_batches
 
     def check_clipping(self) -> None:
-        other, engine = None, self._trainer.strategy.model
-        if value := self._trainer.gradient_clip_val:
+        other, engine = None, self.trainer.strategy.model
+        if value := self.trainer.gradient_clip_val:
             other = f"`Trainer(gradient_clip_val={value})`"
         elif is_a(engine, "DeepSpeedEngine") and (limit := engine.gradient_clipping()) > 0:  # type: ignore[union-attr,operator]
             other = f'`"gradient_clipping": {limit}` in the DeepSpeed config'
@@ -95,13 +115,13 @@ class TrainerHost:
             )
 
     def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        for logger in self._trainer.loggers:
+        for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), step=self.logged_step if step is None else step)
 
     def log_step(self, metrics: Mapping[str, Tensor]) -> None:
         """`LightningModule.log` takes a millisecond for each metric, and repeats old values on a skipped step."""
-        connector = self._trainer._logger_connector
+        connector = self.trainer._logger_connector
         connector._callback_metrics.update(metrics)
-        if metrics and self._trainer.loggers and connector.should_update_logs:
+        if metrics and self.trainer.loggers and connector.should_update_logs:
             connector._logged_metrics.update(metrics)
             self.log(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))

@@ -35,6 +35,7 @@ def check_lightning(trainer: Trainer) -> None:
     require(trainer.lightning_module, "_current_fx_name", "_on_before_batch_transfer", "_trainer")
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         require(loop, "_on_evaluation_start", "_on_evaluation_end")
+    require(trainer.strategy, "_lightning_optimizers")
     require(trainer.predict_loop, "_on_predict_start", "_on_predict_end")
     require(trainer._logger_connector, "_callback_metrics", "_logged_metrics")
     require(trainer.fit_loop, "_combined_loader", "_data_source")

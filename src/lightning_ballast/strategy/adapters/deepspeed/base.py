@@ -1,6 +1,7 @@
 """What all of DeepSpeed's stages share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +10,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast import log
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter
-from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates, Windows
+from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates
+from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.versions import require
@@ -20,6 +23,7 @@ class DeepSpeedAdapter(Adapter):
     """Stage 0 in fp32, and stages 0 to 2 outside `fit`: the parameters are their own masters."""
 
     _updates_class = DeepSpeedUpdates
+    _divides_the_loss = True
     _needs: tuple[str, ...] = ()
     """The attributes of the optimizer wrapper that the adapter reads."""
 
@@ -47,16 +51,37 @@ class DeepSpeedAdapter(Adapter):
         count = self._engine.gradient_accumulation_steps()
         if count == 1:
             return
-        message = (
-            f"With accumulate_grad_batches={count}, Lightning and DeepSpeed both divide the loss, so gradients are "
-            f"1/{count} of DDP's. Norms and clip thresholds describe the gradients that the optimizer receives."
-        )
+        messages = []
+        if self._divides_the_loss:
+            messages.append(
+                f"With accumulate_grad_batches={count}, Lightning and DeepSpeed both divide the loss, so gradients are "
+                f"1/{count} of DDP's. Norms and clip thresholds describe the gradients that the optimizer receives."
+            )
         if isinstance(epoch_length, int) and epoch_length % count:
-            message += (
-                f" Also, an epoch has {epoch_length} batches, which is no multiple of {count}: DeepSpeed's steps will "
+            messages.append(
+                f"An epoch has {epoch_length} batches, which is no multiple of {count}: DeepSpeed's steps will "
                 "drift from `global_step`, and it will not resume exactly. Set `limit_train_batches` to a multiple."
             )
-        log.warning(message)
+        if messages:
+            log.warning(" ".join(messages))
+
+    @override
+    @contextmanager
+    def dividing_the_loss_once(self) -> Iterator[None]:
+        def backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return stock(*args, **kwargs | {"scale_wrt_gas": False})
+
+        if (count := self._engine.gradient_accumulation_steps()) > 1:
+            log.info(f"DeepSpeed would divide the loss by {count} a second time. It does not here, to equal DDP.")
+        self._divides_the_loss = False
+        with intercepted(self._engine, "backward", backward):
+            yield
+
+    @override
+    def set_loss_scale(self, state: Mapping[str, Any]) -> None:
+        if self._engine.fp16_enabled() and self._engine.dynamic_loss_scale():
+            require(self._wrapper, "loss_scaler")
+            self._wrapper.loss_scaler.cur_scale = state["scale"]
 
     @override
     def loss_scale(self) -> float | None:

@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
-from lightning_ballast.strategy.adapters.deepspeed.updates import Windows
+from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located
 from lightning_ballast.strategy.versions import of_deepspeed
 

@@ -10,9 +10,10 @@ from typing_extensions import override
 from lightning_ballast.patching import patch_for_good
 from lightning_ballast.strategy.adapter import Unit
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
-from lightning_ballast.strategy.adapters.deepspeed.updates import Windows, Zero3Updates
+from lightning_ballast.strategy.adapters.deepspeed.updates import Zero3Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located
 from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients

@@ -5,20 +5,18 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_ballast.errors import CheckpointError
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
+from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizer_state import Stepped
 from lightning_ballast.strategy.optimizers import hiding, is_well_known
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require
-
-Windows = dict[Tensor, list[tuple[str, slice]]]
-"""For each tensor that the inner optimizer steps: the parameters in it, in order, with their elements."""
 
 
 class DeepSpeedUpdates(Updates):
@@ -29,6 +27,13 @@ class DeepSpeedUpdates(Updates):
     def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
         super().__init__(model, tuple)  # DeepSpeed has optimizers of its own.
         self._engine, self._find_windows = engine, windows
+
+    @override
+    def load_states(self, optimizer: Optimizer, states: States) -> None:
+        inner, *others = self._optimizers()
+        if others:
+            raise CheckpointError("No checkpoint can move to ZeRO-3 with partial offload. Offload all, or nothing.")
+        load_states(self._model, inner, self._windows, states, is_flat=not self._replicated)
 
     @cached_property
     def _windows(self) -> Windows:
@@ -49,7 +54,7 @@ class DeepSpeedUpdates(Updates):
         return [Stepped(tensor, self._replicated and is_well_known(optimizer)) for tensor in self._windows]
 
     @override
-    def _discard_gradients(self, optimizer: Optimizer) -> None:
+    def discard_gradients(self, optimizer: Optimizer) -> None:
         """DeepSpeed has done that."""
 
     @override

@@ -1,0 +1,124 @@
+"""All that a resume needs beside the weights and the optimizers, as it was at the last moment where one can begin."""
+
+import io
+import zlib
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_ballast.callbacks.resume import metrics
+from lightning_ballast.callbacks.resume.feed import Feed
+from lightning_ballast.core.training_state import ForwardState
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.files import bytes_of
+from lightning_ballast.loops.lightning import TrainerHost
+from lightning_ballast.loops.lightning.fit_progress import Progress
+from lightning_ballast.strategy import Adapter, Group
+from lightning_ballast.strategy.module_state import ModuleState, with_extra_state
+
+_NUMPY_TYPES = [type(np.dtype(kind)) for kind in "?bBhHiIlLqQefd"]
+_HARMLESS: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.zeros(0).__reduce__()[0],
+    np.float64().__reduce__()[0],
+    deque,
+    *_NUMPY_TYPES,
+]
+
+
+class Bookmark:
+    """It is moved at every step, so moving it copies as little as it can, and nothing to the host."""
+
+    def __init__(self, host: TrainerHost, adapter: Adapter) -> None:
+        self._host, self._module = host, ModuleState(adapter.module)
+        self._forward_state, self._metrics = ForwardState(adapter), metrics.RunningMetrics(adapter.module)
+        self._kept: dict[str, Any] = {}
+
+    def move_to(self, progress: Progress, feeds: list[Feed], *, before_resets: bool = False) -> None:
+        logged = self._host.logged_values
+        # Lightning drops a batch that it has fetched beyond an epoch's end.
+        is_ahead = self._host.loaders.has_prefetched and progress.is_inside_epoch and not progress.is_last_batch
+        self._forward_state.take()
+        self._kept = {
+            "progress": progress,
+            "positions": [feed.position(before_last_fetch=is_ahead) for feed in feeds],
+            "loaders": feeds,
+            "logged": logged.take(with_sums=progress.is_inside_epoch),
+            "metrics": self._metrics.take(logged.about_to_be_reset(progress.stage), whole=before_resets),
+        }
+
+    def export(self) -> dict[str, Any] | None:
+        """This rank's part, in host memory. It needs no other rank."""
+        if not (kept := self._kept):
+            return None
+        return {
+            "progress": asdict(kept["progress"]),
+            "share": self._host.data_share[0],
+            "loaders": [feed.describe() for feed in kept["loaders"]],
+            "positions": pack(kept["positions"], "The state of a training loader"),
+            "logged": tree_map_only(Tensor, _on_host, kept["logged"]),
+            "metrics": metrics.export(kept["metrics"]),
+            "buffers": {name: _on_host(value) for name, value in self._forward_state.buffers.items()},
+            "extra_states": pack(self._forward_state.extra_states, "A module's extra state"),
+            "live_buffers": {name: _checksum(value) for name, value in self._module.tensors().items()},
+        }
+
+    def restore(self, ranks: list[dict[str, Any]], saved_size: int) -> None:
+        host, group = self._host, self._host.group
+        is_own = len(ranks) == saved_size == group.size and ranks[group.rank]["share"] == host.data_share[0]
+        own = ranks[group.rank if is_own else 0]
+        lives = self._module.tensors()
+        for name, values in own["buffers"].items():
+            if name in lives and lives[name].shape == values.shape:
+                lives[name].copy_(values)
+        for key, state in unpack(own["extra_states"]).items():
+            with_extra_state(host.module)[key].set_extra_state(state)
+        if is_own:
+            self._metrics.restore([own["metrics"]], group.device)
+            host.logged_values.restore([own["logged"]], is_own=True)
+            return
+        # The ranks of a tensor-parallel group have all seen the same samples.
+        shares, (share, count) = list({rank["share"]: rank for rank in ranks}.values()), host.data_share
+        self._metrics.restore([each["metrics"] for each in shares[share::count]], group.device)
+        host.logged_values.restore([each["logged"] for each in shares], is_own=False, shares=count)
+
+
+def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:
+    """Every rank's export, less the buffers that the checkpoint's `state_dict` has with the same values."""
+    stored = group.gather_objects(own["live_buffers"] if group.rank == 0 else None)[0]
+    buffers = {name: value for name, value in own["buffers"].items() if _checksum(value) != stored.get(name)}
+    return group.gather_objects(
+        {key: value for key, value in own.items() if key != "live_buffers"} | {"buffers": buffers}
+    )
+
+
+def pack(value: Any, what: str) -> Tensor:
+    """The user's own state as bytes, so that the checkpoint around it loads whatever it holds."""
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    with torch.serialization.safe_globals(_HARMLESS):
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            raise UnsupportedError(
+                f"{what} holds a {unsafe[0]}, which only pickled code could rebuild. Keep to tensors, arrays and plain "
+                "containers, or allow the class with `torch.serialization.add_safe_globals`."
+            )
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def unpack(packed: Tensor) -> Any:
+    with torch.serialization.safe_globals(_HARMLESS):
+        return torch.load(io.BytesIO(bytes_of(packed.cpu())), "cpu", weights_only=True)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(bytes_of(tensor.cpu().contiguous()))

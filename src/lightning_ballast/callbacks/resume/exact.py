@@ -1,0 +1,107 @@
+"""Makes a resumed run equal the uninterrupted one."""
+
+import typing
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_ballast import arguments
+from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.resume.bookmark import gather
+from lightning_ballast.callbacks.resume.following import Following
+from lightning_ballast.checkpoint.average_state import PEER_SECONDS
+from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.core import Phases, Run
+from lightning_ballast.loops.lightning import TrainerHost
+from lightning_ballast.loops.lightning.moving import moving_between_engines
+from lightning_ballast.strategy import Group
+
+
+class ExactResume(SavedCallback):
+    """Stop at any step, and go on with the same result: to the bit on the same set-up, and up to rounding on another.
+
+    It chooses the order of the training data, and seeds torch, numpy and `random` for each sample and each batch. It
+    saves the position in the data and the running metrics. With it, `ckpt_path` takes a checkpoint that any engine
+    wrote on any number of ranks.
+
+    Args:
+        seed: All the run's randomness follows from it. By default it is that of `seed_everything`, or else torch's.
+            A resumed run keeps its checkpoint's.
+        strict: If False, a resume goes on with a warning where the saved position does not fit the data any more.
+
+    Raises:
+        CheckpointError: The checkpoint's position does not fit the data, or its state cannot move to this engine.
+        UnsupportedError: `training_step` fetches its own batches.
+    """
+
+    checkpoint_key = "ballast.ExactResume"
+    needs_a_trainer = holds_back_updates = corrects_accumulation = True
+
+    def __init__(self, seed: arguments.Count | None = None, *, strict: bool = True) -> None:
+        self.seed = None if seed is None else arguments.whole_number("seed", seed, at_least=0)
+        self.strict = arguments.flag("strict", strict)
+        self._saved: dict[str, Any] | None = None
+        """Where the next `fit` goes on."""
+        self._after_failure: tuple[dict[str, Any], Group] | None = None
+
+    @override
+    def prepare(self, run: Run) -> Following | None:
+        host = typing.cast(TrainerHost, run.host)
+        run.cleanup.enter_context(moving_between_engines(host.trainer, run, self.state_key))
+        if not host.trains:
+            return None
+        following = Following(run, host, self.seed, self.strict, lambda: self._saved_for(run), self._keep)
+        run.cleanup.callback(self._keep_after_failure, run, following)
+        return following
+
+    @override
+    def start(self, run: Run) -> Phases | None:
+        if not run.host.trains:
+            return None
+        self._after_failure = None
+        return run.prepared[self]
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        following = self._run and self._run.prepared.get(self)
+        if following and (own := following.export()) is not None:
+            return {"resume": _whole(own, following.group, following.group)}
+        if self._after_failure is not None:
+            own, group = self._after_failure
+            # The position in map-style data is the same on all ranks, so one rank's word is worth saving.
+            present = group if group.all_present(PEER_SECONDS) else Group.alone()
+            self._saved, self._after_failure = _whole(own, group, present), None
+        return {"resume": self._saved}
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        check_fields(state, self.state_key, resume=dict | None)
+        if (saved := state["resume"]) is not None:
+            check_fields(saved, self.state_key, seed=int, step=int, world_size=int, engine=str, ranks=list)
+            for rank in saved["ranks"] or [None]:
+                check_fields(rank, self.state_key, progress=dict, share=int, seed_class=int, loaders=list)
+                check_fields(rank, self.state_key, logged=dict, metrics=dict, buffers=dict)
+                check_fields(rank, self.state_key, positions=torch.Tensor, extra_states=torch.Tensor)
+        self._saved, self._after_failure = saved, None
+
+    def _saved_for(self, run: Run) -> dict[str, Any] | None:
+        """A second `fit` of one Trainer goes on from where the first has ended."""
+        if run.checkpoint_lacks(self, "The position in the data is unknown, so this resume is not exact."):
+            return None
+        goes_on = self in run.loaded or (self._saved is not None and self._saved["step"] == run.host.step > 0)
+        return self._saved if goes_on else None
+
+    def _keep(self) -> None:
+        """For a checkpoint that is saved after `fit`."""
+        self._saved = self._save()["resume"]
+
+    def _keep_after_failure(self, run: Run, following: Following) -> None:
+        if run.failed and (own := following.export()) is not None:
+            self._after_failure = own, following.group
+
+
+def _whole(own: dict[str, Any], group: Group, present: Group) -> dict[str, Any]:
+    shared = {key: own[key] for key in ("seed", "step", "engine")}
+    ranks = gather({key: value for key, value in own.items() if key not in shared}, present)
+    return shared | {"world_size": group.size, "ranks": ranks}

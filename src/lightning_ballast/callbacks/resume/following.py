@@ -1,0 +1,185 @@
+"""`ExactResume` during one `fit`: it seeds each part of the run, and keeps the bookmark up to date."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_ballast import log, names
+from lightning_ballast.callbacks.resume import placing
+from lightning_ballast.callbacks.resume.bookmark import Bookmark, pack
+from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
+from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
+from lightning_ballast.callbacks.resume.randomness import derive, own_generators, seed_all
+from lightning_ballast.callbacks.resume.streams import StreamFeed
+from lightning_ballast.core import Batch, Phases, Run, Step
+from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.loops.lightning import TrainerHost
+from lightning_ballast.loops.lightning.fit_progress import Progress
+
+
+class Following(Phases):
+    """A `Follower` of the Trainer's progress."""
+
+    def __init__(
+        self,
+        run: Run,
+        host: TrainerHost,
+        seed: int | None,
+        strict: bool,
+        find_saved: Callable[[], dict[str, Any] | None],
+        at_the_end: Callable[[], None],
+    ) -> None:
+        if "training_step" in host.batches.fetched_by_hand():
+            raise UnsupportedError(
+                "`training_step` fetches its own batches from `dataloader_iter`, so ExactResume cannot tell which of "
+                "them a step has used. Take `batch` instead, or remove the callback."
+            )
+        self._run, self._host, self.group = run, host, host.group
+        self._given_seed, self._strict, self._find_saved, self._at_the_end = seed, strict, find_saved, at_the_end
+        self._own_seed = torch.initial_seed()
+        self._saved: dict[str, Any] | None = None
+        self._bookmark: Bookmark | None = None
+        self._is_accumulating = self._has_checked_loaders = False
+        run.cleanup.enter_context(host.loaders.replaced(self._make_feed))
+        run.cleanup.enter_context(host.progress.followed_by(self, run.features[0]))
+        run.cleanup.enter_context(host.batches.around_cast(self._before_transfer))
+        run.cleanup.enter_context(host.logged_values.adopting_new_settings())
+
+    @cached_property
+    def _setting(self) -> Setting:
+        return Setting(*self._host.data_share, self._host.loaders.accumulation)
+
+    @property
+    def _feeds(self) -> list[Feed]:
+        return self._host.loaders.stand_ins
+
+    def export(self) -> dict[str, Any] | None:
+        """This rank's state for a checkpoint, or None before the first epoch has begun."""
+        if self._bookmark is None:
+            return None
+        if not self._is_accumulating and (progress := self._host.progress.now()) is not None:
+            self._bookmark.move_to(progress, self._feeds, before_resets=True)
+        if (own := self._bookmark.export()) is None:
+            return None
+        setting = self._setting
+        return own | {
+            "seed": setting.seed,
+            "seed_class": setting.seed_class,
+            "step": self._host.step,
+            "engine": self._host.engine,
+        }
+
+    def saved_progress(self) -> Progress | None:
+        self._saved, setting = self._find_saved(), self._setting
+        if self._saved is None:
+            self._choose_seeds()
+            is_fresh = self._host.resumed_from is None and self._host.step == 0
+            return None if is_fresh else self._host.progress.guess()
+        setting.seed = self._saved["seed"]
+        setting.seed_class = next(
+            (r["seed_class"] for r in self._saved["ranks"] if r["share"] == setting.share), setting.share
+        )
+        if self._given_seed not in (None, setting.seed):
+            log.warning(f"The run goes on with its checkpoint's seed {setting.seed}, and not with {self._given_seed}.")
+        return Progress(**self._saved["ranks"][0]["progress"])
+
+    def place_data(self, progress: Progress) -> Progress:
+        with self.group.failing_together():
+            return placing.place(self._host, self._feeds, progress, self._saved, strict=self._strict)
+
+    def restore_running_state(self) -> None:
+        if self._saved is not None:
+            self._new_bookmark().restore(self._saved["ranks"], self._saved["world_size"])
+
+    def open_data(self, epoch: int, *, resumes: bool) -> None:
+        self._setting.has_endless_loaders = any(length_of(feed) is None for feed in self._feeds)
+        for feed in self._feeds:
+            feed.begin_epoch(epoch, resumes=resumes)
+        self._host.loaders.start_reading([feed.passes > 0 for feed in self._feeds])
+
+    def reach(self, moment: str, progress: Progress) -> None:
+        if moment == "epoch end":
+            for feed in self._feeds:
+                feed.is_open = False
+            self._is_accumulating &= not progress.is_last_batch
+        if not self._is_accumulating:
+            self._bookmark = self._bookmark or self._new_bookmark()
+            self._bookmark.move_to(progress, self._feeds, before_resets=moment != "next batch")
+        if moment == "validation":
+            self._seed(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
+        elif moment in ("epoch start", "epoch end"):
+            self._seed(moment, progress.epoch)
+
+    @override
+    def before_update(self, step: Step) -> None:
+        """An optimizer that draws random numbers must draw the same on each replica."""
+        self._seed("update", step.number)
+
+    @override
+    def after_update(self, step: Step) -> None:
+        if self._host.steps_by_hand:  # Another forward may follow.
+            self._seed("after update", step.number, self._setting.share)
+
+    @override
+    def record(self, batch: Batch) -> None:
+        self._is_accumulating = batch.accumulates
+
+    @override
+    def end_batch(self, batch: Batch) -> None:
+        if not self._has_checked_loaders:  # A state that cannot be saved is refused now, and not at the first save.
+            self._has_checked_loaders = True
+            with self.group.failing_together():
+                pack([feed.position() for feed in self._feeds], "The state of a training loader")
+
+    @override
+    def end_training(self) -> None:
+        self._at_the_end()
+
+    def _new_bookmark(self) -> Bookmark:
+        return Bookmark(self._host, self._run.adapter)
+
+    def _seed(self, *place: object) -> None:
+        seed_all(derive(self._setting.seed, *place), self.group.device)
+
+    def _before_transfer(self, cast: Callable[[Any], Any], batch: Any) -> Any:
+        """The transfer hooks may augment the batch, so its seed comes before them."""
+        if (place := self._host.progress.coming_batch()) is not None:
+            epoch, number = place
+            self._seed("batch", epoch, number * self._setting.shares + self._setting.share)
+        return cast(batch)
+
+    def _choose_seeds(self) -> None:
+        setting = self._setting
+        ranks = self.group.gather_objects((setting.share, self._own_seed, os.environ.get("PL_GLOBAL_SEED")))
+        _, torchs_seed, lightnings_seed = ranks[0]
+        setting.seed = int(lightnings_seed or torchs_seed) if self._given_seed is None else self._given_seed
+        seeds = {share: seed for share, seed, _ in reversed(ranks)}
+        setting.seed_class = min(share for share, seed in seeds.items() if seed == seeds[setting.share])
+
+    def _make_feed(self, loader: Any, number: int) -> Feed:
+        setting = self._setting
+        if not is_indexed(loader):
+            return StreamFeed(loader, number, setting)
+        feed = IndexedFeed(loader, number, setting, may_share_out=self._host.loaders.may_share_out)
+        if self._feeds:  # This is a reload.
+            return feed
+        if generators := own_generators(loader.dataset, "dataset"):
+            log.warning(
+                f"{names.listed(generators, 3)} is a random generator of its own, which ExactResume cannot seed, so a "
+                "resume is not exact if it is used. Draw from torch's, numpy's or Python's global generator instead."
+            )
+        if (
+            feed.order.is_sequential
+            and feed.order.is_shared_out
+            and setting.shares > 1
+            and not hasattr(loader.sampler, "shuffle")
+        ):
+            log.warning(
+                "The training loader has `shuffle=False`, and ExactResume keeps that order on any number of ranks. "
+                "Lightning by itself would shuffle it here. Pass `shuffle=True` if you rely on that."
+            )
+        return feed

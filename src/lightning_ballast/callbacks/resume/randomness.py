@@ -1,0 +1,73 @@
+"""Random numbers follow from a place in the run, so no generator's state needs saving, and any rank can take over."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def derive(*place: object) -> int:
+    """A seed for a place in the run, which is named by numbers and words."""
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest(), "little")
+
+
+def seed_host(seed: int) -> None:
+    """torch and numpy use the same algorithm, so one seed would give both the same numbers."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed((seed ^ 0x9E3779B9) & 0xFFFFFFFF)
+    random.seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device.type).manual_seed(seed)
+
+
+def host_state() -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+        "python": random.getstate(),
+    }
+
+
+def set_host_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+
+
+class SeedingIndices(list[Any]):
+    """A batch's indices. The loader takes them one at a time, and each seeds the generators for its own sample.
+
+    They travel to the worker that loads the batch, so neither the dataset nor the number of workers matters.
+    """
+
+    first_seed = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        for seed, index in enumerate(super().__iter__(), self.first_seed):
+            seed_host(seed)
+            yield index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self[:],), vars(self)
+
+
+def own_generators(owner: object, path: str, depth: int = 4) -> list[str]:
+    """The attributes of a dataset and its transforms that hold a generator, which no seeding reaches."""
+    if isinstance(owner, _GENERATORS):
+        return [path]
+    if isinstance(owner, list | tuple):
+        members = [(f"{path}[{index}]", member) for index, member in enumerate(owner[:20])]
+    else:
+        attributes = {} if isinstance(owner, type | type(random)) else getattr(owner, "__dict__", {})
+        members = [(f"{path}.{name}", member) for name, member in attributes.items()]
+    return [found for name, member in members if depth for found in own_generators(member, name, depth - 1)]

@@ -1,0 +1,257 @@
+"""Tells how far `fit` has come, and makes it go on from just there.
+
+Lightning's own restart guesses from its counters what was left to do, in another way in each release. It drops the
+validation and the plateau schedulers that were due, and ends an epoch that `max_steps` had only interrupted. So here
+the loops start as if nothing had been loaded, and are then put in place.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Protocol
+
+from lightning.pytorch import Trainer
+
+from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.versions import require
+
+Stage = Literal["before_epoch", "settled", "batch_ended", "validated", "epoch_ended"]
+"""What has last happened. After `batch_ended` a validation may be due, and after the last three a plateau scheduler."""
+_RESTART_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint")
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: Stage
+    epoch: int
+    """The one that is running, or that comes next."""
+    batches: int
+    """Those of that epoch that this rank has run."""
+    is_last_batch: bool
+    total_batches: int
+    logged_step: int
+    loaders_made_in: int
+    """The epoch in which `train_dataloader` was last called."""
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        return self.stage not in ("before_epoch", "epoch_ended")
+
+
+class Follower(Protocol):
+    def saved_progress(self) -> Progress | None:
+        """Where the run is to go on, in the terms of the run that saved it."""
+
+    def place_data(self, progress: Progress) -> Progress:
+        """The loaders exist by now. It returns the progress in this run's terms."""
+
+    def restore_running_state(self) -> None: ...
+
+    def open_data(self, epoch: int, *, resumes: bool) -> None: ...
+
+    def reach(self, moment: str, progress: Progress) -> None:
+        """A resume could begin here. The code that follows may draw random numbers."""
+
+
+class FitProgress:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Any = trainer
+        self._fit: Any = trainer.fit_loop
+        self._loop: Any = trainer.fit_loop.epoch_loop
+        require(self._fit, "_last_train_dl_reload_epoch", "_data_fetcher", "_restarting")
+        require(self._loop, "_num_ready_batches_reached")
+        self._stage: Stage | None = "before_epoch"
+        """None while a batch, a validation or an epoch's end is under way."""
+        self._epoch = 0
+        self._batches_before: int | None = None
+        self._resuming: Progress | None = None
+
+    def now(self) -> Progress | None:
+        """None where a resume cannot begin. It then begins at the last moment that was reached."""
+        if self._batches_before is not None and self._loop.batch_progress.total.processed > self._batches_before:
+            if self._trainer.training:
+                _ = self._trainer.callback_metrics  # Reading them brings in what this batch has logged.
+            return self._progress("batch_ended")
+        return self._progress(self._stage) if self._stage in ("validated", "epoch_ended") else None
+
+    def coming_batch(self) -> tuple[int, int] | None:
+        """The epoch and the number of the training batch that is on its way to the device, if there is one."""
+        batches = self._loop.batch_progress
+        is_coming = self._batches_before is not None and batches.current.ready == batches.current.processed
+        return (self._epoch, batches.current.ready) if is_coming and self._trainer.training else None
+
+    def guess(self) -> Progress:
+        """The progress of a checkpoint that has nothing but Lightning's counters."""
+        epochs, self._epoch = self._fit.epoch_progress.current, self._fit.epoch_progress.current.processed
+        return self._progress("settled" if epochs.started > epochs.processed else "before_epoch", is_next_epoch=False)
+
+    @contextmanager
+    def followed_by(self, follower: Follower, callback: object) -> Iterator[None]:
+        """While the Tuner has taken `callback` out, its trial runs start afresh."""
+        self._follower = follower
+        with ExitStack() as patches:
+            for owner, name, around in (
+                (self._fit, "run", partial(self._run, callback)),
+                (self._fit, "on_advance_start", self._epoch_start_hooks),
+                (self._loop, "on_run_start", self._start_epoch),
+                (self._loop, "advance", self._batch),
+                (self._loop, "on_advance_end", self._after_batch),
+                (self._loop.val_loop, "run", self._validate),
+                (self._loop.val_loop, "_on_evaluation_end", self._validation_end_hooks),
+                (self._fit, "on_advance_end", self._end_epoch),
+            ):
+                patches.enter_context(intercepted(owner, name, around))
+            yield
+
+    def _progress(self, stage: Stage, *, is_next_epoch: bool = True) -> Progress:
+        batches, is_over = self._loop.batch_progress, stage in ("before_epoch", "epoch_ended")
+        made_in = self._fit._last_train_dl_reload_epoch
+        return Progress(
+            stage,
+            self._epoch + (is_over and is_next_epoch),
+            0 if is_over else batches.current.processed,
+            not is_over and self._loop._num_ready_batches_reached(),
+            batches.total.processed,
+            self._loop._batches_that_stepped,
+            int(max(made_in, 0)),
+        )
+
+    def _run(self, callback: object, run: Callable[[], None]) -> None:
+        self._resuming = None
+        if callback in self._trainer.callbacks and (saved := self._follower.saved_progress()) is not None:
+            for loop in (self._fit, self._loop, self._loop.val_loop):
+                vars(loop).update({flag: False for flag in _RESTART_FLAGS if hasattr(loop, flag)})
+            self._loop.val_loop.batch_progress.reset()
+            for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+                _set(tracker, saved.epoch)
+            self._fit.setup_data()
+            self._fit._last_train_dl_reload_epoch = saved.loaders_made_in
+            self._resuming = progress = self._follower.place_data(saved)
+            _set(self._loop.batch_progress.total, progress.total_batches)
+            self._loop._batches_that_stepped = progress.logged_step
+        run()
+
+    def _epoch_start_hooks(self, call_hooks: Callable[[], None]) -> None:
+        """They run again for a resumed epoch, since they set what no checkpoint holds, such as the accumulation."""
+        resuming, self._epoch, self._stage = self._resuming, self._trainer.current_epoch, None
+        if resuming is not None and not resuming.is_inside_epoch:
+            self._follower.restore_running_state()
+            if resuming.stage == "epoch_ended":
+                self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        self._follower.reach("epoch start", self._progress("before_epoch", is_next_epoch=False))
+        if resuming is None or not resuming.is_inside_epoch:
+            self._resuming = None
+            call_hooks()
+            return
+        with self._keeping_schedules():
+            call_hooks()
+        self._follower.restore_running_state()
+
+    @contextmanager
+    def _keeping_schedules(self) -> Iterator[None]:
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        yield
+        for scheduler, state in zip(schedulers, states, strict=True):
+            scheduler.load_state_dict(state)
+        for group, values in zip(groups, settings, strict=True):
+            group.update(values)
+
+    def _start_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        resuming, self._resuming, batches = self._resuming, None, self._loop.batch_progress
+        stock(fetcher)
+        if resuming is not None:
+            _set(batches.current, resuming.batches)
+            batches.is_last_batch = resuming.is_last_batch
+        if resuming is None or not resuming.is_last_batch:
+            self._follower.open_data(self._epoch, resumes=resuming is not None)
+            fetcher.fetched += batches.current.ready
+        if resuming is None or resuming.stage == "settled":
+            self._follower.reach("first batch", self._progress("settled"))
+            return
+        with ExitStack() as patches:
+            if resuming.stage == "validated":
+                patches.enter_context(intercepted(self._loop.val_loop, "run", lambda _: None))
+            self._loop.on_advance_end(fetcher)
+
+    def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        self._batches_before = self._loop.batch_progress.total.processed
+        with self._saving_after_the_modules_hook():
+            try:
+                advance(fetcher)
+            except StopIteration:  # The data has ended before its length, or the module has ended the epoch.
+                self._loop.batch_progress.is_last_batch = True
+                raise
+
+    @contextmanager
+    def _saving_after_the_modules_hook(self) -> Iterator[None]:
+        """`ModelCheckpoint` comes before the module's `on_train_batch_end`, whose work a resume would never make up."""
+        waiting: list[Callable[[], None]] = []
+
+        def wait(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            waiting.append(partial(hook, *args, **kwargs))
+
+        def call_then(go_on: Callable[[], None]) -> None:
+            while waiting:
+                waiting.pop(0)()
+            go_on()
+
+        with ExitStack() as patches:
+            if overrides(self._trainer.lightning_module, "on_train_batch_end"):
+                for saver in self._trainer.checkpoint_callbacks:
+                    patches.enter_context(intercepted(saver, "on_train_batch_end", wait))
+                patches.enter_context(intercepted(self._trainer._logger_connector, "on_batch_end", call_then))
+            yield
+
+    def _after_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        logged_step = self._loop._batches_that_stepped
+        try:
+            stock(fetcher)
+        finally:
+            # On SIGTERM, Lightning raises when all is done.
+            if self._loop._batches_that_stepped > logged_step or self._loop._should_accumulate():
+                self._stage = self._batches_before = None
+                self._follower.reach("next batch", self._progress("settled"))
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        if not self._trainer.sanity_checking:
+            self._stage = self._batches_before = None
+            self._follower.reach("validation", self._progress("batch_ended"))
+        return run()
+
+    def _validation_end_hooks(self, call_hooks: Callable[..., None], *args: Any) -> None:
+        self._stage = None if self._trainer.sanity_checking else "validated"
+        call_hooks(*args)
+
+    def _end_epoch(self, stock: Callable[[], None]) -> None:
+        self._stage = self._batches_before = None
+        progress = self._progress("settled")
+        self._follower.reach("epoch end", progress)
+        if not progress.is_last_batch:  # The run stops early, and a resume goes on inside this epoch.
+            stock()
+            return
+
+        def after_all_others(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            self._stage = "epoch_ended"
+            hook(*args, **kwargs)
+
+        epochs = self._fit.epoch_progress.total
+        completed = epochs.completed
+        with ExitStack() as patches:
+            for saver in self._trainer.checkpoint_callbacks:
+                patches.enter_context(intercepted(saver, "on_train_epoch_end", after_all_others))
+            try:
+                stock()
+            finally:
+                if epochs.completed > completed:
+                    self._stage = None
+                    self._follower.reach("next epoch", self._progress("before_epoch"))
+
+
+def _set(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count

@@ -1,0 +1,102 @@
+"""Writes an optimizer's state, given by parameter name, into the tensors that this engine steps."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast.errors import CheckpointError
+from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.model import ShardedModel
+from lightning_ballast.strategy.optimizers import is_well_known
+
+Windows = dict[Tensor, list[tuple[str, slice]]]
+"""For each tensor that an optimizer steps: the parameters in it, in order, with their elements."""
+States = Mapping[str, Mapping[str, Any]]
+STEP = "step"
+"""Like torch's own `load_state_dict`, Ballast knows this one field by its name."""
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A whole tensor in a checkpoint."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def check_loadable(model: ShardedModel, states: States) -> None:
+    for name, fields in states.items():
+        layout = model.weights[name].layout
+        for field, value in fields.items():
+            is_large = isinstance(value, Unread) and value.shape not in ((), (1,), layout.shape)
+            if not layout.replicated and (is_large or isinstance(value, dict | list)):
+                raise CheckpointError(
+                    f"The optimizer's {field!r} of {name} is not shaped like that parameter, so it cannot be sharded "
+                    "with it. Go on with one device or DDP, or with the engine that saved it."
+                )
+
+
+def load_states(model: ShardedModel, optimizer: Optimizer, windows: Windows, states: States, *, is_flat: bool) -> None:
+    """It holds one whole tensor at a time. A flat partition gets the highest step count that any parameter has."""
+    furthest = max(states, key=lambda name: step_of(states[name]), default="")
+    for stepped, members in windows.items():
+        optimizer.state.pop(stepped, None)
+        known = [(name, window) for name, window in members if name in states]
+        model_name = furthest if is_flat else next((name for name, _ in known), "")
+        if not model_name or not stepped.numel():
+            continue
+        state = optimizer.state[stepped] = {}
+        for field, value in states[model_name].items():
+            if field == STEP:
+                state[field] = _step_count(optimizer, stepped, value)
+            elif isinstance(value, Unread) and value.shape == model.weights[model_name].layout.shape:
+                pieces = [
+                    (model.weights[n].layout, window, states[n][field]) for n, window in known if field in states[n]
+                ]
+                state[field] = _assembled(stepped, pieces)
+            else:
+                state[field] = _read(value, stepped.device)
+
+
+def step_of(fields: Mapping[str, Any]) -> int:
+    return int(read_all(fields.get(STEP, 0)))
+
+
+def _assembled(stepped: Tensor, pieces: list[tuple[Any, slice, Unread]]) -> Tensor:
+    tensor = torch.zeros_like(stepped, requires_grad=False)
+    for layout, window, unread in pieces:
+        values = layout.cut(unread.read())
+        if values.is_floating_point() != tensor.is_floating_point():
+            tensor = tensor.to(values.dtype)
+        target = local_values(tensor)
+        target = target if window == slice(None) else target[window]
+        target.copy_(values.reshape(target.shape))
+    return tensor
+
+
+def _step_count(optimizer: Optimizer, stepped: Tensor, saved: Any) -> Any:
+    """torch's optimizers count in a tensor, and DeepSpeed's in a number."""
+    count = read_all(saved)
+    if not is_well_known(optimizer):
+        return count
+    if not type(optimizer).__module__.startswith("torch."):
+        return int(count)
+    is_on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+    return torch.tensor(float(count), dtype=torch.float32, device=stepped.device if is_on_device else "cpu")
+
+
+def read_all(value: Any) -> Any:
+    """For the small things in a checkpoint, with every tensor inside them."""
+    return _read(value, torch.device("cpu"))
+
+
+def _read(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Unread):
+        return value.read().to(device, copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(_read(item, device) for item in value)
+    return {key: _read(item, device) for key, item in value.items()} if type(value) is dict else value

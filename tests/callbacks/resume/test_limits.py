@@ -1,0 +1,113 @@
+"""What cannot be exact is refused or warned of by name, and what is saved loads with no pickled code."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_ballast as lb
+from tests.callbacks.resume.running import checkpoints, run, saving
+from tests.support.running import at, collectives_so_far, fit, logged_messages, on_engines, rank
+from tests.support.shuffled import LOADERS, STREAMS, Job, Reshuffling, Rows, StatefulStream, Stream, stateful
+
+
+def test_a_step_that_fetches_its_own_batches_is_refused():
+    class Fetching(Job):
+        def training_step(self, dataloader_iter):
+            raise AssertionError
+
+    with pytest.raises(lb.UnsupportedError, match="`dataloader_iter`"):
+        run("single", Fetching())
+
+
+def test_a_loaders_state_that_needs_pickled_code_is_refused_at_the_first_step():
+    class Odd(StatefulStream):
+        def state_dict(self):
+            return {"generator": random.Random()}
+
+    model = Job(lambda size, *share: stateful(Odd(*share), size))
+    with pytest.raises(lb.UnsupportedError, match=r"training loader holds a random\.Random"):
+        run("single", model)
+    assert len(model.history) == 1
+
+
+def with_a_generator(size, *_):
+    rows = Rows()
+    rows.transforms = [Reshuffling()]
+    return DataLoader(rows, size, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("loader", "words"),
+    [
+        (with_a_generator, "dataset.transforms[0].generator is a random generator of its own"),
+        (
+            lambda size, *share: DataLoader(Stream(*share), size, num_workers=1, persistent_workers=True),
+            "persistent workers",
+        ),
+        (LOADERS["sequential"], "Lightning by itself would shuffle it"),
+    ],
+    ids=["generator", "persistent", "sequential"],
+)
+@on_engines("ddp")
+def test_one_warning_at_the_start(engine, loader, words):
+    with logged_messages() as messages:
+        run(engine, Job(loader), max_epochs=2)
+    assert [words in message for message in messages] == [True] * (rank() == 0)
+
+
+def test_a_sampler_that_cannot_repeat_its_order_is_named(tmp_path):
+    def unseeded(size, *_):
+        sampler = Reshuffling()
+        sampler.generator = random.Random()
+        return DataLoader(Rows(), size, sampler=sampler)
+
+    run("single", Job(unseeded), [saving(tmp_path, "on_train_batch_end")], max_steps=1)
+    with logged_messages() as messages:
+        run("single", Job(unseeded), [], checkpoints(tmp_path)[0], max_epochs=1)
+    assert ["Reshuffling does not give the order" in message for message in messages] == [True]
+
+
+@pytest.mark.parametrize("name", ["shuffled", "torchdata-stream-with-workers", "hugging-face"])
+def test_the_checkpoint_loads_with_weights_only(name, tmp_path):
+    run("single", Job((LOADERS | STREAMS)[name]), [saving(tmp_path, "on_train_batch_end")], max_steps=1)
+    saved = torch.load(checkpoints(tmp_path)[0], weights_only=True)["callbacks"]["ballast.ExactResume"]["resume"]
+    assert (saved["seed"], saved["ranks"][0]["progress"]["batches"], saved["ranks"][0]["buffers"]) == (3, 1, {})
+
+
+def test_the_seed_comes_from_the_checkpoint_the_argument_or_lightning(tmp_path, monkeypatch):
+    def first_rows(seed=None, **options):
+        return run("single", Job(), resume=lb.ExactResume(seed), max_steps=2, **options).model.history[-1]["rows"]
+
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    assert first_rows(callbacks=[saving(tmp_path, "on_train_batch_end")]) == first_rows(7) != first_rows(8)
+    with logged_messages() as messages:
+        assert first_rows(8, ckpt_path=checkpoints(tmp_path)[0]) == first_rows(7)
+    assert messages == ["The run goes on with its checkpoint's seed 7, and not with 8."]
+
+
+@on_engines("ddp")
+def test_an_optimizer_that_draws_random_numbers_keeps_the_replicas_equal(engine):
+    class Noisy(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+
+    model = Job()
+    model.configure_optimizers = partial(Noisy, list(model.parameters()), 0.01)
+    gain = run(engine, model, max_epochs=1).weights["blocks.0.gain"]
+    assert model.all_gather(gain).unique().numel() == 1
+
+
+@on_engines("ddp", "fsdp2", "zero3")
+def test_an_ordinary_step_gets_no_collective(engine):
+    def collectives_in_a_step(*callbacks):
+        counts = []
+        count = at("on_train_batch_start", lambda *_: counts.append(collectives_so_far()))
+        fit(engine, Job(), [*callbacks, count], use_distributed_sampler=True)
+        return counts[4] - counts[3]
+
+    assert collectives_in_a_step(lb.ExactResume()) == collectives_in_a_step()

@@ -1,0 +1,201 @@
+"""On the same set-up, a resumed run equals the uninterrupted one to the bit."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateFinder, ModelCheckpoint
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import DataLoader
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import lightning_ballast as lb
+from tests.callbacks.resume.running import assert_goes_on_to_the_bit, at_epoch_ends, checkpoints, run, saving
+from tests.support.models import Sharding
+from tests.support.regression import seeded
+from tests.support.running import assert_close, at, from_all_ranks, on_engines, saved_average, saving_on_exception
+from tests.support.shuffled import LOADERS, STREAMS, Job, shuffled
+
+HOOKS = (
+    *("on_train_epoch_start", "on_train_batch_start", "on_before_backward", "on_train_batch_end"),
+    *("on_validation_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end"),
+)
+
+
+def check(engine, make, folder, savers, others=list, **options):
+    whole = run(engine, make(), [*others(), *savers], enable_checkpointing=True, **options)
+    for path in checkpoints(folder):
+        assert_goes_on_to_the_bit(run(engine, make(), others(), path, **options), whole, path)
+    return whole
+
+
+@pytest.mark.parametrize("hook", [hook for hook in HOOKS if hook != "on_before_backward"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_from_every_moment(hook, accumulate, tmp_path):
+    options = {"accumulate_grad_batches": accumulate, "val_check_interval": 2}
+    check("single", partial(Job, size=6), tmp_path, [saving(tmp_path, hook)], **options)
+
+
+def test_a_checkpoint_from_inside_a_step_or_an_accumulation_goes_back_to_its_start(tmp_path):
+    whole = run("single", Job(), [saving(tmp_path, "on_before_backward")], accumulate_grad_batches=3, max_epochs=1)
+    for number, path in enumerate(checkpoints(tmp_path)):
+        resumed = run("single", Job(), [], path, accumulate_grad_batches=3, max_epochs=1)
+        assert resumed.model.history[0]["batch"] == number - number % 3
+        assert_goes_on_to_the_bit(resumed, whole, path)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["", "sharded"])
+@on_engines()
+def test_on_every_engine(engine, sharded, tmp_path):
+    savers = [
+        saving(tmp_path, "on_train_batch_end", lambda trainer: len(trainer.lightning_module.history) in (3, 8)),
+        saving(tmp_path, "on_validation_end", lambda trainer: trainer.current_epoch == 1),
+        at_epoch_ends(tmp_path),
+    ]
+    options = {"accumulate_grad_batches": 2, "max_epochs": 2 + sharded, "sharded_checkpoint": sharded}
+    make = partial(Job, size=4 if engine in ("single", "tp") else 2, plateau=sharded)
+    check(engine, make, tmp_path, savers, lambda: [lb.EMA(0.5), lb.GradientClip()], **options)
+
+
+@pytest.mark.parametrize("name", LOADERS | STREAMS)
+@on_engines("single", "ddp")
+def test_with_every_kind_of_loader(engine, name, tmp_path):
+    make = partial(Job, (LOADERS | STREAMS)[name], size=4 if engine == "single" else 2)
+    limit = {"limit_train_batches": 6} if name == "endless-sampler" else {}
+    chosen = saving(tmp_path, "on_train_batch_end", lambda trainer: trainer.global_step in (2, 6, 11))
+    whole = check(engine, make, tmp_path, [chosen, at_epoch_ends(tmp_path)], **limit)
+    noise = [tuple(each) for batch in whole.model.history for each in batch["noise"]]
+    everywhere = [each for own in from_all_ranks(noise) for each in own]
+    assert len(set(everywhere)) > 0.9 * len(everywhere)
+
+
+@on_engines("single", "ddp", "zero2")
+def test_a_run_that_max_steps_has_stopped_goes_on_inside_its_epoch(engine, tmp_path):
+    options = {"max_epochs": -1, "val_check_interval": 4, "check_val_every_n_epoch": None}
+    make = partial(Job, size=4 if engine == "single" else 2, plateau=False)
+    whole, path = run(engine, make(), max_steps=14, **options), None
+    for steps in (3, 6, 8, 14):
+        resumed = run(engine, make(), ckpt_path=path, max_steps=steps, **options)
+        resumed.model.trainer.save_checkpoint(path := tmp_path / f"{steps}.ckpt")
+        from_all_ranks(None)
+    assert len(resumed.model.history) == 6
+    assert_goes_on_to_the_bit(resumed, whole)
+
+
+def test_so_does_a_second_fit_of_one_trainer():
+    whole, model = run("single", Job(plateau=False), max_epochs=2), Job(plateau=False)
+    trainer = run("single", model, max_steps=5).model.trainer
+    trainer.fit_loop.epoch_loop.max_steps = 24
+    trainer.fit(model)
+    assert model.history == whole.model.history
+
+
+@on_engines("single", "ddp", "fsdp1", "zero2")
+def test_the_loss_scale_goes_on(engine, tmp_path):
+    saver = saving(tmp_path, "on_train_batch_end", lambda trainer: trainer.global_step == 3)
+    check(engine, partial(Job, plateau=False), tmp_path, [saver], loss_scale=2**20, max_epochs=1)
+
+
+def test_a_stock_checkpoint_waits_for_the_modules_own_end_of_the_batch(tmp_path):
+    class Shrinking(Job):
+        def on_train_batch_end(self, *_):
+            self.blocks[0].gain.data.mul_(0.9)
+
+    check(
+        "single",
+        partial(Shrinking, size=6),
+        tmp_path,
+        [ModelCheckpoint(tmp_path, every_n_train_steps=3, save_top_k=-1)],
+    )
+
+
+def test_hooks_at_an_epochs_start_run_again_but_move_no_schedule_twice(tmp_path):
+    class Manual(Job):
+        def on_train_epoch_start(self):
+            self.dropout = 0.1 * (self.current_epoch + 1)
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+            self.rows.reset()
+
+    saver = saving(tmp_path, "on_train_batch_end")
+    check("single", partial(Manual, size=6), tmp_path, [saver], lambda: [GradientAccumulationScheduler({1: 2})])
+
+
+def test_loaders_that_are_made_anew_in_each_epoch(tmp_path):
+    class Growing(Job):
+        def train_dataloader(self):
+            return shuffled(4, rows=8 * (self.current_epoch + 1))
+
+    savers = [saving(tmp_path, "on_train_batch_end"), at_epoch_ends(tmp_path)]
+    check("single", Growing, tmp_path, savers, reload_dataloaders_every_n_epochs=1)
+
+
+@pytest.mark.parametrize("name", ["shuffled", "torchdata-stream"])
+def test_a_module_that_asks_for_the_number_of_steps_and_peeks_at_the_data(name, tmp_path):
+    class Curious(Job):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 9
+            return super().configure_optimizers()
+
+        def on_train_batch_start(self, *_):
+            assert isinstance(self.trainer.train_dataloader, DataLoader)
+            if name == "shuffled":
+                next(iter(self.trainer.train_dataloader))
+
+    saver = saving(tmp_path, "on_train_batch_end", lambda trainer: trainer.global_step == 2)
+    check("single", partial(Curious, (LOADERS | STREAMS)[name], size=4), tmp_path, [saver], max_steps=9)
+
+
+def test_the_learning_rate_finder_leaves_the_order_alone():
+    finding = Job(plateau=False)
+    finding.lr = 0.01
+    run("single", finding, [LearningRateFinder(num_training_steps=3, update_attr=False)], max_epochs=1)
+    assert finding.history[3:] == run("single", Job(plateau=False), max_epochs=1).model.history
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_validation_batch_start"])
+@on_engines("single", "ddp")
+def test_after_an_exception_or_sigterm(engine, hook, tmp_path):
+    def fail(trainer, _):
+        if trainer.current_epoch == 1 and hook == "on_after_backward":
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif trainer.current_epoch == 1:
+            raise KeyError
+
+    with pytest.raises((KeyError, SystemExit)):
+        run(engine, Job(), [at(hook, fail), saving_on_exception(tmp_path, "last")], enable_checkpointing=True)
+    assert_goes_on_to_the_bit(run(engine, Job(), [], checkpoints(tmp_path)[-1]), run(engine, Job()))
+
+
+class LanguageModel(Sharding):
+    def __init__(self):
+        super().__init__()
+        config = GPT2Config(
+            vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+        )
+        adapters = LoraConfig(r=2, lora_dropout=0.1, target_modules=["c_attn"], fan_in_fan_out=True)
+        self.model = seeded(lambda: get_peft_model(GPT2LMHeadModel(config), adapters)).train()
+
+    def train_dataloader(self):
+        return DataLoader(seeded(lambda: torch.randint(50, (24, 8))), 2, shuffle=True, num_workers=1)
+
+    def val_dataloader(self):
+        return []
+
+    def training_step(self, tokens, _):
+        return self.model(tokens, labels=tokens).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 0.01, eps=1e-4)
+
+
+@on_engines("ddp", "fsdp2", "zero3")
+def test_a_lora_fine_tune_with_dropout(engine, tmp_path):
+    saver, emas = at("on_train_batch_end", lambda t, _: t.global_step == 9 and t.save_checkpoint(path)), []
+    path, outcomes = tmp_path / "nine.ckpt", []
+    for on, start in ((engine, None), (engine, path), ("zero2", path)):
+        emas.append(lb.EMA(0.5))
+        outcomes.append(run(on, LanguageModel(), [emas[-1], *[saver] * (start is None)], start, max_epochs=2))
+    assert_close((outcomes[1].weights, saved_average(emas[1])), (outcomes[0].weights, saved_average(emas[0])), 0)
+    assert_close((outcomes[2].weights, saved_average(emas[2])), (outcomes[0].weights, saved_average(emas[0])))
