@@ -143,7 +143,7 @@ def test_newer_foreign_and_damaged_states_are_refused_and_change_nothing(kind):
     callback = kind()
     fit("single", Ramp(), [callback])
     good = callback.state_dict()
-    faults = [({**good, "format_version": 2}, "version 2.*Upgrade"), ({"decay": 0.9}, "Ballast did not write it")]
+    faults = [({**good, "format_version": 99}, "version 99.*Upgrade"), ({"decay": 0.9}, "Ballast did not write it")]
     faults += [({**good, field: "x" if field != "rule" else 1}, f"damaged: '{field}'") for field in list(good)[1:]]
     for state, message in faults:
         with pytest.raises(lb.CheckpointError, match=message):

@@ -139,7 +139,7 @@ def test_no_pickled_code_runs_and_a_cut_file_is_named(engine, tmp_path, capsys):
         torch.save(torch.load(file, weights_only=False) | {"trap": Trap(sprung)}, file)
     for file in path.glob(".metadata"):
         index = pickle.loads(file.read_bytes())
-        index.planner_data = Trap(sprung)
+        index.storage_meta = Trap(sprung)
         file.write_bytes(pickle.dumps(index))
     assert_close(lb.load_averaged(path), expected, 0)
     assert (main(["inspect", str(path)]), main(["export", str(path), str(tmp_path / "out.ckpt")])) == (0, 0)
