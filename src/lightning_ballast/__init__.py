@@ -5,6 +5,7 @@ from types import ModuleType
 
 from lightning_ballast import rules
 from lightning_ballast.callbacks.averaging.ema import EMA
+from lightning_ballast.callbacks.averaging.loading import load_averaged
 from lightning_ballast.callbacks.averaging.posthoc import PostHocEMA
 from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
@@ -19,7 +20,9 @@ from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused.report import UsageReport
 from lightning_ballast.callbacks.unused.watcher import UnusedParameters
-from lightning_ballast.checkpoint.reading import latest_checkpoint, load_averaged, load_normalizer
+from lightning_ballast.checkpoint.exporting import save_averaged
+from lightning_ballast.checkpoint.latest import latest_checkpoint
+from lightning_ballast.checkpoint.reading import load_normalizer
 from lightning_ballast.core import Batch, Step, Verdict
 from lightning_ballast.errors import (
     BallastError,
@@ -72,6 +75,7 @@ __all__ = [
     "load_averaged",
     "load_normalizer",
     "rules",
+    "save_averaged",
 ]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.locations import Location, Url, locate
 
 Count = int | float
 """A whole number. LightningCLI goes by the annotation, and reads `1e3` as a float."""
@@ -90,6 +91,16 @@ def local_path(name: str, value: Any) -> Path:
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value and "://" not in value):
         return Path(value).expanduser()
     raise ConfigurationError(f"`{name}` must be a path on this machine; got {value!r}.")
+
+
+def location(name: str, value: Any) -> Location:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise ConfigurationError(f"`{name}` must be a path or a URL; got {value!r}.")
+    if isinstance(found := locate(value if "://" in str(value) else os.fspath(value)), Url):
+        return found
+    if re.match(r"[a-z][a-z0-9]+:/", str(found)):
+        raise ConfigurationError(f"`{name}` is {value!r}, which `Path` has made of a URL. Give the URL as a string.")
+    return found.expanduser()
 
 
 def is_list(value: Any) -> bool:

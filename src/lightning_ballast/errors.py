@@ -18,7 +18,7 @@ class CheckpointError(BallastError, RuntimeError):
 
 
 class UnfinishedCheckpointError(CheckpointError):
-    """A checkpoint is cut short or lacks a file, as a kill in the middle of a save leaves it."""
+    """A checkpoint is cut short, lacks a file or fails a checksum, as a kill or a crash may leave it."""
 
 
 class NotResumableError(CheckpointError):
@@ -26,7 +26,7 @@ class NotResumableError(CheckpointError):
 
 
 class StorageError(BallastError, OSError):
-    """A snapshot or an incident could not be written or read."""
+    """A checkpoint, a snapshot or an incident could not be written, or its store cannot be reached."""
 
 
 class UnusedParametersError(BallastError, RuntimeError):

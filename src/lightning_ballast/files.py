@@ -1,12 +1,16 @@
-"""Writing to disk."""
+"""Writing a file so that it appears whole, on a disk or in a store."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from lightning_ballast.errors import StorageError
+from lightning_ballast.locations import Location, Url
 
 
 @contextmanager
@@ -22,6 +26,35 @@ def replacing(path: Path, partial: Path) -> Iterator[None]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Location) -> Iterator[Path]:
+    """The block writes the local file that it is given. `path` then appears whole, or stays as it was."""
+    if isinstance(path, Url):
+        with scratch_folder() as folder:
+            yield folder / "partial"
+            path.upload(folder / "partial")
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, partial := path.with_suffix(".partial")):
+        yield partial
+
+
+def write_bytes(path: Location, data: bytes) -> None:
+    with writing(path) as partial:
+        partial.write_bytes(data)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For files on their way to or from a store."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="ballast-")
+    except OSError as error:
+        raise StorageError(f"Cannot make a temporary folder: {error}. Set TMPDIR to a disk that has room.") from None
+    with folder:
+        yield Path(folder.name)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

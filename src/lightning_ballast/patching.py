@@ -29,6 +29,17 @@ def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterato
                 vars(owner)[name] = own
 
 
+@contextmanager
+def intercepted_in_class(owner: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """For objects that are made out of reach. Their method runs `around(the_function, the_object, ...)`."""
+    function = vars(owner)[name]
+    setattr(owner, name, lambda *args, **kwargs: around(function, *args, **kwargs))
+    try:
+        yield
+    finally:
+        setattr(owner, name, function)
+
+
 class LastingPatch(partial[Any]):
     """A method that stays replaced after a run, because a later save needs it. docs/architecture.md lists each."""
 

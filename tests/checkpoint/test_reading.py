@@ -90,7 +90,7 @@ def test_a_module_under_two_names_that_is_frozen_or_not_averaged(engine, without
     assert_close(fresh.net(TOKENS), model.seen["validate"][-1], 1e-6)
 
 
-def test_export_as_safetensors_and_as_a_checkpoint(saved, tmp_path, capsys):
+def test_export_as_safetensors_and_as_a_checkpoint(saved, tmp_path):
     source, validated = saved
     out = tmp_path / "net.safetensors"
     assert main(["export", str(source), str(out), "--module", "net"]) == 0
@@ -101,8 +101,9 @@ def test_export_as_safetensors_and_as_a_checkpoint(saved, tmp_path, capsys):
     assert main(["export", str(source), str(out), "--dtype", "bfloat16", "--force"]) == 0
     assert {tensor.dtype for tensor in safetensors.torch.load_file(out).values()} == {torch.bfloat16, torch.long}
 
-    assert main(["export", str(source), str(tmp_path / "out.ckpt")]) == 0
-    assert "left out options" in capsys.readouterr().err
+    with logged_messages() as messages:
+        assert main(["export", str(source), str(tmp_path / "out.ckpt")]) == 0
+    assert "left out options" in messages[0]
     assert torch.load(tmp_path / "out.ckpt", weights_only=True)["hyper_parameters"] == {"batches": 3}
     assert Configured.load_from_checkpoint(tmp_path / "out.ckpt").batches == 3
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.safetensors", "out.ckpt"]

@@ -12,6 +12,7 @@ from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import CheckpointError, UnsupportedError
+from lightning_ballast.locations import Location
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
@@ -56,7 +57,7 @@ class AverageState:
 
     def save(self, folder: str) -> dict[str, Any]:
         """Call it on all ranks, unless the average is replicated. `folder` is its place in a folder of shards."""
-        self._check_peers()
+        self.check_peers()
         if self.average is None:
             stored = self.stored
         elif (save := FolderSave.under_way()) and save.group.size == self.average.group.size:
@@ -65,9 +66,9 @@ class AverageState:
             stored = tensors.store(self.average)
         return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}
 
-    def bind(self, adapter: Adapter | None, owner: str, checkpoint: Path | None = None) -> Average:
+    def bind(self, adapter: Adapter | None, owner: str, checkpoint: Location | None = None) -> Average:
         """The average, once it is known to fit the adapter's model."""
-        if adapter is None or (self.is_in_files and not (checkpoint and checkpoint.is_dir())):
+        if adapter is None or (self.is_in_files and (checkpoint is None or _is_no_folder(checkpoint))):
             raise CheckpointError(
                 f"The average of {owner} is in files inside the checkpoint's folder, and not in this state. "
                 "Pass that folder as `ckpt_path`, or make one file of it with `ballast export`."
@@ -94,7 +95,8 @@ class AverageState:
                 "Save a checkpoint from the first Trainer, and pass it to this one as `ckpt_path`."
             )
 
-    def _check_peers(self) -> None:
+    def check_peers(self) -> None:
+        """Call it before a save communicates. It refuses a rank that has failed alone."""
         if not self.interrupted or self.average is None or self.average.replicated:
             return
         if not self.average.group.all_present(PEER_SECONDS):
@@ -103,6 +105,11 @@ class AverageState:
                 f"to save it in {PEER_SECONDS:g} s. No checkpoint was written: resume from the last one."
             )
         self.interrupted = False
+
+
+def _is_no_folder(checkpoint: Location) -> bool:
+    """A store is not asked, since a request could fail on one rank alone."""
+    return isinstance(checkpoint, Path) and not checkpoint.is_dir()
 
 
 def _read_own_parts(files: ShardFiles, shards: dict[str, Shard], group: Group) -> Average:

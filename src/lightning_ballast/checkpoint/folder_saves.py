@@ -1,6 +1,5 @@
 """A checkpoint that is a folder holds each average as one file a rank, so that no rank has to gather it."""
 
-import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.checkpoint.marks import mark_finished, mark_unfinished
+from lightning_ballast.locations import Location, Url, files_below, remove_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import Group
 
@@ -45,7 +45,7 @@ class FolderSave:
         self._files.append((average, described))
         return described
 
-    def write(self, root: Path) -> None:
+    def write(self, root: Location) -> None:
         with self.group.failing_together():
             for average, described in self._files:
                 shard_files.write(average, root, described)
@@ -56,10 +56,29 @@ class FolderSave:
         with group.failing_together():
             if group.rank == 0:
                 mark_unfinished(root)
-                for _, described in self._files:
-                    shutil.rmtree(shard_files.file_of(root, described, 0).parent, ignore_errors=True)
+                self._remove_earlier_averages(root)
         write_the_rest()
         group.wait_for_all()
         self.write(root)
         if group.rank == 0:
             mark_finished(root)
+
+    def upload(self, root: Url, the_rest: Path) -> None:
+        """`the_rest` has the files that the engine wrote on this rank. The mark stands in for an atomic rename."""
+        group = self.group
+        group.wait_for_all()  # An earlier save stays whole until every rank has its files ready.
+        with group.failing_together():
+            if group.rank == 0:
+                mark_unfinished(root)
+                self._remove_earlier_averages(root)
+        with group.failing_together():
+            for name, _ in files_below(the_rest):
+                (root / name).upload(the_rest / name)
+        self.write(root)
+        with group.failing_together():
+            if group.rank == 0:
+                mark_finished(root)
+
+    def _remove_earlier_averages(self, root: Location) -> None:
+        for _, described in self._files:
+            remove_folder(shard_files.file_of(root, described, 0).parent)

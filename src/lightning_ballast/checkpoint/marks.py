@@ -3,29 +3,36 @@
 from pathlib import Path
 
 from lightning_ballast.errors import StorageError, UnfinishedCheckpointError
+from lightning_ballast.files import write_bytes
+from lightning_ballast.locations import Location, Url
 
-_MARK = "ballast-save-unfinished"
+MARK = "ballast-save-unfinished"
 
 
-def mark_unfinished(folder: Path) -> None:
-    if folder.is_file():  # the engine will replace it with a folder, which has no old files
+def mark_unfinished(folder: Location) -> None:
+    if folder.is_file():
+        if isinstance(folder, Path):  # The engine will replace it with a folder, which has no old files.
+            return
+        folder.unlink()
+    if isinstance(folder, Url):
+        write_bytes(folder / MARK, b"")
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _MARK).touch()
+        (folder / MARK).touch()
     except OSError as error:
         raise StorageError(
             f"Cannot save to {folder}: {error.strerror}. Make room there, or give another path."
         ) from None
 
 
-def mark_finished(folder: Path) -> None:
-    (folder / _MARK).unlink(missing_ok=True)
+def mark_finished(folder: Location) -> None:
+    (folder / MARK).unlink(missing_ok=True)
 
 
-def check_finished(folder: Path) -> None:
-    if (folder / _MARK).exists():
+def check_finished(folder: Location) -> None:
+    if (folder / MARK).exists():
         raise UnfinishedCheckpointError(
-            f"The save of {folder} did not finish, as its file {_MARK!r} shows, so it may mix two steps. "
+            f"The save of {folder} did not finish, as its file {MARK!r} shows, so it may mix two steps. "
             "Use an earlier checkpoint, such as `lb.latest_checkpoint` finds."
         )

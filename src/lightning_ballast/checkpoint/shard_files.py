@@ -1,9 +1,11 @@
 """An average as one safetensors file a rank. No rank ever holds more than its own part and one whole tensor.
 
-A file's metadata says which elements of each tensor it has, and which save it belongs to.
+A file's metadata says which elements of each tensor it has, their checksums, and which save it belongs to.
 """
 
 import json
+import math
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,10 +18,13 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
-from lightning_ballast.errors import CheckpointError, StorageError, UnfinishedCheckpointError
-from lightning_ballast.files import replacing
+from lightning_ballast.errors import BallastError, CheckpointError, StorageError, UnfinishedCheckpointError
+from lightning_ballast.files import bytes_of, writing
+from lightning_ballast.locations import Location, Ranges
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import Layout
+
+_HEADER_START = 8
 
 
 def describe(average: Average, folder: str, save_id: str) -> dict[str, Any]:
@@ -27,35 +32,39 @@ def describe(average: Average, folder: str, save_id: str) -> dict[str, Any]:
     return {**shapes_and_dtypes(average), "files": {"folder": folder, "count": average.group.size, "save_id": save_id}}
 
 
-def file_of(root: Path, described: Mapping[str, Any], rank: int) -> Path:
+def file_of(root: Location, described: Mapping[str, Any], rank: int) -> Location:
     return root / Path(described["files"]["folder"]).name / f"rank-{rank:05}.safetensors"
 
 
-def write(average: Average, root: Path, described: Mapping[str, Any]) -> None:
+def write(average: Average, root: Location, described: Mapping[str, Any]) -> None:
     """This rank's file, whole or not at all. No communication."""
     own = {name: part for name, part in average.parts.items() if part.layout.counted and part.values.numel()}
     values = {name: part.values.cpu().contiguous() for name, part in own.items()}
-    boxes = {name: _box(part.layout) for name, part in own.items()}
-    metadata = {"save_id": described["files"]["save_id"], "boxes": json.dumps(boxes)}
+    metadata = {
+        "save_id": described["files"]["save_id"],
+        "boxes": json.dumps({name: _box(part.layout) for name, part in own.items()}),
+        "checksums": json.dumps({name: zlib.crc32(bytes_of(piece.detach())) for name, piece in values.items()}),
+    }
     path = file_of(root, described, average.group.rank)
-    partial = path.with_suffix(".partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, partial):
+        with writing(path) as partial:
             safetensors.torch.save_file(values, partial, metadata)
+    except BallastError:
+        raise
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise StorageError(f"Cannot write the average to {path}: {cause}. Make room there, and save again.") from None
 
 
 class ShardFiles:
-    def __init__(self, root: Path, described: Mapping[str, Any]) -> None:
+    def __init__(self, root: Location, described: Mapping[str, Any]) -> None:
         self._root, self._described = root, described
-        self._boxes: dict[int, dict[str, Any]] = {}
+        self._files: dict[int, _RankFile] = {}
 
-    def check(self) -> None:
-        """Refuses files that are missing, cut short or from another save."""
-        self.names()
+    def check(self, *, every_value: bool = False, share: slice = slice(None)) -> None:
+        """Refuses files that are missing, cut short, from another save, or damaged at their end or anywhere."""
+        for rank in range(self._described["files"]["count"])[share]:
+            self._file(rank).check(every_value=every_value)
 
     def names(self) -> list[str]:
         return list(self._holders)
@@ -64,17 +73,24 @@ class ShardFiles:
         """The part of a tensor that `layout` holds. If `rank` wrote just that, no other file is opened."""
         if not all(layout.local_shape):
             return torch.empty(layout.local_shape, dtype=self._dtype(name))
-        if rank < self._described["files"]["count"] and self._boxes_of(rank).get(name) == _box(layout):
-            return self._piece(rank, name).clone()
-        return layout.cut(self.whole(name)).clone(memory_format=torch.contiguous_format)
+        if rank < self._described["files"]["count"] and self._file(rank).boxes.get(name) == _box(layout):
+            return self._piece(rank, name).view(layout.local_shape)
+        return layout.cut(self._assembled(name, layout)).clone(memory_format=torch.contiguous_format)
 
     def whole(self, name: str) -> Tensor:
-        shape = tuple(self._described["shapes"][name])
+        return self._assembled(name, Layout(tuple(self._described["shapes"][name])))
+
+    def _assembled(self, name: str, wanted: Layout) -> Tensor:
+        """A tensor of the whole shape. Only the pieces that reach into `wanted` are read."""
+        shape, (start, stop) = tuple(self._described["shapes"][name]), _span(wanted)
         whole, filled = torch.empty(shape, dtype=self._dtype(name)), 0
         for rank in self._holders.get(name, ()):
-            box, piece = self._boxes_of(rank)[name], self._piece(rank, name)
-            Layout(shape, tuple(map(tuple, box["ranges"])), box["flat"]).cut(whole).copy_(piece)
-            filled += piece.numel()
+            box = self._file(rank).boxes[name]
+            held = Layout(shape, tuple(map(tuple, box["ranges"])), box["flat"])
+            first, last = _span(held)
+            if first < stop and start < last:
+                held.cut(whole).copy_(self._piece(rank, name).view(held.local_shape))
+            filled += math.prod(held.local_shape)
         if filled != whole.numel():
             raise CheckpointError(f"The files in {self._root} hold only a part of {name}. Use another checkpoint.")
         return whole
@@ -83,42 +99,86 @@ class ShardFiles:
     def _holders(self) -> dict[str, list[int]]:
         holders: dict[str, list[int]] = {}
         for rank in range(self._described["files"]["count"]):
-            for name in self._boxes_of(rank):
+            for name in self._file(rank).boxes:
                 holders.setdefault(name, []).append(rank)
         return holders
 
-    def _boxes_of(self, rank: int) -> dict[str, Any]:
-        if rank not in self._boxes:
-            with self._opened(rank) as file:
-                if file.metadata()["save_id"] != self._described["files"]["save_id"]:
-                    raise ValueError("it is from another save")
-                self._boxes[rank] = json.loads(file.metadata()["boxes"])
-        return self._boxes[rank]
+    def _file(self, rank: int) -> "_RankFile":
+        if rank not in self._files:
+            path = file_of(self._root, self._described, rank)
+            self._files[rank] = _RankFile(path, self._described["files"]["save_id"])
+        return self._files[rank]
 
     def _piece(self, rank: int, name: str) -> Tensor:
-        with self._opened(rank) as file:  # each time, so that the pages it maps are let go
-            return file.get_tensor(name)
+        return torch.frombuffer(self._file(rank).read(name), dtype=self._dtype(name))
 
     def _dtype(self, name: str) -> torch.dtype:
         return getattr(torch, self._described["dtypes"][name])
 
+
+class _RankFile:
+    """safetensors' own reader takes no URL, and keeps all that it has read in memory until the file is closed."""
+
+    def __init__(self, path: Location, save_id: str) -> None:
+        self._path = path
+        with self._explaining():
+            self._ranges = Ranges(path)
+            length = int.from_bytes(self._ranges.read(0, _HEADER_START), "little")
+            header = json.loads(self._ranges.read(_HEADER_START, length))
+            metadata, start = header.pop("__metadata__"), _HEADER_START + length
+            self.boxes: dict[str, Any] = json.loads(metadata["boxes"])
+            self._checksums = json.loads(metadata.get("checksums", "{}"))  # Format 1 has none.
+            self._places = {name: [start + at for at in header[name]["data_offsets"]] for name in self.boxes}
+            if any(stop > self._ranges.size for _, stop in self._places.values()):
+                raise EOFError
+            if metadata["save_id"] != save_id:
+                raise self._refusal("it is from another save")
+
+    def read(self, name: str) -> bytearray:
+        start, stop = self._places[name]
+        with self._explaining():
+            data = self._ranges.read(start, stop - start)
+        if name in self._checksums and zlib.crc32(data) != self._checksums[name]:
+            raise self._refusal(f"it is damaged, as the checksum of {name} shows")
+        return data
+
+    def check(self, *, every_value: bool) -> None:
+        """A crash leaves zeros at the end of a file, so the last tensor that holds anything else vouches for it."""
+        for name in sorted(self._checksums, key=self._places.__getitem__, reverse=not every_value):
+            data = self.read(name)
+            if not every_value and data.count(0) < len(data):
+                return
+
     @contextmanager
-    def _opened(self, rank: int) -> Iterator[Any]:
-        path = file_of(self._root, self._described, rank)
+    def _explaining(self) -> Iterator[None]:
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                yield file
-        except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
-            cause = str(error) if isinstance(error, ValueError) else "it is cut short"
-            if not path.exists():
-                cause = "it is missing"
-            elif isinstance(error, OSError):
-                raise CheckpointError(f"Cannot read {path}: {error}. Check its permissions and its disk.") from error
-            raise UnfinishedCheckpointError(
-                f"Cannot read {path}: {cause}, so that save did not finish or was not copied whole. "
-                "Use an earlier one, such as `lb.latest_checkpoint` finds."
-            ) from None
+            yield
+        except BallastError:
+            raise
+        except FileNotFoundError:
+            raise self._refusal("it is missing") from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self._path}: {error}. Check its permissions and its disk.") from error
+        except (EOFError, LookupError, TypeError, ValueError, AttributeError):
+            raise self._refusal("it is cut short") from None
+
+    def _refusal(self, cause: str) -> UnfinishedCheckpointError:
+        return UnfinishedCheckpointError(
+            f"Cannot read {self._path}: {cause}, so that save did not finish or was not copied whole. "
+            "Use an earlier one, such as `lb.latest_checkpoint` finds."
+        )
 
 
 def _box(layout: Layout) -> dict[str, Any]:
     return {"ranges": [list(pair) for pair in layout.ranges], "flat": layout.flat}
+
+
+def _span(layout: Layout) -> tuple[int, int]:
+    """The smallest range of the flattened tensor that has all of a layout's elements."""
+    if layout.flat:
+        return layout.ranges[0]
+    start, stop, stride = 0, layout.numel, layout.numel
+    for (first, end), size in zip(layout.ranges, layout.shape, strict=False):
+        stride //= size
+        start, stop = start + first * stride, stop - (size - end) * stride
+    return start, stop

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +10,11 @@ from torch import Tensor
 
 from lightning_ballast import log, names
 from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.readers import SavedCheckpoint
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import CheckpointError
+from lightning_ballast.locations import Location, locate
 from lightning_ballast.rules import PowerDecay
 from lightning_ballast.rules.posthoc import Profile, exponent, misfit, mixture
 
@@ -26,8 +27,8 @@ class SavedAverage:
     aliases: Mapping[str, str]
 
 
-def tracked(state: Mapping[str, Any], path: Path, owner: str) -> SavedAverage:
-    parsed = AverageState.load(state, owner)
+def tracked(state: Mapping[str, Any], stored: SavedCheckpoint, owner: str) -> SavedAverage:
+    parsed, path = AverageState.load(state, owner), stored.path
     if not parsed.num_updates or parsed.stored is None:
         raise no_update(path)
     shapes = parsed.stored["shapes"]
@@ -38,18 +39,20 @@ def tracked(state: Mapping[str, Any], path: Path, owner: str) -> SavedAverage:
     values = parsed.stored["tensors"]
     if bad := [name for name, shape in shapes.items() if list(getattr(values.get(name), "shape", [-1])) != shape]:
         raise CheckpointError(f"The average of {names.listed(bad)} in {path} is damaged. Use another checkpoint.")
-    return SavedAverage({name: partial(values.get, name) for name in shapes}, parsed.aliases)
+    return SavedAverage({name: partial(stored.fetch, values[name]) for name in shapes}, parsed.aliases)
 
 
-def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path | None) -> SavedAverage:
+def rebuilt(
+    state: Mapping[str, Any], stored: SavedCheckpoint, sigma_rel: float, folder: Location | None
+) -> SavedAverage:
     """The average of that width at the checkpoint's step, from a `PostHocEMA`'s state and snapshots."""
     owner, width = "ballast.PostHocEMA", PowerDecay(sigma_rel).sigma_rel
     check_fields(state, owner, folder=str, sigma_rels=list, every_n_steps=int, snapshots=list, averages=dict)
-    latest = [tracked(saved, path, owner) for saved in state["averages"].values()]
+    latest = [tracked(saved, stored, owner) for saved in state["averages"].values()]
     first = state["averages"][0]
     steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
     sources = {(steps, exponent(own)): each.readers for own, each in zip(state["sigma_rels"], latest, strict=True)}
-    sources = _snapshots(state, folder or Path(state["folder"]), first["average"], before=steps) | sources
+    sources = _snapshots(state, folder or locate(state["folder"]), first["average"], before=steps) | sources
     target = steps, exponent(width)
 
     @cache
@@ -77,22 +80,24 @@ def rebuilt(state: Mapping[str, Any], path: Path, sigma_rel: float, folder: Path
     return SavedAverage({name: partial(read, name) for name in latest[0].readers}, latest[0].aliases)
 
 
-def no_update(path: Path) -> CheckpointError:
+def no_update(path: Location) -> CheckpointError:
     return CheckpointError(f"{path} was saved before the first update of the average. Use a later checkpoint.")
 
 
 def _snapshots(
-    state: Mapping[str, Any], folder: Path, described: Mapping[str, Any], before: int
+    state: Mapping[str, Any], folder: Location, described: Mapping[str, Any], before: int
 ) -> dict[Profile, Mapping[str, Callable[[], Tensor]]]:
     found: dict[Profile, Mapping[str, Callable[[], Tensor]]] = {}
     wanted = [snapshot for snapshot in state["snapshots"] if snapshot["steps"] < before]
     for snapshot in wanted:
         files = ShardFiles(folder, {**described, "files": snapshot["files"]})
         try:
-            held = files.names()
+            files.check()
         except CheckpointError:
             continue
-        found[snapshot["steps"], exponent(snapshot["sigma_rel"])] = {name: partial(files.whole, name) for name in held}
+        found[snapshot["steps"], exponent(snapshot["sigma_rel"])] = {
+            name: partial(files.whole, name) for name in files.names()
+        }
     if wanted and not found:
         raise CheckpointError(
             f"None of the {len(wanted)} snapshots is whole in {folder}. Copy each node's files into one folder, "

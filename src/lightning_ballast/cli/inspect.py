@@ -3,13 +3,18 @@
 import argparse
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.reading import ballast_states, check_whole, open_checkpoint
+from lightning_ballast.checkpoint.reading import (
+    AVERAGE_IN_STATE_DICT,
+    PREFIX,
+    ballast_states,
+    check_whole,
+    open_checkpoint,
+)
 from lightning_ballast.errors import CheckpointError
 
 _MOST_VALUES = 6
@@ -19,19 +24,26 @@ _INTERNAL = ("aliases", "optimizer_notes", "streak")
 def add_command(commands: Any) -> None:
     summary = "print the state of each of Ballast's callbacks in a checkpoint"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("checkpoint", metavar="CKPT", type=Path, help="one file, or a folder")
+    parser.add_argument("checkpoint", metavar="CKPT", help="the path or URL of one file, or of a folder")
+    parser.add_argument("--verify", action="store_true", help="read all of it, and compare it with its checksums")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     stored = open_checkpoint(options.checkpoint)
-    check_whole(stored)
-    if not (states := ballast_states(stored)):
+    check_whole(stored, every_value=options.verify)
+    holder = stored.contents.get(AVERAGE_IN_STATE_DICT)
+    states = ballast_states(stored) if "callbacks" in stored.contents or not (holder or options.verify) else {}
+    if not (states or holder or options.verify):
         raise CheckpointError(f"{stored.path} was saved with none of Ballast's callbacks. There is nothing to show.")
     epoch = f", epoch {stored.contents['epoch']}" if "epoch" in stored.contents else ""
     print(f"{stored.path}: {stored.kind}, step {stored.contents.get('global_step')}{epoch}")
     for callback, state in states.items():
         print(callback, *_lines(state, "  "), sep="\n")
+    if holder:
+        print(f"It holds weights only: the average of {holder.removeprefix(PREFIX)}.")
+    if options.verify:
+        print("All checksums match.")
 
 
 def _lines(state: Mapping[Any, Any], indent: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A feature's settings, and what of it outlives a run. All else lives in the `Phases` that it makes for a run."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -46,6 +46,12 @@ class Feature:
     def showing_live_weights(self) -> AbstractContextManager[None]:
         """The model is saved inside this block."""
         return nullcontext()
+
+    def saving_weights_only(
+        self, module: nn.Module, features: Sequence["Feature"]
+    ) -> AbstractContextManager[dict[str, Any]]:
+        """A Trainer writes a weights-only checkpoint inside this block, and adds the entries that it gives."""
+        return nullcontext({})
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning lends each callback the module's `log` methods, which would drag the model along.

@@ -2,16 +2,20 @@
 
 import json
 import math
+import os
+import uuid
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
-
-from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_ballast import log
 from lightning_ballast.core.host import Host
 from lightning_ballast.errors import StorageError
+from lightning_ballast.files import write_bytes
+from lightning_ballast.locations import Url, locate
 
 INCIDENT_FILE = "ballast_incidents.jsonl"
+INCIDENT_FOLDER = "ballast_incidents"
 
 
 def report_incident(
@@ -31,23 +35,36 @@ def report_incident(
     record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
     with host.group.failing_together():
         if host.group.rank == 0:
-            _append(host.log_folder, json.dumps(_without_nan(record), allow_nan=False))
+            _record(host.log_folder, json.dumps(_without_nan(record), allow_nan=False))
 
 
-def _append(folder: str, line: str) -> None:
-    path = f"{folder.rstrip('/')}/{INCIDENT_FILE}"
+def _record(log_folder: str, line: str) -> None:
+    folder, data = locate(log_folder), f"{line}\n".encode()
+    path = folder / INCIDENT_FILE
     try:
-        filesystem = get_filesystem(folder)
-        filesystem.makedirs(folder, exist_ok=True)
-        # A kill or a full disk may have cut the last line short, and that must not spoil this one.
-        is_cut = filesystem.exists(path) and filesystem.size(path) and filesystem.cat_file(path, start=-1) != b"\n"
-        with filesystem.open(path, "ab") as file:
-            file.write(b"\n" * bool(is_cut) + line.encode() + b"\n")
+        if isinstance(path, Url):  # A bucket cannot append, and rewriting one file could lose another job's line.
+            path = (
+                folder / INCIDENT_FOLDER / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}.jsonl"
+            )
+            write_bytes(path, data)
+        else:
+            _append(path.expanduser(), data)
+    except StorageError:
+        raise
     except OSError as error:
         raise StorageError(
             f"Cannot write the incident to {path}: {error.strerror or error}. "
             "Make room there, or give the run another log folder."
         ) from None
+
+
+def _append(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab+") as file:
+        # A kill or a full disk may have cut the last line short, and that must not spoil this one.
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        is_cut = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * is_cut + data)
 
 
 def _without_nan(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """What `EMA`, `PostHocEMA` and `EMATeacher` share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.locations import locate
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy import Adapter, Shard
 from lightning_ballast.strategy.blanks import is_plain
@@ -19,11 +20,18 @@ from lightning_ballast.strategy.blanks import is_plain
 
 class AveragingCallback(SavedCallback):
     _tracks: list[Track]
+    include: Sequence[str] = ()
+    """The default is for a callback that the first release has pickled."""
 
     @property
     def local_bytes(self) -> int:
         """The memory that the averages take on this rank."""
         return sum(track.state.average.local_bytes for track in self._tracks if track.state.average)
+
+    @override
+    def see_checkpoint(self, run: Run, checkpoint: dict[str, Any]) -> None:
+        if run.host.resumed_from is not None:  # It may be a URL, which `Path` does not keep.
+            run.loading_from = locate(run.host.resumed_from)  # type: ignore[assignment]
 
     def _load_averages(self, saved: list[Mapping[str, Any]]) -> None:
         """An average in the checkpoint's folder is read now, while that is sure to exist. A refusal changes nothing."""
@@ -73,13 +81,18 @@ class Averaging(Phases, Rewindable):
         }
 
 
-def select(adapter: Adapter, exclude: Collection[str], *, with_buffers: bool) -> dict[str, Shard]:
+def select(
+    adapter: Adapter, include: Collection[str], exclude: Collection[str], *, with_buffers: bool
+) -> dict[str, Shard]:
     """Returns the tensors that are averaged, once they train."""
     excluded = names.resolve(exclude, adapter.aliases, argument="exclude")
+    if include:
+        excluded |= adapter.tensors.keys() - names.resolve(include, adapter.aliases, argument="include")
     if excluded.issuperset(adapter.weights):
+        choice = f"`include={list(include)}` with " * bool(include) + f"`exclude={list(exclude)}`"
         raise ConfigurationError(
-            f"EMA has nothing to average: `exclude={list(exclude)}` leaves none of the model's "
-            f"{len(adapter.weights)} parameters. Exclude less, or remove the callback."
+            f"EMA has nothing to average: {choice} leaves none of the model's {len(adapter.weights)} parameters. "
+            f"{'Include more' if include else 'Exclude less'}, or remove the callback."
         )
     return {
         name: shard

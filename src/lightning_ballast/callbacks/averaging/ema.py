@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -13,9 +13,10 @@ from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallb
 from lightning_ballast.callbacks.averaging.tracker import Track
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.foreign import ForeignAverage
+from lightning_ballast.checkpoint.reading import AVERAGE_IN_STATE_DICT
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.checkpoint.tensors import check_fit
-from lightning_ballast.core import Batch, LastModel, Phases, Run, Step
+from lightning_ballast.core import Batch, Feature, LastModel, Phases, Run, Step
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning.saves import saving_inside
 from lightning_ballast.loops.models import adapter_outside_a_run, users_model
@@ -41,9 +42,11 @@ class EMA(AveragingCallback):
         pin_memory: Pin an average that is in host memory while the weights are on CUDA.
         placement: For weights that every rank has: "sharded" gives each rank 1/N, and "rank0" gives rank 0 all.
         buffers: "average" averages running statistics, and "copy" takes the live ones. Other buffers are always live.
-        exclude: Names or glob patterns of modules, parameters or buffers that keep their live values.
+        include: Names or glob patterns of the modules, parameters or buffers that are averaged. By default, all.
+        exclude: Those among them that keep their live values.
         name: Tells this one from other `EMA` callbacks, in checkpoints and in `load_averaged`.
         evaluate: Whether validation, test and predict use this average. It may be True for one `EMA` alone.
+        weights_only: What a weights-only checkpoint holds: the "live" weights, or this "average".
 
     >>> EMA(0.99, exclude=["discriminator"]).rule
     ConstantDecay(decay=0.99)
@@ -51,7 +54,8 @@ class EMA(AveragingCallback):
 
     checkpoint_key = "ballast.EMA"
 
-    _has_warned_of_writes = _has_warned_of_lag = False
+    weights_only = "live"
+    _has_warned_of_writes = _has_warned_of_lag = _has_warned_of_lost_average = False
 
     def __init__(
         self,
@@ -63,17 +67,21 @@ class EMA(AveragingCallback):
         pin_memory: bool = True,
         placement: Literal["sharded", "rank0"] = "sharded",
         buffers: Literal["average", "copy"] = "average",
+        include: str | list[str] | tuple[str, ...] = (),
         exclude: str | list[str] | tuple[str, ...] = (),
         name: str | None = None,
         evaluate: bool = True,
+        weights_only: Literal["live", "average"] = "live",
     ) -> None:
         self.rule = decay if isinstance(decay, DecayRule) else ConstantDecay(decay)
         self.every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, at_least=1)
         self.start_step = arguments.whole_number("start_step", start_step, at_least=0)
         self.buffers = arguments.choice("buffers", buffers, ("average", "copy"))
+        self.include = arguments.patterns("include", include)
         self.exclude = arguments.patterns("exclude", exclude)
         self.name = None if name is None else arguments.text("name", name)
         self.evaluate = arguments.flag("evaluate", evaluate)
+        self.weights_only = arguments.choice("weights_only", weights_only, ("live", "average"))
         location = AverageLocation(
             arguments.choice("placement", placement, PLACEMENTS),
             None if device is None else arguments.device("device", device),
@@ -156,12 +164,18 @@ class EMA(AveragingCallback):
             raise ConfigurationError(
                 f"{len(evaluating)} EMA callbacks would evaluate with their average. Give all but one `evaluate=False`."
             )
+        if len(holders := _saving_their_average(run.features)) > 1:
+            raise ConfigurationError(
+                f'{len(holders)} EMA callbacks have `weights_only="average"`, and a weights-only checkpoint holds one '
+                "set of weights. Give it to one of them."
+            )
         run.cleanup.callback(setattr, self, "_foreign", None)
         run.cleanup.callback(self._end_swap)
 
     @override
     def see_checkpoint(self, run: Run, checkpoint: dict[str, Any]) -> None:
         """The average that another library's callback has saved goes to the EMA that evaluates, if that has none."""
+        super().see_checkpoint(run, checkpoint)
         chosen = max((other for other in run.features if isinstance(other, EMA)), key=lambda other: other.evaluate)
         takes_over = chosen is self and self.state_key not in checkpoint["callbacks"]
         self._foreign = ForeignAverage.find(checkpoint) if takes_over else None
@@ -169,7 +183,7 @@ class EMA(AveragingCallback):
     @override
     def start(self, run: Run) -> Phases:
         host, (track,) = run.host, self._tracks
-        candidates = select(run.adapter, self.exclude, with_buffers=self.buffers == "average")
+        candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
         outcome = "The average starts afresh." if host.trains else "The live weights are used."
         foreign, self._foreign = self._foreign, None
         if foreign is not None:
@@ -196,6 +210,25 @@ class EMA(AveragingCallback):
     @override
     def showing_live_weights(self) -> AbstractContextManager[None]:
         return self._swap.suspended() if self._swap else nullcontext()
+
+    @override
+    @contextmanager
+    def saving_weights_only(self, module: nn.Module, features: Sequence[Feature]) -> Iterator[dict[str, Any]]:
+        self._finish_batch()
+        if self.weights_only == "live" or not self.num_updates:
+            if self.evaluate and self.num_updates and not _saving_their_average(features):
+                self._warn_of_lost_average()
+            yield {}
+            return
+        self._state.check_peers()
+        adapter = self._adapter_for(module)
+        # It has a swap of its own, since that of an evaluation is suspended during every save.
+        swap = Swap(adapter, self._state.bind(adapter, self.state_key))
+        try:
+            swap.swap_in()
+            yield {AVERAGE_IN_STATE_DICT: self.state_key}
+        finally:
+            swap.swap_out()
 
     @override
     def __getstate__(self) -> dict[str, Any]:
@@ -226,6 +259,14 @@ class EMA(AveragingCallback):
             log.warning(
                 f"{names.listed(sorted(swap.written))} were written to while the average was in the model, and that is "
                 "undone now. To keep such writes, name them in `exclude`, or use `buffers='copy'` for buffers."
+            )
+
+    def _warn_of_lost_average(self) -> None:
+        if not self._has_warned_of_lost_average:
+            self._has_warned_of_lost_average = True
+            log.warning(
+                "This weights-only checkpoint holds the live weights, and not the average that is validated. To save "
+                'the average in it, pass `EMA(weights_only="average")`.'
             )
 
     def _warn_if_lagging(self) -> None:
@@ -262,6 +303,10 @@ class EMA(AveragingCallback):
                 f"{action} is not possible while the average is in the model. "
                 "Do it outside evaluation and outside `EMA.averaged()`."
             )
+
+
+def _saving_their_average(features: Sequence[Feature]) -> list[EMA]:
+    return [each for each in features if isinstance(each, EMA) and each.weights_only == "average"]
 
 
 def _copy_the_rest(source: Adapter, target: Adapter, average: Average, owner: str) -> None:

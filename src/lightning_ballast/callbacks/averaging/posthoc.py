@@ -18,9 +18,11 @@ from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, Phases, Run, Step
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
+from lightning_ballast.files import write_bytes
+from lightning_ballast.locations import Location, Url, locate
 from lightning_ballast.rules import PowerDecay
 from lightning_ballast.shardwise.average import AverageLocation
-from lightning_ballast.strategy import Shard
+from lightning_ballast.strategy import Group, Shard
 
 
 class PostHocEMA(AveragingCallback):
@@ -29,10 +31,10 @@ class PostHocEMA(AveragingCallback):
     From those, `lb.load_averaged(path, sigma_rel=...)` and `ballast export --sigma-rel` rebuild any other width.
 
     Args:
-        folder: Where each rank writes its own files. Give each run its own.
+        folder: The path or URL where each rank writes its own files. Give each run its own.
         sigma_rels: The widths that are tracked, as shares of the run.
         snapshot_every: The applied steps between snapshots. Some tens in a run are enough.
-        every_n_steps: As for `EMA`, like `device`, `buffers` and `exclude`.
+        every_n_steps: As for `EMA`, like `device`, `buffers`, `include` and `exclude`.
 
     Raises:
         StorageError: `folder` cannot be written, at the start or when a snapshot is due.
@@ -49,9 +51,10 @@ class PostHocEMA(AveragingCallback):
         every_n_steps: arguments.Count = 1,
         device: str | torch.device | None = None,
         buffers: Literal["average", "copy"] = "average",
+        include: str | list[str] | tuple[str, ...] = (),
         exclude: str | list[str] | tuple[str, ...] = (),
     ) -> None:
-        self.folder = arguments.local_path("folder", folder).absolute()
+        self.folder = arguments.location("folder", folder).absolute()
         rules = [PowerDecay(width) for width in arguments.as_list(sigma_rels)]
         self.sigma_rels = [rule.sigma_rel for rule in rules]
         if not rules or len(set(self.sigma_rels)) < len(rules):
@@ -63,6 +66,7 @@ class PostHocEMA(AveragingCallback):
                 f"`snapshot_every={snapshot_every}` must be a multiple of `every_n_steps={stride}`."
             )
         self.buffers = arguments.choice("buffers", buffers, ("average", "copy"))
+        self.include = arguments.patterns("include", include)
         self.exclude = arguments.patterns("exclude", exclude)
         location = AverageLocation("sharded", None if device is None else arguments.device("device", device), True)
         self._tracks = [Track(rule, location, stride) for rule in rules]
@@ -82,7 +86,9 @@ class PostHocEMA(AveragingCallback):
             self._run_id, self._snapshots = host.group.gather_objects(uuid.uuid4().hex[:8])[0], []
             for track in self._tracks:
                 track.state = AverageState()
-        return _Recording(self, run, select(run.adapter, self.exclude, with_buffers=self.buffers == "average"))
+        return _Recording(
+            self, run, select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
+        )
 
     @override
     def _save(self) -> dict[str, Any]:
@@ -105,13 +111,18 @@ class PostHocEMA(AveragingCallback):
             )
         self._load_averages(list(state["averages"].values()))
         self._run_id, self._snapshots = state["run_id"], state["snapshots"]
-        if self._snapshots and Path(state["folder"]) != self.folder:
+        if self._snapshots and locate(state["folder"]) != self.folder:
             log.warning(
                 f"PostHocEMA's earlier snapshots were written to {state['folder']}. Move them to {self.folder}."
             )
 
 
-def _check_writable(folder: Path) -> None:
+def _check_writable(folder: Location) -> None:
+    if isinstance(folder, Url):
+        write_bytes(probe := folder / f"probe-{uuid.uuid4().hex}", b"")
+        with suppress(StorageError):  # Credentials that may only add files are enough.
+            probe.unlink()
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -171,9 +182,15 @@ class _Recording(Averaging):
     def _drop_later_snapshots(self) -> None:
         """They belong to steps that were undone. Each rank removes its own files, since disks may not be shared."""
         kept, group = {snapshot["files"]["folder"] for snapshot in self._owner._snapshots}, self._group
-        for folder in self._owner.folder.glob(f"{self._owner._run_id}-step-*"):
-            with suppress(OSError):  # another rank may have been faster, or not be done
-                for file in folder.glob("rank-*") if folder.name not in kept else ():
-                    if int(file.stem.removeprefix("rank-")) % group.size == group.rank:
-                        file.unlink()
-                folder.rmdir()
+        with suppress(StorageError):  # What stays is never read, since the state does not list it.
+            for folder in self._owner.folder.glob(f"{self._owner._run_id}-step-*"):
+                if folder.name not in kept:
+                    _remove_own_files(folder, group)
+
+
+def _remove_own_files(snapshot: Location, group: Group) -> None:
+    with suppress(OSError):  # Another rank may have been faster, or not be done.
+        for file in snapshot.glob("rank-*"):
+            if int(Path(file.name).stem.removeprefix("rank-")) % group.size == group.rank:
+                file.unlink()
+        snapshot.rmdir()

@@ -1,8 +1,8 @@
 """A folder that DeepSpeed wrote. Its own reader unpickles with no restriction."""
 
 import math
-import zipfile
 from collections.abc import Callable
+from fnmatch import filter as matching
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ballast.checkpoint.readers.pickles import load_file, readable
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer
+from lightning_ballast.checkpoint.readers.archives import open_archive
+from lightning_ballast.checkpoint.readers.pickles import SavedFile, open_file, readable
+from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer, small_entries
 from lightning_ballast.checkpoint.readers.zero_partitions import Partitions, stage_3, stages_1_and_2
+from lightning_ballast.locations import Location, entries
 
 # The model file has these beside Lightning's own entries.
 _ENGINE_KEYS = frozenset(
@@ -20,18 +22,17 @@ _ENGINE_KEYS = frozenset(
     "data_sampler random_ltd sparse_tensor_module_names skipped_steps global_steps global_samples dp_world_size "
     "mp_world_size ds_config ds_version".split()
 )
+_ONLY_MODEL_FILE = "mp_rank_00_model_states.pt"
+"""Below stage 3, one file has the whole model."""
 
 
-def read_deepspeed(path: Path) -> SavedCheckpoint:
+def read_deepspeed(path: Location) -> SavedCheckpoint:
     with readable(path):
-        folder = path / Path((path / "latest").read_text().strip()).name
-        for file in sorted(folder.glob("*.pt")):
-            with file.open("rb") as opened:  # Given a path, `is_zipfile` would hide a file that may not be read.
-                if not zipfile.is_zipfile(opened):
-                    raise EOFError(f"{file.name} is cut short")
+        folder = path / Path((path / "latest").read_bytes().decode().strip()).name
         files = _Files(folder)
         state, module = files.state, files.state["module"]
         contents = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}
+        files.first.fetch(small_entries(contents))
         # Of a tied weight that `exclude_frozen_parameters` has dropped, stage 3 leaves an empty twin behind.
         first_names = (files.is_stage_3 and state.get("shared_params")) or {}
         keys = [key for key in module if first_names.get(key, key) in module]
@@ -49,6 +50,7 @@ def read_deepspeed(path: Path) -> SavedCheckpoint:
             engine,
             files.loss_scale,
             shapes,
+            files.first.fetch,
         )
 
 
@@ -58,36 +60,43 @@ def deepspeed_engine(stage: int, ranks: int) -> str:
 
 
 class _Files:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self._folder = folder
-        self.is_stage_3 = not (first := folder / "mp_rank_00_model_states.pt").exists()
-        self._load: Callable[[int, str], Any] = cache(self._load_file)
-        self.state = self._load(0, "model") if self.is_stage_3 else load_file(first)
+        self._names = sorted(file.name for file in entries(folder))
+        self.is_stage_3 = _ONLY_MODEL_FILE not in self._names
+        self._open: Callable[[int, str], SavedFile] = cache(self._open_file)
+        self.first = self._open(0, "model") if self.is_stage_3 else open_file(folder / _ONLY_MODEL_FILE)
+        self.state = self.first.contents
         self._ranks = range(self.state["dp_world_size"])
 
     def check(self) -> None:
         with readable(self._folder.parent):
             for kind in ("model", "optim"):  # By stage, every rank writes such a file or none does.
-                count, ranks = len(list(self._folder.glob(f"*zero_pp_rank_*_{kind}_states.pt"))), len(self._ranks)
+                count, ranks = len(matching(self._names, f"*zero_pp_rank_*_{kind}_states.pt")), len(self._ranks)
                 if 0 < count < ranks:
                     raise EOFError(f"the '{kind}_states' of {ranks - count} of {ranks} ranks are missing")
+        for name in matching(self._names, "*.pt"):
+            with readable(self._folder / name), (self._folder / name).open("rb") as file:
+                open_archive(file)
 
     def read(self, key: str) -> Any:
         if not self.is_stage_3:
-            return self.state["module"][key]
+            return self.first.fetch(self.state["module"][key])
         name = (self.state.get("shared_params") or {}).get(key, key)
         with readable(self._folder.parent):
             if any(name in group for group in self.state["param_shapes"] or ()):
                 return self._partitions.master(name)
             if name not in (self.state.get("frozen_param_shapes") or ()):
-                return self.state["module"][key]
-            shape = self.state["frozen_param_shapes"][name]
-            pieces: list[Tensor] = [self._load(rank, "model")["frozen_param_fragments"][name] for rank in self._ranks]
+                return self.first.fetch(self.state["module"][key])
+            shape, files = self.state["frozen_param_shapes"][name], [self._open(rank, "model") for rank in self._ranks]
+            pieces: list[Tensor] = [file.fetch(file.contents["frozen_param_fragments"][name]) for file in files]
             return torch.cat(pieces)[: math.prod(shape)].view(shape)
 
     def optimizers(self) -> list[SavedOptimizer]:
         with readable(self._folder.parent):
-            if (whole := self.state["optimizer"]) is None:
+            if (whole := self.first.fetch(self.state["optimizer"])) is None:
+                for file in (self._open(rank, "optim") for rank in self._ranks):
+                    file.fetch(file.contents)
                 return [self._partitions.optimizer()]
             if "fp32_groups" not in whole:
                 return [SavedOptimizer.from_state_dict(whole)]
@@ -95,7 +104,7 @@ class _Files:
             return [SavedOptimizer.from_state_dict(whole["optimizer_state_dict"], masters=masters)]
 
     def loss_scale(self) -> dict[str, Any] | None:
-        saved = self.state["optimizer"] or self._load(0, "optim")["optimizer_state_dict"]
+        saved = self.state["optimizer"] or self._open(0, "optim").contents["optimizer_state_dict"]
         if not saved.get("dynamic_loss_scale"):
             return None
         scaler = saved.get("loss_scaler")
@@ -105,9 +114,14 @@ class _Files:
 
     @cached_property
     def _partitions(self) -> Partitions:
-        ranks = [self._load(rank, "optim")["optimizer_state_dict"] for rank in self._ranks]
-        return (stage_3 if self.is_stage_3 else stages_1_and_2)(self.state["param_shapes"], ranks)
+        """With the masters read. The moments are twice as large, and only `optimizers` needs them."""
+        files = [self._open(rank, "optim") for rank in self._ranks]
+        ranks = [file.contents["optimizer_state_dict"] for file in files]
+        partitions = (stage_3 if self.is_stage_3 else stages_1_and_2)(self.state["param_shapes"], ranks)
+        for file, masters in zip(files, partitions.masters, strict=True):
+            file.fetch(masters)
+        return partitions
 
-    def _load_file(self, rank: int, kind: str) -> Any:
+    def _open_file(self, rank: int, kind: str) -> SavedFile:
         name = f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt"
-        return load_file(next(self._folder.glob(f"*{name}"), self._folder / name))  # A 16-bit run adds a prefix.
+        return open_file(self._folder / next(iter(matching(self._names, f"*{name}")), name))  # 16 bits add a prefix.

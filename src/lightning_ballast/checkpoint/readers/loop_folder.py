@@ -1,18 +1,18 @@
 """A folder that `lb.Loop` wrote."""
 
-from pathlib import Path
 from typing import Any
 
 from lightning_ballast.checkpoint.readers.pickles import load_file, readable
 from lightning_ballast.checkpoint.readers.record import SavedCheckpoint
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
+from lightning_ballast.locations import Location
 
 INDEX = "loop.pt"
 """It holds all but the large tensors, and says which files have those."""
 
 
-def read_loop_folder(path: Path) -> SavedCheckpoint:
+def read_loop_folder(path: Location) -> SavedCheckpoint:
     contents = load_file(path / INDEX)
     with readable(path):
         check_version(contents["loop"], "lb.Loop")

@@ -7,21 +7,22 @@ hyperparameters have some.
 import codecs
 import io
 import pickle
-import zipfile
+import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import torch
 
-from lightning_ballast.errors import CheckpointError, UnfinishedCheckpointError
+from lightning_ballast.checkpoint.readers.archives import Archive, ChecksumError, open_archive
+from lightning_ballast.errors import BallastError, CheckpointError, UnfinishedCheckpointError
+from lightning_ballast.locations import Location
 from lightning_ballast.strategy.versions import require
 
-_ZIP_START = b"PK\x03\x04"
-_PICKLE_START = pickle.PROTO
+_UNFINISHED = (EOFError, FileNotFoundError, ChecksumError)
 
 
 class Opaque:
@@ -93,34 +94,85 @@ def _allowed_by_the_user(origin: str) -> Any:
 _INERT_PICKLE = SimpleNamespace(Unpickler=InertUnpickler, load=lambda file: InertUnpickler(file).load())
 
 
-def load_file(source: Path | io.BytesIO) -> Any:
-    """What `torch.save` wrote. The tensors of a file are mapped, and read when they are used.
+class _ArchiveUnpickler(InertUnpickler):
+    """torch's own would make one request for each tensor, just to learn where it lies."""
 
-    It calls the readers behind `torch.load`, which takes no unpickler under `TORCH_FORCE_WEIGHTS_ONLY_LOAD=1`.
-    """
-    require(torch.serialization, "_load", "_legacy_load")
-    with readable(source), source.open("rb") if isinstance(source, Path) else source as file:
-        start = file.read(len(_ZIP_START))
+    def __init__(self, archive: Archive) -> None:
+        super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
+        self._archive, self._storages = archive, dict[str, Any]()
+        self._fetches_at_once = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        origin = f"{module}.{name}"
+        if origin in ("torch._utils._rebuild_sparse_tensor", "torch._utils._rebuild_qtensor"):
+            return lambda *parts: self._archive.fetch(parts) or _FUNCTIONS[origin](*parts)  # type: ignore[func-returns-value]
+        if module.startswith("torch") and name.endswith("Storage") and name != "UntypedStorage":
+            return torch.serialization.StorageType(name)
+        if origin not in _CLASSES and _allowed_by_the_user(origin):
+            self._fetches_at_once = True  # Such an object may hide a tensor, or read one as it is built.
+        return super().find_class(module, name)
+
+    def persistent_load(self, saved_id: Any) -> Any:
+        _, kind, key, *_ = saved_id
+        if (storage := self._storages.get(key)) is None or storage.dtype != kind.dtype:
+            untyped = self._archive.storage(f"data/{key}") if storage is None else storage._untyped_storage
+            storage = torch.storage.TypedStorage(wrap_storage=untyped, dtype=kind.dtype, _internal=True)
+            self._storages[key] = storage
+        if self._fetches_at_once:
+            self._archive.fetch(storage)
+        return storage
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    """What `torch.save` wrote."""
+
+    contents: Any
+    """Its tensors have their shapes, but must go through `fetch` before their values are used."""
+    source: object
+    archive: Archive | None = None
+
+    def fetch(self, value: Any) -> Any:
+        """Reads the tensors in a part of `contents`, checks them against their checksums, and returns that part."""
+        if self.archive is not None:
+            with readable(self.source):
+                self.archive.fetch(value)
+        return value
+
+
+def open_file(source: Location | io.BytesIO, *, shown_as: object = None) -> SavedFile:
+    """It does without `torch.load`, which takes no unpickler under `TORCH_FORCE_WEIGHTS_ONLY_LOAD=1`."""
+    require(torch.serialization, "StorageType", "_legacy_load")
+    name = shown_as or source
+    with readable(name), ExitStack() as closing:
+        file = source if isinstance(source, io.BytesIO) else source.open("rb")
+        closing.callback(file.close)
+        is_legacy = file.read(1) == pickle.PROTO
         file.seek(0)
-        if start.startswith(_PICKLE_START):
-            return _load_legacy(file)
-        if start == _ZIP_START and zipfile.is_zipfile(file):
-            return _load_archive(file, source)
-        # After a crash, a file system may show zeros where the data never arrived.
-        if _ZIP_START.startswith(start) or not any(start):
-            raise EOFError("it is cut short")
-        raise ValueError("torch did not save it")
+        if is_legacy:
+            return SavedFile(_load_legacy(file), name)
+        if (zipped := open_archive(file)) is None:
+            raise ValueError("torch did not save it")
+        archive = Archive(zipped, None if isinstance(source, io.BytesIO) else source)
+        contents = _unpickle(archive)
+        if not archive.is_mapped:  # Its tensors are yet to be read from the file.
+            closing.pop_all()
+        return SavedFile(contents, name, archive)
 
 
-def _load_archive(file: BinaryIO, source: Path | io.BytesIO) -> Any:
-    file.seek(0)
-    archive = torch._C.PyTorchFileReader(file)
-    if "constants.pkl" in archive.get_all_records():
+def load_file(source: Location | io.BytesIO, *, shown_as: object = None) -> Any:
+    saved = open_file(source, shown_as=shown_as)
+    return saved.fetch(saved.contents)
+
+
+def _unpickle(archive: Archive) -> Any:
+    if "constants.pkl" in archive:
         raise ValueError("it is a TorchScript program")
-    mapped = None
-    if isinstance(source, Path):
-        mapped = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
-    return torch.serialization._load(archive, "cpu", _INERT_PICKLE, overall_storage=mapped, encoding="utf-8")
+    if "byteorder" in archive and archive.read("byteorder").decode() != sys.byteorder:
+        raise ValueError("it was saved on a machine with another byte order")
+    contents = _ArchiveUnpickler(archive).load()
+    torch._utils._validate_loaded_sparse_tensors()
+    return contents
 
 
 def _load_legacy(file: BinaryIO) -> Any:
@@ -137,10 +189,10 @@ def readable(path: object) -> Iterator[None]:
     """A damaged file can fail in any way, and each becomes one line. An `EOFError` says that it is cut short."""
     try:
         yield
-    except CheckpointError:
+    except BallastError:
         raise
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        is_unfinished = isinstance(error, EOFError | FileNotFoundError) or cause == "pickle data was truncated"
+        is_unfinished = isinstance(error, _UNFINISHED) or cause == "pickle data was truncated"
         kind = UnfinishedCheckpointError if is_unfinished else CheckpointError
         raise kind(f"Cannot read {path}: {cause}. Use another checkpoint.") from error

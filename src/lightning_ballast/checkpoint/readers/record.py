@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lightning_ballast.errors import CheckpointError
+from lightning_ballast.locations import Location
 from lightning_ballast.strategy.loading import Unread
+
+_LARGE = ("optimizer_states", "current_model_state", "ema_state_dict")
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ class SavedOptimizer:
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    path: Path
+    path: Location
     kind: str
     contents: dict[str, Any]
-    """Lightning's dict, without the model's `state_dict`."""
+    """Lightning's dict, without the model's `state_dict`. Averages and optimizer states must go through `fetch`."""
     keys: list[str]
     """Those of the `state_dict`."""
     read: Callable[[str], Any]
@@ -52,9 +54,22 @@ class SavedCheckpoint:
     """DeepSpeed's, in the form of torch's loss scaler."""
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For the entries that `read` would have to put together."""
+    fetch: Callable[[Any], Any] = lambda value: value
+    """Reads and checks the tensors in a part of `contents`, and returns that part."""
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self.shapes[key] if key in self.shapes else self.read(key).shape)
+
+
+def small_entries(contents: Mapping[str, Any]) -> list[Any]:
+    """A checkpoint's dict without the entries that are as large as the model, which are read only when needed."""
+    return [_without_averages(item) for key, item in contents.items() if key not in _LARGE]
+
+
+def _without_averages(state: Any) -> Any:
+    if not isinstance(state, Mapping):
+        return state
+    return [] if {"shapes", "dtypes", "tensors"} <= state.keys() else list(map(_without_averages, state.values()))
 
 
 def _unread(value: Any) -> Any:

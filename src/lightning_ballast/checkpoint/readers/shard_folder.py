@@ -2,14 +2,20 @@
 
 import io
 import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint import CheckpointException, filesystem, metadata
 
+from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
+from lightning_ballast.errors import BallastError
+from lightning_ballast.locations import Location, Ranges
+from lightning_ballast.patching import intercepted_in_class
 from lightning_ballast.strategy.loading import Unread
 
 _RECORDS = {
@@ -23,6 +29,7 @@ _RECORDS = {
         filesystem._StorageInfo,
     )
 }
+_END_RECORD = 22
 
 
 class _IndexUnpickler(InertUnpickler):
@@ -44,8 +51,9 @@ def read_entries(branch: Any) -> Any:
 class ShardFolder:
     """torch's own reader unpickles the index, and any entry that is no tensor, with no restriction."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self._path = path
+        self._files: dict[str, Ranges] = {}
 
     def tree(self) -> dict[str, Any]:
         """The nested dicts that were saved, with a list as a dict by index. Pass a branch to `read_entries`."""
@@ -68,8 +76,41 @@ class ShardFolder:
                 name = Path(place.relative_path).name
                 ends[name] = max(ends.get(name, 0), place.offset + place.length)
             for name, end in ends.items():
-                if not (file := self._path / name).is_file() or file.stat().st_size < end:
-                    raise EOFError(f"{name} is missing or cut short")
+                # Each piece ends in the last record of an archive, and a crash leaves zeros there.
+                if not any(self._file(name).read(max(end - _END_RECORD, 0), min(end, _END_RECORD))):
+                    raise EOFError(f"{name} is cut short")
+
+    def check_values(self, files: Collection[str]) -> None:
+        """Compares all pieces in these files with their checksums."""
+        names = set(files)
+        for place in self._index.storage_data.values():
+            if Path(place.relative_path).name in names:
+                self._checked_bytes(place)
+
+    @contextmanager
+    def filling(self, copy: Path) -> Iterator[None]:
+        """Inside the block, torch can load from `copy`, whose files get just the pieces that this rank asks for.
+
+        Lightning makes its readers itself and gives them a `Path`, so it is their class that is patched.
+        """
+
+        def fill_and_read(read: Callable[..., Any], reader: Any, plan: Any, *rest: Any) -> Any:
+            if Path(reader.path) == copy:
+                places = {index: reader.storage_data[index] for index in (item.storage_index for item in plan.items)}
+                for place in sorted(places.values(), key=lambda place: (place.relative_path, place.offset)):
+                    (target := copy / Path(place.relative_path).name).touch()
+                    with target.open("rb+") as file:
+                        file.seek(place.offset)
+                        file.write(self._checked_bytes(place))
+            return read(reader, plan, *rest)
+
+        try:
+            with intercepted_in_class(filesystem.FileSystemReader, "read_data", fill_and_read):
+                yield
+        except CheckpointException as failure:  # torch hands each rank's error to all ranks.
+            if ours := [error for error, _ in failure.failures.values() if isinstance(error, BallastError)]:
+                raise ours[0] from None
+            raise
 
     def read(self, key: str) -> Any:
         with readable(self._path):
@@ -88,7 +129,7 @@ class ShardFolder:
 
     @cached_property
     def _index(self) -> metadata.Metadata:
-        with readable(self._path), (self._path / ".metadata").open("rb") as file:
+        with readable(self._path), io.BytesIO((self._path / ".metadata").read_bytes()) as file:
             return _IndexUnpickler(file).load()
 
     @cached_property
@@ -99,10 +140,20 @@ class ShardFolder:
         return pieces
 
     def _load(self, place: Any) -> Any:
-        path = self._path / Path(place.relative_path).name
-        with path.open("rb") as file:
-            file.seek(place.offset)
-            data = file.read(place.length)
-        if len(data) < place.length:
-            raise EOFError(f"{path.name} is cut short")
-        return load_file(io.BytesIO(data))
+        name = Path(place.relative_path).name
+        return load_file(io.BytesIO(self._file(name).read(place.offset, place.length)), shown_as=self._path / name)
+
+    def _checked_bytes(self, place: Any) -> bytearray:
+        name = Path(place.relative_path).name
+        with readable(self._path / name):
+            data = self._file(name).read(place.offset, place.length)
+            check_archive(io.BytesIO(data))
+        return data
+
+    def _file(self, name: str) -> Ranges:
+        if name not in self._files:
+            try:
+                self._files[name] = Ranges(self._path / name)
+            except FileNotFoundError:
+                raise EOFError(f"{name} is missing") from None
+        return self._files[name]

@@ -4,9 +4,8 @@ A tensor that is not contiguous in the file then arrives scrambled on the other 
 saves uneven tensor-parallel shards that way, and every release does so with channels_last weights.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,10 +13,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils._pytree import tree_iter, tree_map_only
 
-from lightning_ballast.checkpoint.readers import load_file
+from lightning_ballast.checkpoint.readers import open_file
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError
-from lightning_ballast.loops.lightning.adapters import saves_folders
+from lightning_ballast.locations import Location, locate
+from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
+from lightning_ballast.loops.lightning.loads import checking_loads
 from lightning_ballast.patching import intercepted
 
 _BROADCAST = ("state_dict", "optimizer_states")
@@ -30,22 +31,28 @@ def make_contiguous(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
             checkpoint[key] = tree_map_only(Tensor, _contiguous, checkpoint[key])
 
 
-def refusing_scrambled_loads(trainer: Trainer) -> AbstractContextManager[None]:
-    """For files that were saved without Ballast, or with `weights_only`, which calls no callback."""
+@contextmanager
+def refusing_scrambled_loads(trainer: Trainer) -> Iterator[None]:
+    """Enters `checking_loads`, and adds a check for files that were saved without Ballast or with `weights_only`."""
     strategy = trainer.strategy
-    if not is_a(strategy, "ModelParallelStrategy") or trainer.world_size == 1:
-        return nullcontext()
 
     def check_and_load(load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-        if (file := Path(strategy.broadcast(path))).is_file():
-            _check(file, strategy.root_device)
+        file = locate(strategy.broadcast(path))
+        with group_of(trainer).failing_together():
+            if file.is_file():
+                _check(file, strategy.root_device)
         return load(path, *args, **kwargs)
 
-    return intercepted(strategy, "load_checkpoint", check_and_load)
+    scrambles = is_a(strategy, "ModelParallelStrategy") and trainer.world_size > 1
+    with (
+        checking_loads(trainer),
+        intercepted(strategy, "load_checkpoint", check_and_load) if scrambles else nullcontext(),
+    ):
+        yield
 
 
-def _check(file: Path, device: torch.device) -> None:
-    contents = load_file(file)
+def _check(file: Location, device: torch.device) -> None:
+    contents = open_file(file).contents
     for tensor in tree_iter([contents.get(key) for key in _BROADCAST]):
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
             # A copy to an accelerator closes the gaps in a tensor, but keeps the order of its dimensions.

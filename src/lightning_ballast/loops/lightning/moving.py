@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -16,7 +15,9 @@ from lightning_ballast.checkpoint.readers.deepspeed_folder import deepspeed_engi
 from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError
+from lightning_ballast.locations import Location, locate
 from lightning_ballast.loops.lightning.adapters import engine_of
+from lightning_ballast.loops.lightning.loads import check_same_step, is_left_to_the_plugin
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import require
 
@@ -55,9 +56,10 @@ class _Mover:
     def read(self, stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         group = self._run.host.group
         with group.failing_together():
-            self._saved = self._open_if_foreign(Path(path))
+            self._saved = self._open_if_foreign(locate(path))
         if self._saved is None:
             return stock(path, *args, **kwargs)
+        check_same_step(group, path, self._saved.contents)
         log.info(f"Moving {path} to this run's engine, one tensor at a time.")
         contents = {key: value for key, value in self._saved.contents.items() if key != "optimizer_states"}
         # The file may be replaced while the run goes on, so the small tensors must not stay mapped from it.
@@ -82,8 +84,8 @@ class _Mover:
         restore_the_rest()
         self._saved = None
 
-    def _open_if_foreign(self, path: Path) -> SavedCheckpoint | None:
-        if not path.exists():  # It may be a URL, and otherwise Lightning says so.
+    def _open_if_foreign(self, path: Location) -> SavedCheckpoint | None:
+        if is_left_to_the_plugin(self._trainer, path) or not path.exists():  # Lightning reports a missing one.
             return None
         try:
             saved = read_checkpoint(path)
@@ -94,6 +96,7 @@ class _Mover:
         if self._is_native(saved):
             return None
         check_whole(saved)
+        saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])
         needed = [value for key, value in saved.contents.items() if key not in _NOT_RESUMED]
         if unknown := [each.origin for each in tree_iter(needed) if isinstance(each, Opaque)]:
             raise CheckpointError(

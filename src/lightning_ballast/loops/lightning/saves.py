@@ -10,19 +10,23 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
+from lightning_ballast.core import Feature
+from lightning_ballast.errors import BallastError, StorageError
+from lightning_ballast.files import writing
+from lightning_ballast.locations import Url, locate
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
+from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted, patch_for_good
 
 
 def take_part_in_folder_saves(trainer: Trainer) -> None:
-    """The patch lasts, because a save after `fit` would otherwise gather each average on rank 0.
+    """The patch lasts, because a save after `fit` needs it as much. It serves saves of one file too.
 
-    `on_save_checkpoint` cannot replace it. It comes after `state_dict`, which must gather when a user calls it, and
-    which cannot tell a user from the Trainer.
+    `on_save_checkpoint` cannot replace it. It is not told the path, a weights-only save does not call it, and it comes
+    after `state_dict`, which must gather when a user calls it and cannot tell a user from the Trainer.
     """
-    if saves_folders(trainer):
-        patch_for_good(trainer._checkpoint_connector, "dump_checkpoint", _collect_for_a_folder, trainer)
+    patch_for_good(trainer, "save_checkpoint", _save, trainer)
 
 
 def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
@@ -40,19 +44,59 @@ def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[
     return nullcontext() if trainer is None else intercepted(trainer, "save_checkpoint", save_inside)
 
 
-def _collect_for_a_folder(trainer: Trainer, dump: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    folder_save, once = FolderSave(group_of(trainer)), ExitStack()
-    with folder_save.collecting():
-        dumped = dump(*args, **kwargs)
+def _save(
+    trainer: Trainer, save: Callable[..., None], filepath: Any, weights_only: Any = None, *more: Any, **options: Any
+) -> None:
+    folder_save, additions = FolderSave(group_of(trainer)), dict[str, Any]()
 
-    def save(method: Callable[..., None], checkpoint: dict[str, Any], path: Any, *more: Any, **options: Any) -> None:
-        once.close()
-        engine_save = partial(method, checkpoint, path, *more, **options)
-        if checkpoint is dumped:
-            root = Path(folder_save.group.gather_objects(str(path))[0])  # The engines take rank 0's path too.
-            folder_save.write_in_place(root, engine_save)
-        else:  # The save that was dumped for has failed before it came here.
-            engine_save()
+    def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        checkpoint.update(additions)
 
-    once.enter_context(intercepted(trainer.strategy, "save_checkpoint", save))
-    return dumped
+        def engine_save(target: Any) -> None:
+            stock(checkpoint, target, *args, **kwargs)
+
+        if saves_folders(trainer):
+            _write_folder(trainer, folder_save, engine_save, path)
+        elif isinstance(url := locate(path), Url):
+            _upload_file(trainer, engine_save, url)
+        else:
+            engine_save(path)
+
+    with ExitStack() as blocks:
+        features = [each for each in trainer.callbacks if isinstance(each, Feature)]  # type: ignore[attr-defined]
+        for feature in features if weights_only else ():
+            additions |= blocks.enter_context(feature.saving_weights_only(trainer.lightning_module, features))
+        if saves_folders(trainer):
+            blocks.enter_context(folder_save.collecting())
+        blocks.enter_context(intercepted(trainer.strategy, "save_checkpoint", write))
+        save(filepath, weights_only, *more, **options)
+
+
+def _write_folder(trainer: Trainer, folder_save: FolderSave, engine_save: Callable[[Any], None], path: Any) -> None:
+    root = locate(folder_save.group.gather_objects(str(path))[0])  # The engines take rank 0's path too.
+    if isinstance(root, Path):
+        folder_save.write_in_place(root, partial(engine_save, path))
+        return
+    with local_stand_in(trainer) as folder:
+        engine_save(folder)
+        folder_save.upload(root, folder)
+
+
+def _upload_file(trainer: Trainer, engine_save: Callable[[Any], None], url: Url) -> None:
+    """Lightning's own upload ignores a `PermissionError`, and any other leaves all ranks but the first waiting."""
+    plugin = trainer.strategy.checkpoint_io
+
+    def upload(save: Callable[..., None], checkpoint: dict[str, Any], _: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            if type(plugin).__name__ == "TorchCheckpointIO":
+                with writing(url) as file:
+                    save(checkpoint, file, *args, **kwargs)
+            else:  # FSDP has made a `Path` of the URL by now.
+                save(checkpoint, str(url), *args, **kwargs)
+        except BallastError:
+            raise
+        except OSError as error:
+            raise StorageError(f"Cannot save {url}: {error}. Check the store, and the room in TMPDIR.") from error
+
+    with group_of(trainer).failing_together(), intercepted(plugin, "save_checkpoint", upload):
+        engine_save(str(url))

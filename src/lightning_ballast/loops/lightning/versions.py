@@ -31,7 +31,6 @@ def check_lightning(trainer: Trainer) -> None:
     """Covers every private name that Ballast reads on the Trainer and its parts."""
     check_release(package_of(trainer))
     require(trainer, "_accelerator_connector", "_active_loop", "_checkpoint_connector", "_logger_connector")
-    require(trainer._checkpoint_connector, "dump_checkpoint")
     require(trainer.lightning_module, "_current_fx_name", "_on_before_batch_transfer", "_trainer")
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         require(loop, "_on_evaluation_start", "_on_evaluation_end")

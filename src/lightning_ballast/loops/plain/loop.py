@@ -173,7 +173,7 @@ class Loop:
                 "The last step was interrupted in the middle of its update, so the weights, the optimizer and the "
                 "callbacks may not belong together. Resume from an earlier checkpoint."
             )
-        saving.save(run, self._host, self._state, arguments.local_path("folder", folder))
+        saving.save(run, self._host, self._state, arguments.location("folder", folder))
 
     def load(self, folder: str | os.PathLike[str] | None) -> None:
         """Goes on from what `save` wrote, with any engine and number of ranks. Call it on all ranks.
@@ -186,7 +186,7 @@ class Loop:
         run = self._between_steps("load")
         if folder is None:
             return
-        saved = saving.SavedLoop(arguments.local_path("folder", folder), run, self._host, self._state)
+        saved = saving.SavedLoop(arguments.location("folder", folder), run, self._host, self._state)
         self._end_run(failed=False)
         with self._starting_a_run() as run:
             saved.load_into(run)

@@ -1,6 +1,5 @@
 """An optimizer's state by parameter name, with each large tensor laid out like its parameter."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.locations import Location
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Layout
@@ -62,7 +62,7 @@ def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, su
     }
 
 
-def load(adapter: Adapter, optimizer: Optimizer, saved: dict[str, Any], folder: Path) -> None:
+def load(adapter: Adapter, optimizer: Optimizer, saved: dict[str, Any], folder: Location) -> None:
     files, shapes = ShardFiles(folder, saved["tensors"]), saved["tensors"]["shapes"]
     states = {name: dict(fields) for name, fields in saved["small"].items()}
     for key, shape in shapes.items():

@@ -1,12 +1,11 @@
 """A `Loop`'s checkpoint. Each rank writes its own shards, by clean name, so any engine and world size can load it."""
 
 import copy
+import io
 import pickle
-import shutil
 import uuid
 from collections.abc import Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import lightning
@@ -21,8 +20,9 @@ from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import seal
 from lightning_ballast.core import Run, SavedFeature
-from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
-from lightning_ballast.files import replacing
+from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError, StorageError
+from lightning_ballast.files import writing
+from lightning_ballast.locations import Location, remove_folder
 from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.loops.plain import optimizers
 from lightning_ballast.loops.plain.host import LoopHost
@@ -42,7 +42,7 @@ def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
     return dict(state)
 
 
-def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> None:
+def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
     """Each save has subfolders of its own, and replaces the index last. Until then the earlier save is whole."""
     adapter = run.adapter
     folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
@@ -76,16 +76,17 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Path) -> No
         }
         folder_save.write(folder)
         _write_index(index, folder, host.group)
-    for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
-        if not earlier.name.startswith(folder_save.prefix):
-            shutil.rmtree(earlier, ignore_errors=True)
+    with suppress(OSError):  # The save is whole, and the next one removes what is left.
+        for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
+            if not earlier.name.startswith(folder_save.prefix):
+                remove_folder(earlier)
 
 
 class SavedLoop:
     """Making it checks the folder against the run, on all ranks, and changes nothing."""
 
-    def __init__(self, folder: Path, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
-        self._folder, self._host, self._state = folder, host, state
+    def __init__(self, folder: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
+        self._folder, self._host, self._state, rank = folder, host, state, host.group.rank
         with host.group.failing_together():
             saved = read_checkpoint(folder)
             if saved.kind != "Loop":
@@ -94,9 +95,12 @@ class SavedLoop:
                     "average, use `model.load_state_dict(lb.load_averaged(path))` before you wrap the model."
                 )
             check_whole(saved)
-            self._index = _read_index(folder)
+            self._index = _read_index(folder, folder / INDEX)
             self._own = self._index["loop"]
             self._check_fit(host.make_adapter())
+            # Damage that only showed in the middle of the load would leave the model half changed.
+            for part in (self._own["model"], *self._own["optimizers"]):
+                ShardFiles(folder, part["tensors"]).check(every_value=True, share=slice(rank, None, host.group.size))
         # Copies of the callbacks take their states first, so that a refusal finds nothing changed.
         trial = Run(host, [copy.deepcopy(feature) for feature in run.features if isinstance(feature, SavedFeature)])
         self._load_callbacks(trial)
@@ -105,13 +109,14 @@ class SavedLoop:
         adapter, host, own = run.adapter, self._host, self._own
         self._load_callbacks(run)
         files = ShardFiles(self._folder, own["model"]["tensors"])
-        with adapter.edit_weights():
+        with adapter.edit_weights(), host.group.failing_together():
             for name, shard in adapter.tensors.items():
                 shard.read().data.copy_(files.read(name, shard.layout, host.group.rank))
         for key, part in with_extra_state(adapter.module).items():
             part.set_extra_state(own["model"]["others"][key])
-        for optimizer, saved in zip(host.optimizers, own["optimizers"], strict=True):
-            optimizers.load(adapter, optimizer, saved, self._folder)
+        with host.group.failing_together():
+            for optimizer, saved in zip(host.optimizers, own["optimizers"], strict=True):
+                optimizers.load(adapter, optimizer, saved, self._folder)
         if host.scaler is not None and own["scaler"]:
             host.scaler.load_state_dict(own["scaler"])
         for name, value in self._state.items():
@@ -135,7 +140,7 @@ class SavedLoop:
             )
 
     def _load_callbacks(self, run: Run) -> None:
-        run.loading_from = self._folder
+        run.loading_from = self._folder  # type: ignore[assignment]
         for feature in _callbacks(run):
             if (state := self._index["callbacks"].get(feature.state_key)) is not None:
                 feature.load_state_dict(copy.deepcopy(state))
@@ -156,25 +161,26 @@ def _model_tensors(adapter: Adapter) -> Average:
     return Average(adapter.group, parts)
 
 
-def _write_index(index: dict[str, Any], folder: Path, group: Group) -> None:
-    path, partial = folder / INDEX, folder / f"{INDEX}.partial"
+def _write_index(index: dict[str, Any], folder: Location, group: Group) -> None:
+    path = folder / INDEX
     with group.failing_together():
         try:
             if group.rank == 0:
-                with replacing(path, partial):
+                with writing(path) as partial:
                     torch.save(index, partial)
-                    _read_index(folder, partial.name)  # What cannot be loaded is refused now, and not at the resume.
+                    _read_index(folder, partial)  # What cannot be loaded is refused now, and not at the resume.
         except (OSError, RuntimeError) as error:
-            if isinstance(error, CheckpointError):
+            if isinstance(error, BallastError):
                 raise
             raise StorageError(f"Cannot write {path}: {error}. Make room there, and save again.") from None
 
 
-def _read_index(folder: Path, name: str = INDEX) -> dict[str, Any]:
+def _read_index(folder: Location, file: Location) -> dict[str, Any]:
+    data = file.read_bytes()
     try:
-        return torch.load(folder / name, "cpu", weights_only=True)
+        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(folder / name)
+        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
         raise CheckpointError(
             f"The state for {folder} holds {names.listed(kinds)}, which only pickled code could rebuild. Keep to "
             "tensors and plain containers, or allow the class with `torch.serialization.add_safe_globals`."

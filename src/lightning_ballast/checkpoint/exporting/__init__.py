@@ -1,0 +1,89 @@
+"""Writes a checkpoint's averaged weights in a form that needs no Ballast."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_ballast import arguments, log, names
+from lightning_ballast.checkpoint.exporting import files, pretrained
+from lightning_ballast.checkpoint.exporting.output import check_output
+from lightning_ballast.checkpoint.exporting.weights import Selection
+from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
+from lightning_ballast.errors import ConfigurationError
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `save_averaged` has written."""
+
+    tensors: int
+    step: int | None
+
+
+def save_averaged(
+    checkpoint: PathLike,
+    destination: PathLike,
+    *,
+    module: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    name: str | None = None,
+    sigma_rel: float | None = None,
+    snapshots: PathLike | None = None,
+    config: Any = None,
+    model_class: str | type | None = None,
+    adapter_config: Any = None,
+    merge: bool = False,
+    max_shard_size: int | str = "5GB",
+    force: bool = False,
+) -> Export:
+    """Does what `ballast export` does. Call it in one process.
+
+    Args:
+        checkpoint: The path or URL of one file, or of a folder of FSDP, DeepSpeed or `Loop`.
+        destination: A path or URL that ends in .safetensors, or in .ckpt for `load_from_checkpoint`. With `config`
+            or `adapter_config` it is a folder for `from_pretrained`.
+        module: Export only this submodule, with names that start inside it.
+        dtype: That of all floats. By default the average is in float32.
+        name: As for `load_averaged`, like `sigma_rel` and `snapshots`.
+        config: A transformers config, or the folder or model name that has it.
+        model_class: A class of transformers, or its name. By default, the architecture that the config names.
+        adapter_config: A peft config, or the folder that has it. The export then holds the adapter alone.
+        merge: Write the base model with the adapter merged into it.
+        max_shard_size: A larger model is split into several files, with an index.
+        force: Overwrite `destination`.
+
+    Returns:
+        The number of `tensors` that were written, and their `step`.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or holds no such average.
+        ConfigurationError: `destination` exists, or an argument does not fit the checkpoint.
+        StorageError: `destination` cannot be written, or a store cannot be reached.
+    """
+    source, out = arguments.location("checkpoint", checkpoint), arguments.location("destination", destination)
+    if dtype is not None:
+        dtype = getattr(torch, arguments.choice("dtype", str(dtype).removeprefix("torch."), DTYPES))
+    is_folder = config is not None or adapter_config is not None
+    if arguments.flag("merge", merge) and adapter_config is None:
+        raise ConfigurationError("`merge` (--merge) needs the adapter's config as `adapter_config` (--adapter-config).")
+    if model_class is not None and not is_folder:
+        raise ConfigurationError("`model_class` (--model-class) needs the model's config as `config` (--config).")
+    check_output(out, source, is_folder=is_folder, force=arguments.flag("force", force))
+    stored = open_checkpoint(checkpoint)
+    weights = Selection(averaged_weights(stored, name, sigma_rel, snapshots), module, dtype)
+    if is_folder:
+        recipe = pretrained.Recipe(config, model_class, adapter_config, merge, max_shard_size)
+        count = pretrained.write(weights, out, recipe)
+    elif out.name.endswith(".safetensors"):
+        count = files.write_safetensors(weights, out)
+    else:
+        count, left_out = files.write_checkpoint(weights, out, stored)
+        if left_out:
+            log.warning(
+                f"The export has left out {names.listed(left_out)}, which only pickled code could rebuild. "
+                "Pass such hyperparameters to `load_from_checkpoint`."
+            )
+    return Export(count, stored.contents.get("global_step"))

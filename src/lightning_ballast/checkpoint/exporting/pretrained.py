@@ -1,0 +1,233 @@
+"""An export for `from_pretrained`. The model is built without weights and given the average, and saves itself."""
+
+import copy
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from lightning_ballast import log, names
+from lightning_ballast.checkpoint.exporting.output import publish, staging
+from lightning_ballast.checkpoint.exporting.weights import Selection
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.locations import Location, entries
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SIZE = re.compile(r"\d+(\.\d+)?[KMGT]B", re.IGNORECASE)
+_PEFT_PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of `save_averaged` that describe the folder."""
+
+    config: Any
+    model_class: Any
+    adapter_config: Any
+    merge: bool
+    max_shard_size: int | str
+
+    def __post_init__(self) -> None:
+        size = self.max_shard_size
+        if not (_SIZE.fullmatch(size) if isinstance(size, str) else type(size) is int and size > 0):
+            raise ConfigurationError(f"`max_shard_size` (--max-shard-size) must be a size such as '5GB'; got {size!r}.")
+
+
+def write(weights: Selection, out: Location, recipe: Recipe) -> int:
+    """Returns the number of tensors."""
+    model = _Model(weights, recipe)
+    with staging(out) as folder:
+        model.load(folder)
+        model.save(staged := folder / "export")
+        count = sum(map(_tensors_in, staged.glob("*.safetensors")))
+        _publish_folder(staged, out)
+    return count
+
+
+class _Model:
+    """Making it checks the names of the weights, and reads none."""
+
+    def __init__(self, weights: Selection, recipe: Recipe) -> None:
+        self._weights, self._recipe = weights, recipe
+        self._adapter: Any = None if recipe.adapter_config is None else _adapter_config(recipe.adapter_config)
+        self._is_adapter_alone = self._adapter is not None and not recipe.merge
+        self._source = recipe.config or getattr(self._adapter, "base_model_name_or_path", None)
+        self._config = _model_config(self._source)
+        self._class = _model_class(self._config, recipe.model_class)
+        self._keys = {names.clean(key): key for key in weights.keys}
+        """From the model's keys to those of the export."""
+        if self._adapter is not None and not any(key.startswith("base_model.") for key in self._keys):
+            self._keys = {_PEFT_PREFIX + name: key for name, key in self._keys.items()}  # `add_adapter` made it.
+        with torch.device("meta"):
+            self._model = self._with_adapter(getattr(self._class, "from_config", self._class)(self._config))
+        self._check_names()
+        if recipe.merge and self._missing(self._model.state_dict()):  # The checkpoint has only what trains.
+            with _loading("config", self._source):
+                base = self._class.from_pretrained(self._config.name_or_path, config=self._config, dtype=torch.float32)
+            self._model = self._with_adapter(base)
+
+    def load(self, folder: Path) -> None:
+        blank = self._model.state_dict(keep_vars=True)
+        wanted = [name for name in self._needed() if name in self._keys]
+        spooled = self._weights.spool(folder, map(self._keys.__getitem__, wanted), cast=not self._recipe.merge)
+        values = {name: spooled[self._keys[name]] for name in wanted}
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor) and value.shape != blank[name].shape:
+                raise self._misfit(f"{name} has the shape {tuple(value.shape)}, and not {tuple(blank[name].shape)}")
+        for tied in self._ties():  # Each name gets values of its own, so that a merge reaches only the one it is for.
+            known = next((values[name] for name in tied if name in values), blank[tied[0]].detach())
+            values |= {name: known.clone() for name in tied if name not in values}
+        self._model.load_state_dict(values, strict=False, assign=True)
+
+    def save(self, folder: Path) -> None:
+        model, recipe = self._model, self._recipe
+        if self._is_adapter_alone:
+            self._warn_of_trained_base()
+            # The file has the user's own settings, which building the model has changed.
+            self._adapter.base_model_name_or_path = self._adapter.base_model_name_or_path or self._config.name_or_path
+            model.peft_config["default"] = self._adapter
+            model.save_pretrained(folder)
+            return
+        if recipe.merge:
+            model = model.merge_and_unload()
+            model = model.to(self._weights.dtype) if self._weights.dtype else model
+        _tie_again(model)
+        if model.can_generate() and isinstance(self._source, str | os.PathLike):
+            with suppress(OSError):  # Many models have none, and get the default.
+                model.generation_config = _library("transformers").GenerationConfig.from_pretrained(self._source)
+        model.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
+
+    def _with_adapter(self, base: Any) -> Any:
+        if self._adapter is None:
+            return base
+        config = copy.deepcopy(self._adapter)
+        config.inference_mode, config.base_model_name_or_path = False, None
+        if hasattr(config, "init_lora_weights"):  # Some ways to start an adapter compute with the base's values.
+            config.init_lora_weights = True
+        with _loading("adapter_config", self._recipe.adapter_config):
+            return _library("peft").get_peft_model(base, config)
+
+    def _check_names(self) -> None:
+        if unknown := self._keys.keys() - self._model.state_dict().keys():
+            raise self._misfit(f"it has no {names.listed(sorted(unknown), 3)}")
+        trained = [name for name, parameter in self._model.named_parameters() if parameter.requires_grad]
+        if missing := self._missing(self._model.state_dict() if self._adapter is None else trained):
+            raise self._misfit(f"the checkpoint lacks {names.listed(missing, 3)}")
+
+    def _needed(self) -> list[str]:
+        """An adapter's file has none of the frozen base, but for embeddings that peft may choose to add."""
+        tensors = self._model.state_dict(keep_vars=True)
+        if not self._is_adapter_alone:
+            return list(tensors)
+        layers = (getattr(self._model, f"get_{end}_embeddings")() for end in ("input", "output"))
+        embeddings = {id(parameter) for layer in layers if layer is not None for parameter in layer.parameters()}
+        frozen = {name for name, each in self._frozen().items() if id(each) not in embeddings}
+        return [name for name in tensors if name not in frozen]
+
+    def _frozen(self) -> dict[str, Any]:
+        parameters = self._model.named_parameters(remove_duplicate=False)
+        return {name: parameter for name, parameter in parameters if not parameter.requires_grad}
+
+    def _ties(self) -> list[list[str]]:
+        spellings: dict[int, list[str]] = {}
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            spellings.setdefault(id(parameter), []).append(name)
+        return [tied for tied in spellings.values() if len(tied) > 1]
+
+    def _missing(self, wanted: Collection[str]) -> list[str]:
+        present = {name for tied in self._ties() if not self._keys.keys().isdisjoint(tied) for name in tied}
+        return [name for name in wanted if name not in self._keys and name not in present]
+
+    def _warn_of_trained_base(self) -> None:
+        if trained := [name for name in self._frozen() if self._keys.get(name) in self._weights.averaged]:
+            log.warning(
+                f"{names.listed(trained, 3)} have trained outside the adapter, so the adapter alone will not score as "
+                "validated. Export with `merge` (--merge)."
+            )
+
+    def _misfit(self, fault: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"The weights do not fit the {self._class.__name__} of the config: {fault}. "
+            "Name the model inside your module with `module` (--module), its "
+            "class with `model_class` (--model-class) and a peft adapter with `adapter_config` (--adapter-config). If "
+            "you have changed the config, give the folder that `model.config.save_pretrained` writes."
+        )
+
+
+def _tie_again(model: Any) -> None:
+    """Loading has untied the weights. Those that have come to differ must stay so when the folder is loaded."""
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    if all(torch.equal(model.get_parameter(one), model.get_parameter(other)) for one, other in pairs):
+        for one, other in pairs:
+            owner, _, attribute = one.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(other))
+    else:
+        model.config.tie_word_embeddings = False
+
+
+def _model_config(source: Any) -> Any:
+    transformers = _library("transformers")
+    if isinstance(source, transformers.PreTrainedConfig):
+        return copy.deepcopy(source)
+    if not source:
+        raise ConfigurationError("The adapter's config names no base model. Give it as `config` (--config).")
+    with _loading("config", source):
+        return transformers.AutoConfig.from_pretrained(os.fspath(source), trust_remote_code=False)
+
+
+def _adapter_config(source: Any) -> Any:
+    peft = _library("peft")
+    if isinstance(source, peft.PeftConfig):
+        return copy.deepcopy(source)
+    with _loading("adapter_config", source):
+        return peft.PeftConfig.from_pretrained(os.fspath(source))
+
+
+def _model_class(config: Any, given: Any) -> Any:
+    wanted = given or next(iter(config.architectures or ()), None)
+    found = wanted if isinstance(wanted, type) else getattr(_library("transformers"), str(wanted), None)
+    if not hasattr(found, "from_pretrained"):
+        fault = f"transformers has no model class {wanted!r}" if wanted else "The config names no architecture"
+        raise ConfigurationError(f"{fault}. Give one as `model_class` (--model-class), such as AutoModelForCausalLM.")
+    return found
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise ConfigurationError(f"This export needs {name}. Install it with `pip install {name}`.") from None
+
+
+@contextmanager
+def _loading(argument: str, value: Any) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        shown = repr(os.fspath(value)) if isinstance(value, str | os.PathLike) else type(value).__name__
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise ConfigurationError(
+            f"Cannot use {shown} as `{argument}`: {cause}. Give a model name, or a folder that `save_pretrained` wrote."
+        ) from error
+
+
+def _tensors_in(path: Path) -> int:
+    with safetensors.safe_open(path, "pt") as file:
+        return len(file.keys())
+
+
+def _publish_folder(staged: Path, out: Location) -> None:
+    """No folder loads without its config, so that goes first and comes last. Other files, as a tokenizer's, stay."""
+    for earlier in sorted(entries(out), key=lambda file: file.name not in _CONFIGS):
+        if earlier.name in _CONFIGS or _WEIGHT_FILE.fullmatch(earlier.name):
+            earlier.unlink()
+    for file in sorted(staged.iterdir(), key=lambda file: file.name in _CONFIGS):
+        publish(file, out / file.name)

@@ -1,0 +1,123 @@
+"""Finds the checkpoint to resume from, and opens as few of the others as it can."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lightning_ballast import arguments, log
+from lightning_ballast.checkpoint.readers import read_checkpoint
+from lightning_ballast.checkpoint.reading import PathLike, check_whole
+from lightning_ballast.errors import CheckpointError, NotResumableError, UnfinishedCheckpointError
+from lightning_ballast.locations import Location, Url, entries
+
+# A number with a point is a metric, such as `loss_step=0.31`.
+_STEP, _EPOCH = (re.compile(rf"(?<![a-z]){word}[=_-]?(\d+)(?!\.?\d)") for word in ("step", "epoch"))
+_SNAPSHOT = re.compile(r"[0-9a-f]{8}-step-\d{9}-width-.*")
+"""A folder of `PostHocEMA`. A run has many, and listing each would take a request."""
+
+_Series = list[list[Location]]
+"""Checkpoints whose order is known without opening them. The newest come last, and equals share a list."""
+
+
+def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str | None:
+    """Finds the checkpoint to resume from. It passes over one that is cut short or damaged, with a warning.
+
+    It does not communicate, and the answer depends on the folder alone, so all ranks get the same.
+
+    Args:
+        folder: A path, or a URL of fsspec.
+        verify: Compare all of a checkpoint with its checksums, and not only the end of each file.
+
+    Returns:
+        The whole `*.ckpt` in or below `folder` with the highest step, or None. For a URL it is a string.
+
+    Raises:
+        CheckpointError: One cannot be read for another reason. It may be the newest, so the job must not go on
+            without it.
+        StorageError: The store cannot be reached.
+    """
+    search = _Search(root := arguments.location("folder", folder))
+    while newest := search.newest():
+        path = max(newest, key=lambda path: (_modified(path, path.is_dir()), str(path)))
+        if search.is_whole(path, verify=verify):
+            return path if isinstance(root, Path) else str(path)  # type: ignore[return-value]
+    return None
+
+
+class _Search:
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._series = folder, _series_in(folder)
+        self._steps: dict[Location, int | None] = {}
+        """Of those that have been opened. None stands for one that no run can resume from."""
+
+    def newest(self) -> list[Location]:
+        """Those with the highest step that have not been turned down."""
+        for series in self._series:
+            while series and all(self._step(path) is None for path in series[-1]):
+                series.pop()
+        heads = [path for series in self._series if series for path in series[-1]]
+        steps = {path: step for path in heads if (step := self._step(path)) is not None}
+        highest = max(steps.values(), default=None)
+        return [path for path, step in steps.items() if step == highest]
+
+    def is_whole(self, path: Location, *, verify: bool) -> bool:
+        try:
+            check_whole(read_checkpoint(path), every_value=verify)
+        except CheckpointError as error:
+            self._turn_down(path, error)
+        return self._steps[path] is not None
+
+    def _step(self, path: Location) -> int | None:
+        if path not in self._steps:
+            try:
+                stored = read_checkpoint(path)
+                # Any other holds weights only, or is an export.
+                resumes = stored.kind == "Loop" or {"callbacks", "loops"} <= stored.contents.keys()
+                self._steps[path] = stored.contents["global_step"] if resumes else None
+            except CheckpointError as error:
+                self._turn_down(path, error)
+        return self._steps[path]
+
+    def _turn_down(self, path: Location, error: CheckpointError) -> None:
+        if not isinstance(error, UnfinishedCheckpointError | NotResumableError):
+            raise CheckpointError(f"{error} To resume without it, move it out of {self._folder}.") from error
+        log.warning(f"Passing over a checkpoint. {error}")
+        self._steps[path] = None
+
+
+def _series_in(folder: Location) -> list[_Series]:
+    found: dict[str, dict[float, list[Location]]] = {}
+    for path, is_folder in _checkpoints_below(folder):
+        series, position = _place(path, is_folder)
+        found.setdefault(series, {}).setdefault(position, []).append(path)
+    return [[series[position] for position in sorted(series)] for series in found.values()]
+
+
+def _place(path: Location, is_folder: bool) -> tuple[str, float]:
+    """Names the series of a checkpoint, and tells its position in that."""
+    if step := _STEP.search(path.name):
+        return "step", int(step[1])
+    # A copy has new times, so these are a last resort for a store in which opening each checkpoint is slow.
+    if isinstance(path, Path) or not re.search(r"\d", path.name):
+        return str(path), 0
+    epoch, series = _EPOCH.search(path.name), path.parent / re.sub(r"\d+", "0", path.name)
+    return str(series), int(epoch[1]) if epoch else _modified(path, is_folder)
+
+
+def _checkpoints_below(folder: Location) -> Iterator[tuple[Location, bool]]:
+    inside = sorted(entries(folder).items())
+    yield from ((path, is_folder) for path, is_folder in inside if path.name.endswith(".ckpt"))
+    for path, is_folder in inside:
+        if is_folder and not (path.name.endswith(".ckpt") or _SNAPSHOT.fullmatch(path.name) or _is_link(path)):
+            yield from _checkpoints_below(path)
+
+
+def _is_link(path: Location) -> bool:
+    return isinstance(path, Path) and path.is_symlink()
+
+
+def _modified(path: Location, is_folder: bool) -> float:
+    if isinstance(path, Path):
+        return path.stat().st_mtime
+    files: list[Url] = [file for file, is_inner in path.entries().items() if not is_inner] if is_folder else [path]
+    return max((file.modified() for file in files), default=0)

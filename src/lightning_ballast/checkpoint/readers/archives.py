@@ -1,0 +1,147 @@
+"""The zip archive that `torch.save` writes. Each of its records has a CRC-32, which `torch.load` does not check."""
+
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from lightning_ballast.errors import StorageError
+from lightning_ballast.locations import Location
+
+_ZIP_START = b"PK\x03\x04"
+_CHUNK = 8 << 20
+_ALIGNMENT = 64
+
+
+class ChecksumError(Exception):
+    """Bytes differ from those that were saved."""
+
+
+def open_archive(file: BinaryIO) -> zipfile.ZipFile | None:
+    """None if the file is of another kind.
+
+    Raises:
+        EOFError: It is cut short.
+    """
+    start = file.read(len(_ZIP_START))
+    if start == _ZIP_START:
+        try:
+            archive = zipfile.ZipFile(file)
+        except zipfile.BadZipFile as error:
+            if isinstance(error.__context__, StorageError):  # zipfile takes any failed read for a bad file.
+                raise error.__context__ from None
+            raise EOFError("it is cut short") from None
+        for record in archive.infolist():
+            if not record.CRC:  # `torch.serialization.set_crc32_options` has turned checksums off.
+                del record.CRC
+        return archive
+    # After a crash, a file system may show zeros where the data never arrived.
+    if _ZIP_START.startswith(start) or not any(start):
+        raise EOFError("it is cut short")
+    return None
+
+
+def check_archive(file: BinaryIO, share: slice = slice(None)) -> None:
+    """Reads the records, or a share of them, and compares their checksums. A file of another kind has none."""
+    if (archive := open_archive(file)) is not None:
+        for record in archive.infolist()[share]:
+            deque(_chunks(archive, record), maxlen=0)
+
+
+class Archive:
+    """Hands out storages before their values are read. Pass a tensor to `fetch` before you use it.
+
+    A file on this machine is mapped. Any other gets a sparse temporary file, which holds what has been fetched.
+    """
+
+    def __init__(self, archive: zipfile.ZipFile, source: Location | None) -> None:
+        """`source` is None for an archive in memory."""
+        self._archive = archive
+        self._records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+        self._unfetched: dict[int, tuple[zipfile.ZipInfo, Tensor]] = {}
+        """By the address of the storage."""
+        self.is_mapped = isinstance(source, Path) and not any(each.compress_type for each in archive.infolist())
+        self._used = 0
+        size = sum(record.file_size + _ALIGNMENT for record in archive.infolist())
+        if isinstance(source, Path) and self.is_mapped:
+            self._bytes = torch.from_file(str(source), False, source.stat().st_size, dtype=torch.uint8)
+        elif source is None:
+            self._bytes = torch.empty(size, dtype=torch.uint8)
+        else:
+            self._spool = tempfile.NamedTemporaryFile(prefix="ballast-")  # noqa: SIM115
+            self._bytes = torch.from_file(self._spool.name, True, size, dtype=torch.uint8)
+        self._is_in_memory = source is None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._records
+
+    def read(self, name: str) -> bytes:
+        return b"".join(_chunks(self._archive, self._records[name]))
+
+    def storage(self, name: str) -> torch.UntypedStorage:
+        record = self._records[name]
+        if self.is_mapped:
+            start = self._start_of(record)
+        else:
+            start, self._used = self._used, self._used + -(-record.file_size // _ALIGNMENT) * _ALIGNMENT
+        storage = self._bytes.untyped_storage()[start : start + record.file_size]
+        if record.file_size:
+            self._unfetched[storage.data_ptr()] = record, self._bytes[start : start + record.file_size]
+        return storage
+
+    def fetch(self, value: Any) -> None:
+        """Makes the values of all tensors in `value` present, and checks them. Each is read once."""
+        for address in _addresses_in(value):
+            if address in self._unfetched:
+                self._fetch(*self._unfetched[address])
+                del self._unfetched[address]
+
+    def _fetch(self, record: zipfile.ZipInfo, values: Tensor) -> None:
+        if self.is_mapped:
+            if hasattr(record, "CRC") and zlib.crc32(values.numpy().data) != record.CRC:
+                raise _mismatch(record)
+        elif self._is_in_memory:
+            values.numpy().data[:] = b"".join(_chunks(self._archive, record))
+        else:  # A write to the mapping would end the process when the disk is full.
+            self._spool.seek(int(values.storage_offset()))
+            self._spool.writelines(_chunks(self._archive, record))
+            self._spool.flush()
+
+    def _start_of(self, record: zipfile.ZipInfo) -> int:
+        """A record's header has 30 bytes, and ends in the lengths of the two fields between it and the data."""
+        end = record.header_offset + 30
+        header = self._bytes[record.header_offset : end].numpy().tobytes()
+        if not header.startswith(_ZIP_START):
+            raise _mismatch(record)
+        return end + sum(struct.unpack("<HH", header[-4:]))
+
+
+def _chunks(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> Iterator[bytes]:
+    try:
+        with archive.open(record) as opened:
+            while chunk := opened.read(_CHUNK):
+                yield chunk
+    except zipfile.BadZipFile:
+        raise _mismatch(record) from None
+
+
+def _mismatch(record: zipfile.ZipInfo) -> ChecksumError:
+    return ChecksumError(f"it is damaged, as the checksum of its record {record.filename.partition('/')[2]!r} shows")
+
+
+def _addresses_in(value: Any) -> Iterator[int]:
+    if isinstance(value, torch.storage.TypedStorage):
+        yield value._untyped_storage.data_ptr()
+    elif isinstance(value, Tensor):
+        if value.layout == torch.strided and not value.is_meta:
+            yield value.untyped_storage().data_ptr()
+    elif isinstance(value, Mapping | list | tuple | set | deque):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _addresses_in(item)

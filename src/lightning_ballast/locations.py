@@ -1,0 +1,236 @@
+"""A path on this machine, or the URL of any store that fsspec knows."""
+
+import io
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import fsspec
+
+from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
+
+_READ_AHEAD = 64 << 10
+"""Small tensors and the headers of an archive lie side by side, so one request serves many."""
+
+
+@dataclass(frozen=True, order=True)
+class Url:
+    """Has the methods of `Path` that Ballast uses.
+
+    fsspec's own `exists` and `isfile` answer False for a store that is down, and a job would then start afresh. Here
+    only a missing file counts as missing, and any other failure is a `StorageError`.
+    """
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self.text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Url":
+        return Url(self.text.rpartition("/")[0])
+
+    def resolve(self) -> "Url":
+        return self
+
+    absolute = resolve
+
+    def exists(self) -> bool:
+        return bool(self._info())
+
+    def is_file(self) -> bool:
+        return self._info().get("type") == "file"
+
+    def is_dir(self) -> bool:
+        return self._info().get("type") == "directory"
+
+    def entries(self) -> dict["Url", bool]:
+        """What lies directly in this folder, and whether each is a folder."""
+        with self._store("list") as (store, key):
+            try:
+                listed = store.ls(key, detail=True)
+            except FileNotFoundError:
+                self._check_bucket(store, key)
+                return {}
+        # Some tools leave an empty object that stands for the folder itself.
+        inside = (entry for entry in listed if entry["name"].strip("/") != key.strip("/"))
+        return {self / each["name"].rstrip("/").rpartition("/")[2]: each["type"] == "directory" for each in inside}
+
+    def glob(self, pattern: str) -> list["Url"]:
+        return [entry for entry in self.entries() if fnmatchcase(entry.name, pattern)]
+
+    def modified(self) -> float:
+        """It takes no request right after `entries`. A store that keeps no times gives 0."""
+        with self._store("read", afresh=False) as (store, key), suppress(NotImplementedError):
+            return store.modified(key).timestamp()
+        return 0.0
+
+    def open(self, mode: str) -> BinaryIO:
+        """For reading alone. It requests the ranges that are read."""
+        with self._store("read") as (store, key):
+            return io.BufferedReader(_RemoteFile(self, store.size(key)), _READ_AHEAD)
+
+    def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
+        with self._store("read") as (store, key):
+            return store.cat_file(key, start=start, end=stop)
+
+    def download(self, target: Path) -> None:
+        with self._store("download") as (store, key):
+            store.get_file(key, str(target))
+
+    def upload(self, source: Path) -> None:
+        """A bucket shows an object only when all of it has arrived."""
+        with self._store("write") as (store, key):
+            try:
+                store.put_file(str(source), key)
+            except FileNotFoundError:  # Some stores have real folders.
+                self._check_bucket(store, key)
+                store.makedirs(key.rpartition("/")[0], exist_ok=True)
+                store.put_file(str(source), key)
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        with self._store("remove") as (store, key), suppress(FileNotFoundError):
+            store.rm_file(key)
+
+    def rmdir(self) -> None:
+        """In a bucket, a folder has gone with its last file."""
+        if self.is_dir():
+            with self._store("remove") as (store, key):
+                store.rmdir(key)
+
+    def _info(self) -> dict[str, Any]:
+        with self._store("read") as (store, key), suppress(FileNotFoundError):
+            return store.info(key)
+        return {}
+
+    def _check_bucket(self, store: Any, key: str) -> None:
+        """A misspelled bucket must neither pass for an empty folder, nor be created."""
+        if bucket := key.partition("/")[0]:
+            try:
+                with suppress(PermissionError):  # The credentials may be for one folder of it.
+                    store.info(bucket)
+            except FileNotFoundError:
+                raise StorageError(f"Cannot use {self}: {bucket!r} does not exist. Create it first.") from None
+
+    @contextmanager
+    def _store(self, action: str, *, afresh: bool = True) -> Iterator[tuple[Any, str]]:
+        try:
+            store, key = _store_of(self.text)
+            if afresh:  # fsspec remembers listings, and other ranks have written since.
+                store.invalidate_cache()
+            yield store, key
+        except (BallastError, FileNotFoundError):
+            raise
+        except Exception as error:  # Each store has errors of its own.
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            raise StorageError(
+                f"Cannot {action} {self}: {cause}. Check that the store is up, and that its credentials allow this."
+            ) from error
+
+
+Location = Path | Url
+
+
+def locate(path: object) -> Location:
+    """`Path` would turn "s3://bucket" into a local folder named "s3:"."""
+    return Url(str(path).rstrip("/")) if "://" in str(path) else Path(str(path))
+
+
+def entries(folder: Location) -> dict[Location, bool]:
+    """What lies directly in a folder, and whether each is a folder. A missing folder is empty."""
+    if isinstance(folder, Url):
+        return dict(folder.entries().items())
+    return {entry: entry.is_dir() for entry in folder.iterdir()} if folder.is_dir() else {}
+
+
+def files_below(folder: Location) -> Iterator[tuple[str, Location]]:
+    """Each file in a folder or below it, with its relative name."""
+    for entry, is_folder in sorted(entries(folder).items()):
+        if is_folder:
+            yield from ((f"{entry.name}/{name}", file) for name, file in files_below(entry))
+        else:
+            yield entry.name, entry
+
+
+def remove_folder(folder: Location) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    with folder._store("remove") as (store, key), suppress(FileNotFoundError):
+        store.rm(key, recursive=True)
+
+
+class Ranges:
+    """Reads pieces of one file. It holds no descriptor, so thousands of files can be read side by side."""
+
+    def __init__(self, file: Location) -> None:
+        self._file = file
+        self._remote = file.open("rb") if isinstance(file, Url) else None
+        with self._opened() as opened:
+            self.size = opened.seek(0, io.SEEK_END)
+
+    def read(self, start: int, length: int) -> bytearray:
+        if not 0 <= start <= start + length <= self.size:
+            raise EOFError(f"{self._file.name} is cut short")
+        data = bytearray(length)
+        with self._opened() as opened:
+            opened.seek(start)
+            if opened.readinto(data) < length:
+                raise EOFError(f"{self._file.name} is cut short")
+        return data
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        if self._remote is not None:
+            yield self._remote
+            return
+        with self._file.open("rb") as opened:
+            yield opened
+
+
+class _RemoteFile(io.RawIOBase):
+    """fsspec's own files read many megabytes ahead, and raise each store's own errors."""
+
+    def __init__(self, url: Url, size: int) -> None:
+        self._url, self._size, self._position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readall(self) -> bytes:
+        data = bytearray(max(self._size - self._position, 0))
+        return bytes(data[: self.readinto(data)])
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._size)
+        data = self._url.read_bytes(self._position, stop) if self._position < stop else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _store_of(url: str) -> tuple[Any, str]:
+    try:
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise ConfigurationError(
+            f"fsspec cannot open {url}: {str(error).rstrip('.')}. Install that store's package, or correct the URL."
+        ) from None

@@ -1,0 +1,118 @@
+"""Ballast's part when a strategy loads `ckpt_path`: it checks the checksums, and fetches what lies in a store."""
+
+import re
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ballast.checkpoint.checksums import check_engine_files, check_file
+from lightning_ballast.checkpoint.marks import check_finished
+from lightning_ballast.errors import CheckpointError
+from lightning_ballast.locations import Location, Url, files_below, locate
+from lightning_ballast.loops.lightning.adapters import engine_of, group_of
+from lightning_ballast.loops.lightning.stand_ins import local_stand_in
+from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy import Group
+from lightning_ballast.strategy.versions import importing
+
+_PARTITION = re.compile(r"zero_pp_rank_(\d+)_")
+
+
+def checking_loads(trainer: Trainer) -> AbstractContextManager[None]:
+    def load(stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        group, source = group_of(trainer), locate(path)
+        if is_left_to_the_plugin(trainer, source):
+            return stock(path, *args, **kwargs)
+        if isinstance(source, Url) and engine_of(trainer) != "plain":
+            with _local_copy(trainer, source) as copy:
+                contents = stock(copy, *args, **kwargs)
+        else:
+            with group.failing_together():
+                if source.is_dir():
+                    check_finished(source)
+                check_engine_files(source, group.rank, group.size)
+            contents = stock(path, *args, **kwargs)
+        check_same_step(group, path, contents)
+        return contents
+
+    return intercepted(trainer.strategy, "load_checkpoint", load)
+
+
+def is_left_to_the_plugin(trainer: Trainer, path: Location) -> bool:
+    """Lightning downloads from the web by itself, and a user's own `CheckpointIO` may have a client of its own."""
+    plugin = trainer.strategy.checkpoint_io
+    is_stock = type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
+    return isinstance(path, Url) and engine_of(trainer) == "plain" and (str(path).startswith("http") or not is_stock)
+
+
+def check_same_step(group: Group, path: object, contents: Mapping[str, Any]) -> None:
+    """A job that was still saving while this one started may have given its ranks different answers."""
+    loaded = dict(group.gather_objects((contents.get("global_step"), str(path))))
+    if len(loaded) > 1:
+        listed = " and ".join(f"step {step} from {source}" for step, source in loaded.items())
+        raise CheckpointError(f"The ranks have loaded {listed}. Let no other job write there, and start again.")
+
+
+@contextmanager
+def _local_copy(trainer: Trainer, url: Url) -> Iterator[Path]:
+    """Gives a path to load from. Of a folder, it has what this rank will read."""
+    group = group_of(trainer)
+    with local_stand_in(trainer) as copy, ExitStack() as patches:
+        with group.failing_together():
+            if not url.exists():
+                raise CheckpointError(f"{url} does not exist. Give the URL of a checkpoint file or folder.")
+            if is_folder := url.is_dir():
+                check_finished(url)
+                if engine_of(trainer) == "DeepSpeed":
+                    _download_own_partitions(trainer, url, copy)
+                else:
+                    patches.enter_context(_fetching_own_pieces(url, copy))
+        yield copy if is_folder else _download_once_a_node(group, url, copy)
+        group.wait_for_all()  # Another rank may still be reading this one's copy.
+
+
+def _download_once_a_node(group: Group, url: Url, own: Path) -> Path:
+    node = socket.gethostname()
+    offers = group.gather_objects((node, own))
+    shared = next(path for host, path in offers if host == node and path.parent.is_dir())
+    with group.failing_together():
+        if shared == own:
+            _download(url, own)
+    return shared
+
+
+def _download_own_partitions(trainer: Trainer, url: Url, copy: Path) -> None:
+    """DeepSpeed looks for every rank's files, but opens the others only to partition them anew."""
+    files = [name for name, _ in files_below(url) if not name.endswith((".safetensors", ".py"))]
+    owners = {name: int(found[1]) for name in files if (found := _PARTITION.search(name))}
+    settings = trainer.strategy.config.get("zero_optimization", {})  # type: ignore[attr-defined]
+    needs_all = settings.get("elastic_checkpoint") or len(set(owners.values())) != trainer.world_size
+    for name in files:
+        if needs_all or owners.get(name, trainer.global_rank) == trainer.global_rank:
+            _download(url / name, copy / name)
+        else:
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).touch()
+
+
+def _fetching_own_pieces(url: Url, copy: Path) -> AbstractContextManager[None]:
+    with importing("sharded checkpoints"):
+        from lightning_ballast.checkpoint.readers.shard_folder import ShardFolder
+    for name in ("meta.pt", ".metadata"):
+        if not (url / name).is_file():
+            raise CheckpointError(
+                f"{url} has no {name!r}, so it is no sharded checkpoint. To load another engine's, add `ExactResume`."
+            )
+        _download(url / name, copy / name)
+    return ShardFolder(url).filling(copy)
+
+
+def _download(url: Url, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    url.download(target)
+    if target.name.endswith((".pt", ".ckpt")):
+        check_file(target, shown_as=url)
