@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from loguru import logger
 
 import lightning_ballast as lb
-from ci.measures import memory, models
+from ci.measures import memory, models, rebuilding
 from ci.measures.meter import BALLAST, STEP, Meter, now
 from lightning_ballast.testing import ENGINES, engine_trainer
 
@@ -213,6 +213,16 @@ def scaling(run):
         )
 
 
+def rebuild(run):
+    (small, small_peer), (big, big_peer) = (run(rebuilding.seconds, tensors, ranks=1)[0] for tensors in (800, 8000))
+    yield (
+        f"Post-hoc rebuild from {rebuilding.SNAPSHOTS} snapshots, 10 times the tensors",
+        "linear",
+        verdict(big / small, 10.01, f"{big / small:.1f} times the time"),
+        f"800 and 8,000 tensors: Ballast {small:.2f} and {big:.2f} s, safetensors {small_peer:.2f} and {big_peer:.2f} s",
+    )
+
+
 def _offloading(device):
     """Whole runs, since the point is the overlap, which a meter would break."""
 
@@ -243,4 +253,4 @@ def offload(run):
     )
 
 
-MEASURES = {measure.__name__: measure for measure in (ema, clip, everything, swap, freeze, scaling, offload)}
+MEASURES = {measure.__name__: measure for measure in (ema, clip, everything, swap, freeze, scaling, rebuild, offload)}

@@ -1,5 +1,6 @@
 """A path on this machine, or the URL of any store that fsspec knows."""
 
+import errno
 import io
 import shutil
 from collections.abc import Iterator
@@ -134,9 +135,10 @@ class Url:
             raise
         except Exception as error:  # Each store has errors of its own.
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-            raise StorageError(
-                f"Cannot {action} {self}: {cause}. Check that the store is up, and that its credentials allow this."
-            ) from error
+            way_out = "Check that the store is up, and that its credentials allow this."
+            if action == "download" and getattr(error, "errno", None) == errno.ENOSPC:
+                way_out = "Set TMPDIR to a disk that has room."
+            raise StorageError(f"Cannot {action} {self}: {cause}. {way_out}") from error
 
 
 Location = Path | Url

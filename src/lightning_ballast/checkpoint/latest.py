@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from lightning_ballast import arguments, log
@@ -109,7 +110,8 @@ def _checkpoints_below(folder: Location) -> Iterator[tuple[Location, bool]]:
     yield from ((path, is_folder) for path, is_folder in inside if path.name.endswith(".ckpt"))
     for path, is_folder in inside:
         if is_folder and not (path.name.endswith(".ckpt") or _SNAPSHOT.fullmatch(path.name) or _is_link(path)):
-            yield from _checkpoints_below(path)
+            with suppress(PermissionError):  # A disk's root has such a folder, `lost+found`.
+                yield from _checkpoints_below(path)
 
 
 def _is_link(path: Location) -> bool:

@@ -185,6 +185,8 @@ class EMA(AveragingCallback):
         host, (track,) = run.host, self._tracks
         candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
         outcome = "The average starts afresh." if host.trains else "The live weights are used."
+        if self.weights_only == "average" and host.resumed_from is not None and not host.trains:
+            outcome = "The checkpoint's own weights are used."  # They may be the average.
         foreign, self._foreign = self._foreign, None
         if foreign is not None:
             track.state = foreign.adopt(run.adapter, candidates.__contains__, host.step, self.start_step)

@@ -58,6 +58,10 @@ class _Model:
     def __init__(self, weights: Selection, recipe: Recipe) -> None:
         self._weights, self._recipe = weights, recipe
         self._adapter: Any = None if recipe.adapter_config is None else _adapter_config(recipe.adapter_config)
+        if recipe.merge and self._adapter.is_prompt_learning:
+            raise ConfigurationError(
+                "A learned prompt has no weights to merge into. Export it without `merge` (--merge)."
+            )
         self._is_adapter_alone = self._adapter is not None and not recipe.merge
         self._source = recipe.config or getattr(self._adapter, "base_model_name_or_path", None)
         self._config = _model_config(self._source)
@@ -67,7 +71,9 @@ class _Model:
         if self._adapter is not None and not any(key.startswith("base_model.") for key in self._keys):
             self._keys = {_PEFT_PREFIX + name: key for name, key in self._keys.items()}  # `add_adapter` made it.
         with torch.device("meta"):
-            self._model = self._with_adapter(getattr(self._class, "from_config", self._class)(self._config))
+            base = getattr(self._class, "from_config", self._class)(self._config)
+            self._ties_of_base = _ties_in(base)
+            self._model = self._with_adapter(base)
         self._check_names()
         if recipe.merge and self._missing(self._model.state_dict()):  # The checkpoint has only what trains.
             with _loading("config", self._source):
@@ -82,7 +88,9 @@ class _Model:
         for name, value in values.items():
             if isinstance(value, torch.Tensor) and value.shape != blank[name].shape:
                 raise self._misfit(f"{name} has the shape {tuple(value.shape)}, and not {tuple(blank[name].shape)}")
-        for tied in self._ties():  # Each name gets values of its own, so that a merge reaches only the one it is for.
+        for tied in _ties_in(
+            self._model
+        ):  # Each name gets values of its own, so that a merge reaches only the one it is for.
             known = next((values[name] for name in tied if name in values), blank[tied[0]].detach())
             values |= {name: known.clone() for name in tied if name not in values}
         self._model.load_state_dict(values, strict=False, assign=True)
@@ -94,12 +102,13 @@ class _Model:
             # The file has the user's own settings, which building the model has changed.
             self._adapter.base_model_name_or_path = self._adapter.base_model_name_or_path or self._config.name_or_path
             model.peft_config["default"] = self._adapter
-            model.save_pretrained(folder)
+            has_embeddings = not any(parameter.is_meta for parameter in self._embeddings())
+            model.save_pretrained(folder, save_embedding_layers="auto" if has_embeddings else False)
             return
         if recipe.merge:
             model = model.merge_and_unload()
             model = model.to(self._weights.dtype) if self._weights.dtype else model
-        _tie_again(model)
+        _tie_again(model, self._ties_of_base)
         if model.can_generate() and isinstance(self._source, str | os.PathLike):
             with suppress(OSError):  # Many models have none, and get the default.
                 model.generation_config = _library("transformers").GenerationConfig.from_pretrained(self._source)
@@ -127,23 +136,23 @@ class _Model:
         tensors = self._model.state_dict(keep_vars=True)
         if not self._is_adapter_alone:
             return list(tensors)
-        layers = (getattr(self._model, f"get_{end}_embeddings")() for end in ("input", "output"))
-        embeddings = {id(parameter) for layer in layers if layer is not None for parameter in layer.parameters()}
+        embeddings = set(map(id, self._embeddings()))
         frozen = {name for name, each in self._frozen().items() if id(each) not in embeddings}
         return [name for name in tensors if name not in frozen]
+
+    def _embeddings(self) -> list[Any]:
+        found = []
+        for layer in (self._model.get_input_embeddings, self._model.get_output_embeddings):
+            with suppress(AttributeError, NotImplementedError):  # The model has no such layer.
+                found += layer().parameters()
+        return found
 
     def _frozen(self) -> dict[str, Any]:
         parameters = self._model.named_parameters(remove_duplicate=False)
         return {name: parameter for name, parameter in parameters if not parameter.requires_grad}
 
-    def _ties(self) -> list[list[str]]:
-        spellings: dict[int, list[str]] = {}
-        for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            spellings.setdefault(id(parameter), []).append(name)
-        return [tied for tied in spellings.values() if len(tied) > 1]
-
     def _missing(self, wanted: Collection[str]) -> list[str]:
-        present = {name for tied in self._ties() if not self._keys.keys().isdisjoint(tied) for name in tied}
+        present = {name for tied in _ties_in(self._model) if not self._keys.keys().isdisjoint(tied) for name in tied}
         return [name for name in wanted if name not in self._keys and name not in present]
 
     def _warn_of_trained_base(self) -> None:
@@ -162,20 +171,27 @@ class _Model:
         )
 
 
-def _tie_again(model: Any) -> None:
+def _ties_in(model: Any) -> list[list[str]]:
+    spellings: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        spellings.setdefault(id(parameter), []).append(name)
+    return [tied for tied in spellings.values() if len(tied) > 1]
+
+
+def _tie_again(model: Any, ties: list[list[str]]) -> None:
     """Loading has untied the weights. Those that have come to differ must stay so when the folder is loaded."""
-    pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-    if all(torch.equal(model.get_parameter(one), model.get_parameter(other)) for one, other in pairs):
-        for one, other in pairs:
-            owner, _, attribute = one.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, model.get_parameter(other))
-    else:
-        model.config.tie_word_embeddings = False
+    pairs = [(name, model.get_parameter(first)) for first, *others in ties for name in others]
+    if not all(torch.equal(model.get_parameter(name), first) for name, first in pairs):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        return
+    for name, first in pairs:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, first)
 
 
 def _model_config(source: Any) -> Any:
     transformers = _library("transformers")
-    if isinstance(source, transformers.PreTrainedConfig):
+    if isinstance(source, transformers.PretrainedConfig):
         return copy.deepcopy(source)
     if not source:
         raise ConfigurationError("The adapter's config names no base model. Give it as `config` (--config).")

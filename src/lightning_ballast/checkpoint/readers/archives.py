@@ -5,7 +5,7 @@ import tempfile
 import zipfile
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -142,6 +142,6 @@ def _addresses_in(value: Any) -> Iterator[int]:
     elif isinstance(value, Tensor):
         if value.layout == torch.strided and not value.is_meta:
             yield value.untyped_storage().data_ptr()
-    elif isinstance(value, Mapping | list | tuple | set | deque):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, dict | list | tuple | set | deque):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _addresses_in(item)

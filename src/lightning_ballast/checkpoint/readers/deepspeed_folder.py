@@ -104,13 +104,13 @@ class _Files:
             return [SavedOptimizer.from_state_dict(whole["optimizer_state_dict"], masters=masters)]
 
     def loss_scale(self) -> dict[str, Any] | None:
-        saved = self.state["optimizer"] or self._open(0, "optim").contents["optimizer_state_dict"]
+        file = self.first if self.state["optimizer"] else self._open(0, "optim")
+        saved = self.state["optimizer"] or file.contents["optimizer_state_dict"]
         if not saved.get("dynamic_loss_scale"):
             return None
         scaler = saved.get("loss_scaler")
-        return {
-            "scale": float((saved if scaler is None else getattr(scaler, "state", None) or vars(scaler))["cur_scale"])
-        }
+        fields = saved if scaler is None else getattr(scaler, "state", None) or vars(scaler)
+        return {"scale": float(file.fetch(fields["cur_scale"]))}
 
     @cached_property
     def _partitions(self) -> Partitions:

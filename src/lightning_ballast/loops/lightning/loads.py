@@ -43,10 +43,11 @@ def checking_loads(trainer: Trainer) -> AbstractContextManager[None]:
 
 
 def is_left_to_the_plugin(trainer: Trainer, path: Location) -> bool:
-    """Lightning downloads from the web by itself, and a user's own `CheckpointIO` may have a client of its own."""
+    """Lightning downloads from the web by itself, and a user's `CheckpointIO` may have its own client and format."""
     plugin = trainer.strategy.checkpoint_io
     is_stock = type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
-    return isinstance(path, Url) and engine_of(trainer) == "plain" and (str(path).startswith("http") or not is_stock)
+    is_on_the_web = str(path).startswith(("http://", "https://"))
+    return engine_of(trainer) == "plain" and (is_on_the_web or not is_stock)
 
 
 def check_same_step(group: Group, path: object, contents: Mapping[str, Any]) -> None:

@@ -44,9 +44,8 @@ def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[
     return nullcontext() if trainer is None else intercepted(trainer, "save_checkpoint", save_inside)
 
 
-def _save(
-    trainer: Trainer, save: Callable[..., None], filepath: Any, weights_only: Any = None, *more: Any, **options: Any
-) -> None:
+def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: Any) -> None:
+    weights_only = given[1] if len(given) > 1 else options.get("weights_only")
     folder_save, additions = FolderSave(group_of(trainer)), dict[str, Any]()
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
@@ -69,7 +68,7 @@ def _save(
         if saves_folders(trainer):
             blocks.enter_context(folder_save.collecting())
         blocks.enter_context(intercepted(trainer.strategy, "save_checkpoint", write))
-        save(filepath, weights_only, *more, **options)
+        save(*given, **options)
 
 
 def _write_folder(trainer: Trainer, folder_save: FolderSave, engine_save: Callable[[Any], None], path: Any) -> None:
@@ -95,8 +94,8 @@ def _upload_file(trainer: Trainer, engine_save: Callable[[Any], None], url: Url)
                 save(checkpoint, str(url), *args, **kwargs)
         except BallastError:
             raise
-        except OSError as error:
-            raise StorageError(f"Cannot save {url}: {error}. Check the store, and the room in TMPDIR.") from error
+        except Exception as error:  # Each store has errors of its own.
+            raise StorageError(f"Cannot save {url}: {error!r}. Check the store, and the room in TMPDIR.") from error
 
     with group_of(trainer).failing_together(), intercepted(plugin, "save_checkpoint", upload):
         engine_save(str(url))

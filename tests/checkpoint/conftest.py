@@ -1,0 +1,14 @@
+import pytest
+
+from tests.support.bucket import new_bucket, s3_server
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    with s3_server() as address:
+        yield address
+
+
+@pytest.fixture
+def bucket(endpoint):
+    return new_bucket(endpoint)

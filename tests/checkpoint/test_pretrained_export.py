@@ -1,0 +1,149 @@
+"""`from_pretrained` reads an export, and the model then has the loss that was validated."""
+
+import json
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from lightning.pytorch import LightningModule
+from transformers import AutoModelForCausalLM
+
+import lightning_ballast as lb
+from lightning_ballast.cli import main
+from tests.support.running import fit, logged_messages
+
+TOKENS = torch.arange(48).view(4, 12) * 7 % 50
+ADAPTERS = {
+    "lora": {"target_modules": ["c_attn"], "fan_in_fan_out": True},
+    "modules_to_save": {"target_modules": ["c_attn"], "fan_in_fan_out": True, "modules_to_save": ["lm_head"]},
+    "on a tied weight": {"target_modules": ["lm_head"], "use_dora": True},
+}
+
+
+class FineTuned(LightningModule):
+    def __init__(self, model, keeps_only_what_trains=False):
+        super().__init__()
+        self.model, self.keeps_only_what_trains = model.train(), keeps_only_what_trains
+
+    def training_step(self, batch, batch_idx):
+        return self.model(TOKENS, labels=TOKENS).loss
+
+    def validation_step(self, batch, batch_idx):
+        self.validated = self.training_step(batch, batch_idx).item()
+
+    def train_dataloader(self):
+        return range(3)
+
+    def val_dataloader(self):
+        return range(1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], 0.02)
+
+    def on_save_checkpoint(self, checkpoint):
+        if self.keeps_only_what_trains:
+            trained = {name for name, each in self.named_parameters() if each.requires_grad}
+            checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in trained}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+def train(model, folder, **options):
+    module = FineTuned(model, **options)
+    fit("single", module, [lb.EMA(0.5)]).save_checkpoint(folder / "a.ckpt")
+    assert abs(loss_of(model) - module.validated) > 1e-3  # The live weights would not pass.
+    return pytest.approx(module.validated, abs=1e-5)
+
+
+def with_adapter(base, folder, kind="lora"):
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**ADAPTERS[kind]))
+    model.peft_config["default"].save_pretrained(folder / "adapter")
+    return model
+
+
+def loss_of(model):
+    with torch.no_grad():
+        return model.eval()(TOKENS, labels=TOKENS).loss.item()
+
+
+def export(folder, *options):
+    return main(["export", str(folder / "a.ckpt"), str(folder / "out"), "--module", "model", *map(str, options)])
+
+
+def test_a_whole_model_is_split_past_a_size_and_replaced_with_force(base, tmp_path):
+    validated, out = train(AutoModelForCausalLM.from_pretrained(base), tmp_path), tmp_path / "out"
+    assert export(tmp_path, "--config", base, "--max-shard-size", "100KB") == 0
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 1 and "lm_head.weight" not in index
+    assert loss_of(AutoModelForCausalLM.from_pretrained(out)) == validated
+
+    (out / "tokenizer.json").write_text("{}")
+    assert export(tmp_path, "--config", base) == 1
+    assert export(tmp_path, "--config", base, "--dtype", "bfloat16", "--force") == 0
+    files = sorted(file.name for file in out.iterdir())
+    assert files == ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
+    assert AutoModelForCausalLM.from_pretrained(out, dtype="auto").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("keeps_only_what_trains", [False, True])
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_alone_and_merged(base, kind, keeps_only_what_trains, tmp_path):
+    validated = train(with_adapter(base, tmp_path, kind), tmp_path, keeps_only_what_trains=keeps_only_what_trains)
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter") == 0
+    size = (tmp_path / "out" / "adapter_model.safetensors").stat().st_size
+    assert size < (base / "model.safetensors").stat().st_size / 10
+    assert (
+        loss_of(peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "out"))
+        == validated
+    )
+
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge", "--force") == 0
+    assert not (tmp_path / "out" / "adapter_config.json").exists()
+    assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == validated
+
+
+def test_configs_may_be_objects_and_the_folder_may_lie_in_a_bucket(base, bucket, tmp_path):
+    model, adapter = AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**ADAPTERS["lora"])
+    model.add_adapter(adapter)
+    validated, options = train(model, tmp_path), {"config": model.config, "adapter_config": adapter, "merge": True}
+    with bucket.reachable() as store:
+        lb.save_averaged(tmp_path / "a.ckpt", f"{bucket.url}/out", module="model", **options)
+        store.get(f"{bucket.url}/out", str(tmp_path / "out"), recursive=True)
+    assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == validated
+
+
+def test_weights_that_trained_outside_the_adapter_are_named(base, tmp_path):
+    model = with_adapter(base, tmp_path)
+    model.base_model.model.transformer.ln_f.requires_grad_(True)
+    train(model, tmp_path)
+    with logged_messages() as messages:
+        assert export(tmp_path, "--adapter-config", tmp_path / "adapter") == 0
+    assert "ln_f.weight" in messages[0] and "--merge" in messages[0]
+
+
+def test_what_does_not_fit_is_refused_and_nothing_is_written(base, tmp_path, monkeypatch):
+    train(AutoModelForCausalLM.from_pretrained(base), tmp_path)
+    narrow = transformers.AutoConfig.from_pretrained(base, n_embd=16)
+    for options, message in (
+        ({"module": None}, r"it has no model\..*--module"),
+        ({"model_class": "AutoModelForSequenceClassification"}, "it has no lm_head.weight"),
+        ({"model_class": "GPT9"}, "no model class 'GPT9'"),
+        ({"config": narrow}, "has the shape"),
+        ({"config": tmp_path}, "Cannot use .* as `config`"),
+        ({"merge": True}, "needs the adapter's config"),
+        ({"max_shard_size": "large"}, "such as '5GB'; got 'large'"),
+    ):
+        with pytest.raises(lb.ConfigurationError, match=message):
+            lb.save_averaged(tmp_path / "a.ckpt", tmp_path / "out", **{"module": "model", "config": base} | options)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(lb.ConfigurationError, match="pip install transformers"):
+        lb.save_averaged(tmp_path / "a.ckpt", tmp_path / "out", config=base)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.ckpt"]
