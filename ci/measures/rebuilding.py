@@ -25,7 +25,7 @@ def seconds(device, tensors):
                     loop.backward(torch.cat(list(model)).sum())
             loop.save(checkpoint)
         return [
-            min(_timed(job) for _ in range(3))
+            min(_timed(job) for _ in range(2))
             for job in (lambda: lb.load_averaged(checkpoint, sigma_rel=0.075), lambda: _add_up(snapshots))
         ]
 

@@ -219,7 +219,7 @@ def rebuild(run):
         f"Post-hoc rebuild from {rebuilding.SNAPSHOTS} snapshots, 10 times the tensors",
         "linear",
         verdict(big / small, 10.01, f"{big / small:.1f} times the time"),
-        f"800 and 8,000 tensors: Ballast {small:.2f} and {big:.2f} s, safetensors {small_peer:.2f} and {big_peer:.2f} s",
+        f"800 and 8,000: Ballast {small:.2f} and {big:.2f} s, safetensors {small_peer:.2f} and {big_peer:.2f} s",
     )
 
 

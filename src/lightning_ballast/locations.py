@@ -79,8 +79,11 @@ class Url:
 
     def open(self, mode: str) -> BinaryIO:
         """For reading alone. It requests the ranges that are read."""
+        return io.BufferedReader(_RemoteFile(self, self.size()), _READ_AHEAD)
+
+    def size(self) -> int:
         with self._store("read") as (store, key):
-            return io.BufferedReader(_RemoteFile(self, store.size(key)), _READ_AHEAD)
+            return store.size(key)
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
         with self._store("read") as (store, key):
@@ -178,27 +181,29 @@ class Ranges:
 
     def __init__(self, file: Location) -> None:
         self._file = file
-        self._remote = file.open("rb") if isinstance(file, Url) else None
-        with self._opened() as opened:
-            self.size = opened.seek(0, io.SEEK_END)
+        self.size = file.size() if isinstance(file, Url) else file.stat().st_size
+        self._window_start, self._window = 0, bytearray()
 
     def read(self, start: int, length: int) -> bytearray:
         if not 0 <= start <= start + length <= self.size:
             raise EOFError(f"{self._file.name} is cut short")
-        data = bytearray(length)
-        with self._opened() as opened:
-            opened.seek(start)
-            if opened.readinto(data) < length:
-                raise EOFError(f"{self._file.name} is cut short")
-        return data
+        if length > _READ_AHEAD // 2:
+            return self._read(start, start + length)
+        if not 0 <= start - self._window_start <= len(self._window) - length:
+            first = start - start % (_READ_AHEAD // 2)
+            self._window_start, self._window = first, self._read(first, min(first + _READ_AHEAD, self.size))
+        return self._window[start - self._window_start : start - self._window_start + length]
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        if self._remote is not None:
-            yield self._remote
-            return
-        with self._file.open("rb") as opened:
-            yield opened
+    def _read(self, start: int, stop: int) -> bytearray:
+        if isinstance(self._file, Url):
+            count = len(data := bytearray(self._file.read_bytes(start, stop)))
+        else:
+            with self._file.open("rb") as opened:
+                opened.seek(start)
+                count = opened.readinto(data := bytearray(stop - start))
+        if count != stop - start:
+            raise EOFError(f"{self._file.name} is cut short")
+        return data
 
 
 class _RemoteFile(io.RawIOBase):

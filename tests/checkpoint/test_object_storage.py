@@ -155,7 +155,8 @@ def test_one_file_is_read_in_the_ranges_that_are_needed(bucket, capsys):
         bucket.served()
         assert (lb.latest_checkpoint(bucket.url), main(["inspect", url])) == (url, 0)
         assert sum(size for _, _, size in bucket.served()) < 0.1 * size
-        assert main(["export", url, out := f"{bucket.url}/out/model.safetensors"]) == 0
+        out = f"{bucket.url}/out/model.safetensors"
+        assert main(["export", url, out]) == 0
         assert sum(size for _, _, size in bucket.served()) < 0.35 * size  # The average is a quarter of it.
         assert_close(safetensors.torch.load(store.cat(out)), ema.state_dict()["average"]["tensors"], 0)
         assert main(["export", url, out]) == 1

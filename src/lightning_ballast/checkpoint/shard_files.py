@@ -6,8 +6,7 @@ A file's metadata says which elements of each tensor it has, their checksums, an
 import json
 import math
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -66,8 +65,8 @@ class ShardFiles:
         for rank in range(self._described["files"]["count"])[share]:
             self._file(rank).check(every_value=every_value)
 
-    def names(self) -> list[str]:
-        return list(self._holders)
+    def names(self) -> Collection[str]:
+        return self._holders.keys()
 
     def read(self, name: str, layout: Layout, rank: int) -> Tensor:
         """The part of a tensor that `layout` holds. If `rank` wrote just that, no other file is opened."""
@@ -78,7 +77,10 @@ class ShardFiles:
         return layout.cut(self._assembled(name, layout)).clone(memory_format=torch.contiguous_format)
 
     def whole(self, name: str) -> Tensor:
-        return self._assembled(name, Layout(tuple(self._described["shapes"][name])))
+        shape, holders = self._described["shapes"][name], self._holders.get(name, ())
+        if len(holders) == 1 and (piece := self._piece(holders[0], name)).numel() == math.prod(shape):
+            return piece.view(shape)
+        return self._assembled(name, Layout(tuple(shape)))
 
     def _assembled(self, name: str, wanted: Layout) -> Tensor:
         """A tensor of the whole shape. Only the pieces that reach into `wanted` are read."""
@@ -121,23 +123,28 @@ class _RankFile:
 
     def __init__(self, path: Location, save_id: str) -> None:
         self._path = path
-        with self._explaining():
+        try:
             self._ranges = Ranges(path)
             length = int.from_bytes(self._ranges.read(0, _HEADER_START), "little")
             header = json.loads(self._ranges.read(_HEADER_START, length))
             metadata, start = header.pop("__metadata__"), _HEADER_START + length
             self.boxes: dict[str, Any] = json.loads(metadata["boxes"])
             self._checksums = json.loads(metadata.get("checksums", "{}"))  # Format 1 has none.
-            self._places = {name: [start + at for at in header[name]["data_offsets"]] for name in self.boxes}
-            if any(stop > self._ranges.size for _, stop in self._places.values()):
-                raise EOFError
-            if metadata["save_id"] != save_id:
-                raise self._refusal("it is from another save")
+            self._places = {name: tuple(start + at for at in header[name]["data_offsets"]) for name in self.boxes}
+            is_of_this_save = metadata["save_id"] == save_id
+        except (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError) as error:
+            raise self._explained(error) from error
+        if any(stop > self._ranges.size for _, stop in self._places.values()):
+            raise self._refusal("it is cut short")
+        if not is_of_this_save:
+            raise self._refusal("it is from another save")
 
     def read(self, name: str) -> bytearray:
         start, stop = self._places[name]
-        with self._explaining():
+        try:
             data = self._ranges.read(start, stop - start)
+        except (OSError, EOFError) as error:
+            raise self._explained(error) from error
         if name in self._checksums and zlib.crc32(data) != self._checksums[name]:
             raise self._refusal(f"it is damaged, as the checksum of {name} shows")
         return data
@@ -149,18 +156,14 @@ class _RankFile:
             if not every_value and data.count(0) < len(data):
                 return
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except BallastError:
-            raise
-        except FileNotFoundError:
-            raise self._refusal("it is missing") from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {self._path}: {error}. Check its permissions and its disk.") from error
-        except (EOFError, LookupError, TypeError, ValueError, AttributeError):
-            raise self._refusal("it is cut short") from None
+    def _explained(self, error: Exception) -> BallastError:
+        if isinstance(error, BallastError):
+            return error
+        if isinstance(error, FileNotFoundError):
+            return self._refusal("it is missing")
+        if isinstance(error, OSError):
+            return CheckpointError(f"Cannot read {self._path}: {error}. Check its permissions and its disk.")
+        return self._refusal("it is cut short")
 
     def _refusal(self, cause: str) -> UnfinishedCheckpointError:
         return UnfinishedCheckpointError(

@@ -1,6 +1,6 @@
 """The averages in a checkpoint on disk, read one tensor at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -25,6 +25,16 @@ _LARGEST_QUIET_MISFIT = 0.05
 class SavedAverage:
     readers: Mapping[str, Callable[[], Any]]
     aliases: Mapping[str, str]
+
+    def names(self) -> Collection[str]:
+        return self.readers.keys()
+
+    def whole(self, name: str) -> Any:
+        return self.readers[name]()
+
+
+_Source = SavedAverage | ShardFiles
+"""One of the averages that a rebuild mixes."""
 
 
 def tracked(state: Mapping[str, Any], stored: SavedCheckpoint, owner: str) -> SavedAverage:
@@ -51,8 +61,8 @@ def rebuilt(
     latest = [tracked(saved, stored, owner) for saved in state["averages"].values()]
     first = state["averages"][0]
     steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
-    sources = {(steps, exponent(own)): each.readers for own, each in zip(state["sigma_rels"], latest, strict=True)}
-    sources = _snapshots(state, folder or locate(state["folder"]), first["average"], before=steps) | sources
+    sources = _snapshots(state, folder or locate(state["folder"]), first["average"], before=steps)
+    sources |= {(steps, exponent(own)): each for own, each in zip(state["sigma_rels"], latest, strict=True)}
     target = steps, exponent(width)
 
     @cache
@@ -68,11 +78,11 @@ def rebuilt(
 
     def read(name: str) -> Tensor:
         # A weight that the user's own code thawed is not in the early snapshots.
-        profiles = tuple(profile for profile, readers in sources.items() if name in readers)
+        profiles = tuple(profile for profile, source in sources.items() if name in source.names())
         newest = latest[0].readers[name]()
         total = torch.zeros_like(newest, dtype=torch.promote_types(newest.dtype, torch.float64))
         for profile, weight in zip(profiles, weights(profiles), strict=True):
-            total.add_(sources[profile][name](), alpha=weight)
+            total.add_(sources[profile].whole(name), alpha=weight)
         # Some weights are negative, which must not make a variance so.
         is_usable = total.isfinite() & ((total > 0) if not newest.is_complex() and (newest > 0).all() else True)
         return total.to(newest.dtype).where(is_usable, newest)
@@ -86,8 +96,8 @@ def no_update(path: Location) -> CheckpointError:
 
 def _snapshots(
     state: Mapping[str, Any], folder: Location, described: Mapping[str, Any], before: int
-) -> dict[Profile, Mapping[str, Callable[[], Tensor]]]:
-    found: dict[Profile, Mapping[str, Callable[[], Tensor]]] = {}
+) -> dict[Profile, _Source]:
+    found: dict[Profile, _Source] = {}
     wanted = [snapshot for snapshot in state["snapshots"] if snapshot["steps"] < before]
     for snapshot in wanted:
         files = ShardFiles(folder, {**described, "files": snapshot["files"]})
@@ -95,9 +105,7 @@ def _snapshots(
             files.check()
         except CheckpointError:
             continue
-        found[snapshot["steps"], exponent(snapshot["sigma_rel"])] = {
-            name: partial(files.whole, name) for name in files.names()
-        }
+        found[snapshot["steps"], exponent(snapshot["sigma_rel"])] = files
     if wanted and not found:
         raise CheckpointError(
             f"None of the {len(wanted)} snapshots is whole in {folder}. Copy each node's files into one folder, "

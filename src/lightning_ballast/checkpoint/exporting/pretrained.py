@@ -58,7 +58,7 @@ class _Model:
     def __init__(self, weights: Selection, recipe: Recipe) -> None:
         self._weights, self._recipe = weights, recipe
         self._adapter: Any = None if recipe.adapter_config is None else _adapter_config(recipe.adapter_config)
-        if recipe.merge and self._adapter.is_prompt_learning:
+        if recipe.merge and getattr(self._adapter, "is_prompt_learning", False):
             raise ConfigurationError(
                 "A learned prompt has no weights to merge into. Export it without `merge` (--merge)."
             )
