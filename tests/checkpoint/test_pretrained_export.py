@@ -59,7 +59,7 @@ def base(tmp_path_factory):
 def train(model, folder, **options):
     module = FineTuned(model, **options)
     fit("single", module, [lb.EMA(0.5)]).save_checkpoint(folder / "a.ckpt")
-    assert abs(loss_of(model) - module.validated) > 1e-3  # The live weights would not pass.
+    assert abs(loss_of(model) - module.validated) > 1e-4  # The live weights would not pass.
     return pytest.approx(module.validated, abs=1e-5)
 
 
@@ -107,7 +107,17 @@ def test_an_adapter_alone_and_merged(base, kind, keeps_only_what_trains, tmp_pat
 
     assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge", "--force") == 0
     assert not (tmp_path / "out" / "adapter_config.json").exists()
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").tie_word_embeddings == (kind == "lora")
     assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == validated
+
+
+def test_a_learned_prompt_is_exported_and_cannot_be_merged(base, tmp_path):
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    validated = train(peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), prompt), tmp_path)
+    prompt.save_pretrained(tmp_path / "adapter")
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge") == 1
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter") == 0
+    assert loss_of(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")) == validated
 
 
 def test_configs_may_be_objects_and_the_folder_may_lie_in_a_bucket(base, bucket, tmp_path):

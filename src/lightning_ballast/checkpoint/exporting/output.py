@@ -37,6 +37,8 @@ def staging(out: Location) -> Iterator[Path]:
     except BallastError:
         raise
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        if isinstance(error, RuntimeError) and not isinstance(error.__context__, OSError):
+            raise  # `torch.save` raises this kind too when the disk is full, but then on top of the cause.
         cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or str(error)
         way_out = "Set TMPDIR to" if isinstance(out, Url) else "Give a path in"
         raise StorageError(f"Cannot write {out}: {cause.splitlines()[0]}. {way_out} a folder that has room.") from None

@@ -72,8 +72,8 @@ class _Model:
             self._keys = {_PEFT_PREFIX + name: key for name, key in self._keys.items()}  # `add_adapter` made it.
         with torch.device("meta"):
             base = getattr(self._class, "from_config", self._class)(self._config)
-            self._ties_of_base = _ties_in(base)
-            self._model = self._with_adapter(base)
+        self._ties_of_base = _ties_in(base)
+        self._model = self._with_adapter(base)
         self._check_names()
         if recipe.merge and self._missing(self._model.state_dict()):  # The checkpoint has only what trains.
             with _loading("config", self._source):
@@ -106,7 +106,9 @@ class _Model:
             model.save_pretrained(folder, save_embedding_layers="auto" if has_embeddings else False)
             return
         if recipe.merge:
+            config = copy.deepcopy(self._config)
             model = model.merge_and_unload()
+            model.config = config  # peft finds the weights untied, and notes that even if they are still equal.
             model = model.to(self._weights.dtype) if self._weights.dtype else model
         _tie_again(model, self._ties_of_base)
         if model.can_generate() and isinstance(self._source, str | os.PathLike):
