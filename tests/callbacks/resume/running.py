@@ -48,7 +48,9 @@ def checkpoints(folder):
 def assert_goes_on_to_the_bit(resumed, whole, path=None):
     for record in ("history", "epochs", "scores"):
         rest, everything = getattr(resumed.model, record), getattr(whole.model, record)
-        assert rest == everything[len(everything) - len(rest) :], f"{record} from {path}"
-    assert resumed.rate == whole.rate, path
+        for ours, theirs in zip(rest, everything[len(everything) - len(rest) :], strict=True):
+            assert ours == theirs, f"From {path}, the {record} has {ours}, and not {theirs}."
+    if resumed.model.history:  # A run with nothing left to do leaves its last scheduler step pending.
+        assert resumed.rate == whole.rate, path
     assert_close(resumed.weights, whole.weights, 0)
     assert_close(dict(resumed.model.norm.named_buffers()), dict(whole.model.norm.named_buffers()), 0)

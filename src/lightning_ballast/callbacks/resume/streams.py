@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -159,18 +160,14 @@ class StreamFeed(Feed):
     def _from_state(self) -> Iterator[Any]:
         self._keeper.load_state_dict(self._state)
         if self.offset:
-            yield from self._start()
-            return
+            return self._start()
         # The state is from the end of the last pass. What outlives a pass must arrive, and the position must not.
         if self._keeper is self._reader:
             self._start()
         self._forget_loaded_state()
         batches = self._start()
-        if (first := self._fetch(batches, 0)) is _END:
-            batches = self._start()
-        else:
-            yield first
-        yield from batches
+        first = self._fetch(batches, 0)
+        return self._start() if first is _END else chain([first], batches)
 
     def _forget_loaded_state(self) -> None:
         """A Hugging Face stream would start every later epoch from the state that it was once given."""

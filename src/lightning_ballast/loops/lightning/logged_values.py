@@ -21,6 +21,7 @@ class LoggedValues:
         self._restored: set[str] = set()
         for loop in (self._loop, self._loop.val_loop):
             require(loop, "_results")
+        require(trainer._logger_connector, "_first_loop_iter")
 
     def about_to_be_reset(self, stage: str) -> set[int]:
         """The ids of the logged metric objects that Lightning resets once the hooks of this stage have run."""
@@ -42,6 +43,8 @@ class LoggedValues:
         for name, value in saved_ranks[0]["monitored"].items():
             trainer._logger_connector._callback_metrics[name] = value.to(device)
         results = self._loop._results
+        if saved_ranks[0]["sums"]:  # Lightning would take the next batch for an epoch's first, and clear the sums.
+            trainer._logger_connector._first_loop_iter = False
         for saved in saved_ranks[0]["sums"]:
             settings, attribute = saved["settings"], saved["settings"]["metric_attribute"]
             value = (
