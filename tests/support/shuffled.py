@@ -158,9 +158,11 @@ class Job(Sharding):
         return self.make_loader(self.size, share["rank"], share["num_replicas"])
 
     def forward(self, inputs):
+        fsdp = getattr(self.trainer.strategy, "mixed_precision_config", None)
+        dtype = getattr(fsdp, "param_dtype", None) or self.blocks[0].gain.dtype
         inputs = inputs.to(self.trainer.strategy.root_device, self.blocks[0].gain.dtype)
         normed = self.norm(inputs.repeat(2, 1))[: len(inputs)]
-        return self.blocks(F.dropout(inputs + 0.1 * normed, self.dropout, self.training)).float()
+        return self.blocks(F.dropout(inputs + 0.1 * normed, self.dropout, self.training).to(dtype)).float()
 
     def training_step(self, batch, batch_idx):
         parts = [batch] if "row" in batch else list(batch.values()) if isinstance(batch, dict) else batch

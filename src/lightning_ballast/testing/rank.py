@@ -44,6 +44,7 @@ def serve(
     stack_requests: Connection,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they would under a launcher.
     stacks = stack_file.open("w")
     # A thread, since a Trainer resets every signal handler when it ends.
     threading.Thread(target=_write_stack_on_request, args=(stack_requests, stacks), daemon=True).start()

@@ -50,7 +50,7 @@ def assert_goes_on_to_the_bit(resumed, whole, path=None):
         rest, everything = getattr(resumed.model, record), getattr(whole.model, record)
         for ours, theirs in zip(rest, everything[len(everything) - len(rest) :], strict=True):
             assert ours == theirs, f"From {path}, the {record} has {ours}, and not {theirs}."
-    if resumed.model.history:  # A run with nothing left to do leaves its last scheduler step pending.
-        assert resumed.rate == whole.rate, path
     assert_close(resumed.weights, whole.weights, 0)
-    assert_close(dict(resumed.model.norm.named_buffers()), dict(whole.model.norm.named_buffers()), 0)
+    if resumed.model.history:  # With nothing left to do, `fit` returns before any hook.
+        assert resumed.rate == whole.rate, path
+        assert_close(dict(resumed.model.norm.named_buffers()), dict(whole.model.norm.named_buffers()), 0)

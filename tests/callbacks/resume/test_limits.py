@@ -1,7 +1,6 @@
 """What cannot be exact is refused or warned of by name, and what is saved loads with no pickled code."""
 
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -39,14 +38,15 @@ def with_a_generator(size, *_):
     return DataLoader(rows, size, shuffle=True)
 
 
+def with_persistent_workers(size, *share):
+    return DataLoader(Stream(*share), size, num_workers=1, persistent_workers=True)
+
+
 @pytest.mark.parametrize(
     ("loader", "words"),
     [
         (with_a_generator, "dataset.transforms[0].generator is a random generator of its own"),
-        (
-            lambda size, *share: DataLoader(Stream(*share), size, num_workers=1, persistent_workers=True),
-            "persistent workers",
-        ),
+        (with_persistent_workers, "persistent workers"),
         (LOADERS["sequential"], "Lightning by itself would shuffle it"),
     ],
     ids=["generator", "persistent", "sequential"],
@@ -97,7 +97,7 @@ def test_an_optimizer_that_draws_random_numbers_keeps_the_replicas_equal(engine)
                 parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
 
     model = Job()
-    model.configure_optimizers = partial(Noisy, list(model.parameters()), 0.01)
+    model.configure_optimizers = lambda: Noisy(model.parameters(), 0.01)
     gain = run(engine, model, max_epochs=1).weights["blocks.0.gain"]
     assert model.all_gather(gain).unique().numel() == 1
 

@@ -26,7 +26,7 @@ from tests.support.running import (
     rank,
     saved_average,
 )
-from tests.support.shuffled import LOADERS, ROWS, STREAMS, Job, Rows, shuffled
+from tests.support.shuffled import LOADERS, ROWS, STREAMS, Job, Rows
 
 
 def samples_by_step(model):
@@ -123,19 +123,19 @@ def test_a_resume_loads_no_sample_that_it_skips(tmp_path):
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [
-        (shuffled, partial(shuffled, rows=30), "had 24 samples, and now has 30"),
-        (
-            STREAMS["torchdata-stream"],
-            STREAMS["torchdata-stream"],
-            "a stream that 1 ranks have read, and there are now 2",
-        ),
-        (shuffled, LOADERS["two-loaders"], "had 1 training loaders, and now has 2"),
+        ("shuffled", "uneven", "had 24 samples, and now has 22"),
+        ("torchdata-stream", "torchdata-stream", "a stream that 1 ranks have read, and there are now 2"),
+        ("shuffled", "two-loaders", "had 1 training loaders, and now has 2"),
     ],
     ids=["length", "stream", "count"],
 )
 @on_engines("ddp")
 def test_data_that_does_not_fit_is_an_error_with_a_way_on(engine, before, after, cause, tmp_path):
-    path = tmp_path / "on_train_batch_end-03.ckpt"
+    path, before, after = (
+        tmp_path / "on_train_batch_end-03.ckpt",
+        (LOADERS | STREAMS)[before],
+        (LOADERS | STREAMS)[after],
+    )
     if rank() == 0:
         run("single", Job(before), [saving(tmp_path, "on_train_batch_end")], max_steps=3)
     from_all_ranks(None)
@@ -231,18 +231,21 @@ def test_a_zero_3_folder_is_evaluated(engine, stage, tmp_path):
     assert_close(model.seen[stage], trained.seen["validate"])
 
 
+def add_a_layer(model):
+    model.more = torch.nn.Linear(1, 1).requires_grad_(False)
+
+
+def resize_a_buffer(model):
+    model.net.tokens.level = torch.zeros(4)
+
+
+def regroup(model):
+    model.configure_optimizers = lambda: torch.optim.AdamW(model.net.blocks.parameters())
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
-    [
-        (lambda model: setattr(model, "more", torch.nn.Linear(1, 1).requires_grad_(False)), "it lacks more.weight"),
-        (lambda model: setattr(model.net.tokens, "level", torch.zeros(4)), r"level has the shape \(3,\)"),
-        (
-            lambda model: setattr(
-                model, "configure_optimizers", lambda: torch.optim.AdamW(model.net.blocks.parameters())
-            ),
-            "groups of",
-        ),
-    ],
+    [(add_a_layer, "it lacks more.weight"), (resize_a_buffer, r"level has the shape \(3,\)"), (regroup, "groups of")],
     ids=["key", "shape", "groups"],
 )
 @on_engines("ddp")

@@ -183,8 +183,11 @@ class LanguageModel(Sharding):
     def val_dataloader(self):
         return []
 
-    def training_step(self, tokens, _):
+    def forward(self, tokens):
         return self.model(tokens, labels=tokens).loss
+
+    def training_step(self, tokens, _):
+        return self(tokens.to(self.trainer.strategy.root_device))
 
     def configure_optimizers(self):
         return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 0.01, eps=1e-4)

@@ -90,9 +90,16 @@ class Bookmark:
 
 
 def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:
-    """Every rank's export, less the buffers that the checkpoint's `state_dict` has with the same values."""
-    stored = group.gather_objects(own["live_buffers"] if group.rank == 0 else None)[0]
-    buffers = {name: value for name, value in own["buffers"].items() if _checksum(value) != stored.get(name)}
+    """Every rank's export, less the buffers that the checkpoint's `state_dict` is sure to have with the same values.
+
+    A folder may take each buffer from another rank.
+    """
+    candidates = group.gather_objects(own["live_buffers"])
+    buffers = {
+        name: value
+        for name, value in own["buffers"].items()
+        if {live.get(name) for live in candidates} != {_checksum(value)}
+    }
     return group.gather_objects(
         {key: value for key, value in own.items() if key != "live_buffers"} | {"buffers": buffers}
     )

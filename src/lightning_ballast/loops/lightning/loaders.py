@@ -1,6 +1,6 @@
 """Puts stand-ins in place of a Trainer's training loaders. `trainer.train_dataloader` still shows the loaders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -53,8 +53,9 @@ class TrainingLoaders:
         shown: list[Any] = []
 
         def prepare(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-            # Lightning fails on most batch samplers of the user's when it adds its own sampler.
+            # Lightning cannot add its own sampler to an endless one, or to most batch samplers of the user's.
             is_plain = type(getattr(loader, "batch_sampler", None)) in (BatchSampler, type(None))
+            is_plain &= isinstance(getattr(loader, "sampler", ()), Sized)
             shown.append(stock(loader, *args, **kwargs) if is_plain else loader)
             given.append(loader)
             return make(loader, len(given) - 1)
