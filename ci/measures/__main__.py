@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from ci.measures import models, peers, speed
+from ci.measures import models, peers, resuming, speed
 from lightning_ballast import BallastError
 from lightning_ballast.testing import RankFailure, Workers
 from lightning_ballast.testing.engines import check_can_run
 
+MEASURES = speed.MEASURES | {"resume": resuming.resume}
 GPU_ORDER = ("ema", "clip", "everything", "offload", "swap", "freeze", "scaling")
 """The most telling come first, since the time may run out."""
 
@@ -54,16 +55,14 @@ def parse():
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--rehearse", action="store_true", help="run the GPU's measures on the CPU, with tiny models")
     parser.add_argument("--seconds", type=float, default=math.inf, help="leave out what does not finish in this time")
-    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(speed.MEASURES))
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
     options = parser.parse_args()
-    if unknown := set(options.measures) - set(speed.MEASURES):
+    if unknown := set(options.measures) - set(MEASURES):
         parser.error(f"no such measure: {', '.join(unknown)}")
     if options.cuda and not torch.cuda.is_available():
         parser.error("--cuda needs a GPU, and a CUDA build of torch")
     if not options.measures:
-        options.measures = (
-            GPU_ORDER if options.cuda or options.rehearse else [m for m in speed.MEASURES if m != "offload"]
-        )
+        options.measures = GPU_ORDER if options.cuda or options.rehearse else [m for m in MEASURES if m != "offload"]
     return options
 
 
@@ -85,7 +84,7 @@ def main():
     print("| Measure | Target | Result | Figures |\n|---|---|---|---|")
     for name in options.measures:
         try:
-            for row in speed.MEASURES[name](run):
+            for row in MEASURES[name](run):
                 print(f"| {' | '.join(row)} |", flush=True)
         except TimeoutError:
             run.left_out[f"the rest of `{name}`"] = "The time ran out."

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
 from lightning_ballast.testing import RankFailure
-from tests.support.everything import TaughtNet, every_callback
+from tests.support.everything import ShuffledNet, every_callback
 from tests.support.faulty import NAN
 from tests.support.plugin import on_ranks
 from tests.support.running import assert_same, at, fit, from_all_ranks, full_weights, rank
@@ -56,9 +56,11 @@ def run(engine, folder, *kills):
     callbacks = every_callback(freeze=[3, 6], rollback={}, posthoc={"folder": folder / "posthoc", "snapshot_every": 3})
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1, enable_version_counter=False)
     options = {"enable_checkpointing": True, "sharded_checkpoint": True, "val_check_interval": 2}
+    options |= {"max_epochs": 2, "use_distributed_sampler": True}
     start = from_all_ranks(lb.latest_checkpoint(folder))[0]
-    others = [*(killer(*kill) for kill in kills), saver]
-    trainer = fit(engine, TaughtNet(STEPS, faults={5: NAN}), [*callbacks, *others], ckpt_path=start, **options)
+    others = [lb.ExactResume(0), *(killer(*kill) for kill in kills), saver]
+    model = ShuffledNet(STEPS // 2, faults={5: NAN})
+    trainer = fit(engine, model, [*callbacks, *others], ckpt_path=start, **options)
     # The state of PostHocEMA has a random id, so what it rebuilds stands for it.
     states = [callback.state_dict() for callback in callbacks if not isinstance(callback, lb.PostHocEMA)]
     rebuilt = lb.load_averaged(folder / f"step={STEPS}.ckpt", sigma_rel=0.075)

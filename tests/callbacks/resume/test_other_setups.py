@@ -129,16 +129,13 @@ def test_a_resume_loads_no_sample_that_it_skips(tmp_path):
     ],
     ids=["length", "stream", "count"],
 )
-@on_engines("ddp")
-def test_data_that_does_not_fit_is_an_error_with_a_way_on(engine, before, after, cause, tmp_path):
-    path, before, after = (
-        tmp_path / "on_train_batch_end-03.ckpt",
-        (LOADERS | STREAMS)[before],
-        (LOADERS | STREAMS)[after],
-    )
-    if rank() == 0:
-        run("single", Job(before), [saving(tmp_path, "on_train_batch_end")], max_steps=3)
-    from_all_ranks(None)
+def test_data_that_does_not_fit_is_an_error_with_a_way_on(before, after, cause, tmp_path):
+    run("single", Job((LOADERS | STREAMS)[before]), [saving(tmp_path, "on_train_batch_end")], max_steps=3)
+    on_ranks(2, go_on_with_other_data, "ddp", after, cause, tmp_path / "on_train_batch_end-03.ckpt")
+
+
+def go_on_with_other_data(engine, loader, cause, path):
+    after = (LOADERS | STREAMS)[loader]
     with pytest.raises(lb.CheckpointError, match=f"{cause}.*strict=False"):
         run(engine, Job(after), [], path)
     with logged_messages() as messages:

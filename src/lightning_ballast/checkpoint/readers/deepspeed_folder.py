@@ -36,8 +36,7 @@ def read_deepspeed(path: Path) -> SavedCheckpoint:
         first_names = (files.is_stage_3 and state.get("shared_params")) or {}
         keys = [key for key in module if first_names.get(key, key) in module]
         shapes = {name: shape for group in state["param_shapes"] or () for name, shape in group.items()}
-        stage = state["ds_config"].get("zero_optimization", {}).get("stage", 0)
-        engine = deepspeed_engine(stage, state["dp_world_size"])
+        engine = deepspeed_engine(state["ds_config"].get("zero_optimization", {}), state["dp_world_size"])
         return SavedCheckpoint(
             path,
             "DeepSpeed",
@@ -52,9 +51,10 @@ def read_deepspeed(path: Path) -> SavedCheckpoint:
         )
 
 
-def deepspeed_engine(stage: int, ranks: int) -> str:
-    """DeepSpeed can load a folder by itself if this is the same."""
-    return f"ZeRO-{stage} on {ranks} ranks"
+def deepspeed_engine(zero: dict[str, Any], ranks: int) -> str:
+    """DeepSpeed can load a folder by itself if this is the same. It would not notice another order of parameters."""
+    layout = [zero.get(key) or None for key in ("round_robin_gradients", "parameter_alignment", "sub_group_size")]
+    return f"ZeRO-{zero.get('stage', 0)} on {ranks} ranks, laid out as {layout}"
 
 
 class _Files:

@@ -12,7 +12,7 @@ from lightning_ballast.checkpoint.readers.record import SavedOptimizer
 from lightning_ballast.strategy.loading import Unread
 
 _Shapes = list[dict[str, torch.Size]]
-"""For each parameter group, in the order of its flat tensor."""
+"""For each flat tensor, in its order. ZeRO-3 may split a parameter group into several."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,11 @@ class Partitions:
         return _joined(place, [flats[place.flat] for flats in self.masters])
 
     def optimizer(self) -> SavedOptimizer:
-        groups = [group for group in self.optimizers[0]["param_groups"] if group["params"]]
-        named = [{**group, "params": list(shapes)} for group, shapes in zip(groups, self.shapes, strict=True)]
+        named = [
+            {**group, "params": [name for flat in group["params"] for name in self.shapes[flat]]}
+            for group in self.optimizers[0]["param_groups"]
+            if group["params"]
+        ]
         states = {name: state for name in self.places if (state := self._state(name))}
         masters = {name: partial(self.master, name) for name in self.places}
         return SavedOptimizer(named, states, dict(masters), shares_step_counts=True)

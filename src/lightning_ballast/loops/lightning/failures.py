@@ -21,9 +21,9 @@ def explain_failure(trainer: Trainer, exception: BaseException) -> None:
     if loading_for_evaluation and is_zero3 and fails_to_load:
         _add_note(
             exception,
-            "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder, with or without callbacks. "
-            "Make one file of its average with `ballast export`, and pass that with "
-            "`DeepSpeedStrategy(load_full_weights=True)` or to any other strategy.",
+            "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder by itself. Add "
+            "`lb.ExactResume()` to the callbacks. Or make one file of its average with `ballast export`, and pass that "
+            "with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy.",
         )
 
 

@@ -105,10 +105,11 @@ class _Mover:
     def _is_native(self, saved: SavedCheckpoint) -> bool:
         engine, strategy, trains = engine_of(self._trainer), self._trainer.strategy, self._run.host.trains
         if engine == "DeepSpeed":
-            stage = strategy.config.get("zero_optimization", {}).get("stage", 0)
+            zero = strategy.config.get("zero_optimization", {})
+            stage = zero.get("stage", 0)
             if saved.kind == "one file":
                 return stage == 3 and strategy.load_full_weights
-            return saved.written_by == deepspeed_engine(stage, self._trainer.world_size) and (trains or stage < 3)
+            return saved.written_by == deepspeed_engine(zero, self._trainer.world_size) and (trains or stage < 3)
         if saved.kind == "one file" and not (trains and saved.contents.get("optimizer_states")):
             return True
         return (
@@ -126,9 +127,8 @@ class _Mover:
         targets = []
         for optimizer in self._trainer.optimizers:
             groups = [(group, group["params"]) for group in optimizer.param_groups]
-            if (
-                engine_of(self._trainer) == "DeepSpeed"
-            ):  # With an optimizer from its config, one group has all that trains.
+            if engine_of(self._trainer) == "DeepSpeed":
+                # With an optimizer from its config, one group has all that trains.
                 trained = [each for each in self._trainer.lightning_module.parameters() if each.requires_grad]
                 groups = self._groups_before_deepspeed or [(groups[0][0], trained)]
             if any(id(parameter) not in name_of for _, held in groups for parameter in held):
