@@ -10,7 +10,15 @@ from lightning_ballast.strategy import Group, Layout, gather_batch
 from tests.jobs.test_all_together import test_in_shuffled_orders  # noqa: F401
 from tests.support.models import Net
 from tests.support.releases import DEVICE
-from tests.support.running import assert_close, at, collectives_so_far, fit, on_engines, rank
+from tests.support.running import (
+    assert_close,
+    at,
+    collectives_added_to_a_step,
+    collectives_so_far,
+    fit,
+    on_engines,
+    rank,
+)
 
 
 def all_ranks():
@@ -71,4 +79,6 @@ def test_a_step_issues_its_one_all_reduce(engine):
         fit(engine, Net(4), [*callbacks, at("on_train_batch_end", lambda *_: counts.append(collectives_so_far()))])
         return counts[3] - counts[2]
 
-    assert in_a_step([lb.EMA(), lb.GradientClip(), lb.NonFiniteGuard()]) == in_a_step([]) + 1
+    assert (
+        in_a_step([lb.EMA(), lb.GradientClip(), lb.NonFiniteGuard()]) == in_a_step([]) + collectives_added_to_a_step()
+    )

@@ -13,12 +13,15 @@ from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
 from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.normalizing import InputNormalizer
+from lightning_ballast.callbacks.preemption.stopping import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
+from lightning_ballast.callbacks.replicas.check import ReplicaCheck
 from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused.report import UsageReport
 from lightning_ballast.callbacks.unused.watcher import UnusedParameters
+from lightning_ballast.callbacks.watchdog.watchdog import Watchdog
 from lightning_ballast.checkpoint.reading import latest_checkpoint, load_averaged, load_normalizer
 from lightning_ballast.core import Batch, Step, Verdict
 from lightning_ballast.errors import (
@@ -27,6 +30,8 @@ from lightning_ballast.errors import (
     ConfigurationError,
     DivergenceError,
     NonFiniteError,
+    Preempted,
+    ReplicaMismatchError,
     StorageError,
     UnsupportedError,
     UnusedParametersError,
@@ -57,6 +62,10 @@ __all__ = [
     "NonFiniteGuard",
     "OneHotDecoder",
     "PostHocEMA",
+    "Preempted",
+    "Preemption",
+    "ReplicaCheck",
+    "ReplicaMismatchError",
     "SpikeRollback",
     "Step",
     "StepCallback",
@@ -68,6 +77,7 @@ __all__ = [
     "UnusedParametersError",
     "UsageReport",
     "Verdict",
+    "Watchdog",
     "latest_checkpoint",
     "load_averaged",
     "load_normalizer",

@@ -39,3 +39,15 @@ class NonFiniteError(BallastError, FloatingPointError):
 
 class DivergenceError(BallastError, RuntimeError):
     """`SpikeRollback` has given up. The model holds its last good state."""
+
+
+class ReplicaMismatchError(BallastError, RuntimeError):
+    """`ReplicaCheck` has found ranks with different weights, and cannot tell or restore the right ones."""
+
+
+class Preempted(SystemExit):
+    """`Preemption` has saved a checkpoint, and ends the process. `except Exception` does not catch it."""
+
+    def __init__(self, code: int, checkpoint: str = "") -> None:
+        super().__init__(code)
+        self.checkpoint = checkpoint

@@ -15,6 +15,11 @@ def warning(message: str) -> None:
     _emit("WARNING", message)
 
 
+def error_on_this_rank(message: str) -> None:
+    """For what one rank has found out, when rank 0 may be gone."""
+    logger.opt(depth=1).error(message)
+
+
 @contextmanager
 def as_rank(rank: int) -> Iterator[None]:
     """Lightning takes the rank from the environment, which ranks that were spawned by hand do not have."""

@@ -19,6 +19,7 @@ from tests.support.running import (
     ENGINES,
     assert_close,
     at,
+    collectives_added_to_a_step,
     collectives_so_far,
     fit,
     full_weights,
@@ -100,11 +101,14 @@ def test_with_any_faults_windows_accumulation_and_resume_point(engine, **scenari
 
 
 @on_engines(*ENGINES[1:])
-def test_an_ordinary_step_and_a_snapshot_add_one_collective(engine):
+def test_an_ordinary_step_and_a_snapshot_need_one_collective(engine, tmp_path):
     def by_step(callbacks):
         seen = []
         fit(engine, FaultyNet(5), [*callbacks, at("on_train_batch_end", lambda *_: seen.append(collectives_so_far()))])
         return seen[4] - seen[2]
 
     frozen = {"net.tokens.shift": -1}
-    assert by_step(all_callbacks(frozen, 0)) - by_step([]) == 2 * 1
+    assert (
+        by_step([*all_callbacks(frozen, 0), lb.Preemption(tmp_path), lb.Watchdog()]) - by_step([])
+        == 2 * collectives_added_to_a_step()
+    )

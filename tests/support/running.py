@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loops import _TrainingEpochLoop
 from loguru import logger
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -115,6 +116,11 @@ def collectives_so_far():
     return dist.group.WORLD._get_backend(torch.device(DEVICE))._get_sequence_number_for_group()
 
 
+def collectives_added_to_a_step():
+    """Ballast's one all-reduce takes the place of a broadcast, which Lightning has had since 2.5.2."""
+    return int(dist.is_initialized() and not hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor"))
+
+
 def full_weights(trainer):
     """Whole parameters, on the host."""
     return weights_of(trainer.lightning_module, trainer.strategy.model)
@@ -162,6 +168,8 @@ def leftovers(trainer):
         trainer._checkpoint_connector,
         loop,
         loop.val_loop,
+        trainer.fit_loop,
+        trainer._signal_connector,
         loop.automatic_optimization,
         loop.manual_optimization,
     ]

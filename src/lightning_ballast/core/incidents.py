@@ -27,11 +27,16 @@ def report_incident(
     """Call it on all ranks."""
     (log.info if routine else log.warning)(message)
     host.log({f"incidents/{kind}": float(count)})
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
     with host.group.failing_together():
         if host.group.rank == 0:
-            _append(host.log_folder, json.dumps(_without_nan(record), allow_nan=False))
+            write_incident(host.log_folder, kind, message, step=step, count=count, **details)
+
+
+def write_incident(folder: str, kind: str, message: str, *, step: int, count: int, **details: Any) -> None:
+    """It needs no other rank."""
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
+    _append(folder, json.dumps(_without_nan(record), allow_nan=False))
 
 
 def _append(folder: str, line: str) -> None:

@@ -39,6 +39,10 @@ class Batch:
     """It is closed when the batch has run, before any feature edits or reads the model."""
     roll_back: Callable[[], None] | None = None
     """Carries out a verdict of ROLL_BACK. Without it, that verdict only skips the step."""
+    restore_snapshot: Callable[[], None] | None = None
+    """If some feature keeps snapshots, this takes all ranks back to one. It is for a fault found after the step."""
+    precedes_a_snapshot: bool = False
+    """Whether one is taken at this batch's end, if the step is applied."""
 
 
 @dataclass

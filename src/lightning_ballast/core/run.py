@@ -27,9 +27,12 @@ class Run:
         self.cleanup = ExitStack()
         """All that the run changes is undone from here. That must not communicate if the run has `failed`."""
         self.failed = self.started = False
+        self.error: BaseException | None = None
+        """What a Trainer's run has failed with."""
         self.flags = FrozenFlags()
         self.prepared: dict[Feature, Any] = {}
         self.phases: dict[Feature, Phases] = {}
+        self.phases_of_the_host: list[Phases] = []
         self.loaded: set[Feature] = set()
         """The features that have been given a state in this run."""
         self.loading_from: Path | None = None
@@ -50,7 +53,7 @@ class Run:
 
     @cached_property
     def steps(self) -> TrainingSteps:
-        return TrainingSteps(self.host, self.adapter, list(self.phases.values()))
+        return TrainingSteps(self.host, self.adapter, [*self.phases.values(), *self.phases_of_the_host])
 
     def prepare(self) -> None:
         for feature in self.features:

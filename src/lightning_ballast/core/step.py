@@ -97,6 +97,7 @@ class TrainingSteps:
         self._adapter.updates.after_backward()
         for feature in self._features:
             feature.after_backward()
+        self._adapter.finish_reduction()
 
     @contextmanager
     def update(self, optimizer: Optimizer) -> Iterator[None]:

@@ -86,6 +86,9 @@ class Adapter(ShardedModel):
         """Working copies of the weights that one rank cannot rebuild from its own masters."""
         return []
 
+    def finish_reduction(self) -> None:
+        """Call it after each backward. It reduces the gradients that the engine has overlooked."""
+
     def at_boundary(self) -> bool:
         """Whether the engine will really step with the gradients that it has now."""
         return True

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.blanks import is_plain, local_values
 from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizer_state import OptimizerState, Stepped
@@ -90,6 +91,15 @@ class Updates:
             held = self._model.optimized(optimizer)
             self._unstepped.difference_update((self._unstepped & held) - self.frozen)
             self._missed_steps.update(held & self.frozen)
+
+    def state_of(self, name: str) -> list[Tensor]:
+        """This rank's tensors of optimizer state for a parameter that several ranks hold."""
+        stepped = self._stepped_in_place_of(name)
+        states = (optimizer.state.get(stepped, {}) for optimizer in self.state.numbers().values())
+        return [local_values(value) for state in states for value in state.values() if is_plain(value)]
+
+    def _stepped_in_place_of(self, name: str) -> Tensor:
+        return self._model.parameters[name]
 
     def load_states(self, optimizer: Optimizer, states: States) -> None:
         """Replaces the state of each parameter that the optimizer holds. It needs no other rank."""

@@ -12,6 +12,7 @@ from tests.support.running import (
     ZERO,
     assert_close,
     at,
+    collectives_added_to_a_step,
     collectives_so_far,
     fit,
     from_all_ranks,
@@ -89,17 +90,17 @@ def test_placement_changes_the_memory_and_not_the_result(engine, placement, devi
 
 
 @on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero2", "zero3")
-def test_an_update_makes_no_collective_and_clipping_makes_one(engine):
+def test_averaging_and_clipping_share_the_steps_one_collective(engine):
     def collectives(*callbacks):
         marks = []
         mark = [at(hook, lambda *_: marks.append(collectives_so_far())) for hook in ("on_train_start", "on_train_end")]
         fit(engine, Net(4), [*callbacks, *mark], limit_val_batches=0)
         return marks[1] - marks[0]
 
-    alone = collectives()
-    assert collectives(lb.EMA()) == alone
-    assert collectives(lb.EMA(), lb.GradientClip()) == alone + 4
-    assert collectives(lb.GradientClip(lb.rules.ByValue(1))) == alone + 4
+    expected = collectives() + 4 * collectives_added_to_a_step()
+    assert collectives(lb.EMA()) == expected
+    assert collectives(lb.EMA(), lb.GradientClip()) == expected + 1  # The epoch's end asks about signals by itself.
+    assert collectives(lb.GradientClip(lb.rules.ByValue(1))) == expected + 1
 
 
 SCHEDULES = {

@@ -8,7 +8,15 @@ from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from tests.callbacks.resume.running import checkpoints, run, saving
-from tests.support.running import at, collectives_so_far, fit, logged_messages, on_engines, rank
+from tests.support.running import (
+    at,
+    collectives_added_to_a_step,
+    collectives_so_far,
+    fit,
+    logged_messages,
+    on_engines,
+    rank,
+)
 from tests.support.shuffled import LOADERS, STREAMS, Job, Reshuffling, Rows, StatefulStream, Stream, stateful
 
 
@@ -110,4 +118,4 @@ def test_an_ordinary_step_gets_no_collective(engine):
         fit(engine, Job(), [*callbacks, count], use_distributed_sampler=True)
         return counts[4] - counts[3]
 
-    assert collectives_in_a_step(lb.ExactResume()) == collectives_in_a_step()
+    assert collectives_in_a_step(lb.ExactResume()) == collectives_in_a_step() + collectives_added_to_a_step()

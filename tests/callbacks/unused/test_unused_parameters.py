@@ -252,5 +252,4 @@ def test_after_the_watch_it_costs_nothing(engine):
         fit(engine, Net(4), [*callbacks, look])
         return seen[3][0] - seen[2][0], seen[1][1]
 
-    patches_of_any_run = collectives_by_step([lb.GradientClip()])[1]
-    assert collectives_by_step([lb.UnusedParameters()]) == (collectives_by_step([])[0], patches_of_any_run)
+    assert collectives_by_step([lb.UnusedParameters()]) == collectives_by_step([lb.StepCallback()])

@@ -174,7 +174,8 @@ class _RollingBack(Phases, Rewindable):
 
     @override
     def before_forward(self, batch: Batch) -> None:
-        _ = self.points
+        owner, batch.restore_snapshot = self._owner, self.points.go_back
+        batch.precedes_a_snapshot = (owner._counts.applied_steps + 1) % owner.snapshot_every == 0
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.files import bytes_of
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.fit_progress import Progress
+from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy import Adapter, Group
 from lightning_ballast.strategy.module_state import ModuleState, with_extra_state
 
@@ -35,8 +36,11 @@ _HARMLESS: list[Any] = [
 class Bookmark:
     """It is moved at every step, so moving it copies as little as it can, and nothing to the host."""
 
-    def __init__(self, host: TrainerHost, adapter: Adapter) -> None:
+    def __init__(self, host: TrainerHost, adapter: Adapter, *, follows_flags: bool) -> None:
+        """It `follows_flags` unless a schedule of Ballast's says what trains."""
         self._host, self._module = host, ModuleState(adapter.module)
+        self._parameters = adapter.parameters if follows_flags else {}
+        self._first_flags = self._flags()
         self._forward_state, self._metrics = ForwardState(adapter), metrics.RunningMetrics(adapter.module)
         self._kept: dict[str, Any] = {}
 
@@ -49,6 +53,7 @@ class Bookmark:
             "progress": progress,
             "positions": [feed.position(before_last_fetch=is_ahead) for feed in feeds],
             "loaders": feeds,
+            "flags": self._flags(),
             "logged": logged.take(with_sums=progress.is_inside_epoch),
             "metrics": self._metrics.take(logged.about_to_be_reset(progress.stage), whole=before_resets),
         }
@@ -65,14 +70,23 @@ class Bookmark:
             "logged": tree_map_only(Tensor, _on_host, kept["logged"]),
             "metrics": metrics.export(kept["metrics"]),
             "buffers": {name: _on_host(value) for name, value in self._forward_state.buffers.items()},
+            "changed_flags": {
+                name: flag
+                for name, flag, first in zip(self._parameters, kept["flags"], self._first_flags, strict=True)
+                if flag != first
+            },
             "extra_states": pack(self._forward_state.extra_states, "A module's extra state"),
             "live_buffers": {name: _checksum(value) for name, value in self._module.tensors().items()},
         }
 
     def restore(self, ranks: list[dict[str, Any]], saved_size: int) -> None:
         host, group = self._host, self._host.group
-        is_own = len(ranks) == saved_size == group.size and ranks[group.rank]["share"] == host.data_share[0]
+        # The ranks of a tensor-parallel group have all seen the same samples.
+        shares, (share, count) = list({rank["share"]: rank for rank in ranks}.values()), host.data_share
+        is_own = len(ranks) == saved_size == group.size and len(shares) == count
         own = ranks[group.rank if is_own else 0]
+        for name in own["changed_flags"].keys() & self._parameters.keys():
+            set_requires_grad(self._parameters[name], own["changed_flags"][name])
         lives = self._module.tensors()
         for name, values in own["buffers"].items():
             if name in lives and lives[name].shape == values.shape:
@@ -83,10 +97,11 @@ class Bookmark:
             self._metrics.restore([own["metrics"]], group.device)
             host.logged_values.restore([own["logged"]], is_own=True)
             return
-        # The ranks of a tensor-parallel group have all seen the same samples.
-        shares, (share, count) = list({rank["share"]: rank for rank in ranks}.values()), host.data_share
         self._metrics.restore([each["metrics"] for each in shares[share::count]], group.device)
         host.logged_values.restore([each["logged"] for each in shares], is_own=False, shares=count)
+
+    def _flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters.values()]
 
 
 def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:

@@ -81,7 +81,7 @@ class ExactResume(SavedCallback):
             check_fields(saved, self.state_key, seed=int, step=int, world_size=int, engine=str, ranks=list)
             for rank in saved["ranks"] or [None]:
                 check_fields(rank, self.state_key, progress=dict, share=int, seed_class=int, loaders=list)
-                check_fields(rank, self.state_key, logged=dict, metrics=dict, buffers=dict)
+                check_fields(rank, self.state_key, logged=dict, metrics=dict, buffers=dict, changed_flags=dict)
                 check_fields(rank, self.state_key, positions=torch.Tensor, extra_states=torch.Tensor)
         self._saved, self._after_failure = saved, None
 

@@ -1,7 +1,7 @@
 """What the Trainer reads in place of a training loader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ class Setting:
     """It is the same on the ranks that the user has seeded alike, which a sampler of the user's may rely on."""
     has_endless_loaders: bool = False
     """Lightning then fetches one batch ahead."""
+    show_progress: Callable[[], None] = lambda: None
+    """It tells a watchdog that a long read is no hang."""
 
 
 class Feed(ABC):
@@ -108,6 +110,24 @@ class Feed(ABC):
 
     def _seed_for(self, *what: object) -> int:
         return derive(self.setting.seed, self._number, self.epoch, self.passes, *what)
+
+
+class AroundADataset:
+    """A `worker_init_fn` can take this for the user's dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dataset":
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self if name == "dataset" else self.dataset, name, value)
 
 
 def length_of(data: Any) -> int | None:

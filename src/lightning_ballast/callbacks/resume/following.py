@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from lightning_ballast.callbacks.resume import placing
 from lightning_ballast.callbacks.resume.bookmark import Bookmark, pack
 from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
-from lightning_ballast.callbacks.resume.randomness import derive, own_generators, seed_all
+from lightning_ballast.callbacks.resume.randomness import derive, own_generators, putting_generators_back, seed_all
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Batch, Phases, Run, Step
 from lightning_ballast.errors import UnsupportedError
@@ -42,7 +42,6 @@ class Following(Phases):
         self._given_seed, self._strict, self._find_saved, self._at_the_end = seed, strict, find_saved, at_the_end
         self._own_seed = torch.initial_seed()
         self._saved: dict[str, Any] | None = None
-        self._bookmark: Bookmark | None = None
         self._is_accumulating = self._has_checked_loaders = False
         run.cleanup.enter_context(host.loaders.replaced(self._make_feed))
         run.cleanup.enter_context(host.progress.followed_by(self, run.features[0]))
@@ -51,7 +50,13 @@ class Following(Phases):
 
     @cached_property
     def _setting(self) -> Setting:
-        return Setting(*self._host.data_share, self._host.loaders.accumulation)
+        host = self._host
+        return Setting(*host.data_share, host.loaders.accumulation, show_progress=partial(host.sections.enter, "data"))
+
+    @cached_property
+    def _bookmark(self) -> Bookmark:
+        has_a_freezer = any(feature.freezes for feature in self._run.features)
+        return Bookmark(self._host, self._run.adapter, follows_flags=not has_a_freezer)
 
     @property
     def _feeds(self) -> list[Feed]:
@@ -59,7 +64,7 @@ class Following(Phases):
 
     def export(self) -> dict[str, Any] | None:
         """This rank's state for a checkpoint, or None before the first epoch has begun."""
-        if self._bookmark is None:
+        if "_bookmark" not in vars(self):
             return None
         if not self._is_accumulating and (progress := self._host.progress.now()) is not None:
             self._bookmark.move_to(progress, self._feeds, before_resets=True)
@@ -74,6 +79,7 @@ class Following(Phases):
         }
 
     def saved_progress(self) -> Progress | None:
+        self._run.cleanup.enter_context(putting_generators_back(self.group.device))
         self._saved, setting = self._find_saved(), self._setting
         if self._saved is None:
             self._choose_seeds()
@@ -93,7 +99,7 @@ class Following(Phases):
 
     def restore_running_state(self) -> None:
         if self._saved is not None:
-            self._new_bookmark().restore(self._saved["ranks"], self._saved["world_size"])
+            self._bookmark.restore(self._saved["ranks"], self._saved["world_size"])
 
     def open_data(self, epoch: int, *, resumes: bool) -> None:
         self._setting.has_endless_loaders = any(length_of(feed) is None for feed in self._feeds)
@@ -107,7 +113,6 @@ class Following(Phases):
                 feed.is_open = False
             self._is_accumulating &= not progress.is_last_batch
         if not self._is_accumulating:
-            self._bookmark = self._bookmark or self._new_bookmark()
             self._bookmark.move_to(progress, self._feeds, before_resets=moment != "next batch")
         if moment == "validation":
             self._seed(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
@@ -139,9 +144,6 @@ class Following(Phases):
     def end_training(self) -> None:
         self._at_the_end()
 
-    def _new_bookmark(self) -> Bookmark:
-        return Bookmark(self._host, self._run.adapter)
-
     def _seed(self, *place: object) -> None:
         seed_all(derive(self._setting.seed, *place), self.group.device)
 
@@ -160,11 +162,11 @@ class Following(Phases):
         seeds = {share: seed for share, seed, _ in reversed(ranks)}
         setting.seed_class = min(share for share, seed in seeds.items() if seed == seeds[setting.share])
 
-    def _make_feed(self, loader: Any, number: int) -> Feed:
+    def _make_feed(self, loader: Any, shown: Any, number: int) -> Feed:
         setting = self._setting
         if not is_indexed(loader):
-            return StreamFeed(loader, number, setting)
-        feed = IndexedFeed(loader, number, setting, may_share_out=self._host.loaders.may_share_out)
+            return StreamFeed(shown, number, setting)
+        feed = IndexedFeed(loader, shown, number, setting, may_share_out=self._host.loaders.may_share_out)
         if self._feeds:  # This is a reload.
             return feed
         if generators := own_generators(loader.dataset, "dataset"):

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of, set_epoch
+from lightning_ballast.callbacks.resume.feed import AroundADataset, Feed, Setting, length_of, set_epoch
 from lightning_ballast.callbacks.resume.orders import Order
 from lightning_ballast.callbacks.resume.randomness import SeedingIndices, derive
-from lightning_ballast.classes import is_a
+from lightning_ballast.errors import ConfigurationError
 
 _KEPT_SETTINGS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -31,15 +31,20 @@ def is_indexed(loader: Any) -> bool:
     """A subclass that iterates in its own way may do anything, and so counts as a stream."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
-    definer = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
-    return definer is DataLoader or (is_a(loader, "StatefulDataLoader") and definer.__name__ == "StatefulDataLoader")
+    iterating = (cls for cls in type(loader).__mro__ if vars(cls).keys() & {"__iter__", "_get_iterator"})
+    definer = next(iterating)
+    return definer is DataLoader or definer.__name__ == "StatefulDataLoader"
 
 
 class IndexedFeed(Feed):
     """Its `offset` counts the items of the order that all ranks together have taken."""
 
-    def __init__(self, loader: DataLoader[Any], number: int, setting: Setting, *, may_share_out: bool) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], shown: DataLoader[Any], number: int, setting: Setting, *, may_share_out: bool
+    ) -> None:
+        """`shown` is `trainer.train_dataloader`, whose settings the user may change between epochs."""
         super().__init__(loader, number, setting)
+        self._shown = shown
         self.order = order = Order(loader, may_share_out=may_share_out)
         self._share, self._shares = (setting.share, setting.shares) if order.is_shared_out else (0, 1)
         self._accumulation = setting.accumulation
@@ -52,12 +57,12 @@ class IndexedFeed(Feed):
         self._to_draw_again: list[list[int]] = []
         self._checksum: int | None = None
         self._indices = _Indices()
-        settings: dict[str, Any] = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
-        settings["generator"] = torch.Generator()
-        if loader.batch_sampler is None:
-            self._reader = DataLoader(_Unbatched(loader.dataset), None, sampler=self._indices, **settings)
-        else:
-            self._reader = DataLoader(loader.dataset, batch_sampler=self._indices, **settings)
+        self._reader = self._new_reader()
+        if order.drops_last and 0 < (order.length or 0) < self._step_size:
+            raise ConfigurationError(
+                f"Training loader {number} has {order.length} items, which is less than the global batch of "
+                f"{self._step_size}, so `drop_last=True` would drop them all. Remove it, or accumulate less."
+            )
 
     @override
     def __len__(self) -> int:
@@ -142,11 +147,20 @@ class IndexedFeed(Feed):
 
     @override
     def _read(self) -> Iterator[Any]:
+        if any(getattr(self._reader, name) != getattr(self._shown, name) for name in _KEPT_SETTINGS):
+            self._reader = self._new_reader()
         self._indices.rest = self._micro_batches(self._draw(), self.offset)
         self._reader.generator.manual_seed(self._seed_for("workers", self.setting.share))
         for batch in self._reader:
             self.offset += self._shares * self.order.batch_size
             yield batch
+
+    def _new_reader(self) -> DataLoader[Any]:
+        settings: dict[str, Any] = {name: getattr(self._shown, name) for name in _KEPT_SETTINGS}
+        settings["generator"] = torch.Generator()
+        if self.loader.batch_sampler is None:
+            return DataLoader(_Unbatched(self.loader.dataset), None, sampler=self._indices, **settings)
+        return DataLoader(self.loader.dataset, batch_sampler=self._indices, **settings)
 
     def _batches_from(self, offset: int) -> int:
         if (length := self.order.length) is None:
@@ -205,11 +219,8 @@ class _Indices:
         return self.rest
 
 
-class _Unbatched(Dataset[Any]):
+class _Unbatched(AroundADataset, Dataset[Any]):
     """With `batch_size=None`, the loader hands the dataset what its sampler yields."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
 
     def __getitem__(self, indices: Any) -> Any:
         return self.dataset[next(iter(indices))]

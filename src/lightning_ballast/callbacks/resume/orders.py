@@ -1,5 +1,6 @@
 """The order in which a map-style loader's samples come in one pass. It follows from a seed."""
 
+import copy
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import Any
@@ -55,7 +56,11 @@ class Order:
             return chain.from_iterable(chunk.tolist() for chunk in order.split(_CHUNK))
         seed_host(seed)
         # A sampler draws from the global generators, which loading a sample seeds anew. So it runs ahead.
-        return self._in_chunks(iter(self.source), seed) if self.length is None else iter(list(self.source))
+        items = map(copy.copy, self.source) if self.has_batches else iter(self.source)  # It may reuse its list.
+        if (length := self.length) is None:
+            return self._in_chunks(items, seed)
+        # One more lets the sampler run to its end, unless it has none.
+        return iter(list(islice(items, length + 1))[:length])
 
     def _in_chunks(self, items: Iterator[Any], seed: int) -> Iterator[Any]:
         for number in count():

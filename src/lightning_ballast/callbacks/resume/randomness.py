@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,17 @@ def set_host_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
+
+
+@contextmanager
+def putting_generators_back(device: torch.device) -> Iterator[None]:
+    """Every run would otherwise leave them in one state, and the next models would all start with the same weights."""
+    state = host_state()
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        try:
+            yield
+        finally:
+            set_host_state(state)
 
 
 class SeedingIndices(list[Any]):

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of, set_epoch
+from lightning_ballast.callbacks.resume.feed import AroundADataset, Feed, Setting, length_of, set_epoch
 from lightning_ballast.callbacks.resume.randomness import host_state, seed_host, set_host_state
 from lightning_ballast.classes import is_a
 
@@ -154,6 +154,7 @@ class StreamFeed(Feed):
     def _read_forward(self, batches: Iterator[Any], count: int) -> None:
         is_quiet = self.setting.share > 0 or count == 0
         for offset in tqdm(range(count), "Reading the stream forward", unit="batch", delay=1, disable=is_quiet):
+            self.setting.show_progress()
             if self._fetch(batches, offset) is _END:
                 return
 
@@ -175,26 +176,11 @@ class StreamFeed(Feed):
             self._dataset._starting_state_dict = None
 
 
-class _WithRandomState(IterableDataset[Any]):
+class _WithRandomState(AroundADataset, IterableDataset[Any]):
     """torchdata saves the state of each worker's dataset, and this adds that worker's generators to it."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.dataset)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getattr__(self, name: str) -> Any:
-        """A `worker_init_fn` takes this for the user's dataset."""
-        if name == "dataset":
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self if name == "dataset" else self.dataset, name, value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"dataset": self.dataset.state_dict(), "random": host_state()}

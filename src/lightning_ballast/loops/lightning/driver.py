@@ -74,6 +74,8 @@ class Driver:
             run.cleanup.enter_context(self._wrapping)
             self._wrapping.enter_context(wrapping.leaving_out(trainer, run))
         run.prepare()
+        run.cleanup.enter_context(self.host.safe_points.in_effect(run))
+        run.phases_of_the_host.append(self.host.safe_points)
 
     def start_fit(self) -> None:
         """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
@@ -138,8 +140,8 @@ class Driver:
             finally:
                 self._signals.leave()
 
-    def end(self, *, failed: bool) -> None:
-        self.run.failed = failed
+    def end(self, error: BaseException | None = None) -> None:
+        self.run.failed, self.run.error = error is not None, error
         with ExitStack() as afterwards:
             afterwards.callback(self._signals.leave)
             afterwards.callback(self.run.end)

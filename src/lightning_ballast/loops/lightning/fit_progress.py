@@ -5,7 +5,6 @@ validation and the plateau schedulers that were due, and ends an epoch that `max
 the loops start as if nothing had been loaded, and are then put in place.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,11 @@ from typing import Any, Literal, Protocol
 
 from lightning.pytorch import Trainer
 
-from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.loops.lightning.stock_callbacks import (
+    keeping_schedules,
+    ranking_savers_first,
+    saving_after_the_modules_hook,
+)
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import require
 
@@ -104,6 +107,7 @@ class FitProgress:
                 (self._fit, "on_advance_end", self._end_epoch),
             ):
                 patches.enter_context(intercepted(owner, name, around))
+            patches.enter_context(ranking_savers_first(self._trainer))
             yield
 
     def _progress(self, stage: Stage, *, is_next_epoch: bool = True) -> Progress:
@@ -132,7 +136,26 @@ class FitProgress:
             self._resuming = progress = self._follower.place_data(saved)
             _set(self._loop.batch_progress.total, progress.total_batches)
             self._loop._batches_that_stepped = progress.logged_step
+            if (
+                progress.stage in ("batch_ended", "validated")
+                and 0 < self._trainer.max_steps <= self._trainer.global_step
+            ):
+                self._finish_the_last_step()
+                return
         run()
+
+    def _finish_the_last_step(self) -> None:
+        """At `max_steps` Lightning would return at once, without the validation and the hooks that were due."""
+        fit = self._fit
+        for part in (
+            fit.reset,
+            fit.on_run_start,
+            fit.on_advance_start,
+            fit.advance,
+            fit.on_advance_end,
+            fit.on_run_end,
+        ):
+            part()
 
     def _epoch_start_hooks(self, call_hooks: Callable[[], None]) -> None:
         """They run again for a resumed epoch, since they set what no checkpoint holds, such as the accumulation."""
@@ -146,21 +169,9 @@ class FitProgress:
             self._resuming = None
             call_hooks()
             return
-        with self._keeping_schedules():
+        with keeping_schedules(self._trainer):
             call_hooks()
         self._follower.restore_running_state()
-
-    @contextmanager
-    def _keeping_schedules(self) -> Iterator[None]:
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        yield
-        for scheduler, state in zip(schedulers, states, strict=True):
-            scheduler.load_state_dict(state)
-        for group, values in zip(groups, settings, strict=True):
-            group.update(values)
 
     def _start_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         resuming, self._resuming, batches = self._resuming, None, self._loop.batch_progress
@@ -181,32 +192,12 @@ class FitProgress:
 
     def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._batches_before = self._loop.batch_progress.total.processed
-        with self._saving_after_the_modules_hook():
+        with saving_after_the_modules_hook(self._trainer):
             try:
                 advance(fetcher)
             except StopIteration:  # The data has ended before its length, or the module has ended the epoch.
                 self._loop.batch_progress.is_last_batch = True
                 raise
-
-    @contextmanager
-    def _saving_after_the_modules_hook(self) -> Iterator[None]:
-        """`ModelCheckpoint` comes before the module's `on_train_batch_end`, whose work a resume would never make up."""
-        waiting: list[Callable[[], None]] = []
-
-        def wait(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            waiting.append(partial(hook, *args, **kwargs))
-
-        def call_then(go_on: Callable[[], None]) -> None:
-            while waiting:
-                waiting.pop(0)()
-            go_on()
-
-        with ExitStack() as patches:
-            if overrides(self._trainer.lightning_module, "on_train_batch_end"):
-                for saver in self._trainer.checkpoint_callbacks:
-                    patches.enter_context(intercepted(saver, "on_train_batch_end", wait))
-                patches.enter_context(intercepted(self._trainer._logger_connector, "on_batch_end", call_then))
-            yield
 
     def _after_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         logged_step = self._loop._batches_that_stepped

@@ -98,13 +98,13 @@ class LightningHooks(Feature, EitherCallback):
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._driver is not None and self._driver.trainer is trainer:
-            self._driver.end(failed=False)
+            self._driver.end()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._driver is not None and self._driver.trainer is trainer:
             explain_failure(trainer, exception)
-            self._driver.end(failed=True)
+            self._driver.end(exception)
 
     def on_after_setup(self, *_: Any, **__: Any) -> NoReturn:
         """Fabric calls only this hook and `on_after_optimizer_step`, so the callback would silently do nothing."""

@@ -19,6 +19,7 @@ from lightning_ballast.loops.lightning.fit_progress import FitProgress
 from lightning_ballast.loops.lightning.loaders import TrainingLoaders
 from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.loops.lightning.safe_points import SafePoints
 from lightning_ballast.loops.lightning.sections import Sections
 from lightning_ballast.strategy import Adapter, Group
 
@@ -43,6 +44,10 @@ class TrainerHost:
     @cached_property
     def logged_values(self) -> LoggedValues:
         return LoggedValues(self.trainer)
+
+    @cached_property
+    def safe_points(self) -> SafePoints:
+        return SafePoints(self.trainer)
 
     @property
     def engine(self) -> str:

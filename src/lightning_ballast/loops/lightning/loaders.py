@@ -47,8 +47,8 @@ class TrainingLoaders:
             iterator._consumed = [now or before for now, before in zip(iterator._consumed, read_before, strict=True)]
 
     @contextmanager
-    def replaced(self, make: Callable[[Any, int], Any]) -> Iterator[None]:
-        """`make` gets a loader as the user gave it, and its number. Its result needs a `close`."""
+    def replaced(self, make: Callable[[Any, Any, int], Any]) -> Iterator[None]:
+        """`make` gets a loader as given, as Lightning would use it, and its number. Its result needs a `close`."""
         given: list[Any] = []
         shown: list[Any] = []
 
@@ -58,7 +58,7 @@ class TrainingLoaders:
             is_plain &= isinstance(getattr(loader, "sampler", ()), Sized)
             shown.append(stock(loader, *args, **kwargs) if is_plain else loader)
             given.append(loader)
-            return make(loader, len(given) - 1)
+            return make(loader, shown[-1], len(given) - 1)
 
         def setup_data(stock: Callable[[], None]) -> None:
             fit = self._fit

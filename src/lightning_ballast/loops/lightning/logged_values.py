@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from numbers import Real
 from typing import Any
 
 import torch
@@ -34,14 +35,18 @@ class LoggedValues:
         running = [item for item in items if item.meta.on_epoch and not item.has_reset and item.meta.sync.group is None]
         return {
             "sums": list(map(_described, running)),
-            "monitored": dict(self._trainer._logger_connector._callback_metrics),
+            "monitored": {
+                name: value if isinstance(value, Tensor) else float(value)
+                for name, value in self._trainer._logger_connector._callback_metrics.items()
+                if isinstance(value, Tensor | Real)
+            },
         }
 
     def restore(self, saved_ranks: list[dict[str, Any]], *, is_own: bool, shares: int = 1) -> None:
         """Takes this rank's own values, or its share of those of all ranks if their number has changed."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
         for name, value in saved_ranks[0]["monitored"].items():
-            trainer._logger_connector._callback_metrics[name] = value.to(device)
+            trainer._logger_connector._callback_metrics[name] = value.to(device) if isinstance(value, Tensor) else value
         results = self._loop._results
         if saved_ranks[0]["sums"]:  # Lightning would take the next batch for an epoch's first, and clear the sums.
             trainer._logger_connector._first_loop_iter = False

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from torch import nn
 
@@ -13,6 +15,7 @@ from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
 from lightning_ballast.patching import intercepted, patch_for_good
+from lightning_ballast.strategy import Group
 
 
 def take_part_in_folder_saves(trainer: Trainer) -> None:
@@ -23,6 +26,13 @@ def take_part_in_folder_saves(trainer: Trainer) -> None:
     """
     if saves_folders(trainer):
         patch_for_good(trainer._checkpoint_connector, "dump_checkpoint", _collect_for_a_folder, trainer)
+
+
+def unused_path(group: Group, folder: str, stem: str) -> str:
+    """A path for a checkpoint that replaces none. Call it on all ranks."""
+    paths = (f"{folder.rstrip('/')}/{stem}{f'-v{version}' if version else ''}.ckpt" for version in count())
+    own = next(path for path in paths if not get_filesystem(path).exists(path)) if group.rank == 0 else None
+    return group.gather_objects(own)[0]
 
 
 def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:

@@ -1,15 +1,18 @@
 """DDP: its reducer knows the parameters that were trainable when it was built, and waits for a gradient of each."""
 
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from typing_extensions import override
 
-from lightning_ballast import names
+from lightning_ballast import log, names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapter import Adapter
 from lightning_ballast.strategy.setup import Setup
@@ -26,6 +29,7 @@ class DDPAdapter(Adapter):
         require(wrapper.reducer, "_get_zeros_like_grad_buckets")
         self.wrapper = wrapper
         self._reduced: list[str] | None = None
+        self._has_told_of_a_thaw = False
         self._trainable_at_first = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
         ignored = wrapper.parameters_to_ignore
         if trained := [name for name, p in module.named_parameters() if name in ignored and p.requires_grad]:
@@ -60,6 +64,44 @@ class DDPAdapter(Adapter):
         return {table.weight for table in tables if table.sparse}
 
     @override
+    def check_training(self, epoch_length: float) -> None:
+        _ = self._left_out  # Asking the reducer takes memory for all gradients, which is free now.
+
+    @override
+    def finish_reduction(self) -> None:
+        """A parameter that is thawed by hand gets each rank's own gradient, so the replicas would drift apart.
+
+        A new reducer would overlap this with the backward, but would fail if a thawed parameter is never used.
+        """
+        thawed = {name: parameter for name, parameter in self._left_out.items() if parameter.requires_grad}
+        if not thawed or not self.wrapper.require_backward_grad_sync:
+            return
+        optimized = frozenset().union(*map(self.optimized, self.setup.optimizers()))
+        thawed = {name: parameter for name, parameter in thawed.items() if name in optimized}
+        somewhere = self.group.any([parameter.grad is not None for parameter in thawed.values()])
+        if not (thawed := dict(compress(thawed.items(), somewhere))):
+            return
+        if not self._has_told_of_a_thaw:
+            self._has_told_of_a_thaw = True
+            log.warning(
+                f"{names.summarised(thawed, self.weights)} began to train after DDP had started, so DDP does not "
+                "reduce those gradients. Ballast does it, after each backward. `LayerFreezer` would be faster."
+            )
+        sparse, pending = self.sparse(), []
+        for parameter in thawed.values():
+            if parameter.grad is None:
+                parameter.grad = _zeros(parameter, parameter in sparse)
+            pending.append(dist.all_reduce(parameter.grad.div_(self.group.size), async_op=True))
+        for work in pending:
+            work.wait()
+
+    @cached_property
+    def _left_out(self) -> dict[str, Any]:
+        """The parameters that the reducer does not know."""
+        reduced = set(self.reduced())
+        return {name: parameter for name, parameter in self.parameters.items() if name not in reduced}
+
+    @override
     def check_thawing(self) -> None:
         if self._communicates_with(PowerSGDState):
             raise UnsupportedError(
@@ -81,6 +123,7 @@ class DDPAdapter(Adapter):
         self.wrapper = (self.setup.wrap_in_ddp_again or self._rebuild_in_place)()
         self.group.wait_for_device()
         self._reduced = trainable
+        vars(self).pop("_left_out", None)
         for hook, state in () if self.wrapper._comm_hooks else hooks:  # These are the user's own.
             self.wrapper.register_comm_hook(state, hook)
 

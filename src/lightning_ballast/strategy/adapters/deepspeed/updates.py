@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -38,6 +39,12 @@ class DeepSpeedUpdates(Updates):
     @cached_property
     def _windows(self) -> Windows:
         return self._find_windows()
+
+    @override
+    def _stepped_in_place_of(self, name: str) -> Tensor:
+        """Stage 0 steps a master of each parameter in 16-bit runs."""
+        masters = (stepped for stepped, held in self._windows.items() if held == [(name, slice(None))])
+        return next(masters, self._model.parameters[name])
 
     @override
     def _optimizers(self) -> list[Optimizer]:

@@ -1,0 +1,199 @@
+"""The two threads that watch one rank. One talks to the store. The other never does, since a store can hang too."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lightning_ballast import log
+from lightning_ballast.callbacks.watchdog.backstop import Backstop
+from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, PAUSED, Finding, Report, diagnose
+from lightning_ballast.callbacks.watchdog.inquiries import Inquiries
+from lightning_ballast.callbacks.watchdog.pulse import Pulse
+from lightning_ballast.core import Host
+from lightning_ballast.core.incidents import write_incident
+from lightning_ballast.errors import StorageError
+from lightning_ballast.strategy import collective_log
+from lightning_ballast.strategy.noticeboard import Noticeboard, store_lives_in_rank_0
+
+EXIT_CODE = 76
+_COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_SECONDS_TO_WRITE = 30
+"""A disk that hangs may be the cause of it all, and must not keep the rank alive."""
+
+
+class Monitor:
+    def __init__(self, host: Host, pulse: Pulse) -> None:
+        """Make it on all ranks, in the thread that trains."""
+        self._host, self._group, self.pulse = host, host.group, pulse
+        rank, size = self._group.rank, self._group.size
+        name, self._folder = self._group.gather_objects((uuid.uuid4().hex, host.log_folder) if rank == 0 else None)[0]
+        self._board = Noticeboard.of(self._group, f"watchdog/{name}")
+        self._inquiries = Inquiries(self._board, rank, size, self._report)
+        is_shared = size > 1 and "://" not in self._folder
+        self._backstop = Backstop(Path(self._folder, "ballast_stacks") if is_shared else None, rank)
+        self._tick = min(1.0, pulse.shortest_limit / 5)
+        self._answer_seconds = 3 + size / 256
+        self._watched_thread = threading.get_ident()
+        self._error: BaseException | None = None
+        self._is_ending = threading.Lock()
+        self._stop, self._has_reported = threading.Event(), threading.Event()
+        self._threads = [
+            threading.Thread(target=job, name=f"ballast-watchdog{job.__name__}", daemon=True)
+            for job in (self._keep_time, self._talk)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def beat(self, activity: str, phase: str) -> None:
+        is_new = activity != self.pulse.activity
+        self.pulse.beat(activity, phase)
+        if is_new:
+            self._set_backstop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        pulse = self.pulse
+        pulse.pauses += 1
+        self._set_backstop()
+        self._leave_note(PAUSED)
+        try:
+            yield
+        finally:
+            pulse.beat(pulse.activity, pulse.phase)
+            pulse.pauses -= 1
+            self._leave_note(PAUSED if pulse.pauses else None)
+
+    def close(self, error: BaseException | None) -> None:
+        """A collective that fails is how a rank learns of a dead peer, so that is looked into before it is raised."""
+        if self._group.size > 1 and collective_log.is_from_a_collective(error):
+            self._error = error
+            self._has_reported.wait(5 * self._answer_seconds)
+        else:
+            self._leave_note(FINISHED if error is None else f"has left with {error!r}")
+        self._stop.set()
+        for thread in self._threads:
+            thread.join(self._answer_seconds)
+        self._backstop.close()
+
+    @property
+    def _is_in_trouble(self) -> bool:
+        return self._error is not None or self.pulse.is_overdue
+
+    @property
+    def _store_answers(self) -> bool:
+        return time.monotonic() - self._board.last_answer_at < 2 * self._answer_seconds
+
+    def _keep_time(self) -> None:
+        while not self._stop.wait(self._tick) and not self._is_ending.locked():
+            self._set_backstop()
+            if self.pulse.seconds > self.pulse.limit / 2 and _is_compiling():
+                self.pulse.note_compiling()
+            if self._is_in_trouble and not self._store_answers:
+                self._end_without_the_store()
+
+    def _talk(self) -> None:
+        inquiries = self._inquiries
+        while not self._stop.wait(self._tick) and not self._is_ending.locked():
+            with suppress(RuntimeError):  # The store has gone, which the other thread notices.
+                inquiries.answer()
+                if inquiries.has_ended:
+                    self._end()
+                elif self._is_in_trouble and self._may_ask_again() and inquiries.open():
+                    self._judge(*inquiries.collect(self._answer_seconds))
+
+    def _may_ask_again(self) -> bool:
+        """The last inquiry must have had time to end."""
+        return time.monotonic() - self._inquiries.answered_at > 2 * self._answer_seconds
+
+    def _judge(self, reports: dict[int, Report], silent: dict[int, str | None]) -> None:
+        dumps = {rank: stack for rank in silent if (stack := self._backstop.stack_of(rank))}
+        if self._is_in_trouble and reports and (finding := diagnose(reports, silent, set(dumps))) is not None:
+            self._end(finding, {rank: report.stack for rank, report in reports.items()} | dumps)
+
+    def _end_without_the_store(self) -> None:
+        """No rank can be chosen to write the incident now, so the last one does. It is furthest from rank 0."""
+        rank, step = self._group.rank, self._host.step
+        if rank < self._group.size - 1:
+            self._end()
+            return
+        ranks = [0] if store_lives_in_rank_0() else []
+        who = "Rank 0, which holds the store," if ranks else "The launcher's store"
+        dumps = {0: stack} if (stack := self._backstop.stack_of(0)) else {}
+        what = "is stuck in code that holds the GIL" if dumps else "is dead, stopped or cut off"
+        finding = Finding("holds_gil" if dumps else "dead", ranks, step, None, f"{who} {what}.")
+        self._end(finding, {rank: self._report().stack} | dumps)
+
+    def _end(self, finding: Finding | None = None, stacks: dict[int, str] | None = None) -> None:
+        if not self._is_ending.acquire(blocking=False):
+            return
+        self._backstop.set(lambda: _SECONDS_TO_WRITE)
+        if finding is not None and stacks is not None:
+            self._write(finding, stacks)
+            if self._store_answers:
+                with suppress(RuntimeError):
+                    self._inquiries.end()
+        time.sleep(2 * self._tick)  # The store may live in this process, and all ranks are to hear of the end.
+        if self._error is not None:  # That error ends this rank.
+            self._has_reported.set()
+            return
+        self._backstop.close()
+        os._exit(EXIT_CODE)
+
+    def _write(self, finding: Finding, stacks: dict[int, str]) -> None:
+        message = f"Step {finding.step}: the run hangs. {finding.message}"
+        shown = next((rank for rank in finding.ranks if rank in stacks), None)
+        log.error_on_this_rank(message + ("" if shown is None else f" The stack of rank {shown}:\n{stacks[shown]}"))
+        try:
+            write_incident(
+                self._folder,
+                "hang",
+                message,
+                step=finding.step,
+                count=1,
+                cause=finding.cause,
+                ranks=finding.ranks,
+                phase=finding.phase,
+                waiting=sorted(stacks.keys() - finding.ranks),
+                stacks=dict(sorted(stacks.items())),
+            )
+        except StorageError as error:
+            log.error_on_this_rank(str(error))
+
+    def _report(self) -> Report:
+        pulse, error = self.pulse, self._error
+        if error is None:
+            frames = traceback.extract_stack(sys._current_frames()[self._watched_thread])
+        else:
+            frames = traceback.extract_tb(error.__traceback__)
+        return Report(
+            self._host.step,
+            pulse.phase,
+            pulse.seconds,
+            self._is_in_trouble,
+            "".join(frames.format()),
+            is_in_a_collective=frames[-1].filename.endswith("distributed_c10d.py"),
+            has_lost_a_peer=error is not None,
+            counts=collective_log.counts() if self._group.size > 1 else {},
+            recent=collective_log.recent() if self._group.size > 1 else {},
+        )
+
+    def _set_backstop(self) -> None:
+        if not self._is_ending.locked():
+            self._backstop.set(lambda: self.pulse.limit + 2 * self._tick)
+
+    def _leave_note(self, note: str | None) -> None:
+        if self._store_answers:  # Otherwise the request might hang.
+            with suppress(RuntimeError):
+                self._inquiries.leave_note(note)
+
+
+def _is_compiling() -> bool:
+    """A backward may be compiled in another thread."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_code.co_filename.endswith(_COMPILER_FILES) for frame in frames)

@@ -1,0 +1,55 @@
+"""Notes that ranks leave for one another in the process group's store. None of this is a collective."""
+
+import json
+import os
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_ballast.strategy.group import Group
+
+
+class Noticeboard:
+    """Each method is one request to the store, and never waits for another rank. It raises `RuntimeError` if the
+    store has gone, and may block for good if the store's host has stopped.
+    """
+
+    def __init__(self, store: Any, name: str) -> None:
+        self._store = dist.PrefixStore(f"ballast/{name}", store)
+        self.last_answer_at = time.monotonic()
+
+    @classmethod
+    def of(cls, group: Group, name: str) -> "Noticeboard":
+        if not group.has_peers():
+            return cls(dist.HashStore(), name)
+        store = dist.distributed_c10d._get_default_store()
+        # One connection serves one request at a time, and the main thread may hang in one. Old torch cannot clone it.
+        return cls(store.clone() if hasattr(store, "clone") else store, name)
+
+    def post(self, key: str, value: Any) -> None:
+        self._store.set(key, json.dumps(value))
+        self.last_answer_at = time.monotonic()
+
+    def read(self, key: str) -> Any:
+        """It gives None where nothing has been posted."""
+        return self._swap(key, "", "null")
+
+    def replace(self, key: str, old: Any, new: Any) -> bool:
+        """Of all ranks that try to replace one value that they have read, exactly one succeeds."""
+        return self._swap(key, json.dumps(old), json.dumps(new)) == new
+
+    def count(self, key: str, more: int = 0) -> int:
+        total = self._store.add(key, more)
+        self.last_answer_at = time.monotonic()
+        return total
+
+    def _swap(self, key: str, old: str, new: str) -> Any:
+        value = self._store.compare_set(key, old, new)
+        self.last_answer_at = time.monotonic()
+        return json.loads(value)
+
+
+def store_lives_in_rank_0() -> bool:
+    """torchrun's agent may hold it instead."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"

@@ -1,0 +1,86 @@
+"""Slow is not stuck. A false alarm would end the process, so these run on ranks of their own."""
+
+import ctypes
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import lightning_ballast as lb
+from lightning_ballast.callbacks.watchdog.pulse import Pulse
+from tests.support import plain
+from tests.support.models import Net
+from tests.support.running import (
+    ENGINES,
+    assert_close,
+    at,
+    fit,
+    from_all_ranks,
+    full_weights,
+    leftovers,
+    on_engines,
+    rank,
+)
+from tests.support.watching import simulate
+
+
+@on_engines(*ENGINES)
+def test_it_leaves_nothing_behind(engine, tmp_path):
+    trainer = fit(engine, Net(4), [lb.Watchdog()], default_root_dir=tmp_path)
+    assert_close(full_weights(trainer), plain.train(4).weights)
+    from_all_ranks(None)
+    assert not [thread for thread in threading.enumerate() if "watchdog" in thread.name]
+    assert not leftovers(trainer)
+    assert not list(tmp_path.iterdir())
+
+
+def on_rank_0(hook, step, action):
+    return at(hook, lambda trainer, _: (rank(), trainer.global_step) == (0, step) and action())
+
+
+@pytest.mark.slow
+@on_engines("ddp")
+def test_long_work_on_one_rank_raises_no_alarm(engine, tmp_path):
+    watchdog = lb.Watchdog(floor=1.5)
+
+    def long_work():
+        with watchdog.paused():
+            ctypes.PyDLL(None).sleep(6)  # It holds the GIL, and so cannot answer.
+
+    def compile_slowly():
+        torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(3) or graph)(torch.ones(1))
+
+    callbacks = [
+        on_rank_0("on_train_batch_start", 8, long_work),
+        on_rank_0("on_train_batch_start", 9, compile_slowly),
+        on_rank_0("on_validation_batch_start", 12, lambda: time.sleep(3)),
+        on_rank_0("on_save_checkpoint", 12, lambda: time.sleep(3)),
+        at("on_train_epoch_end", lambda trainer, _: trainer.save_checkpoint(tmp_path / "last.ckpt")),
+    ]
+    trainer = fit(engine, Net(12), [watchdog, *callbacks])
+    assert_close(full_weights(trainer), plain.train(12).weights)
+    resumed = lb.Watchdog()
+    fit(engine, Net(12), [resumed], ckpt_path=tmp_path / "last.ckpt")
+    longest = resumed.state_dict()["longest"]
+    assert longest["validation"] >= 3
+    assert longest["step"] <= 1.5  # The excused waits have taught it nothing.
+
+
+def test_each_activity_has_its_own_limit():
+    pulse = Pulse(None, 100, {"validation": 70.0, "start-up": 130.0})
+    limits = []
+    for activity in ["step"] * 30 + ["validation", "saving", "step", "validation", "saving"]:
+        pulse.beat(activity, "")
+        limits.append(pulse.limit)
+    assert [limits[0], *limits[-5:]] == [650, 650, 650, 100, 350, 200]
+    assert Pulse(7, 100, {"start-up": 130.0}).limit == 7
+
+
+def test_the_stores_traffic_grows_linearly():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    (few, _), (many, finding) = (simulate(store, ranks, stuck=ranks // 3) for ranks in (128, 1024))
+    assert (finding.cause, finding.ranks) == ("stuck", [341])
+    assert (few["a tick"], many["a tick"]) == (128, 1024)
+    assert many["an inquiry"] <= 8 * few["an inquiry"] <= 8 * 1024
