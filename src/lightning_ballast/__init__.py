@@ -14,12 +14,15 @@ from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
 from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.normalizing import InputNormalizer
+from lightning_ballast.callbacks.preemption.stopping import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
+from lightning_ballast.callbacks.replicas.check import ReplicaCheck
 from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused.report import UsageReport
 from lightning_ballast.callbacks.unused.watcher import UnusedParameters
+from lightning_ballast.callbacks.watchdog.watchdog import Watchdog
 from lightning_ballast.checkpoint.exporting import save_averaged
 from lightning_ballast.checkpoint.latest import latest_checkpoint
 from lightning_ballast.checkpoint.reading import load_normalizer
@@ -30,6 +33,8 @@ from lightning_ballast.errors import (
     ConfigurationError,
     DivergenceError,
     NonFiniteError,
+    Preempted,
+    ReplicaMismatchError,
     StorageError,
     UnsupportedError,
     UnusedParametersError,
@@ -60,6 +65,10 @@ __all__ = [
     "NonFiniteGuard",
     "OneHotDecoder",
     "PostHocEMA",
+    "Preempted",
+    "Preemption",
+    "ReplicaCheck",
+    "ReplicaMismatchError",
     "SpikeRollback",
     "Step",
     "StepCallback",
@@ -71,6 +80,7 @@ __all__ = [
     "UnusedParametersError",
     "UsageReport",
     "Verdict",
+    "Watchdog",
     "latest_checkpoint",
     "load_averaged",
     "load_normalizer",

@@ -31,11 +31,16 @@ def report_incident(
     """Call it on all ranks."""
     (log.info if routine else log.warning)(message)
     host.log({f"incidents/{kind}": float(count)})
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
     with host.group.failing_together():
         if host.group.rank == 0:
-            _record(host.log_folder, json.dumps(_without_nan(record), allow_nan=False))
+            write_incident(host.log_folder, kind, message, step=step, count=count, **details)
+
+
+def write_incident(folder: str, kind: str, message: str, *, step: int, count: int, **details: Any) -> None:
+    """It needs no other rank."""
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
+    _record(folder, json.dumps(_without_nan(record), allow_nan=False))
 
 
 def _record(log_folder: str, line: str) -> None:
@@ -43,10 +48,8 @@ def _record(log_folder: str, line: str) -> None:
     path = folder / INCIDENT_FILE
     try:
         if isinstance(path, Url):  # A bucket cannot append, and rewriting one file could lose another job's line.
-            path = (
-                folder / INCIDENT_FOLDER / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}.jsonl"
-            )
-            write_bytes(path, data)
+            name = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}.jsonl"
+            write_bytes(path := folder / INCIDENT_FOLDER / name, data)
         else:
             _append(path.expanduser(), data)
     except StorageError:

@@ -1,6 +1,6 @@
 """Puts stand-ins in place of a Trainer's training loaders. `trainer.train_dataloader` still shows the loaders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -47,17 +47,18 @@ class TrainingLoaders:
             iterator._consumed = [now or before for now, before in zip(iterator._consumed, read_before, strict=True)]
 
     @contextmanager
-    def replaced(self, make: Callable[[Any, int], Any]) -> Iterator[None]:
-        """`make` gets a loader as the user gave it, and its number. Its result needs a `close`."""
+    def replaced(self, make: Callable[[Any, Any, int], Any]) -> Iterator[None]:
+        """`make` gets a loader as given, as Lightning would use it, and its number. Its result needs a `close`."""
         given: list[Any] = []
         shown: list[Any] = []
 
         def prepare(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-            # Lightning fails on most batch samplers of the user's when it adds its own sampler.
+            # Lightning cannot add its own sampler to an endless one, or to most batch samplers of the user's.
             is_plain = type(getattr(loader, "batch_sampler", None)) in (BatchSampler, type(None))
+            is_plain &= isinstance(getattr(loader, "sampler", ()), Sized)
             shown.append(stock(loader, *args, **kwargs) if is_plain else loader)
             given.append(loader)
-            return make(loader, len(given) - 1)
+            return make(loader, shown[-1], len(given) - 1)
 
         def setup_data(stock: Callable[[], None]) -> None:
             fit = self._fit

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted, patch_for_good
+from lightning_ballast.strategy import Group
 
 
 def take_part_in_folder_saves(trainer: Trainer) -> None:
@@ -27,6 +29,14 @@ def take_part_in_folder_saves(trainer: Trainer) -> None:
     after `state_dict`, which must gather when a user calls it and cannot tell a user from the Trainer.
     """
     patch_for_good(trainer, "save_checkpoint", _save, trainer)
+
+
+def unused_path(group: Group, folder: str, stem: str) -> str:
+    """A path for a checkpoint that replaces none. Call it on all ranks."""
+    paths = (f"{folder.rstrip('/')}/{stem}{f'-v{version}' if version else ''}.ckpt" for version in count())
+    with group.failing_together():
+        own = next(path for path in paths if not locate(path).exists()) if group.rank == 0 else None
+    return group.gather_objects(own)[0]
 
 
 def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
