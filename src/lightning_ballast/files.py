@@ -41,11 +41,6 @@ def writing(path: Location) -> Iterator[Path]:
         yield partial
 
 
-def write_bytes(path: Location, data: bytes) -> None:
-    with writing(path) as partial:
-        partial.write_bytes(data)
-
-
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """For files on their way to or from a store."""

@@ -3,7 +3,8 @@
 import errno
 import io
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -95,13 +96,16 @@ class Url:
 
     def upload(self, source: Path) -> None:
         """A bucket shows an object only when all of it has arrived."""
-        with self._store("write") as (store, key):
-            try:
-                store.put_file(str(source), key)
-            except FileNotFoundError:  # Some stores have real folders.
-                self._check_bucket(store, key)
-                store.makedirs(key.rpartition("/")[0], exist_ok=True)
-                store.put_file(str(source), key)
+        self._write(lambda store, key: store.put_file(str(source), key))
+
+    def write_bytes(self, data: bytes) -> None:
+        self._write(lambda store, key: store.pipe_file(key, data))
+
+    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
+        """A bucket has no folders to make, so this finds out whether it takes a file there."""
+        (probe := self / f"probe-{uuid.uuid4().hex}").write_bytes(b"")
+        with suppress(StorageError):  # The credentials may allow no more than to add files.
+            probe.unlink()
 
     def unlink(self, missing_ok: bool = True) -> None:
         with self._store("remove") as (store, key), suppress(FileNotFoundError):
@@ -112,6 +116,15 @@ class Url:
         if self.is_dir():
             with self._store("remove") as (store, key):
                 store.rmdir(key)
+
+    def _write(self, put: Callable[[Any, str], None]) -> None:
+        with self._store("write") as (store, key):
+            try:
+                put(store, key)
+            except FileNotFoundError:  # Some stores have real folders.
+                self._check_bucket(store, key)
+                store.makedirs(key.rpartition("/")[0], exist_ok=True)
+                put(store, key)
 
     def _info(self) -> dict[str, Any]:
         with self._store("read") as (store, key), suppress(FileNotFoundError):

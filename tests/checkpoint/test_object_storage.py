@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
@@ -63,8 +64,10 @@ def run_exactly(bucket, engine, steps):
         return restart(engine, f"{bucket.url}/run", steps, lb.ExactResume(0), sharded_checkpoint=True)[0].seen
 
 
-@pytest.mark.parametrize(("first", "second"), [("zero2", "fsdp2"), ("fsdp2", "ddp"), ("ddp", "zero3")])
-def test_exact_resume_moves_a_checkpoint_in_a_bucket_to_another_engine(first, second, bucket):
+@pytest.mark.parametrize(
+    ("first", "second"), [("zero2", "fsdp2"), ("fsdp2", "ddp"), ("ddp", "zero3"), ("zero3", "zero3")]
+)
+def test_exact_resume_takes_any_engines_checkpoint_from_a_bucket(first, second, bucket):
     on_ranks(2, run_exactly, bucket, first, 2)
     seen = on_ranks(2, run_exactly, bucket, second, 4)[0]
     assert_close(seen["validate"][-1], plain.train(4).output(averaged=True))
@@ -201,6 +204,8 @@ def test_a_store_that_cannot_be_used_is_an_error_and_no_fresh_start(bucket):
             lb.latest_checkpoint(Path(bucket.url))
         with pytest.raises(lb.ConfigurationError, match="fsspec cannot open nothing://run"):
             lb.latest_checkpoint("nothing://run")
+        with pytest.raises(lb.StorageError, match="'misspelled' does not exist"):
+            fit("single", Ramp(), [lb.PostHocEMA("s3://misspelled/posthoc")])
         store.pipe(f"{bucket.url}/a.ckpt", checkpoint_of(1))
         for method in ("HEAD", "GET"):
             bucket.fail(method, "a.ckpt", how="refused")
@@ -263,3 +268,25 @@ def test_a_store_with_real_folders_works_too(engine, tmp_path):
     fit(engine, model, [lb.EMA(0.5)], sharded_checkpoint=True, ckpt_path=lb.latest_checkpoint(url))
     assert lb.latest_checkpoint(url) == f"{url}/last.ckpt" and not Path("file:").exists()
     assert_close(model.seen["validate"][-1], plain.train(4).output(averaged=True))
+
+
+class Hidden:
+    """An object of the user's that reads its tensor as it is unpickled."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __setstate__(self, state):
+        self.values = state["values"].clone()
+
+
+def test_no_tensor_of_a_file_in_a_bucket_is_left_unread(bucket):
+    sparse, shared = torch.eye(3).to_sparse(), torch.arange(1.0, 5.0)
+    extra = {"sparse": sparse, "view": shared[1:3], "list": [shared], "object": Hidden(shared + 1)}
+    writer = Callback()
+    writer.on_save_checkpoint = lambda _, __, checkpoint: checkpoint["state_dict"].update(extra)
+    with bucket.reachable(), torch.serialization.safe_globals([Hidden]):
+        fit("single", Ramp(), [lb.EMA(0.5), writer]).save_checkpoint(url := f"{bucket.url}/a.ckpt")
+        weights = lb.load_averaged(url)
+    assert_close([weights["sparse"], weights["view"], *weights["list"]], [sparse, shared[1:3], shared], 0)
+    assert_close(weights["object"].values, shared + 1, 0)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from lightning_ballast.errors import StorageError, UnfinishedCheckpointError
-from lightning_ballast.files import write_bytes
 from lightning_ballast.locations import Location, Url
 
 MARK = "ballast-save-unfinished"
@@ -15,7 +14,7 @@ def mark_unfinished(folder: Location) -> None:
             return
         folder.unlink()
     if isinstance(folder, Url):
-        write_bytes(folder / MARK, b"")
+        (folder / MARK).write_bytes(b"")
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,6 @@ from typing import Any
 from lightning_ballast import log
 from lightning_ballast.core.host import Host
 from lightning_ballast.errors import StorageError
-from lightning_ballast.files import write_bytes
 from lightning_ballast.locations import Url, locate
 
 INCIDENT_FILE = "ballast_incidents.jsonl"
@@ -49,7 +48,7 @@ def _record(log_folder: str, line: str) -> None:
     try:
         if isinstance(path, Url):  # A bucket cannot append, and rewriting one file could lose another job's line.
             name = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}.jsonl"
-            write_bytes(path := folder / INCIDENT_FOLDER / name, data)
+            (path := folder / INCIDENT_FOLDER / name).write_bytes(data)
         else:
             _append(path.expanduser(), data)
     except StorageError:

@@ -18,7 +18,6 @@ from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, Phases, Run, Step
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
-from lightning_ballast.files import write_bytes
 from lightning_ballast.locations import Location, Url, locate
 from lightning_ballast.rules import PowerDecay
 from lightning_ballast.shardwise.average import AverageLocation
@@ -119,9 +118,7 @@ class PostHocEMA(AveragingCallback):
 
 def _check_writable(folder: Location) -> None:
     if isinstance(folder, Url):
-        write_bytes(probe := folder / f"probe-{uuid.uuid4().hex}", b"")
-        with suppress(StorageError):  # Credentials that may only add files are enough.
-            probe.unlink()
+        folder.mkdir()
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
