@@ -1,4 +1,4 @@
-"""The figures of docs/clusters.md and docs/posthoc.md."""
+"""The figures of docs/clusters.md, docs/watchdog.md and docs/posthoc.md."""
 
 import math
 import random
@@ -14,6 +14,9 @@ from torch.nn import functional as F
 import lightning_ballast as lb
 from ci.measures import memory, models, speed
 from ci.measures.compiled_optimizers import compiled_optimizers
+from ci.measures.slurm import slurm
+from ci.measures.survival import store_traffic, survival
+from lightning_ballast.checkpoint.exporting import files, weights
 from lightning_ballast.cli import main as ballast
 from lightning_ballast.cli.demo import data
 from lightning_ballast.cli.demo.model import ByteTransformer
@@ -99,9 +102,7 @@ def _export(path):
         most[0] = max(most[0], memory.status("RssAnon") - start)
         return result
 
-    from lightning_ballast.cli import export
-
-    with intercepted(export, "bytes_of", sample), intercepted(export, "_write_safetensors", sample):
+    with intercepted(weights, "bytes_of", sample), intercepted(files, "publish", sample):
         assert ballast(["export", str(path), str(path.with_suffix(".safetensors"))]) == 0
     return most[0]
 
@@ -135,8 +136,8 @@ def posthoc(folder):
     windows = data.split(text)[1]
 
     @torch.no_grad()
-    def loss(weights):
-        model.load_state_dict(weights)
+    def loss(state):
+        model.load_state_dict(state)
         return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten()).item()
 
     live, direct = loss(dict(model.state_dict())), loss(lb.load_averaged(path))
@@ -156,10 +157,10 @@ def posthoc(folder):
 
 
 if __name__ == "__main__":
-    jobs = kills, soak, checkpoint_memory, posthoc, compiled_optimizers
+    jobs = kills, survival, slurm, store_traffic, soak, checkpoint_memory, posthoc, compiled_optimizers
     parts = {job.__name__.replace("_", "-"): job for job in jobs}
     if unknown := sorted(set(sys.argv[1:]) - parts.keys()):
         sys.exit(f"There is no part {unknown[0]!r}. Choose from: {' '.join(parts)}")
-    for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or [name for name in parts if name != "slurm"]:
         with tempfile.TemporaryDirectory() as temporary:
             parts[name](Path(temporary))

@@ -43,3 +43,11 @@ trainer:
           pos: 4e0
           x: {mean: [1, 2], std: [2, 1e-1]}
         max_samples: 1e4
+    - class_path: lightning_ballast.ExactResume
+      init_args: {seed: 0}
+    - class_path: lightning_ballast.Preemption
+      init_args: {dirpath: checkpoints, time_limit: 864e2}
+    - class_path: lightning_ballast.Watchdog
+      init_args: {floor: 6e2}
+    - class_path: lightning_ballast.ReplicaCheck
+      init_args: {every_n_steps: 1e3}

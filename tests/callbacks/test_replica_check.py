@@ -132,7 +132,7 @@ def test_a_healthy_run_is_left_alone(engine, tmp_path):
     with logged_messages() as messages:
         trainer = fit(engine, Net(4), [lb.ReplicaCheck(1)], default_root_dir=tmp_path)
     assert_close(full_weights(trainer), plain.train(4).weights)
-    has_replicas = engine in ("ddp", "tp", "zero0")
+    has_replicas = engine in ("ddp", "tp", "zero0", "zero1", "zero2")  # ZeRO does not share out a frozen weight.
     assert ["nothing to compare" in message for message in messages] == [True] * (rank() == 0 and not has_replicas)
     assert not incidents(tmp_path)
 

@@ -29,6 +29,7 @@ from tests.support.running import (
     on_engines,
     rank,
 )
+from tests.support.signalling import signalling
 
 FORMS = [(engine, True) for engine in ("single", "ddp", "fsdp1", "fsdp2", "tp", "zero2", "zero3")]
 FORMS += [("fsdp1", False), ("fsdp2", False)]
@@ -57,6 +58,20 @@ def test_a_job_restarts_itself_from_a_bucket(engine, sharded, bucket):
             assert [name.rpartition("/")[2] for name in store.ls(url, refresh=True)] == ["step=4.ckpt"]
             stored = lb.load_averaged(f"{url}/step=4.ckpt")
             assert_close({name: stored[name] for name in expected.average}, expected.average)
+
+
+@on_engines("ddp", "fsdp2")
+def test_a_preempted_job_saves_to_a_bucket(engine, bucket):
+    url, expected = f"{bucket.url}/run", plain.train(4)
+    with bucket.reachable():
+        with pytest.raises(lb.StorageError, match="'misspelled' does not exist"):
+            restart(engine, url, 4, lb.Preemption("s3://misspelled/run"))
+        with pytest.raises(lb.Preempted):
+            stopping = [lb.Preemption(url), lb.ExactResume(0), signalling("on_after_backward", 2)]
+            restart(engine, url, 4, *stopping, sharded_checkpoint=True)
+        model, _, start = restart(engine, url, 4, lb.ExactResume(0), sharded_checkpoint=True)
+    assert start == f"{url}/preempted-step=3.ckpt"
+    assert_close(model.seen["validate"][-1], expected.output(averaged=True))
 
 
 def run_exactly(bucket, engine, steps):

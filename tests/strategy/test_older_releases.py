@@ -87,9 +87,13 @@ def test_a_cache_in_one_compiled_graph_works_or_names_the_way_out():
         assert seen == ["net.blocks.1.up"]
 
 
+@pytest.mark.parametrize("is_exact", [False, True], ids=["stock", "exact"])
 @pytest.mark.parametrize("validation", [0, 1], ids=["no-validation", "validation"])
 @pytest.mark.parametrize("stop", [2, 4], ids=["in-mid-epoch", "at-its-last-batch"])
-def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, validation, tmp_path):
+def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, validation, is_exact, tmp_path):
+    def ours():
+        return [lb.EMA(), *[lb.ExactResume(0)] * is_exact]
+
     class Scheduled(Ramp):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
@@ -97,12 +101,13 @@ def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, v
 
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=stop, save_top_k=-1)
     options = {"max_epochs": 2, "limit_val_batches": validation}
-    fit("single", Scheduled(), [lb.EMA(), saver], enable_checkpointing=True, **options)
+    fit("single", Scheduled(), [*ours(), saver], enable_checkpointing=True, **options)
     with logged_messages() as messages:
-        trainer = fit("single", Scheduled(), [lb.EMA()], ckpt_path=tmp_path / f"step={stop}.ckpt", **options)
+        trainer = fit("single", Scheduled(), ours(), ckpt_path=tmp_path / f"step={stop}.ckpt", **options)
     assert trainer.global_step == 8
     warned = any("once too often" in message for message in messages)
-    assert warned == (trainer.optimizers[0].param_groups[0]["lr"] != 0.25) == is_before("lightning", "2.5")
+    assert warned == (trainer.optimizers[0].param_groups[0]["lr"] != 0.25)
+    assert warned == (is_before("lightning", "2.5") and not is_exact)
 
 
 @on_engines("zero0")

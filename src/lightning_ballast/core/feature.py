@@ -20,6 +20,8 @@ class Feature:
     """Whether it changes what trains, and may name parameters in `never_trains`."""
     corrects_accumulation: ClassVar[bool] = False
     """Whether an engine that divides an accumulated loss once too often is to be put right."""
+    restores_the_loop: ClassVar[bool] = False
+    """Whether it decides where a resumed loop goes on, and with that when the schedulers step."""
     needs_a_trainer: ClassVar[bool] = False
     """Whether it uses more of Lightning than a `Host` offers."""
 

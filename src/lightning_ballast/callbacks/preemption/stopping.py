@@ -31,7 +31,7 @@ class Preemption(LightningHooks):
     With `ExactResume`, the continued run equals the uninterrupted one.
 
     Args:
-        dirpath: The folder for the checkpoint. Resume with `ckpt_path=lb.latest_checkpoint(dirpath)`.
+        dirpath: The folder or URL for the checkpoint. Resume with `ckpt_path=lb.latest_checkpoint(dirpath)`.
         time_limit: The seconds, from the making of this callback, by which the run must have saved and stopped. Under
             SLURM, the job's end time counts too.
         requeue: Whether a SLURM job puts itself back in the queue, after SIGUSR1 or at its time limit.
@@ -48,7 +48,7 @@ class Preemption(LightningHooks):
     def __init__(
         self, dirpath: str | Path, *, time_limit: float | timedelta | None = None, requeue: bool = True
     ) -> None:
-        self.dirpath = arguments.local_path("dirpath", dirpath)
+        self.dirpath = arguments.location("dirpath", dirpath)
         seconds = time_limit.total_seconds() if isinstance(time_limit, timedelta) else time_limit
         self.time_limit = None if seconds is None else arguments.number("time_limit", seconds, above=0)
         self.requeue = arguments.flag("requeue", requeue)
@@ -89,6 +89,8 @@ class Preemption(LightningHooks):
         """A wrong path must not wait to be found until the job has seconds left."""
         try:
             self.dirpath.mkdir(parents=True, exist_ok=True)
+        except StorageError:
+            raise
         except OSError as error:
             raise StorageError(
                 f"Cannot make the folder {self.dirpath}: {error.strerror or error}. Give Preemption another `dirpath`."

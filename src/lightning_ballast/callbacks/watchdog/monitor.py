@@ -132,6 +132,7 @@ class Monitor:
     def _end(self, finding: Finding | None = None, stacks: dict[int, str] | None = None) -> None:
         if not self._is_ending.acquire(blocking=False):
             return
+        raises_by_itself = self._error is not None  # A later error is only that of a peer that has left first.
         self._backstop.set(lambda: _SECONDS_TO_WRITE)
         if finding is not None and stacks is not None:
             self._write(finding, stacks)
@@ -139,7 +140,7 @@ class Monitor:
                 with suppress(RuntimeError):
                     self._inquiries.end()
         time.sleep(2 * self._tick)  # The store may live in this process, and all ranks are to hear of the end.
-        if self._error is not None:  # That error ends this rank.
+        if raises_by_itself:
             self._has_reported.set()
             return
         self._backstop.close()

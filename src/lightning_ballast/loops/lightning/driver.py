@@ -18,7 +18,7 @@ from lightning_ballast.loops.lightning.evaluation import Evaluations
 from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
 from lightning_ballast.loops.lightning.host import TrainerHost
 from lightning_ballast.loops.lightning.raw_steps import RawSteps
-from lightning_ballast.loops.lightning.saves import take_part_in_folder_saves
+from lightning_ballast.loops.lightning.saves import take_part_in_saves
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
 from lightning_ballast.patching import intercepted
 from lightning_ballast.signals import uninterrupted
@@ -69,7 +69,7 @@ class Driver:
         trainer, run = self.trainer, self.run
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(refusing_scrambled_loads(trainer))
-        take_part_in_folder_saves(trainer)
+        take_part_in_saves(trainer)
         if self.host.trains and self._freezes:
             run.cleanup.enter_context(self._wrapping)
             self._wrapping.enter_context(wrapping.leaving_out(trainer, run))

@@ -22,7 +22,7 @@ from lightning_ballast.patching import intercepted, patch_for_good
 from lightning_ballast.strategy import Group
 
 
-def take_part_in_folder_saves(trainer: Trainer) -> None:
+def take_part_in_saves(trainer: Trainer) -> None:
     """The patch lasts, because a save after `fit` needs it as much. It serves saves of one file too.
 
     `on_save_checkpoint` cannot replace it. It is not told the path, a weights-only save does not call it, and it comes

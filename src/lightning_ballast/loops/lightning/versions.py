@@ -58,7 +58,8 @@ def mending_checkpoints(trainer: Trainer, callbacks: Sequence[Any]) -> Iterator[
         if is_before(package, "2.5"):
             connector = trainer._checkpoint_connector
             if trainer.state.fn == "fit":
-                patches.enter_context(intercepted(connector, "restore_loops", partial(_count_last_batch, trainer)))
+                count = partial(_count_last_batch, trainer, callbacks)
+                patches.enter_context(intercepted(connector, "restore_loops", count))
                 loop = trainer.fit_loop.epoch_loop
                 patches.enter_context(intercepted(loop, "advance", partial(_unless_the_epoch_is_over, loop)))
             else:
@@ -88,7 +89,7 @@ def _restore_callbacks_too(trainer: Trainer, callbacks: Sequence[Any], restore: 
             callback.load_state_dict(deepcopy(state))
 
 
-def _count_last_batch(trainer: Trainer, restore_loops: Callable[[], None]) -> None:
+def _count_last_batch(trainer: Trainer, callbacks: Sequence[Any], restore_loops: Callable[[], None]) -> None:
     """`ModelCheckpoint` saves before Lightning has counted the batch as completed (Lightning issue 18060).
 
     Before 2.5, a resume then runs that batch's index again. The epoch gets one step more, and the accumulation and
@@ -98,10 +99,12 @@ def _count_last_batch(trainer: Trainer, restore_loops: Callable[[], None]) -> No
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress
     if progress.current.completed < progress.current.processed:
         progress.increment_completed()
+    if any(callback.restores_the_loop for callback in callbacks):
+        return
     if trainer.fit_loop.restarting and any(_steps_by_epoch(config) for config in trainer.lr_scheduler_configs):
         log.warning(
             "After this resume, Lightning 2.4 will step a scheduler with `interval='epoch'` once too often, with or "
-            "without callbacks. Install Lightning 2.5 or later, or give the scheduler `interval='step'`."
+            "without callbacks. Add `ExactResume`, install Lightning 2.5 or later, or use `interval='step'`."
         )
 
 
