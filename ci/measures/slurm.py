@@ -63,6 +63,8 @@ def wait_until(condition, seconds=300):
 @contextmanager
 def cluster(folder):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # SLURM's resolver gives no address on a host that has only 127.0.0.1.
+    subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
     os.environ.update(launched_job.environment(), SLURM_CONF=str(folder / "slurm.conf"))
     subprocess.run(["mungekey", f"--keyfile={folder}/munge.key"], check=True)
