@@ -10,6 +10,8 @@ from tests.support import launched_job
 from tests.support.running import assert_same
 from tests.support.watching import simulate
 
+STOPS = [("preemption", 7), ("hang", 13), ("hang", 19)]
+
 
 def torchrun(engine, folder, scenario):
     """Returns the seconds that it took."""
@@ -36,7 +38,9 @@ def survival(folder):
     for engine in ("ddp", "fsdp2", "zero3"):
         whole, troubled = folder / engine / "whole", folder / engine / "troubled"
         seconds = [torchrun(engine, whole, "healthy"), torchrun(engine, troubled, "survival")]
-        assert (launched_job.stops(whole), launched_job.stops(troubled)) == ([], [("preemption", 7), ("hang", 13)])
+        assert not launched_job.stops(whole)
+        # The killed rank gets an incident too, unless torchrun ends its peer first.
+        assert launched_job.stops(troubled) in (STOPS[:2], STOPS), launched_job.stops(troubled)
         assert_same(launched_job.result(troubled), launched_job.result(whole), 0)
         print(f"{engine}: equal to the bit, in {seconds[1]:.0f} s against {seconds[0]:.0f} s", flush=True)
 
