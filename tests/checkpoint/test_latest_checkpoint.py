@@ -1,5 +1,6 @@
 """`latest_checkpoint` reads all that torch writes, and passes over only what is known to be cut short."""
 
+import os
 import zipfile
 
 import pytest
@@ -54,3 +55,26 @@ def test_any_other_failure_is_an_error_and_no_fresh_start(tmp_path, spoil):
     spoil(save(tmp_path / "b.ckpt", 2))
     with pytest.raises(lb.CheckpointError, match=r"Cannot read .*b\.ckpt.*move it out of"):
         lb.latest_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("protocol", ["", "file://"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"epoch0_step3": 4, "epoch1_step3": 8, "epoch2_step1": 10},
+        {"acc_step=9-step=1": 1, "acc_step=7-step=3": 3},
+        {"step=900": 900, "step=1,000": 1000},
+        {"step=500": 500, "epoch9_step3": 903},
+    ],
+)
+def test_a_number_in_a_name_need_not_be_the_step(tmp_path, protocol, steps):
+    paths = [save(tmp_path / f"{name}.ckpt", step) for name, step in steps.items()]
+    os.utime(paths[-1], (0, 0))  # A copy has times of its own.
+    assert str(lb.latest_checkpoint(f"{protocol}{tmp_path}")) == f"{protocol}{paths[-1]}"
+
+
+def test_a_name_that_a_later_epoch_has_overwritten_is_found(tmp_path):
+    os.utime(save(tmp_path / "step_20.ckpt", 20), (0, 0))
+    newest = save(tmp_path / "step_10.ckpt", 30)
+    (tmp_path / "step_5.ckpt").symlink_to("nothing")
+    assert lb.latest_checkpoint(tmp_path) == newest

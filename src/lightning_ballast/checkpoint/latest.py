@@ -56,6 +56,8 @@ class _Search:
         for series in self._series:
             while series and all(self._step(path) is None for path in series[-1]):
                 series.pop()
+            if series and any(map(self._belies_its_name, series[-1])):  # Such names may count an epoch's batches.
+                series[:] = [[path for equals in series for path in equals]]
         heads = [path for series in self._series if series for path in series[-1]]
         steps = {path: step for path in heads if (step := self._step(path)) is not None}
         highest = max(steps.values(), default=None)
@@ -67,6 +69,10 @@ class _Search:
         except CheckpointError as error:
             self._turn_down(path, error)
         return self._steps[path] is not None
+
+    def _belies_its_name(self, path: Location) -> bool:
+        named = _STEP.search(path.name)
+        return named is not None and self._step(path) not in (None, int(named[1]))
 
     def _step(self, path: Location) -> int | None:
         if path not in self._steps:
@@ -89,20 +95,24 @@ class _Search:
 def _series_in(folder: Location) -> list[_Series]:
     found: dict[str, dict[float, list[Location]]] = {}
     for path, is_folder in _checkpoints_below(folder):
-        series, position = _place(path, is_folder)
-        found.setdefault(series, {}).setdefault(position, []).append(path)
+        for series, position in _places(path, is_folder):
+            found.setdefault(series, {}).setdefault(position, []).append(path)
     return [[series[position] for position in sorted(series)] for series in found.values()]
 
 
-def _place(path: Location, is_folder: bool) -> tuple[str, float]:
-    """Names the series of a checkpoint, and tells its position in that."""
+def _places(path: Location, is_folder: bool) -> Iterator[tuple[str, float]]:
+    """Names each series that a checkpoint is in, and tells its position in that."""
+    pattern = re.sub(r"\d+", "0", path.name)
     if step := _STEP.search(path.name):
-        return "step", int(step[1])
-    # A copy has new times, so these are a last resort for a store in which opening each checkpoint is slow.
-    if isinstance(path, Path) or not re.search(r"\d", path.name):
-        return str(path), 0
-    epoch, series = _EPOCH.search(path.name), path.parent / re.sub(r"\d+", "0", path.name)
-    return str(series), int(epoch[1]) if epoch else _modified(path, is_folder)
+        yield pattern, int(step[1])
+        if isinstance(path, Path):  # A later epoch may have overwritten a name with a low number.
+            with suppress(FileNotFoundError):  # It is a link to nothing.
+                yield "by time", _modified(path, is_folder)
+    elif isinstance(path, Path) or not re.search(r"\d", path.name):
+        yield str(path), 0
+    else:  # A copy has new times, so these are a last resort for a store in which opening each checkpoint is slow.
+        epoch = _EPOCH.search(path.name)
+        yield str(path.parent / pattern), int(epoch[1]) if epoch else _modified(path, is_folder)
 
 
 def _checkpoints_below(folder: Location) -> Iterator[tuple[Location, bool]]:
