@@ -8,7 +8,7 @@ from lightning_ballast.cli import main
 from tests.support import ROOT
 from tests.support.looping import Job
 from tests.support.models import Linear, Vector
-from tests.support.running import assert_close, fit, from_all_ranks, logged_messages, on_engines, rank
+from tests.support.running import assert_close, at, fit, from_all_ranks, logged_messages, on_engines, rank
 
 LIVE, AVERAGE = 2.0, 1.25
 
@@ -128,3 +128,16 @@ def test_ranks_that_load_different_steps_stop_together(engine, tmp_path):
         fit(engine, Long(steps)).save_checkpoint(tmp_path / f"{steps}.ckpt")
     with pytest.raises(lb.CheckpointError, match=r"step 1 from .* and step 2 from"):
         fit(engine, Long(), [lb.StepTimer()], ckpt_path=tmp_path / f"{rank() + 1}.ckpt")
+
+
+@on_engines("ddp")
+def test_one_rank_alone_may_read_a_checkpoint_through_the_strategy(engine, tmp_path):
+    fit(engine, Long(), [lb.EMA(0.5)]).save_checkpoint(path := tmp_path / "a.ckpt")
+    read = []
+
+    def read_on_rank_0(trainer, _):
+        if trainer.is_global_zero:
+            read.append(trainer.strategy.load_checkpoint(checkpoint_path=path)["state_dict"]["body.w"])
+
+    fit(engine, Long(), [lb.EMA(0.5), lb.ExactResume(0), at("on_train_epoch_end", read_on_rank_0)])
+    assert_close(read, [torch.full((4000,), LIVE)] * (rank() == 0), 0)

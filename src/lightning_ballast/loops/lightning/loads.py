@@ -17,7 +17,7 @@ from lightning_ballast.loops.lightning.adapters import engine_of, group_of
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.versions import importing
+from lightning_ballast.strategy.versions import importing, require
 
 _PARTITION = re.compile(r"zero_pp_rank_(\d+)_")
 
@@ -39,7 +39,34 @@ def checking_loads(trainer: Trainer) -> AbstractContextManager[None]:
         check_same_step(group, path, contents)
         return contents
 
-    return intercepted(trainer.strategy, "load_checkpoint", load)
+    return intercepting_resumes(trainer, load)
+
+
+@contextmanager
+def intercepting_resumes(trainer: Trainer, around: Callable[..., Any]) -> Iterator[None]:
+    """The Trainer's own loads run `around(load, path, ...)`, which may communicate.
+
+    A user's call of `strategy.load_checkpoint` is left alone, since one rank may make it by itself.
+    """
+    require(trainer._checkpoint_connector, "resume_start")
+    is_resuming = False
+
+    def resume(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        nonlocal is_resuming
+        is_resuming = True
+        try:
+            stock(*args, **kwargs)
+        finally:
+            is_resuming = False
+
+    def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs) if is_resuming else stock(*args, **kwargs)
+
+    with (
+        intercepted(trainer._checkpoint_connector, "resume_start", resume),
+        intercepted(trainer.strategy, "load_checkpoint", load),
+    ):
+        yield
 
 
 def is_left_to_the_plugin(trainer: Trainer, path: Location) -> bool:

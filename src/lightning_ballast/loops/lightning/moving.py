@@ -17,7 +17,7 @@ from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError
 from lightning_ballast.locations import Location, Url, locate
 from lightning_ballast.loops.lightning.adapters import engine_of
-from lightning_ballast.loops.lightning.loads import check_same_step, is_left_to_the_plugin
+from lightning_ballast.loops.lightning.loads import check_same_step, intercepting_resumes, is_left_to_the_plugin
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import require
 
@@ -31,7 +31,7 @@ def moving_between_engines(trainer: Trainer, run: Run, state_key: str) -> Iterat
     mover, strategy = _Mover(trainer, run, state_key), trainer.strategy
     require(trainer._checkpoint_connector, "restore_training_state", "restore_optimizers")
     with ExitStack() as patches:
-        patches.enter_context(intercepted(strategy, "load_checkpoint", mover.read))
+        patches.enter_context(intercepting_resumes(trainer, mover.read))
         patches.enter_context(intercepted(strategy, "load_model_state_dict", mover.unless_moving))
         patches.enter_context(intercepted(trainer._checkpoint_connector, "restore_optimizers", mover.unless_moving))
         patches.enter_context(intercepted(trainer._checkpoint_connector, "restore_training_state", mover.load))
