@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import peft
 import pytest
@@ -12,13 +13,14 @@ from transformers import AutoModelForCausalLM
 
 import lightning_ballast as lb
 from lightning_ballast.cli import main
-from tests.support.running import fit, logged_messages
+from tests.support.running import assert_close, fit, logged_messages
 
 TOKENS = torch.arange(48).view(4, 12) * 7 % 50
 ADAPTERS = {
     "lora": {"target_modules": ["c_attn"], "fan_in_fan_out": True},
     "modules_to_save": {"target_modules": ["c_attn"], "fan_in_fan_out": True, "modules_to_save": ["lm_head"]},
     "on a tied weight": {"target_modules": ["lm_head"], "use_dora": True},
+    "pissa": {"target_modules": ["c_attn"], "fan_in_fan_out": True, "init_lora_weights": "pissa"},
 }
 
 
@@ -107,8 +109,36 @@ def test_an_adapter_alone_and_merged(base, kind, keeps_only_what_trains, tmp_pat
 
     assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge", "--force") == 0
     assert not (tmp_path / "out" / "adapter_config.json").exists()
-    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").tie_word_embeddings == (kind == "lora")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").tie_word_embeddings == (kind in ("lora", "pissa"))
     assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == validated
+
+
+def test_a_classifier_with_a_changed_config_and_trained_biases(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).save_pretrained(tmp_path / "base")
+    classifier = transformers.AutoModelForTokenClassification
+    new_base = partial(classifier.from_pretrained, tmp_path / "base", num_labels=50)
+    model = peft.get_peft_model(new_base(), adapter := peft.LoraConfig(task_type="TOKEN_CLS", bias="all"))
+    adapter.save_pretrained(tmp_path / "adapter")
+    model.config.save_pretrained(tmp_path / "config")
+    validated = train(model, tmp_path, keeps_only_what_trains=True)
+    options = ["--adapter-config", tmp_path / "adapter", "--config", tmp_path / "config"]
+    options += ["--model-class", classifier.__name__]
+    assert export(tmp_path, *options) == 0
+    assert loss_of(peft.PeftModel.from_pretrained(new_base(), tmp_path / "out")) == validated
+    assert export(tmp_path, *options, "--merge", "--force") == 0
+    assert loss_of(classifier.from_pretrained(tmp_path / "out")) == validated
+
+
+def test_a_merge_into_float32_is_not_rounded_to_a_16_bit_base(base, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    model = peft.get_peft_model(model, adapter := peft.LoraConfig(**ADAPTERS["lora"]))
+    fit("single", module := FineTuned(model), [lb.EMA(0.5)]).save_checkpoint(tmp_path / "a.ckpt")
+    adapter.save_pretrained(tmp_path / "adapter")
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge", "--dtype", "float32") == 0
+    lb.load_averaged(tmp_path / "a.ckpt", into=module)
+    expected = model.float().merge_and_unload().state_dict()
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)
 
 
 def test_a_learned_prompt_is_exported_and_cannot_be_merged(base, tmp_path):

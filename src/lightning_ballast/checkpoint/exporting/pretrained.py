@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -73,24 +74,23 @@ class _Model:
         with torch.device("meta"):
             base = getattr(self._class, "from_config", self._class)(self._config)
         self._ties_of_base = _ties_in(base)
-        self._model = self._with_adapter(base)
+        self._model = self._with_adapter(base, is_blank=True)
         self._check_names()
         if recipe.merge and self._missing(self._model.state_dict()):  # The checkpoint has only what trains.
-            with _loading("config", self._source):
-                base = self._class.from_pretrained(self._config.name_or_path, config=self._config, dtype=torch.float32)
-            self._model = self._with_adapter(base)
+            self._model = self._with_adapter(self._pretrained_base(), is_blank=False)
 
     def load(self, folder: Path) -> None:
         blank = self._model.state_dict(keep_vars=True)
         wanted = [name for name in self._needed() if name in self._keys]
-        spooled = self._weights.spool(folder, map(self._keys.__getitem__, wanted), cast=not self._recipe.merge)
+        # A merge rounds to the dtype of the base, so the weights are widened before it and narrowed after it.
+        casts_now = not self._recipe.merge or self._weights.dtype == torch.float32
+        spooled = self._weights.spool(folder, map(self._keys.__getitem__, wanted), cast=casts_now)
         values = {name: spooled[self._keys[name]] for name in wanted}
         for name, value in values.items():
             if isinstance(value, torch.Tensor) and value.shape != blank[name].shape:
                 raise self._misfit(f"{name} has the shape {tuple(value.shape)}, and not {tuple(blank[name].shape)}")
-        for tied in _ties_in(
-            self._model
-        ):  # Each name gets values of its own, so that a merge reaches only the one it is for.
+        # Each name gets values of its own, so that a merge reaches only the one it is for.
+        for tied in _ties_in(self._model):
             known = next((values[name] for name in tied if name in values), blank[tied[0]].detach())
             values |= {name: known.clone() for name in tied if name not in values}
         self._model.load_state_dict(values, strict=False, assign=True)
@@ -103,7 +103,9 @@ class _Model:
             self._adapter.base_model_name_or_path = self._adapter.base_model_name_or_path or self._config.name_or_path
             model.peft_config["default"] = self._adapter
             has_embeddings = not any(parameter.is_meta for parameter in self._embeddings())
-            model.save_pretrained(folder, save_embedding_layers="auto" if has_embeddings else False)
+            # With `bias="all"`, peft would also take frozen biases, which have not been read.
+            read = {name: value for name, value in model.state_dict().items() if not getattr(value, "is_meta", False)}
+            model.save_pretrained(folder, state_dict=read, save_embedding_layers="auto" if has_embeddings else False)
             return
         if recipe.merge:
             config = copy.deepcopy(self._config)
@@ -116,12 +118,23 @@ class _Model:
                 model.generation_config = _library("transformers").GenerationConfig.from_pretrained(self._source)
         model.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
 
-    def _with_adapter(self, base: Any) -> Any:
+    def _pretrained_base(self) -> Any:
+        load = partial(self._class.from_pretrained, config=self._config, dtype=torch.float32)
+        with _loading("config", self._source):
+            try:
+                return load(self._config.name_or_path)
+            except OSError:  # The folder of a changed config has no weights.
+                if not self._adapter.base_model_name_or_path:
+                    raise
+                return load(self._adapter.base_model_name_or_path)
+
+    def _with_adapter(self, base: Any, *, is_blank: bool) -> Any:
         if self._adapter is None:
             return base
         config = copy.deepcopy(self._adapter)
         config.inference_mode, config.base_model_name_or_path = False, None
-        if hasattr(config, "init_lora_weights"):  # Some ways to start an adapter compute with the base's values.
+        # PiSSA and OLoRA take their start out of the base's values. A real base needs that, and a blank one has none.
+        if is_blank and hasattr(config, "init_lora_weights"):
             config.init_lora_weights = True
         with _loading("adapter_config", self._recipe.adapter_config):
             return _library("peft").get_peft_model(base, config)
