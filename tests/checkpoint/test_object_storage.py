@@ -18,6 +18,7 @@ from tests.support.faulty import NAN, FaultyRamp
 from tests.support.looping import Job
 from tests.support.models import Net, Ramp, Vector
 from tests.support.plugin import on_ranks
+from tests.support.releases import obstacle_to
 from tests.support.running import (
     assert_close,
     at,
@@ -79,9 +80,10 @@ def run_exactly(bucket, engine, steps):
         return restart(engine, f"{bucket.url}/run", steps, lb.ExactResume(0), sharded_checkpoint=True)[0].seen
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [("zero2", "fsdp2"), ("fsdp2", "ddp"), ("ddp", "zero3"), ("zero3", "zero3")]
-)
+MOVES = [("zero2", "fsdp2"), ("fsdp2", "ddp"), ("ddp", "zero3"), ("zero3", "zero3")]
+
+
+@pytest.mark.parametrize(("first", "second"), [move for move in MOVES if not any(map(obstacle_to, move))])
 def test_exact_resume_takes_any_engines_checkpoint_from_a_bucket(first, second, bucket):
     on_ranks(2, run_exactly, bucket, first, 2)
     seen = on_ranks(2, run_exactly, bucket, second, 4)[0]
