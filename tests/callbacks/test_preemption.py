@@ -4,15 +4,20 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
 from functools import partial
 
 import pytest
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from tests.callbacks.resume.running import assert_goes_on_to_the_bit, run
+from tests.support import ROOT
 from tests.support.models import Ramp
 from tests.support.running import at, fit, from_all_ranks, incidents, make_trainer, on_engines, rank
 from tests.support.shuffled import Job, shuffled
@@ -104,6 +109,39 @@ def test_loader_workers_outlive_a_signal_to_the_whole_job_and_then_end(start_met
     assert workers[0].exitcode == 0
 
 
+def end_a_program(_):
+    program = subprocess.Popen(["sleep", "5"])
+    program.terminate()
+    return program.wait()
+
+
+def test_a_loader_worker_can_end_a_program_that_it_has_started(tmp_path):
+    codes, model = [], Ramp()
+    model.train_dataloader = lambda: DataLoader(range(1), num_workers=1, collate_fn=end_a_program)
+    model.on_train_batch_start = lambda batch, _: codes.append(batch)
+    fit("single", model, [lb.Preemption(tmp_path)])
+    assert codes == [-signal.SIGKILL]
+
+
+def test_a_trial_of_the_tuner_stops_and_leaves_nothing_to_resume_from(tmp_path):
+    model = Ramp(20)
+    model.lr = 1.0
+    model.on_after_backward = lambda: model.global_step == 2 and os.kill(os.getpid(), signal.SIGTERM)
+    trainer = make_trainer("single", [preemption := lb.Preemption(tmp_path / "saved")])
+    with pytest.raises(lb.Preempted) as stop:
+        Tuner(trainer).lr_find(model, num_training=10, early_stop_threshold=None)
+    preemption.teardown(trainer, model, "fit")  # An old Tuner does not put the callbacks back after an exception.
+    assert (stop.value.code, stop.value.checkpoint, lb.latest_checkpoint(tmp_path / "saved")) == (75, "", None)
+
+
+@pytest.mark.slow
+def test_lightnings_launcher_lets_rank_0_finish_after_the_others_have_left(tmp_path):
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "BALLAST_TEST_FOLDER": str(tmp_path)}
+    job = subprocess.run([sys.executable, "-m", __name__], env=environment, timeout=120, check=False)
+    assert (job.returncode, lb.latest_checkpoint(tmp_path).name) == (75, "preempted-step=2.ckpt")
+
+
 def test_a_checkpoint_replaces_none(tmp_path):
     for _ in range(2):
         with pytest.raises(lb.Preempted):
@@ -163,3 +201,10 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(engine, tmp_path):
 def test_a_wrong_time_limit(limit):
     with pytest.raises(lb.ConfigurationError, match="`time_limit` must be a finite number, above 0"):
         lb.Preemption("saved", time_limit=limit)
+
+
+if __name__ == "__main__":
+    try:
+        fit("ddp", Ramp(), [lb.Preemption(os.environ["BALLAST_TEST_FOLDER"]), signalling("on_after_backward", 1)])
+    finally:
+        time.sleep(9 if rank() == 0 else 0)  # The launcher looks at its ranks every five seconds.

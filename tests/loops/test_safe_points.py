@@ -2,6 +2,7 @@
 
 import os
 import signal
+from datetime import timedelta
 
 import pytest
 import pytorch_lightning
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import lightning_ballast as lb
 from tests.support import plain
 from tests.support.models import Net, Ramp, filled
+from tests.support.releases import is_before
 from tests.support.running import (
     assert_close,
     at,
@@ -92,6 +94,44 @@ def test_ranks_with_different_numbers_of_validation_batches_still_agree(engine):
     with pytest.raises(SIGTERMException):
         trainer.fit(model)
     assert from_all_ranks((trainer.global_step, len(model.seen["validate"]))) == [(2, 1), (2, 4)]
+
+
+class Scoring(Ramp):
+    def __init__(self, lengths, *, sync):
+        super().__init__()
+        self.lengths, self.sync = lengths, sync
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+
+    def val_dataloader(self):
+        return [torch.utils.data.DataLoader(range(length)) for length in self.lengths[rank()]]
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("score", float(rank()), sync_dist=self.sync, batch_size=1)
+
+    test_dataloader, test_step = val_dataloader, validation_step
+
+
+@pytest.mark.parametrize(
+    ("lengths", "sync"),
+    [([[1], [3]], True), ([[2, 1], [2, 3]], True), ([[1, 3], [3, 1]], True), ([[0], [2]], False)],
+    ids=["one-loader", "the-second-loader", "both-loaders", "no-batches"],
+)
+@on_engines("ddp")
+def test_uneven_evaluation_runs_as_without_callbacks(engine, lengths, sync):
+    def go(*callbacks):
+        trainer = fit(engine, model := Scoring(lengths, sync=sync), callbacks, val_check_interval=2)
+        return full_weights(trainer), trainer.test(model, verbose=False)
+
+    assert_close(go(lb.GradientClip(100)), go(), 0)
+
+
+@pytest.mark.skipif(is_before("lightning", "2.6"), reason="It has no interval in seconds.")
+@on_engines("ddp")
+def test_ranks_may_validate_at_different_steps_by_their_own_clocks(engine):
+    interval = timedelta(microseconds=1) if rank() else timedelta(hours=1)
+    trainer = fit(engine, model := Ramp(), [lb.GradientClip(100)], val_check_interval=interval)
+    assert_close(full_weights(trainer)["body.w"], filled(4), 0)
+    assert bool(model.seen["validate"]) == bool(rank())
 
 
 @on_engines("single", "ddp")

@@ -97,9 +97,13 @@ class Preemption(LightningHooks):
             ) from None
 
     def _stop(self, host: TrainerHost, requests: Requests) -> None:
-        path = unused_path(host.group, str(self.dirpath), f"preempted-step={host.step}")
-        host.trainer.save_checkpoint(path)
-        is_over = host.safe_points.is_training_over
+        if host.safe_points.is_in_a_trial:  # A restart must not go on from a trial's weights.
+            path, is_over, outcome = "", False, "The Tuner's trial is not saved. The run stops."
+        else:
+            path = unused_path(host.group, str(self.dirpath), f"preempted-step={host.step}")
+            host.trainer.save_checkpoint(path)
+            is_over = host.safe_points.is_training_over
+            outcome = f"Saved {path}. {'Training is complete' if is_over else 'The run stops'}."
         causes = " ".join(
             f"{reason} is near." if reason == _TIME_LIMIT else f"{reason} reached rank {names.listed(map(str, ranks))}."
             for reason, ranks in requests.items()
@@ -107,7 +111,7 @@ class Preemption(LightningHooks):
         report_incident(
             host,
             "preemption",
-            f"Step {host.step}: {causes} Saved {path}. {'Training is complete' if is_over else 'The run stops'}.",
+            f"Step {host.step}: {causes} {outcome}",
             step=host.step,
             count=1,
             routine=True,
@@ -119,5 +123,6 @@ class Preemption(LightningHooks):
         # SIGTERM means that the job was cancelled, or that SLURM will requeue it by itself.
         if self.requeue and "SIGTERM" not in requests and host.group.rank == 0:
             slurm.requeue()
+        host.safe_points.let_ranks_exit_apart()
         host.group.wait_for_all()  # A launcher ends all ranks as soon as one has left.
         raise Preempted(self.EXIT_CODE, path)

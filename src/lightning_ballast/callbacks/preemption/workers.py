@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ def shielding_loader_workers(signals: Collection[int]) -> Iterator[None]:
 def _shielded(work: Callable[..., None], signals: Collection[int], rank_pid: int, *args: Any, **kwargs: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=_obey_only, args=(rank_pid, signals), daemon=True).start()
+    # The programs that a dataset starts inherit the mask, so SIGTERM would not end them, and the dataset would wait.
+    subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
     work(*args, **kwargs)
 
 

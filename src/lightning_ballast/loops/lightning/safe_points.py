@@ -5,9 +5,10 @@ only notes a request. The ranks agree on it once a step and before each evaluati
 """
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, Step
 from lightning_ballast.loops.lightning.adapters import group_of
 from lightning_ballast.patching import intercepted
@@ -25,6 +27,8 @@ from lightning_ballast.strategy.versions import require
 Requests = dict[str, list[int]]
 """Each reason to stop, such as a signal's name, with the ranks that have it."""
 _KEY = "ballast/stop_requests"
+_PLACES = ("batch", "end of a loader", "end")
+"""Where in an evaluation a rank asks."""
 
 
 class SafePoints(Phases):
@@ -37,7 +41,7 @@ class SafePoints(Phases):
         self.before_asking: Callable[[], None] = lambda: None
         """It may make a request."""
         self._own_requests: set[str] = set()
-        self._is_agreed = self._all_still_evaluate = False
+        self._is_agreed = self._evaluate_in_step = False
         self._carrier: Step | None = None
         """The step whose all-reduce has carried the question."""
 
@@ -50,10 +54,22 @@ class SafePoints(Phases):
         return self._trainer.training and self._trainer.fit_loop.done
 
     @property
+    def is_in_a_trial(self) -> bool:
+        """The Tuner takes the callbacks out while it runs."""
+        return self._run.features[0] not in self._trainer.callbacks
+
+    @property
     def requeue_signal(self) -> signal.Signals:
         """The user may have told Lightning of another one than SIGUSR1."""
         environment = self._trainer._accelerator_connector.cluster_environment
         return signal.Signals(getattr(environment, "requeue_signal", None) or signal.SIGUSR1)
+
+    def let_ranks_exit_apart(self) -> None:
+        """Lightning's launcher would kill rank 0 within seconds of another rank's exit with a code other than 0."""
+        threads: list[Any] = threading.enumerate()
+        for thread in threads:
+            if is_a(thread, "_ChildProcessObserver"):
+                thread._child_processes = []
 
     @contextmanager
     def catching(self, number: signal.Signals) -> Iterator[None]:
@@ -87,9 +103,11 @@ class SafePoints(Phases):
         if hasattr(epoch, "_broadcast_sigterm_tensor"):  # It asks rank 0 alone, and the all-reduce replaces it.
             patches.append((epoch, "_broadcast_sigterm_tensor", lambda _: None))
         for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop):
-            patches.append((loop, "on_run_start", self._start_evaluation))
+            patches.append((loop, "run", self._evaluate))
             patches.append((loop, "_evaluation_step", self._before_evaluation_batch))
-            patches.append((loop, "on_run_end", self._end_evaluation))
+            # Both of these reduce what was logged with `sync_dist`, while another rank may have batches left.
+            patches.append((loop, "_store_dataloader_outputs", partial(self._ask_before, "end of a loader")))
+            patches.append((loop, "on_run_end", partial(self._ask_before, "end")))
         with ExitStack() as stack:
             for patch in patches if trainer.state.fn != "predict" else ():
                 stack.enter_context(intercepted(*patch))
@@ -133,26 +151,31 @@ class SafePoints(Phases):
         self._is_agreed |= self._group.any([self._has_request()])[0]
         self._respond_if_agreed()
 
-    def _start_evaluation(self, stock: Callable[[], None]) -> None:
-        self._all_still_evaluate = not self._trainer.sanity_checking
-        stock()
+    def _evaluate(self, stock: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        # With an interval in seconds, each rank goes by its own clock, and so may validate after another step.
+        is_by_the_clock = trainer.state.fn == "fit" and getattr(trainer, "_val_check_time_interval", None) is not None
+        self._evaluate_in_step = not (trainer.sanity_checking or (is_by_the_clock and self._group.size > 1))
+        results = stock()
+        self._ask_at("end")  # A rank with no batches has come by none of the places.
+        return results
 
     def _before_evaluation_batch(self, stock: Callable[..., None], *args: Any) -> None:
-        self._ask_during_evaluation(has_finished=False)
-        if self._all_still_evaluate:
+        self._ask_at("batch")
+        if self._evaluate_in_step:
             self._respond_if_agreed()
         stock(*args)
 
-    def _end_evaluation(self, stock: Callable[[], Any]) -> Any:
-        self._ask_during_evaluation(has_finished=True)
+    def _ask_before(self, place: str, stock: Callable[[], Any]) -> Any:
+        self._ask_at(place)
         return stock()
 
-    def _ask_during_evaluation(self, *, has_finished: bool) -> None:
-        """The ranks may have different numbers of batches. The first to finish ends the asking for all."""
-        if self._all_still_evaluate:
-            is_requested, some_have_finished = self._group.any([self._has_request(), has_finished])
+    def _ask_at(self, place: str) -> None:
+        """The ranks may have different numbers of batches. Once they are in different places, all stop asking."""
+        if self._evaluate_in_step:
+            is_requested, *occupied = self._group.any([self._has_request(), *(place == each for each in _PLACES)])
             self._is_agreed |= is_requested
-            self._all_still_evaluate = not some_have_finished
+            self._evaluate_in_step = sum(occupied) == 1 and place != "end"
 
     def _respond_if_agreed(self) -> None:
         if not self._is_agreed:
