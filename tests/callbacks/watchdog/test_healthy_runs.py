@@ -11,7 +11,7 @@ import torch.distributed as dist
 import lightning_ballast as lb
 from lightning_ballast.callbacks.watchdog.pulse import Pulse
 from tests.support import plain
-from tests.support.models import Net
+from tests.support.models import Net, Ramp, filled
 from tests.support.running import (
     ENGINES,
     assert_close,
@@ -66,6 +66,34 @@ def test_long_work_on_one_rank_raises_no_alarm(engine, tmp_path):
     longest = resumed.state_dict()["longest"]
     assert longest["validation"] >= 3
     assert longest["step"] <= 1.5  # The excused waits have taught it nothing.
+
+
+@pytest.mark.slow
+@on_engines("ddp")
+def test_a_rank_that_holds_the_gil_within_its_own_limit_is_not_taken_for_dead(engine):
+    """Rank 1 waits in a step, and has 2 s. Rank 0 ends its first validation, and has 12 s."""
+    scoring = on_rank_0("on_validation_epoch_end", 8, lambda: ctypes.PyDLL(None).sleep(7))
+    trainer = fit(engine, Net(12), [lb.Watchdog(floor=2), scoring], val_check_interval=8)
+    assert_close(full_weights(trainer), plain.train(12).weights)
+
+
+@pytest.mark.slow
+@on_engines("ddp")
+def test_the_end_of_training_has_the_time_of_a_start_up(engine):
+    uploading = at("on_train_end", lambda *_: time.sleep(4))
+    trainer = fit(engine, Net(2), [lb.Watchdog(floor=1), uploading], max_epochs=2)
+    assert trainer.global_step == 4
+
+
+def test_a_pause_in_a_loader_worker_does_not_hang_it():
+    def download(batch):
+        with watchdog.paused():
+            return batch[0]
+
+    watchdog, model = lb.Watchdog(), Ramp()
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 20}
+    model.train_dataloader = lambda: torch.utils.data.DataLoader(range(2), collate_fn=download, **options)
+    assert_close(full_weights(fit("single", model, [watchdog], max_epochs=2))["body.w"], filled(4), 0)
 
 
 def test_each_activity_has_its_own_limit():

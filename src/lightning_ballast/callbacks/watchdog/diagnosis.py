@@ -1,12 +1,15 @@
 """Tells from the ranks' reports whether the run hangs, and which ranks the others wait for."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lightning_ballast import names
 
-PAUSED, FINISHED = "is paused", "has finished `fit`"
+Note = float | str | None
+"""What speaks for a rank that cannot answer: the `time.time` until which it is within its limit, or why it has left."""
+FINISHED = "has finished `fit`"
 _PLACES = {
     "data": "its training loader",
     "forward": "the forward",
@@ -19,6 +22,7 @@ _PLACES = {
     "epoch change": "the hooks between two epochs",
     "saving": "the save of a checkpoint",
     "start-up": "the start-up",
+    "training end": "the hooks at the end of training",
 }
 
 
@@ -49,19 +53,20 @@ class Finding:
     message: str
 
 
-def diagnose(reports: Mapping[int, Report], silent: Mapping[int, str | None], dumped: set[int]) -> Finding | None:
+def diagnose(reports: Mapping[int, Report], silent: Mapping[int, Note], dumped: set[int]) -> Finding | None:
     """`silent` has the last note of each rank that did not answer. Those in `dumped` have left their stack.
 
     It gives None while some rank is paused or within its limit, since the others may be waiting for just that one.
     """
     has_failed = any(report.has_lost_a_peer for report in reports.values())
-    if not has_failed and (PAUSED in silent.values() or not all(report.is_overdue for report in reports.values())):
+    is_excused = any(isinstance(note, float) and note > time.time() for note in silent.values())
+    if not has_failed and (is_excused or not all(report.is_overdue for report in reports.values())):
         return None
     if gone := [rank for rank, note in silent.items() if note != FINISHED]:
         step = min(report.step for report in reports.values())
         if holding := [rank for rank in gone if rank in dumped]:
             return Finding("holds_gil", holding, step, None, f"{_named(holding)} stuck in code that holds the GIL.")
-        note = f" Rank {gone[0]} {silent[gone[0]]}." if silent[gone[0]] else ""
+        note = f" Rank {gone[0]} {silent[gone[0]]}." if isinstance(silent[gone[0]], str) else ""
         return Finding("dead", gone, step, None, f"{_named(gone)} dead, stopped or cut off.{note}")
     cause, ranks, what = _among_those_present(reports)
     return Finding(cause, ranks, reports[ranks[0]].step, reports[ranks[0]].phase, f"{_named(ranks)} {what}")

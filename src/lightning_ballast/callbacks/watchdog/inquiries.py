@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from lightning_ballast.callbacks.watchdog.diagnosis import Report
+from lightning_ballast.callbacks.watchdog.diagnosis import Note, Report
 from lightning_ballast.strategy.noticeboard import Noticeboard
 
 _ENDED = "ended"
@@ -41,7 +41,7 @@ class Inquiries:
         self.answer()
         return is_first
 
-    def collect(self, seconds: float) -> tuple[dict[int, Report], dict[int, str | None]]:
+    def collect(self, seconds: float) -> tuple[dict[int, Report], dict[int, Note]]:
         """Returns the reports, and the last note of each rank that has not answered in that time."""
         deadline = time.monotonic() + seconds
         while self._board.count(f"answers/{self._latest}") < self._size and time.monotonic() < deadline:
@@ -55,7 +55,7 @@ class Inquiries:
                 silent[rank] = self._board.read(f"note/{rank}")
         return reports, silent
 
-    def leave_note(self, note: str | None) -> None:
+    def leave_note(self, note: Note) -> None:
         """It speaks for this rank when the rank cannot answer."""
         self._board.post(f"note/{self._rank}", note)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lightning_ballast import log
 from lightning_ballast.callbacks.watchdog.backstop import Backstop
-from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, PAUSED, Finding, Report, diagnose
+from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, Finding, Note, Report, diagnose
 from lightning_ballast.callbacks.watchdog.inquiries import Inquiries
 from lightning_ballast.callbacks.watchdog.pulse import Pulse
 from lightning_ballast.core import Host
@@ -41,7 +41,9 @@ class Monitor:
         self._answer_seconds = 3 + size / 256
         self._watched_thread = threading.get_ident()
         self._error: BaseException | None = None
-        self._is_ending = threading.Lock()
+        self._is_ending, self._is_noting = threading.Lock(), threading.Lock()
+        self._noted_end, self._has_left = 0.0, False
+        self._pid = os.getpid()
         self._stop, self._has_reported = threading.Event(), threading.Event()
         self._threads = [
             threading.Thread(target=job, name=f"ballast-watchdog{job.__name__}", daemon=True)
@@ -54,20 +56,22 @@ class Monitor:
         is_new = activity != self.pulse.activity
         self.pulse.beat(activity, phase)
         if is_new:
-            self._set_backstop()
+            self._follow_the_limit()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        if os.getpid() != self._pid:  # A forked loader worker has no threads, and would wait for the timer's for good.
+            yield
+            return
         pulse = self.pulse
         pulse.pauses += 1
-        self._set_backstop()
-        self._leave_note(PAUSED)
+        self._follow_the_limit()
         try:
             yield
         finally:
             pulse.beat(pulse.activity, pulse.phase)
             pulse.pauses -= 1
-            self._leave_note(PAUSED if pulse.pauses else None)
+            self._follow_the_limit()
 
     def close(self, error: BaseException | None) -> None:
         """A collective that fails is how a rank learns of a dead peer, so that is looked into before it is raised."""
@@ -75,7 +79,9 @@ class Monitor:
             self._error = error
             self._has_reported.wait(5 * self._answer_seconds)
         else:
-            self._leave_note(FINISHED if error is None else f"has left with {error!r}")
+            with self._is_noting:
+                self._has_left = True
+                self._leave_note(FINISHED if error is None else f"has left with {error!r}")
         self._stop.set()
         for thread in self._threads:
             thread.join(self._answer_seconds)
@@ -83,7 +89,7 @@ class Monitor:
 
     @property
     def _is_in_trouble(self) -> bool:
-        return self._error is not None or self.pulse.is_overdue
+        return self._error is not None or self.pulse.seconds_left < 0
 
     @property
     def _store_answers(self) -> bool:
@@ -102,6 +108,7 @@ class Monitor:
         while not self._stop.wait(self._tick) and not self._is_ending.locked():
             with suppress(RuntimeError):  # The store has gone, which the other thread notices.
                 inquiries.answer()
+                self._note_the_limits_end()
                 if inquiries.has_ended:
                     self._end()
                 elif self._is_in_trouble and self._may_ask_again() and inquiries.open():
@@ -111,7 +118,7 @@ class Monitor:
         """The last inquiry must have had time to end."""
         return time.monotonic() - self._inquiries.answered_at > 2 * self._answer_seconds
 
-    def _judge(self, reports: dict[int, Report], silent: dict[int, str | None]) -> None:
+    def _judge(self, reports: dict[int, Report], silent: dict[int, Note]) -> None:
         dumps = {rank: stack for rank in silent if (stack := self._backstop.stack_of(rank))}
         if self._is_in_trouble and reports and (finding := diagnose(reports, silent, set(dumps))) is not None:
             self._end(finding, {rank: report.stack for rank, report in reports.items()} | dumps)
@@ -184,11 +191,25 @@ class Monitor:
             recent=collective_log.recent() if self._group.size > 1 else {},
         )
 
+    def _follow_the_limit(self) -> None:
+        """The main thread does this itself, since what it does next may hold the GIL."""
+        if not self._stop.is_set():  # A pause may outlast `fit`.
+            self._set_backstop()
+            self._note_the_limits_end()
+
+    def _note_the_limits_end(self) -> None:
+        """A rank that holds the GIL cannot answer, and must not pass for dead. The slack keeps these notes rare."""
+        with self._is_noting:
+            end, slack = time.time() + self.pulse.seconds_left, self.pulse.shortest_limit / 10
+            if not (self._has_left or end <= self._noted_end <= end + 2 * slack):
+                self._noted_end = end + slack
+                self._leave_note(self._noted_end)
+
     def _set_backstop(self) -> None:
         if not self._is_ending.locked():
             self._backstop.set(lambda: self.pulse.limit + 2 * self._tick)
 
-    def _leave_note(self, note: str | None) -> None:
+    def _leave_note(self, note: Note) -> None:
         if self._store_answers:  # Otherwise the request might hang.
             with suppress(RuntimeError):
                 self._inquiries.leave_note(note)

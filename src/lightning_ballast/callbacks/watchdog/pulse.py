@@ -43,9 +43,11 @@ class Pulse:
         return time.monotonic() - self._beat_at
 
     @property
-    def is_overdue(self) -> bool:
-        is_start_up_overdue = self.seconds > max(self.limit, self._limit_of("start-up"))
-        return is_start_up_overdue or min(self.seconds, time.monotonic() - self._compiled_at) > self.limit
+    def seconds_left(self) -> float:
+        """A compile puts the end off, but not beyond the limit of a start-up."""
+        limit, beat_at = self.limit, self._beat_at
+        end = min(max(beat_at, self._compiled_at) + limit, beat_at + max(limit, self._limit_of("start-up")))
+        return end - time.monotonic()
 
     def beat(self, activity: str, phase: str) -> None:
         # A longer wait was excused by a compile or by another rank, and says nothing about this activity.

@@ -34,6 +34,7 @@ class Activities:
                 (epoch.val_loop, "_evaluation_step", self._validation_batch),
                 (epoch.val_loop, "on_run_end", self._end_validation),
                 (fit, "on_advance_end", self._end_epoch),
+                (fit, "on_run_end", self._end_training),
                 (self._trainer, "save_checkpoint", self._save),
             ):
                 patches.enter_context(intercepted(owner, name, around))
@@ -68,6 +69,11 @@ class Activities:
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         self._begin("epoch change", "epoch change")
+        stock()
+
+    def _end_training(self, stock: Callable[[], None]) -> None:
+        """What follows comes only once, so it gets the time of a start-up."""
+        self._begin("start-up", "training end")
         stock()
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
