@@ -201,7 +201,7 @@ class Monitor:
         """A rank that holds the GIL cannot answer, and must not pass for dead. The slack keeps these notes rare."""
         with self._is_noting:
             end, slack = time.time() + self.pulse.seconds_left, self.pulse.shortest_limit / 10
-            if not (self._has_left or end <= self._noted_end <= end + 2 * slack):
+            if self._store_answers and not (self._has_left or end <= self._noted_end <= end + 2 * slack):
                 self._noted_end = end + slack
                 self._leave_note(self._noted_end)
 
