@@ -60,7 +60,9 @@ class Step:
     """This rank's true loss, if some callback `judges` and a backward has run."""
     measured: Sequence[str] = ()
     packed: Tensor | None = None
-    """What the callbacks measured, summed over all ranks, in the order of `measured`."""
+    """The scalars that the callbacks measured, summed over all ranks, in the order of `measured`."""
+    vectors: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """The vectors that they measured, summed likewise."""
     verdict: Verdict = Verdict.APPLY
     applied: bool = False
     """In `after_update`: whether the weights really changed. A loss scaler or DeepSpeed may skip a step too."""
@@ -79,7 +81,7 @@ class Step:
 
     @cached_property
     def totals(self) -> dict[str, Tensor]:
-        """What `measure` returned, summed over all ranks."""
+        """The scalars that `measure` returned, summed over all ranks."""
         return {} if self.packed is None else dict(zip(self.measured, self.packed.unbind(), strict=True))
 
     @cached_property
@@ -142,7 +144,7 @@ class Phases:
         """It follows each backward."""
 
     def measure(self, step: Step) -> dict[str, Tensor]:
-        """Returns scalars to sum over the ranks, in the step's one all-reduce. All ranks must give the same keys."""
+        """Returns scalars or vectors to sum in the step's one all-reduce. All ranks give the same keys and sizes."""
         return {}
 
     def judge(self, step: Step) -> Verdict:

@@ -67,11 +67,22 @@ class Verdicts:
 
     def _measure(self, steps: list[Step]) -> None:
         """Packs all that the features need from the other ranks into one all-reduce."""
-        group, found = steps[0].adapter.group, list(map(self._local_values, steps))
-        if values := [value.to(group.device, group.statistics_dtype) for own in found for value in own.values()]:
-            totals = group.sum_(torch.stack(values)).split(list(map(len, found)))
-            for step, own, packed in zip(steps, found, totals, strict=True):
-                step.measured, step.packed = list(own), packed
+        group = steps[0].adapter.group
+        parts: list[Tensor] = []
+        for step in steps:
+            local = {
+                key: value.to(group.device, group.statistics_dtype) for key, value in self._local_values(step).items()
+            }
+            scalars = {key: value for key, value in local.items() if not value.ndim}
+            step.measured, step.packed = list(scalars), torch.stack(list(scalars.values())) if scalars else None
+            step.vectors = {key: value for key, value in local.items() if key not in scalars}
+            parts += [step.packed, *step.vectors.values()] if step.packed is not None else step.vectors.values()
+        if not parts:
+            return
+        totals = iter(group.sum_(torch.cat(parts)).split(list(map(len, parts))))
+        for step in steps:
+            step.packed = None if step.packed is None else next(totals)
+            step.vectors = {key: next(totals) for key in step.vectors}
 
     def _local_values(self, step: Step) -> dict[str, Tensor]:
         local = {key: value for feature in self._features for key, value in feature.measure(step).items()}

@@ -1,6 +1,7 @@
 """Measures and changes this rank's gradients, without making the host wait for the accelerator."""
 
 import math
+from collections.abc import Mapping
 from itertools import chain
 
 import torch
@@ -34,6 +35,24 @@ def squared_norm(gradients: Gradients, group: Group) -> Tensor:
                 norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
             total += norms.to(total).square().sum() / replicas
     return total / _scale(gradients, total) ** 2
+
+
+def squared_norms(gradients: Gradients, places: Mapping[str, int], group: Group) -> Tensor:
+    """As `squared_norm`, for each tensor by itself. `places` numbers the names, alike on all ranks, from 0."""
+    totals = torch.zeros(len(places), dtype=group.statistics_dtype, device=group.device)
+    kinds: dict[tuple[torch.device, torch.dtype, int], tuple[list[int], list[Tensor]]] = {}
+    for name, tensor, replicas in zip(gradients.names, gradients.tensors, gradients.replicas, strict=True):
+        if name in places:
+            indices, tensors = kinds.setdefault((tensor.device, tensor.dtype, replicas), ([], []))
+            indices.append(places[name])
+            tensors.append(tensor)
+    for (device, dtype, replicas), (indices, tensors) in kinds.items():
+        wide = torch.promote_types(dtype, torch.float32)
+        if device.type == "cpu":
+            tensors = [torch.cat(_cpu_norms([each], wide)) if each.numel() > _CPU_CHUNK else each for each in tensors]
+        squares = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(totals).square() / replicas
+        totals.index_add_(0, torch.tensor(indices).to(group.device, non_blocking=True), squares)
+    return totals / _scale(gradients, totals) ** 2
 
 
 def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> list[Tensor]:
