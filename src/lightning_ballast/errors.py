@@ -46,7 +46,10 @@ class ReplicaMismatchError(BallastError, RuntimeError):
 
 
 class Preempted(SystemExit):
-    """`Preemption` has saved a checkpoint, and ends the process. `except Exception` does not catch it."""
+    """`Preemption` has saved a checkpoint, and ends the process. `except Exception` does not catch it.
+
+    `checkpoint` is its path. It is empty after a trial of the Tuner, in which there is nothing to save.
+    """
 
     def __init__(self, code: int, checkpoint: str = "") -> None:
         super().__init__(code)

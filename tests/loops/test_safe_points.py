@@ -125,6 +125,17 @@ def test_uneven_evaluation_runs_as_without_callbacks(engine, lengths, sync):
     assert_close(go(lb.GradientClip(100)), go(), 0)
 
 
+@pytest.mark.parametrize("lengths", [[[0], [1]], [[1], [0]]], ids=["first", "last"])
+@on_engines("ddp", "zero2")
+def test_a_rank_with_no_validation_batches_still_lends_its_part_of_the_average(engine, lengths):
+    model = Scoring(lengths, sync=False)
+    model.validation_step = model.test_step = lambda *_: model._record("validate")
+    trainer = fit(engine, model, [lb.EMA(0.5)], val_check_interval=2)
+    trainer.test(model, verbose=False)
+    assert_close(model.seen["validate"], [filled(1.25), filled(3.0625), filled(3.0625)] * lengths[rank()][0], 0)
+    assert_close(full_weights(trainer)["body.w"], filled(4), 0)
+
+
 @pytest.mark.skipif(is_before("lightning", "2.6"), reason="It has no interval in seconds.")
 @on_engines("ddp")
 def test_ranks_may_validate_at_different_steps_by_their_own_clocks(engine):

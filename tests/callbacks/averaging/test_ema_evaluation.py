@@ -15,6 +15,7 @@ from tests.support import plain
 from tests.support.models import VOCABULARY, Net, Network, Ramp, filled
 from tests.support.running import (
     ALL_SETUPS,
+    ZERO,
     assert_close,
     at,
     collectives_so_far,
@@ -80,6 +81,16 @@ def test_every_stage_uses_the_average_after_fit(engine):
     trainer.validate(model, verbose=False)
     trainer.predict(model)
     assert_close([model.seen[stage][-1] for stage in ("test", "validate", "predict")], [filled(3.0625)] * 3, 0)
+    assert_close(full_weights(trainer)["body.w"], filled(4), 0)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "16-mixed"])
+@on_engines(*ZERO)
+def test_deepspeed_validates_the_average_after_fit_in_16_bit(engine, precision):
+    model, options = Ramp(), {"loss_scale": 2} if precision == "16-mixed" else {"precision": precision}
+    trainer = fit(engine, model, [lb.EMA(0.5)], limit_val_batches=1, **options)
+    trainer.validate(model, verbose=False)
+    assert_close(model.seen["validate"], [filled(3.0625)] * 2, 0)
     assert_close(full_weights(trainer)["body.w"], filled(4), 0)
 
 

@@ -41,7 +41,9 @@ def staging(out: Location) -> Iterator[Path]:
             raise  # `torch.save` raises this kind too when the disk is full, but then on top of the cause.
         cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or str(error)
         way_out = "Set TMPDIR to" if isinstance(out, Url) else "Give a path in"
-        raise StorageError(f"Cannot write {out}: {cause.splitlines()[0]}. {way_out} a folder that has room.") from None
+        raise StorageError(
+            f"Cannot write {out}: {cause.splitlines()[0]}. {way_out} a folder that exists, is writable and has room."
+        ) from None
 
 
 def publish(staged: Path, out: Location) -> None:

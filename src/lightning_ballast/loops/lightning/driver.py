@@ -76,6 +76,7 @@ class Driver:
         run.prepare()
         run.cleanup.enter_context(self.host.safe_points.in_effect(run))
         run.phases_of_the_host.append(self.host.safe_points)
+        self._evaluations.take_part()
 
     def start_fit(self) -> None:
         """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""

@@ -22,25 +22,46 @@ class Evaluations:
         self._trainer: Any = trainer
         self._run, self._start_run = run, start_run
         self._open = ExitStack()
-        for loop, kind, stage in (
+        self._loops = (
             (trainer.fit_loop.epoch_loop.val_loop, "evaluation", "validation"),
             (trainer.validate_loop, "evaluation", "validation"),
             (trainer.test_loop, "evaluation", "test"),
             (trainer.predict_loop, "predict", "predict"),
-        ):
-            run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_start", self._start))
-            run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_end", partial(self._end, stage)))
+        )
+
+    def take_part(self) -> None:
+        """Call it after the safe points are in effect, so that all ranks ask there inside the blocks."""
+        for loop, kind, stage in self._loops:
+            self._run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_start", self._start))
+            self._run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_end", partial(self._end, stage)))
+            self._run.cleanup.enter_context(intercepted(loop, "run", partial(self._run_even_without_batches, loop)))
 
     def close(self) -> None:
         self._open.close()
 
+    def _run_even_without_batches(self, loop: Any, run_loop: Callable[[], Any]) -> Any:
+        """A rank with no batches calls none of the hooks, but the others need it to enter and leave the blocks."""
+
+        def set_up_and_enter(setup_data: Callable[[], None]) -> None:
+            setup_data()
+            if loop.skip and self._trainer.world_size > 1:
+                self._enter()
+
+        with intercepted(loop, "setup_data", set_up_and_enter):
+            results = run_loop()
+        self.close()
+        return results
+
     def _start(self, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._enter()
+        call_hooks(*args, **kwargs)
+
+    def _enter(self) -> None:
         if self._run.features[0] in self._trainer.callbacks:  # The Tuner takes the callbacks out while it runs.
             self._start_run()
             for feature in self._run.features:
                 self._open.enter_context(feature.evaluating(self._run))
             self._switch_optimizers_on_live_weights()
-        call_hooks(*args, **kwargs)
 
     def _switch_optimizers_on_live_weights(self) -> None:
         """A schedule-free optimizer moves the weights in `eval` and `train`. Its state belongs to the live ones."""

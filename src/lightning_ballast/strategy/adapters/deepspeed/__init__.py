@@ -32,7 +32,9 @@ def deepspeed_adapter(setup: Setup) -> Adapter:
     engine: Any = setup.wrapped
     require(engine, "_config", "basic_optimizer", "global_steps", "skipped_steps", "_get_zero_frozen_param_attributes")
     check_settings(engine)
-    if engine.optimizer is None or engine.optimizer is engine.basic_optimizer:
+    # An engine that only evaluates may wrap a dummy optimizer, which has no masters.
+    is_dummy = not getattr(engine.optimizer, "using_real_optimizer", True)
+    if engine.optimizer is None or engine.optimizer is engine.basic_optimizer or is_dummy:
         return DeepSpeedAdapter(setup)
     if type(engine.optimizer) not in _ADAPTERS:
         raise UnsupportedError(
