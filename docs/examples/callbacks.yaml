@@ -32,6 +32,10 @@ trainer:
         outliers:
           class_path: lightning_ballast.rules.Outliers
           init_args: {sigmas: 8, window: 1e3}
+    - class_path: lightning_ballast.BlackBox
+      init_args: {max_bytes: 1e8}
+    - class_path: lightning_ballast.LayerStats
+      init_args: {every_n_steps: 1e3, depth: 2}
     - class_path: lightning_ballast.StepTimer
       init_args: {every_n_steps: 1e2}
     - class_path: lightning_ballast.EmbeddingCache

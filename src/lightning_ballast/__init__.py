@@ -9,10 +9,13 @@ from lightning_ballast.callbacks.averaging.loading import load_averaged
 from lightning_ballast.callbacks.averaging.posthoc import PostHocEMA
 from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
+from lightning_ballast.callbacks.blackbox.box import BlackBox
+from lightning_ballast.callbacks.blackbox.recordings import replay
 from lightning_ballast.callbacks.clipping import GradientClip
 from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
 from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
+from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption.stopping import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
@@ -28,6 +31,7 @@ from lightning_ballast.checkpoint.latest import latest_checkpoint
 from lightning_ballast.checkpoint.reading import load_normalizer
 from lightning_ballast.core import Batch, Step, Verdict
 from lightning_ballast.errors import (
+    BadStepError,
     BallastError,
     CheckpointError,
     ConfigurationError,
@@ -47,9 +51,11 @@ register_former_modules()
 __version__ = "0.1.0"
 __all__ = [
     "EMA",
+    "BadStepError",
     "BallastError",
     "Batch",
     "BatchScaler",
+    "BlackBox",
     "CheckpointError",
     "ConfigurationError",
     "DivergenceError",
@@ -60,6 +66,7 @@ __all__ = [
     "GradientClip",
     "InputNormalizer",
     "LayerFreezer",
+    "LayerStats",
     "Loop",
     "NonFiniteError",
     "NonFiniteGuard",
@@ -84,6 +91,7 @@ __all__ = [
     "latest_checkpoint",
     "load_averaged",
     "load_normalizer",
+    "replay",
     "rules",
     "save_averaged",
 ]

@@ -1,5 +1,9 @@
 """The exceptions that Ballast raises."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
 
 class BallastError(Exception):
     """The base of every error that Ballast raises on purpose."""
@@ -33,11 +37,36 @@ class UnusedParametersError(BallastError, RuntimeError):
     """`UnusedParameters` found something that the engine, or its `action`, does not allow."""
 
 
-class NonFiniteError(BallastError, FloatingPointError):
+class BadStepError(BallastError):
+    """The run has ended over a bad step. The attributes are the fields of that step's incident.
+
+    Those from `module` on are None without `BlackBox`.
+    """
+
+    step: int | None = None
+    optimizer: int | None = None
+    epoch: int | None = None
+    batch: int | None = None
+    ranks: Sequence[int] = ()
+    losses: Mapping[int, float | None] = MappingProxyType({})
+    modules: Sequence[str] = ()
+    module: str | None = None
+    stage: str | None = None
+    rank: int | None = None
+    samples: Sequence[Any] | None = None
+    recording: str | None = None
+    reproducible: bool | None = None
+
+    def __init__(self, *args: object, **fields: Any) -> None:
+        super().__init__(*args)
+        vars(self).update(fields)
+
+
+class NonFiniteError(BadStepError, FloatingPointError):
     """`NonFiniteGuard` has given up. The model holds its last good state."""
 
 
-class DivergenceError(BallastError, RuntimeError):
+class DivergenceError(BadStepError, RuntimeError):
     """`SpikeRollback` has given up. The model holds its last good state."""
 
 

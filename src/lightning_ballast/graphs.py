@@ -19,9 +19,13 @@ def nodes_behind(loss: Tensor) -> Iterator[Any]:
         waiting.extend(following)
 
 
+def has_compiled_code() -> bool:
+    return "torch._dynamo" in sys.modules and bool(torch._dynamo.convert_frame.input_codes.seen)
+
+
 def forget_compiled_code() -> None:
     """Every compiled function is traced again at its next call."""
-    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.input_codes.seen:
+    if has_compiled_code():
         torch._dynamo.reset_code_caches()
 
 

@@ -61,6 +61,14 @@ def listed(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def of_ranks(ranks: Sequence[int]) -> str:
+    """
+    >>> of_ranks([3]), of_ranks([0, 2])
+    ('rank 3', 'ranks 0, 2')
+    """
+    return f"rank{'s' * (len(ranks) > 1)} {listed(map(str, ranks), 8)}"
+
+
 def summarised(names: Collection[str], known: Iterable[str]) -> str:
     """`listed`, with a module's name in place of its contents where all of them are meant.
 

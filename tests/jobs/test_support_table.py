@@ -15,9 +15,15 @@ SUITES = {
     lb.UnusedParameters: "callbacks.unused.test_unused_parameters",
     lb.NonFiniteGuard: "callbacks.recovery.test_non_finite_guard",
     lb.SpikeRollback: "callbacks.recovery.test_spike_rollback",
+    lb.BlackBox: "callbacks.blackbox.test_investigation",
+    lb.LayerStats: "callbacks.test_layer_stats",
     lb.StepTimer: "callbacks.timing.test_step_timer",
     lb.EmbeddingCache: "callbacks.embeddings.test_embedding_cache",
     lb.InputNormalizer: "callbacks.test_input_normalizer",
+    lb.ExactResume: "callbacks.resume.test_same_setup",
+    lb.Preemption: "callbacks.test_preemption",
+    lb.Watchdog: "callbacks.watchdog.test_healthy_runs",
+    lb.ReplicaCheck: "callbacks.test_replica_check",
 }
 
 

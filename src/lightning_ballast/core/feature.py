@@ -22,6 +22,8 @@ class Feature:
     """Whether an engine that divides an accumulated loss once too often is to be put right."""
     restores_the_loop: ClassVar[bool] = False
     """Whether it decides where a resumed loop goes on, and with that when the schedulers step."""
+    finds_faults: ClassVar[bool] = False
+    """Whether it withholds bad steps, and adds what it knows of them to `Batch.faults`."""
     needs_a_trainer: ClassVar[bool] = False
     """Whether it uses more of Lightning than a `Host` offers."""
 

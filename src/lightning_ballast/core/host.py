@@ -1,7 +1,7 @@
 """What a feature may know of the loop that runs it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,6 +11,9 @@ from lightning_ballast.strategy import Adapter, Group
 
 class Host(Protocol):
     """A Lightning Trainer is one host, and `lb.Loop` is the other."""
+
+    run_start: dict[str, Any]
+    """The time and the step at which the run began. It tells one restart's incidents from another's."""
 
     @property
     def module(self) -> nn.Module:
@@ -38,6 +41,14 @@ class Host(Protocol):
     @property
     def logged_step(self) -> int:
         """The same, but a batch in which several optimizers step counts once."""
+
+    @property
+    def epoch(self) -> int | None:
+        """None for a loop that does not tell of its epochs."""
+
+    @property
+    def batch_index(self) -> int:
+        """The running batch's number within its epoch, or else within the run."""
 
     @property
     def max_steps(self) -> float:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ballast import log
+from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
 from lightning_ballast.errors import StorageError
 from lightning_ballast.locations import Url, locate
 
-INCIDENT_FILE = "ballast_incidents.jsonl"
-INCIDENT_FOLDER = "ballast_incidents"
+INCIDENTS, CURVES = "ballast_incidents", "ballast_curves"
+"""Each names a file of JSON lines, less its suffix. In a bucket it names a folder with one file for each line."""
 
 
 def report_incident(
@@ -25,30 +26,42 @@ def report_incident(
     step: int,
     count: int,
     routine: bool = False,
+    may_be_lost: bool = False,
     **details: Any,
 ) -> None:
-    """Call it on all ranks."""
+    """Call it on all ranks. Unless the line `may_be_lost`, all raise if it cannot be written."""
     (log.info if routine else log.warning)(message)
     host.log({f"incidents/{kind}": float(count)})
-    with host.group.failing_together():
-        if host.group.rank == 0:
-            write_incident(host.log_folder, kind, message, step=step, count=count, **details)
+    try:
+        with host.group.failing_together():
+            if host.group.rank == 0:
+                details["run_start"] = host.run_start
+                write_incident(host.log_folder, kind, message, step=step, count=count, **details)
+    except StorageError as error:
+        if not may_be_lost:
+            raise
+        log.warning(str(error))
+
+
+def report_fault(host: Host, kind: str, message: str, fault: Fault, **details: Any) -> None:
+    """An investigation's recordings may be what has filled the disk, and it must never be why a run ends."""
+    report_incident(host, kind, message, may_be_lost=bool(fault.findings), **fault.fields(), **details)
 
 
 def write_incident(folder: str, kind: str, message: str, *, step: int, count: int, **details: Any) -> None:
     """It needs no other rank."""
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
-    _record(folder, json.dumps(_without_nan(record), allow_nan=False))
+    append_line(folder, INCIDENTS, record)
 
 
-def _record(log_folder: str, line: str) -> None:
-    folder, data = locate(log_folder), f"{line}\n".encode()
-    path = folder / INCIDENT_FILE
+def append_line(log_folder: str, name: str, record: dict[str, Any]) -> None:
+    folder, data = locate(log_folder), f"{json.dumps(_without_nan(record), allow_nan=False)}\n".encode()
+    path = folder / f"{name}.jsonl"
     try:
         if isinstance(path, Url):  # A bucket cannot append, and rewriting one file could lose another job's line.
-            name = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}.jsonl"
-            (path := folder / INCIDENT_FOLDER / name).write_bytes(data)
+            file = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}.jsonl"
+            (path := folder / name / file).write_bytes(data)
         else:
             _append(path.expanduser(), data)
     except StorageError:
@@ -73,4 +86,6 @@ def _without_nan(value: Any) -> Any:
     """JSON has no NaN and no infinity."""
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_nan, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

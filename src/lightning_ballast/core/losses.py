@@ -1,23 +1,35 @@
 """The true loss of a step, from what its backward passes were given."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 
+class LossPart(NamedTuple):
+    """The true loss of one backward, and the batch that it belongs to."""
+
+    value: Tensor
+    epoch: int | None
+    batch: int
+
+
 class StepLoss:
     def __init__(self) -> None:
-        self._parts: list[Tensor] = []
+        self._waiting: list[LossPart] = []
         self._last: Tensor | None = None
+        self.parts: list[LossPart] = []
+        """What the last result of `take` is made of."""
 
-    def add(self, loss: Tensor) -> None:
-        self._parts.append(loss)
+    def add(self, part: LossPart) -> None:
+        self._waiting.append(part)
 
     def take(self, *, mean: bool) -> Tensor | None:
         """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""
-        if self._parts:
-            total = self._parts[0] if len(self._parts) == 1 else torch.stack(self._parts).sum()
-            self._last, self._parts = total / len(self._parts) if mean else total, []
+        if parts := self._waiting:
+            total = parts[0].value if len(parts) == 1 else torch.stack([part.value for part in parts]).sum()
+            self._last, self.parts, self._waiting = total / len(parts) if mean else total, parts, []
         return self._last
 
     def end_batch(self) -> None:
-        self._last = None
+        self._last, self.parts = None, []

@@ -11,7 +11,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
+from lightning_ballast.core.losses import LossPart
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy import Adapter, Gradients
 
@@ -43,6 +45,14 @@ class Batch:
     """If some feature keeps snapshots, this takes all ranks back to one. It is for a fault found after the step."""
     precedes_a_snapshot: bool = False
     """Whether one is taken at this batch's end, if the step is applied."""
+    losses: list[Tensor] = field(default_factory=list)
+    """This rank's true loss of each backward so far, if some callback `judges`."""
+    samples: Callable[[], list[Any] | None] | None = None
+    """If some feature knows the dataset indices of this rank's batch, this gives them, also in a later batch."""
+    faults: list[Fault] = field(default_factory=list)
+    """What the callbacks that withheld a step have found out about it."""
+    investigate: Callable[[], None] | None = None
+    """It may add to the `faults`, while the weights and the buffers are still those that the step began with."""
 
 
 @dataclass
@@ -63,6 +73,8 @@ class Step:
     """The scalars that the callbacks measured, summed over all ranks, in the order of `measured`."""
     vectors: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
     """The vectors that they measured, summed likewise."""
+    loss_parts: Sequence[LossPart] = field(default=(), kw_only=True)
+    """What `local_loss` is made of."""
     verdict: Verdict = Verdict.APPLY
     applied: bool = False
     """In `after_update`: whether the weights really changed. A loss scaler or DeepSpeed may skip a step too."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightning_ballast import log
+from lightning_ballast.core.curves import Curves
 from lightning_ballast.core.feature import Feature, SavedFeature
 from lightning_ballast.core.flags import FrozenFlags
 from lightning_ballast.core.host import Host
@@ -53,7 +55,11 @@ class Run:
 
     @cached_property
     def steps(self) -> TrainingSteps:
-        return TrainingSteps(self.host, self.adapter, [*self.phases.values(), *self.phases_of_the_host])
+        phases = [*self.phases.values(), *self.phases_of_the_host]
+        if any(each.judges for each in phases):
+            phases.append(curves := Curves(self.host))
+            self.cleanup.callback(curves.close)
+        return TrainingSteps(self.host, self.adapter, phases)
 
     def prepare(self) -> None:
         for feature in self.features:
@@ -68,6 +74,7 @@ class Run:
             return
         adapter = self.adapter
         self.started, self.loading_from = True, None
+        self.host.run_start = {"time": datetime.now(timezone.utc).isoformat(), "step": self.host.step}
         if self.host.trains:
             self._start_updates(adapter)
         for feature in self.features:

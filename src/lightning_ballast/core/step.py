@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.losses import StepLoss
+from lightning_ballast.core.losses import LossPart, StepLoss
 from lightning_ballast.core.phases import Batch, Phases, Step, Verdict
 from lightning_ballast.core.training_state import ForwardState
 from lightning_ballast.core.verdicts import Verdicts
@@ -77,6 +77,10 @@ class TrainingSteps:
         """It ends as soon as the weights can be edited, so that no other code sees or saves the bad state."""
         yield
         batch = self._batch
+        if batch.faults and batch.investigate is not None:
+            with torch.no_grad():
+                self._forward_state.put_back()
+            batch.investigate()
         with torch.no_grad():
             if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
                 batch.roll_back()
@@ -88,9 +92,10 @@ class TrainingSteps:
     def backward(self, loss: Tensor) -> Iterator[None]:
         self._verdicts.forget_leader()
         if self._judged:
-            group = self._host.group
+            host, group = self._host, self._adapter.group
             wide = loss.detach().to(group.device, group.statistics_dtype).sum()
-            self._loss.add(self._host.true_loss(wide, self._adapter))
+            self._batch.losses.append(value := host.true_loss(wide, self._adapter))
+            self._loss.add(LossPart(value, host.epoch, host.batch_index))
         for feature in self._features:
             feature.before_backward(loss)
         yield
@@ -109,6 +114,7 @@ class TrainingSteps:
             updates.begin(optimizer)
             was_applied = self._adapter.watch_step(optimizer)
             step.local_loss = self._loss.take(mean=not host.steps_by_hand)
+            step.loss_parts = self._loss.parts
             step.verdict = self._verdicts.decide(step)
             batch.verdict = max(batch.verdict, step.verdict)
             if step.verdict is Verdict.APPLY:

@@ -51,6 +51,17 @@ class Outliers:
         self.severe_ratio = number("severe_ratio", self.severe_ratio, at_least=1)
 
 
+def severity(value: float | None) -> float:
+    """Orders losses or norms from none at all to those that are not finite.
+
+    >>> [severity(value) for value in (None, 2.0, math.nan, -math.inf)]
+    [-inf, 2.0, inf, inf]
+    """
+    if value is None:
+        return -math.inf
+    return value if math.isfinite(value) else math.inf
+
+
 @dataclass(frozen=True)
 class Series:
     """The recent values of one quantity."""

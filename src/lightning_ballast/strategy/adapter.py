@@ -38,6 +38,8 @@ class Unit:
 class Adapter(ShardedModel):
     """One engine, as it is set up for one run. Each engine's adapter overrides what differs from one device."""
 
+    takes_every_gradient = False
+    """Whether the engine fails in a backward that reaches a parameter and gives it no gradient."""
     _editable_in_forward = True
     _gathers_without_waiting = False
     """Whether the engine may gather the weights on a stream of its own, which does not wait for the current one."""
@@ -168,6 +170,22 @@ class Adapter(ShardedModel):
     def watch_usage(self) -> Usage:
         """Adds hooks, until the result is closed."""
         return Usage(self)
+
+    @contextmanager
+    def rerunning(self) -> Iterator[None]:
+        """Forwards, and plain backwards, inside the block leave no trace in the engine. Enter it between steps.
+
+        Unless `takes_every_gradient`, the block must drop each parameter's gradient before it is accumulated.
+        """
+        earlier = [(parameter, parameter.grad) for parameter in self.parameters.values()]
+        for parameter, _ in earlier:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            self._drop_gathered()
+            for parameter, gradient in earlier:
+                parameter.grad = gradient
 
     def units(self) -> list[Unit]:
         """The parts of the model whose forward communicates."""

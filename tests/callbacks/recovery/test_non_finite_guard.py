@@ -107,12 +107,18 @@ def test_the_message_names_the_step_the_ranks_and_the_parameters(engine, tmp_pat
     metrics = Metrics()
     with logged_messages() as messages:
         fit(engine, FaultyRamp(faults={2: NAN}), [lb.NonFiniteGuard()], logger=metrics, default_root_dir=tmp_path)
-    told = "Step 2 was skipped: the loss is not finite on rank 1, and the gradients of body.w are not finite."
+    told = "Step 2 was skipped: the loss is not finite. It came with batch 2 of epoch 0, on rank 1."
     assert messages == ([] if rank() else [told])
     (incident,) = incidents(tmp_path)
-    assert incident | {"time": 0} == {
+    assert incident | {"time": 0, "run_start": 0} == {
         "time": 0,
+        "run_start": 0,
         "step": 2,
+        "optimizer": 0,
+        "epoch": 0,
+        "batch": 2,
+        "losses": {"1": "nan"},
+        "modules": ["body"],
         "kind": "skip",
         "count": 1,
         "message": told,

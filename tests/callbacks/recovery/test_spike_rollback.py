@@ -272,7 +272,7 @@ def test_replicated_state_is_shared_out_and_the_cost_is_logged(engine):
 def test_a_rollback_is_an_incident(engine, tmp_path):
     fit(engine, FaultyRamp(faults={3: math.inf}), [lb.SpikeRollback(patience=0, **QUICK)], default_root_dir=tmp_path)
     (incident,) = incidents(tmp_path)
-    assert incident["message"] == "Step 3: the loss is not finite. Rolled back to the state before step 2."
+    assert incident["message"].startswith("Step 3: the loss is not finite. Rolled back to the state before step 2.")
     assert (incident["kind"], incident["restore_point"], incident["loss"]) == ("rollback", 2, "inf")
 
 

@@ -97,10 +97,13 @@ class _Caching(Phases):
         run.cleanup.callback(self.cache.clear)
         run.cleanup.enter_context(host.batches.around_transfer(self._at_new_batch))
         run.cleanup.enter_context(host.batches.around_backward(self._keeping_values))
+        run.cleanup.enter_context(host.batches.around_training_step(self._at_training_step))
+        self._has_run_the_step = False
 
     @override
     def before_forward(self, batch: Batch) -> None:
         self.cache.clear()
+        self._has_run_the_step = False
 
     def add_hooks(self, adapter: Adapter) -> None:
         """Call it once the model is built and wrapped. Only the first call counts."""
@@ -141,6 +144,13 @@ class _Caching(Phases):
             self.add_hooks(self._run.host.make_adapter())
         self.cache.clear()
         return to_device(*args, **kwargs)
+
+    def _at_training_step(self, training_step: Callable[..., Any], *args: Any) -> Any:
+        """L-BFGS and `BlackBox` run it again, and the earlier values have lost their graph by then."""
+        if self._has_run_the_step:
+            self.cache.clear()
+        self._has_run_the_step = True
+        return training_step(*args)
 
     def _keeping_values(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A compiled hook cannot tell that a checkpoint is computing its module again."""

@@ -1,18 +1,22 @@
 """Skips a step in which any rank has a NaN or an infinity."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Literal
 
-import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments, names
 from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.recovery.blame import find_fault
 from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.core import Batch, Phases, Run, Step, Verdict
-from lightning_ballast.core.incidents import report_incident
+from lightning_ballast.core.faults import Fault
+from lightning_ballast.core.incidents import report_fault, report_incident
 from lightning_ballast.errors import NonFiniteError
+from lightning_ballast.rules.spikes import severity
 
 _MOST_ROUTINE_OVERFLOWS = 40
 """In a row. A scale of 2**32 reaches 1 within that many, and a fixed scale never moves."""
@@ -44,7 +48,7 @@ class NonFiniteGuard(SavedCallback):
     """
 
     checkpoint_key = "ballast.NonFiniteGuard"
-    holds_back_updates = True
+    finds_faults = holds_back_updates = True
 
     def __init__(self, action: Literal["skip", "raise"] = "skip", max_consecutive: arguments.Count = 10) -> None:
         self.action = arguments.choice("action", action, ("skip", "raise"))
@@ -78,12 +82,13 @@ class NonFiniteGuard(SavedCallback):
 
 
 class _Guarding(Phases):
+    """It reports when the batch is over, since a report may raise, and an investigation may add to it."""
+
     judges = True
 
     def __init__(self, guard: NonFiniteGuard, run: Run) -> None:
         self._guard, self._host = guard, run.host
-        self._incidents: list[dict[str, Any]] = []
-        self._failure = ""
+        self._reports: list[Callable[[], NonFiniteError | None]] = []
 
     @override
     def judge(self, step: Step) -> Verdict:
@@ -93,59 +98,51 @@ class _Guarding(Phases):
             return Verdict.APPLY
         scale = step.adapter.loss_scale() if step.readings.loss_is_finite else None
         if scale is not None and scale > 1 and counts.overflows_in_a_row < _MOST_ROUTINE_OVERFLOWS:
-            self._note_overflow(step, counts, scale)
+            counts.overflows += 1
+            counts.overflows_in_a_row += 1
+            count = sum(each.overflows for each in self._guard._counts.values())
+            self._reports.append(partial(self._report_overflow, step.number, scale, count))
         else:
-            self._note_failure(step, counts, scale)
+            counts.skipped += 1
+            counts.skipped_in_a_row += 1
+            fault, count = find_fault(step), self._guard.num_skipped
+            self._reports.append(partial(self._report_failure, fault, scale, count, counts.skipped_in_a_row))
         return Verdict.SKIP
 
     @override
     def end_batch(self, batch: Batch) -> None:
-        incidents, failure, self._incidents, self._failure = self._incidents, self._failure, [], ""
-        for incident in incidents:
-            report_incident(self._host, **incident)
-        if failure:
-            raise NonFiniteError(failure)
+        if self._reports:
+            reports, self._reports = self._reports, []
+            if errors := [error for report in reports if (error := report()) is not None]:
+                raise errors[-1]
 
-    def _note(self, kind: str, message: str, **details: Any) -> None:
-        """It is reported when the batch is over, since a report may raise."""
-        self._incidents.append({"kind": kind, "message": message, **details})
+    def _report_overflow(self, step: int, scale: float, count: int) -> None:
+        message = f"Step {step} was skipped: the gradients overflowed at a loss scale of {scale:g}."
+        report_incident(self._host, "overflow", message, step=step, count=count, routine=True, loss_scale=scale)
 
-    def _note_overflow(self, step: Step, counts: _Counts, scale: float) -> None:
-        counts.overflows += 1
-        counts.overflows_in_a_row += 1
-        message = f"Step {step.number} was skipped: the gradients overflowed at a loss scale of {scale:g}."
-        count = sum(each.overflows for each in self._guard._counts.values())
-        self._note("overflow", message, step=step.number, count=count, routine=True, loss_scale=scale)
-
-    def _note_failure(self, step: Step, counts: _Counts, scale: float | None) -> None:
-        counts.skipped += 1
-        counts.skipped_in_a_row += 1
-        ranks, parameters = _find_culprits(step)
-        causes = []
-        if ranks:
-            causes.append(f"the loss is not finite on rank{'s' * (len(ranks) > 1)} {names.listed(map(str, ranks), 8)}")
-        if parameters:
-            causes.append(f"the gradients of {names.listed(parameters, 3)} are not finite")
-        if scale is not None:
-            causes.append(f"the loss scaler has not recovered, at a scale of {scale:g}")
-        message = f"Step {step.number} was skipped: {', and '.join(causes) or 'the gradient norm overflows'}."
-        parameters = parameters[:_MOST_PARAMETERS_RECORDED]
-        self._note("skip", message, step=step.number, count=self._guard.num_skipped, ranks=ranks, parameters=parameters)
+    def _report_failure(self, fault: Fault, scale: float | None, count: int, in_a_row: int) -> NonFiniteError | None:
+        """Returns the error to raise, if the guard gives up."""
+        message = f"Step {fault.step} was skipped: {_causes(fault, scale)}. {fault}"
+        parameters = fault.parameters[:_MOST_PARAMETERS_RECORDED]
+        report_fault(self._host, "skip", message, fault, count=count, parameters=parameters)
         if self._guard.action == "raise":
-            self._failure = f"{message} The model is as it was before. Use `action='skip'` to pass over such steps."
-        elif counts.skipped_in_a_row >= self._guard.max_consecutive:
-            self._failure = (
-                f"{message} That makes {counts.skipped_in_a_row} in a row, the limit of `max_consecutive`. "
+            ending = "The model is as it was before. Use `action='skip'` to pass over such steps."
+        elif in_a_row >= self._guard.max_consecutive:
+            ending = (
+                f"That makes {in_a_row} in a row, the limit of `max_consecutive`. "
                 "The model is as it was before them. Check the data, lower the learning rate, or raise the limit."
             )
+        else:
+            return None
+        return NonFiniteError(f"{message} {ending}", **fault.fields())
 
 
-def _find_culprits(step: Step) -> tuple[list[int], list[str]]:
-    """The ranks with a bad loss, and the parameters with a bad gradient. A collective, on bad steps alone."""
-    group, gradients, order = step.adapter.group, step.gradients, list(step.adapter.weights)
-    finite = [tensor.isfinite().all().to(group.device) for tensor in gradients.tensors]
-    bad = {name for name, ok in zip(gradients.names, finite and torch.stack(finite).tolist(), strict=True) if not ok}
-    bad_loss = step.local_loss is not None and not math.isfinite(step.local_loss.item())
-    flags = group.any([bad_loss and rank == group.rank for rank in range(group.size)] + [name in bad for name in order])
-    ranks = [rank for rank in range(group.size) if flags[rank]]
-    return ranks, [name for name, flag in zip(order, flags[group.size :], strict=True) if flag]
+def _causes(fault: Fault, scale: float | None) -> str:
+    causes = []
+    if any(severity(loss) == math.inf for loss in fault.losses):
+        causes.append("the loss is not finite")
+    elif fault.parameters:  # After a bad loss all gradients are bad, and their names say nothing.
+        causes.append(f"the gradients of {names.listed(fault.modules or fault.parameters, 3)} are not finite")
+    if scale is not None:
+        causes.append(f"the loss scaler has not recovered, at a scale of {scale:g}")
+    return ", and ".join(causes) or "the gradient norm overflows"

@@ -1,6 +1,7 @@
 """Goes back to a recent healthy state when the loss or the gradient norm spikes."""
 
 import math
+import statistics
 import zlib
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache, partial
@@ -13,6 +14,7 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.recovery.blame import find_fault
 from lightning_ballast.callbacks.recovery.coverage import Coverage
 from lightning_ballast.callbacks.recovery.detector import Detector, History
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
@@ -20,7 +22,8 @@ from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
 from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault
 from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.core import Batch, Phases, Readings, Rewindable, Run, Step, Verdict
-from lightning_ballast.core.incidents import report_incident
+from lightning_ballast.core.faults import Fault
+from lightning_ballast.core.incidents import report_fault, report_incident
 from lightning_ballast.core.training_state import TrainingState
 from lightning_ballast.errors import ConfigurationError, DivergenceError
 from lightning_ballast.rules import Outliers
@@ -61,7 +64,7 @@ class SpikeRollback(SavedCallback):
     """
 
     checkpoint_key = "ballast.SpikeRollback"
-    holds_back_updates = True
+    finds_faults = holds_back_updates = True
 
     _expects_spike = False
 
@@ -149,7 +152,7 @@ class _RollingBack(Phases, Rewindable):
         self._guards_limit = max((guard.non_finite_limit for guard in guards), default=0)
         self._judged: dict[int, Readings] = {}
         """What each optimizer's history gets if its step is applied."""
-        self._spikes: list[tuple[Step, str, Verdict]] = []
+        self._spikes: list[tuple[Step, str, Verdict, Fault | None]] = []
         self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
         self._announced_bytes: int | None = None
         run.cleanup.callback(self._restore_rates)
@@ -191,7 +194,8 @@ class _RollingBack(Phases, Rewindable):
         if verdict is Verdict.ROLL_BACK:
             step.batch.roll_back = self.points.go_back
         if cause:
-            self._spikes.append((step, cause, verdict))
+            fault = None if verdict is Verdict.APPLY else self._find_fault(step, detectors[index].history)
+            self._spikes.append((step, cause, verdict, fault))
         return verdict
 
     @override
@@ -260,30 +264,38 @@ class _RollingBack(Phases, Rewindable):
             return detector.judge(readings, step.host.logged_step, owner.outliers, owner.patience, frozen)
         return Verdict.APPLY, ""
 
-    def _tell(self, step: Step, cause: str, verdict: Verdict, *, restore_point: int) -> None:
-        counts, start = self._owner._counts, f"Step {step.number}: {cause}."
-        report = partial(
-            report_incident, self._run.host, step=step.number, loss=step.readings.loss, grad_norm=step.readings.norm
-        )
-        if verdict is Verdict.SKIP:
-            counts.skipped += 1
-            report("spike_skip", f"{start} The step was skipped.", count=counts.skipped)
-        elif verdict is Verdict.APPLY:
+    def _find_fault(self, step: Step, history: History) -> Fault:
+        max_loss, rule = self._owner.max_loss, self._owner.outliers
+        limits = [math.inf if max_loss is None else max_loss]
+        if rule is not None:
+            limits.append(history.losses.limit(rule, rule.min_loss_spread))
+        return find_fault(step, loss_limit=min(limits), usual_norm=statistics.fmean(history.norms.values or [math.inf]))
+
+    def _tell(self, step: Step, cause: str, verdict: Verdict, fault: Fault | None, *, restore_point: int) -> None:
+        host, counts, start = self._run.host, self._owner._counts, f"Step {step.number}: {cause}."
+        readings: dict[str, Any] = {"loss": step.readings.loss, "grad_norm": step.readings.norm}
+        if fault is None:
             counts.shifts += 1
             counts.rollbacks_without_progress = 0
             message = f"{start} It has stayed there on restored weights, so it is taken for the new level."
-            report("level_shift", message, count=counts.shifts)
+            report_incident(host, "level_shift", message, step=step.number, count=counts.shifts, **readings)
+        elif verdict is Verdict.SKIP:
+            counts.skipped += 1
+            message = f"{start} The step was skipped. {fault}"
+            report_fault(host, "spike_skip", message, fault, count=counts.skipped, **readings)
         else:
             counts.rollbacks += 1
             counts.rollbacks_without_progress += 1
             counts.lr_cut_steps_left = self._owner.lr_cut_steps if self._owner.lr_factor < 1 else 0
-            message = f"{start} Rolled back to the state before step {restore_point}."
-            report("rollback", message, count=counts.rollbacks, restore_point=restore_point)
+            message = f"{start} Rolled back to the state before step {restore_point}. {fault}"
+            details = readings | {"count": counts.rollbacks, "restore_point": restore_point}
+            report_fault(host, "rollback", message, fault, **details)
             if counts.rollbacks_without_progress >= self._owner.max_rollbacks:
                 raise DivergenceError(
                     f"{message} That makes {counts.rollbacks_without_progress} rollbacks with no new restore point, "
-                    "the limit of `max_rollbacks`. The model holds that state. Check the data, lower the learning "
-                    "rate, set `lr_factor`, or call `expect_spike` if the loss is meant to jump."
+                    "the limit of `max_rollbacks`. The model holds the last one. Check the data, lower the learning "
+                    "rate, set `lr_factor`, or call `expect_spike` if the loss is meant to jump.",
+                    **fault.fields(),
                 )
 
     def _announce(self, size: int, opening: str) -> None:

@@ -1,6 +1,7 @@
 """What the Trainer reads in place of a training loader."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,7 @@ class Feed(ABC):
         self.is_open = self._is_exhausted = False
         self._batches: Iterator[Any] | None = None
         self._before_last_fetch: dict[str, Any] = {}
+        self._indices_given: deque[Any] = deque([None, None], maxlen=2)
 
     @abstractmethod
     def __len__(self) -> int:
@@ -66,6 +68,12 @@ class Feed(ABC):
         if before_last_fetch:
             return self._before_last_fetch
         return {"epoch": self.epoch, "passes": self.passes, "offset": self.offset}
+
+    def latest_indices(self, *, is_ahead: bool) -> Any:
+        """The dataset indices of the running batch, or None. If Lightning `is_ahead`, it has fetched the next one."""
+        if self._is_exhausted and not self.setting.has_endless_loaders:  # A longer loader goes on alone.
+            return None
+        return self._indices_given[0 if is_ahead else 1]
 
     def restore(self, position: dict[str, Any]) -> None:
         self.epoch, self.passes, self.offset = position["epoch"], position["passes"], position["offset"]

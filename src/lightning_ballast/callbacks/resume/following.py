@@ -13,9 +13,10 @@ from lightning_ballast.callbacks.resume import placing
 from lightning_ballast.callbacks.resume.bookmark import Bookmark, pack
 from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
-from lightning_ballast.callbacks.resume.randomness import derive, own_generators, putting_generators_back, seed_all
+from lightning_ballast.callbacks.resume.randomness import derive, own_generators, seed_all
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Batch, Phases, Run, Step
+from lightning_ballast.core.generators import putting_generators_back
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.fit_progress import Progress
@@ -79,6 +80,7 @@ class Following(Phases):
         }
 
     def saved_progress(self) -> Progress | None:
+        # Every run would otherwise leave them in one state, and the next models would all start with the same weights.
         self._run.cleanup.enter_context(putting_generators_back(self.group.device))
         self._saved, setting = self._find_saved(), self._setting
         if self._saved is None:
@@ -118,6 +120,11 @@ class Following(Phases):
             self._seed(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
         elif moment in ("epoch start", "epoch end"):
             self._seed(moment, progress.epoch)
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        ahead = self._host.loaders.has_prefetched
+        batch.samples = partial(_samples, [feed.latest_indices(is_ahead=ahead) for feed in self._feeds])
 
     @override
     def before_update(self, step: Step) -> None:
@@ -185,3 +192,17 @@ class Following(Phases):
                 "Lightning by itself would shuffle it here. Pass `shuffle=True` if you rely on that."
             )
         return feed
+
+
+def _samples(indices: list[Any]) -> list[Any] | None:
+    """With several loaders there is a list for each, or None for a stream."""
+    lists = [None if each is None else list(map(_plain, each[:])) for each in indices]
+    return lists[0] if len(lists) == 1 else lists
+
+
+def _plain(index: Any) -> Any:
+    """A sampler may give numpy's numbers, tensors, lists of indices, or keys of any kind."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    if isinstance(index, list | tuple):
+        return list(map(_plain, index))
+    return index if isinstance(index, int) else str(index)

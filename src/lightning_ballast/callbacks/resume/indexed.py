@@ -6,7 +6,7 @@ r's micro-batch a is the (a W + r)-th run of b among them. So a step's samples d
 
 import zlib
 from collections.abc import Iterator
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, islice, tee
 from typing import Any
 
 import torch
@@ -149,10 +149,12 @@ class IndexedFeed(Feed):
     def _read(self) -> Iterator[Any]:
         if any(getattr(self._reader, name) != getattr(self._shown, name) for name in _KEPT_SETTINGS):
             self._reader = self._new_reader()
-        self._indices.rest = self._micro_batches(self._draw(), self.offset)
+        # The workers are some batches ahead, and `tee` keeps those batches' indices until they arrive.
+        self._indices.rest, indices = tee(self._micro_batches(self._draw(), self.offset))
         self._reader.generator.manual_seed(self._seed_for("workers", self.setting.share))
         for batch in self._reader:
             self.offset += self._shares * self.order.batch_size
+            self._indices_given.append(next(indices))
             yield batch
 
     def _new_reader(self) -> DataLoader[Any]:

@@ -3,13 +3,12 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from lightning_ballast.core.generators import GENERATORS
 
 
 def derive(*place: object) -> int:
@@ -28,32 +27,6 @@ def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device.type).manual_seed(seed)
-
-
-def host_state() -> dict[str, Any]:
-    numpy: Any = np.random.get_state()
-    return {
-        "torch": torch.get_rng_state(),
-        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
-        "python": random.getstate(),
-    }
-
-
-def set_host_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    np.random.set_state(state["numpy"])
-    random.setstate(state["python"])
-
-
-@contextmanager
-def putting_generators_back(device: torch.device) -> Iterator[None]:
-    """Every run would otherwise leave them in one state, and the next models would all start with the same weights."""
-    state = host_state()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        try:
-            yield
-        finally:
-            set_host_state(state)
 
 
 class SeedingIndices(list[Any]):
@@ -75,7 +48,7 @@ class SeedingIndices(list[Any]):
 
 def own_generators(owner: object, path: str, depth: int = 4) -> list[str]:
     """The attributes of a dataset and its transforms that hold a generator, which no seeding reaches."""
-    if isinstance(owner, _GENERATORS):
+    if isinstance(owner, GENERATORS):
         return [path]
     if isinstance(owner, list | tuple):
         members = [(f"{path}[{index}]", member) for index, member in enumerate(owner[:20])]

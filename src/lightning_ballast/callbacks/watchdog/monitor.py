@@ -169,6 +169,7 @@ class Monitor:
                 phase=finding.phase,
                 waiting=sorted(stacks.keys() - finding.ranks),
                 stacks=dict(sorted(stacks.items())),
+                run_start=self._host.run_start,
             )
         except StorageError as error:
             log.error_on_this_rank(str(error))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lightning_ballast import arguments
+from lightning_ballast.cli import figures
 from lightning_ballast.cli.demo import plot
 from lightning_ballast.cli.demo.data import GLOBAL_BATCH, read_text
 from lightning_ballast.cli.demo.faults import FEWEST_STEPS
@@ -42,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     steps = arguments.whole_number("--steps", options.steps, at_least=FEWEST_STEPS if options.faults else 2)
     seed = arguments.whole_number("--seed", options.seed, at_least=0) % 2**31
     if options.faults:
-        plot.check_can_draw(options.plot)
+        figures.check_can_draw(options.plot, "--faults")
     on_gpus = gpus >= ranks
     check_can_run(options.engine, on_cpu=not on_gpus)
     text = read_text(options.data)

@@ -2,22 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
+from lightning_ballast.cli import figures
 from lightning_ballast.cli.demo.faults import corruption_step, nan_steps
-from lightning_ballast.errors import ConfigurationError, StorageError
 
 _COLOURS = {"clean": "#9aa0a6", "unprotected": "#d55e00", "protected": "#0072b2"}
-
-
-def check_can_draw(path: Path) -> None:
-    if find_spec("matplotlib") is None:
-        raise ConfigurationError(
-            "--faults draws with matplotlib, which is not installed. Install Ballast's extra `[plot]`."
-        )
-    if path.is_dir() or not path.parent.is_dir():
-        raise ConfigurationError(f"Cannot write --plot {path}. Give the name of a file in a folder that exists.")
 
 
 def draw(path: Path, losses: Mapping[str, Sequence[float]], validation: Mapping[str, float]) -> None:
@@ -36,7 +26,4 @@ def draw(path: Path, losses: Mapping[str, Sequence[float]], validation: Mapping[
     axes.set(xlabel="step", ylabel="training loss", xlim=(0, steps), ylim=(None, top * 1.07))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper left", bbox_to_anchor=(0.03, 1), frameon=False)
-    try:
-        figure.savefig(path, format="png")
-    except OSError as error:
-        raise StorageError(f"Cannot write --plot {path}: {error.strerror}. Give another path.") from None
+    figures.save(figure, path)

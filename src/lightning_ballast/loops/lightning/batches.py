@@ -33,6 +33,9 @@ class Batches:
     def around_transfer(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
         return intercepted(self._trainer.strategy, "batch_to_device", around)
 
+    def around_training_step(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+        return intercepted(self._trainer.strategy, "training_step", around)
+
     def around_backward(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
         return intercepted(self._trainer.strategy, "backward", around)
 

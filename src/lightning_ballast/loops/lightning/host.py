@@ -19,6 +19,7 @@ from lightning_ballast.loops.lightning.fit_progress import FitProgress
 from lightning_ballast.loops.lightning.loaders import TrainingLoaders
 from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.loops.lightning.reruns import Reruns
 from lightning_ballast.loops.lightning.safe_points import SafePoints
 from lightning_ballast.loops.lightning.sections import Sections
 from lightning_ballast.strategy import Adapter, Group
@@ -32,6 +33,7 @@ class TrainerHost:
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
         self.batches, self.sections = Batches(trainer), Sections(trainer)
+        self.run_start: dict[str, Any] = {}
 
     @cached_property
     def loaders(self) -> TrainingLoaders:
@@ -44,6 +46,10 @@ class TrainerHost:
     @cached_property
     def logged_values(self) -> LoggedValues:
         return LoggedValues(self.trainer)
+
+    @cached_property
+    def reruns(self) -> Reruns:
+        return Reruns(self.trainer)
 
     @cached_property
     def safe_points(self) -> SafePoints:
@@ -72,6 +78,14 @@ class TrainerHost:
     @property
     def logged_step(self) -> int:
         return self.trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    @property
+    def epoch(self) -> int | None:
+        return self.trainer.current_epoch
+
+    @property
+    def batch_index(self) -> int:
+        return self.trainer.fit_loop.epoch_loop.batch_idx
 
     @property
     def max_steps(self) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
@@ -38,6 +39,7 @@ class LoopHost:
     in_step: bool = False
     resumed_from: str | None = None
     metrics: dict[str, Tensor | float] = field(default_factory=dict)
+    run_start: dict[str, Any] = field(default_factory=dict)
 
     trains = True
     steps_by_hand = False
@@ -62,6 +64,14 @@ class LoopHost:
 
     @property
     def logged_step(self) -> int:
+        return self.step
+
+    @property
+    def epoch(self) -> int | None:
+        return None
+
+    @property
+    def batch_index(self) -> int:
         return self.step
 
     @property

@@ -1,6 +1,7 @@
 """DDP: its reducer knows the parameters that were trainable when it was built, and waits for a gradient of each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -14,6 +15,7 @@ from typing_extensions import override
 
 from lightning_ballast import log, names
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter
 from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.usage import Deadlock, Usage
@@ -25,7 +27,7 @@ class DDPAdapter(Adapter):
         super().__init__(setup)
         module, group = setup.module, setup.group
         wrapper: Any = setup.wrapped
-        require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "reducer")
+        require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "_sync_buffers", "reducer")
         require(wrapper.reducer, "_get_zeros_like_grad_buckets")
         self.wrapper = wrapper
         self._reduced: list[str] | None = None
@@ -131,6 +133,16 @@ class DDPAdapter(Adapter):
         """A plain loop holds on to its wrapper. Unpickling is DDP's own way to give one a new reducer."""
         self.wrapper.__setstate__({"_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False})
         return self.wrapper
+
+    @override
+    @contextmanager
+    def rerunning(self) -> Iterator[None]:
+        """The reducer ignores a backward whose forward has passed the wrapper by."""
+        if self.wrapper.will_sync_module_buffers():
+            self.wrapper._sync_buffers()
+        past_the_wrapper = intercepted(self.wrapper, "forward", lambda _, *args, **kw: self.module(*args, **kw))
+        with super().rerunning(), past_the_wrapper:
+            yield
 
     @override
     def watch_usage(self) -> Usage:

@@ -29,6 +29,7 @@ from lightning_ballast.strategy.versions import require, require_declared
 
 
 class FSDP1Adapter(Adapter):
+    takes_every_gradient = True
     _editable_in_forward = False
     _gathers_without_waiting = True  # Only the root's forward makes the streams wait, and `generate` may bypass it.
 

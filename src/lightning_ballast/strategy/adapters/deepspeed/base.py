@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from deepspeed.runtime.torch_autocast import autocast_if_enabled
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -75,6 +76,18 @@ class DeepSpeedAdapter(Adapter):
             log.info(f"DeepSpeed would divide the loss by {count} a second time. It does not here, to equal DDP.")
         self._divides_the_loss = False
         with intercepted(self._engine, "backward", backward):
+            yield
+
+    @override
+    @contextmanager
+    def rerunning(self) -> Iterator[None]:
+        """The engine's own forward would hook its outputs, and so count the backward as a micro-step."""
+
+        def past_the_engine(_: Any, *args: Any, **kwargs: Any) -> Any:
+            with autocast_if_enabled(self._engine):
+                return self._engine.module(*args, **kwargs)
+
+        with super().rerunning(), intercepted(self._engine, "forward", past_the_engine):
             yield
 
     @override

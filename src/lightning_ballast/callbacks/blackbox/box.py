@@ -1,0 +1,151 @@
+"""Investigates each bad step, and records the batch behind it."""
+
+import os
+import typing
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_ballast import arguments, log, names
+from lightning_ballast.callbacks.blackbox import recordings
+from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, copied
+from lightning_ballast.callbacks.blackbox.findings import conclude
+from lightning_ballast.callbacks.blackbox.rerunning import Rerun, Rerunner
+from lightning_ballast.core import Batch, Phases, Run
+from lightning_ballast.core.faults import Fault
+from lightning_ballast.errors import StorageError, UnsupportedError
+from lightning_ballast.locations import Url, locate
+from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
+
+RECORDINGS = "ballast_recordings"
+
+
+class BlackBox(LightningHooks):
+    """Says where a bad step went wrong, and keeps its batch for `replay`.
+
+    When `NonFiniteGuard` or `SpikeRollback` withholds a step, all ranks run its forward and backward again. The
+    incident then names the module where it began, and says whether the result was the same. The run goes on as it
+    would have without this callback. An ordinary step only copies its batch, on the device, and the random state.
+
+    Args:
+        folder: A path or URL for the recordings. By default that is `ballast_recordings` in the log folder.
+        max_recordings: How many of the newest recordings are kept.
+        max_bytes: A recording that would be larger leaves its batch out.
+        rerun: If False, it only records. That is for a `training_step` which must never be called twice.
+
+    Raises:
+        UnsupportedError: `training_step` fetches its own batches.
+    """
+
+    needs_a_trainer = True
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        max_recordings: arguments.Count = 20,
+        max_bytes: arguments.Count = 2**28,
+        rerun: bool = True,
+    ) -> None:
+        self.folder = None if folder is None else arguments.location("folder", folder)
+        self.max_recordings = arguments.whole_number("max_recordings", max_recordings, at_least=0)
+        self.max_bytes = arguments.whole_number("max_bytes", max_bytes, at_least=0)
+        self.rerun = arguments.flag("rerun", rerun)
+
+    @override
+    def prepare(self, run: Run) -> None:
+        if "training_step" in typing.cast(TrainerHost, run.host).batches.fetched_by_hand():
+            raise UnsupportedError(
+                "`training_step` fetches its own batches from `dataloader_iter`, so BlackBox cannot run a step again. "
+                "Take `batch` instead, or remove the callback."
+            )
+
+    @override
+    def start(self, run: Run) -> Phases | None:
+        if not run.host.trains:
+            return None
+        if not any(feature.finds_faults for feature in run.features):
+            log.warning("BlackBox has nothing to investigate. Add `NonFiniteGuard`, `SpikeRollback` or both.")
+            return None
+        return _Investigating(self, run)
+
+
+class _Investigating(Phases):
+    def __init__(self, box: BlackBox, run: Run) -> None:
+        self._box, self._host, self._group = box, typing.cast(TrainerHost, run.host), run.adapter.group
+        self._randomness = Randomness(run.host.module, self._group.device)
+        self._rerunner = Rerunner(self._host, run.adapter, self._randomness)
+        self._uncaptured: Batch | None = None
+        self._captures: list[Capture] = []
+        """The batches since the last optimizer step."""
+        run.cleanup.enter_context(self._host.batches.around_training_step(self._capture))
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        self._uncaptured, batch.investigate = batch, partial(self._investigate, batch)
+
+    @override
+    def record(self, batch: Batch) -> None:
+        batch.investigate = None  # The cycle would keep the batch's memory until the next garbage collection.
+        if not batch.accumulates:
+            self._captures.clear()
+
+    def _capture(self, training_step: Callable[..., Any], *args: Any) -> Any:
+        batch, self._uncaptured = self._uncaptured, None
+        if batch is not None:
+            counters, state = self._host.reruns.counters(), self._randomness.state()
+            self._captures.append(Capture(copied(args), counters, state, batch.losses, batch.samples))
+        return training_step(*args)
+
+    def _investigate(self, batch: Batch) -> None:
+        """Several callbacks and optimizers may each have a fault, and one second run serves them all."""
+        reruns = self._group.gather_objects(self._rerunner.rerun(self._captures)) if self._box.rerun else None
+        recorded: dict[tuple[int, int], tuple[Any, str | None]] = {}
+        for fault in batch.faults:
+            self._explain(fault, reruns, recorded, has_stepped=bool(batch.applied))
+
+    def _explain(
+        self, fault: Fault, reruns: list[Rerun] | None, recorded: dict[tuple[int, int], Any], *, has_stepped: bool
+    ) -> None:
+        findings = conclude(fault, reruns, shares=self._host.data_share[1], has_stepped=has_stepped)
+        places: list[tuple[int | None, int]] = [(each.counters.epoch, each.counters.batch) for each in self._captures]
+        if findings.batch is not None:
+            fault.epoch, fault.batch = places[findings.batch]
+        fault.ranks = fault.ranks or findings.ranks
+        samples = recording = None
+        if findings.rank is not None:
+            # Another optimizer may have stepped since the batch with the worst loss.
+            number = places.index((fault.epoch, fault.batch)) if (fault.epoch, fault.batch) in places else -1
+            if (findings.rank, number) not in recorded:
+                recorded[findings.rank, number] = self._record_on(findings.rank, self._captures[number])
+            samples, recording = recorded[findings.rank, number]
+        module, stage = (findings.origin.module, findings.origin.stage) if findings.origin else (None, None)
+        fault.modules.sort(key=lambda name: module not in names.paths_to(name))
+        fault.findings = {"module": module, "stage": stage, "rank": findings.rank, "samples": samples}
+        fault.findings |= {"recording": recording, "reproducible": findings.reproducible}
+        fault.conclusion = " ".join(findings.sentences + [f"The recording is {recording}."] * (recording is not None))
+
+    def _record_on(self, rank: int, capture: Capture) -> tuple[Any, str | None]:
+        """Returns the samples and the recording's path, on all ranks."""
+        group, box = self._group, self._box
+        # A logger may choose its folder on each rank by itself, and rank 0's has the incidents.
+        log_folder = locate(group.gather_objects(self._host.log_folder if group.rank == 0 else None)[0])
+        folder = box.folder or (log_folder if isinstance(log_folder, Url) else log_folder.expanduser()) / RECORDINGS
+        samples, path, warning = None, None, ""
+        if group.rank == rank:
+            samples = capture.samples and capture.samples()
+        if group.rank == rank and box.max_recordings:
+            data, objection = recordings.pack(capture, self._host, samples, box.max_bytes)
+            warning = objection and f"The recording leaves its batch out, since {objection}."
+            try:
+                path = str(
+                    recordings.write(data, folder.absolute(), capture.counters.step, rank, keep=box.max_recordings)
+                )
+            except StorageError as error:
+                warning = f"{error} The run goes on without this recording."
+        samples, path, warning = group.gather_objects((samples, path, warning))[rank]
+        if warning:
+            log.warning(warning)
+        return samples, path

@@ -1,0 +1,145 @@
+"""The file that holds a bad batch with its random state, and `replay`."""
+
+import io
+import os
+import pickle
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from datetime import datetime, timezone
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ballast import arguments, log, names
+from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, copied, with_tensors
+from lightning_ballast.classes import is_a
+from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
+from lightning_ballast.files import writing
+from lightning_ballast.locations import Location, Url
+from lightning_ballast.loops.lightning import TrainerHost
+from lightning_ballast.loops.lightning.reruns import Counters, with_an_idle_trainer
+
+_FORMAT_KEY, _FORMAT = "ballast_recording", 1
+
+
+def pack(capture: Capture, host: TrainerHost, samples: Any, max_bytes: int) -> tuple[bytes, str]:
+    """Returns the file's contents, and why the batch is left out, if it is."""
+    batch, *others = capture.arguments
+    dtype = host.reruns.autocast_dtype()
+    contents = {
+        _FORMAT_KEY: _FORMAT,
+        "rank": host.group.rank,
+        "counters": capture.counters._asdict(),
+        "samples": samples,
+        "device": host.group.device.type,
+        "autocast": None if dtype is None else str(dtype).removeprefix("torch."),
+        "in_eval_mode": [name for name, part in names.named_modules(host.module) if not part.training],
+        "randomness": capture.randomness,
+        "other_arguments": others,
+    }
+    try:
+        data = _to_bytes(contents | {"batch": with_tensors(_with_plain_mappings(batch), Tensor.cpu)})
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        objection = f"it cannot be pickled ({error})"
+    else:
+        if len(data) > max_bytes:
+            objection = f"it takes {len(data):,} bytes, and `max_bytes` is {max_bytes:,}"
+        elif unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)):
+            objection = f"it holds {names.listed(sorted(unsafe), 3)}, which `weights_only=True` does not load"
+        else:
+            return data, ""
+    return _to_bytes(contents | {"left_out": objection}), objection
+
+
+def write(data: bytes, folder: Location, step: int, rank: int, *, keep: int) -> Location:
+    """The oldest recordings go once the new one is whole."""
+    path = folder / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-step{step}-rank{rank}.pt"
+    try:
+        with writing(path) as partial:
+            partial.write_bytes(data)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
+    with suppress(OSError):  # The credentials may allow no more than to add files.
+        for name in sorted(each.name for each in folder.glob("*-step*-rank*.pt"))[:-keep]:
+            (folder / name).unlink(missing_ok=True)
+    return path
+
+
+def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any = None) -> Any:
+    """Runs a recorded `training_step` again in this process, with the module's own weights.
+
+    The random state, the autocast and the Trainer's counters are as they were. Nothing is logged, and no optimizer
+    steps. The global generators and the module's modes are put back afterwards.
+
+    Args:
+        recording: The `recording` of an incident or of an exception: a path or a URL.
+        module: A LightningModule with whole weights, on any device.
+        batch: It is used in place of the recorded one. A recording that had to leave its batch out needs it.
+
+    Returns:
+        What `training_step` returns, with its graph, so that you can go on with `backward`.
+
+    Raises:
+        CheckpointError: The file is missing, damaged or no recording.
+        ConfigurationError: The module is no LightningModule, or there is no batch.
+    """
+    if not is_a(module, "LightningModule"):
+        raise ConfigurationError(f"`module` must be a LightningModule; got a {type(module).__name__}.")
+    saved, device = _read(arguments.location("recording", recording)), torch.device(getattr(module, "device", "cpu"))
+    if batch is None and "left_out" in saved:
+        samples = "" if saved["samples"] is None else f" Its samples were {saved['samples']}."
+        raise ConfigurationError(f"{recording} has no batch, since {saved['left_out']}. Pass it as `batch`.{samples}")
+    if saved["device"] != device.type:
+        log.warning(f"The step ran on {saved['device']}, so dropout draws other numbers here on {device.type}.")
+    batch = _fitted(copied(saved["batch"] if batch is None else batch), module, device, saved["autocast"])
+    randomness, in_eval_mode = Randomness(module, device), set(saved["in_eval_mode"])
+    with ExitStack() as blocks:
+        blocks.callback(randomness.set_state, randomness.state())
+        for name, part in names.named_modules(module):
+            blocks.callback(setattr, part, "training", part.training)
+            part.training = name not in in_eval_mode
+        reruns = blocks.enter_context(with_an_idle_trainer(module, saved["rank"]))
+        blocks.enter_context(torch.enable_grad())
+        if saved["autocast"]:
+            blocks.enter_context(torch.autocast(device.type, getattr(torch, saved["autocast"])))
+        randomness.set_state(saved["randomness"])
+        return reruns.training_step([batch, *saved["other_arguments"]], Counters(**saved["counters"]), Tensor.backward)
+
+
+def _read(path: Location) -> dict[str, Any]:
+    if not path.is_file():
+        where = "" if isinstance(path, Url) else " It lies on the node of the rank in its name."
+        raise CheckpointError(f"There is no recording at {path}.{where} Only the newest `max_recordings` are kept.")
+    data = path.read_bytes()
+    try:
+        saved = torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    except Exception as error:  # torch has no one error for a file that it cannot read.
+        raise CheckpointError(f"{path} is damaged, or is no recording of BlackBox's.") from error
+    if not isinstance(saved, dict) or _FORMAT_KEY not in saved:
+        raise CheckpointError(f"{path} is no recording of BlackBox's. Give the `recording` of an incident.")
+    if saved[_FORMAT_KEY] > _FORMAT:
+        raise CheckpointError(f"{path} has the format {saved[_FORMAT_KEY]}, which needs a newer release of Ballast.")
+    return saved
+
+
+def _fitted(batch: Any, module: nn.Module, device: torch.device, autocast: str | None) -> Any:
+    """An engine that computed in 16 bit has cast the batch, and the module at hand may have wider weights."""
+    weights = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    dtype = None if autocast else next(weights, None)
+    halves = (torch.float16, torch.bfloat16)
+    return with_tensors(batch, lambda tensor: tensor.to(device, dtype if tensor.dtype in halves else None))
+
+
+def _with_plain_mappings(value: Any) -> Any:
+    """A tokenizer's result is a mapping of a class that `weights_only` refuses."""
+    if isinstance(value, Mapping):
+        return {key: _with_plain_mappings(item) for key, item in value.items()}
+    return type(value)(map(_with_plain_mappings, value)) if type(value) in (list, tuple) else value
+
+
+def _to_bytes(contents: dict[str, Any]) -> bytes:
+    torch.save(contents, file := io.BytesIO())
+    return file.getvalue()

@@ -1,0 +1,140 @@
+"""Follows a forward and its backward, and notes the first value that is not finite."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_ballast import names
+from lightning_ballast.callbacks.blackbox.capture import with_tensors
+from lightning_ballast.graphs import nodes_behind
+from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.blanks import local_values
+
+OUTSIDE_ALL_MODULES = "training_step"
+_MADE_BY = "ballast/module"
+
+
+@dataclass(frozen=True)
+class Origin:
+    stage: Literal["input", "forward", "loss", "backward"]
+    module: str
+    position: float
+    """How much had run by then. Between ranks that exchange values, the first to go wrong has the lowest."""
+    caller: str | None = None
+    """If the module was handed a bad value, this is the module that called it."""
+
+
+class Trace:
+    """It measures this rank's own gradients, before any reduction. With a `module`, it also hooks all inside that."""
+
+    def __init__(self, module: nn.Module | None, *, drops_gradients: bool) -> None:
+        self._module, self._drops_gradients = module, drops_gradients
+        self._running: list[tuple[str, bool]] = [(OUTSIDE_ALL_MODULES, False)]
+        """The modules whose forward is under way, each with whether its input was bad."""
+        self._position = 0
+        self._in_forward: Origin | None = None
+        self._in_backward: Origin | None = None
+        self.squared_norm = 0.0
+
+    def origin(self, *, batch_is_bad: bool, loss_is_bad: bool) -> Origin | None:
+        """A NaN that reaches neither the loss nor a gradient is no fault: it may mark a missing label."""
+        first = self._in_forward
+        if not loss_is_bad:
+            return None if math.isfinite(self.squared_norm) else self._in_backward
+        if batch_is_bad and (first is None or first.caller is not None):
+            return Origin("input", "input", 0)
+        return first or Origin("loss", OUTSIDE_ALL_MODULES, math.inf)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            # A reentrant checkpoint builds a graph of its own during the backward, and hands it to this function.
+            hooks.enter_context(intercepted(torch.autograd, "backward", self._backward))
+            parts = {part: name for name, part in names.named_modules(self._module) if name} if self._module else {}
+            for part, name in parts.items():
+                if not isinstance(part, Metric | torch.jit.ScriptModule):
+                    enter = partial(self._enter, name)
+                    hooks.enter_context(part.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                    hooks.enter_context(part.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    def _enter(self, name: str, module: nn.Module, *inputs: Any) -> None:
+        _label(inputs, self._running[-1][0])
+        self._running.append((name, is_bad(inputs)))
+
+    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        name, had_bad_input = self._running.pop()
+        _label(output, name)
+        self._position += 1
+        if is_bad(output) and self._in_forward is None:
+            # Containers only hand their input on, so the caller is the innermost module that got a good one.
+            caller = next(outer for outer, was_bad in reversed(self._running) if not was_bad)
+            self._in_forward = Origin("forward", name, self._position, caller if had_bad_input else None)
+
+    def _backward(self, backward: Callable[..., None], roots: Any, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as hooks:
+            for node in {node for root in _tensors(roots) for node in nodes_behind(root)}:
+                if isinstance(getattr(node, "variable", None), nn.Parameter):
+                    hooks.enter_context(node.register_prehook(self._take_gradient))
+                elif self._module is not None:
+                    module = node.metadata.get(_MADE_BY, OUTSIDE_ALL_MODULES)
+                    hooks.enter_context(node.register_hook(partial(self._after_node, module)))
+            backward(roots, *args, **kwargs)
+
+    def _after_node(self, module: str, gradients: Any, _: Any) -> None:
+        self._position += 1
+        if self._in_backward is None and not all(_values(each).isfinite().all() for each in _tensors(gradients)):
+            self._in_backward = Origin("backward", module, self._position)
+
+    def _take_gradient(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        for values in map(_values, _tensors(gradients)):
+            wide = torch.promote_types(values.dtype, torch.float32)
+            self.squared_norm += torch.linalg.vector_norm(values, dtype=wide).square().item()
+        return (None,) if self._drops_gradients else None
+
+
+def is_bad(value: Any) -> bool:
+    """Minus infinity in a tensor that has no gradient is taken for a mask."""
+    for tensor in _tensors(value):
+        if tensor.is_floating_point() or tensor.is_complex():
+            values = _values(tensor)
+            is_fine = values.isfinite() if tensor.requires_grad or tensor.is_complex() else values < math.inf
+            if not is_fine.all():
+                return True
+    return False
+
+
+def _label(value: Any, module: str) -> None:
+    """The nodes behind a value that no module has claimed yet were made by this one."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in _tensors(value)]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and not hasattr(node, "variable") and _MADE_BY not in node.metadata:
+            node.metadata[_MADE_BY] = module
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    with_tensors(value, note)
+    return found
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """This rank's elements, as a dense tensor that the kernels take."""
+    local = local_values(tensor.detach())
+    if local.layout != torch.strided:
+        local = local.coalesce().values() if local.is_sparse else local.values()
+    return local.float() if local.element_size() == 1 else local

@@ -1,0 +1,25 @@
+"""What the commands that draw have in common. matplotlib is imported only when one does."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from lightning_ballast.errors import ConfigurationError, StorageError
+
+
+def check_can_draw(path: Path, flag: str) -> None:
+    if find_spec("matplotlib") is None:
+        raise ConfigurationError(
+            f"{flag} draws with matplotlib, which is not installed. Install Ballast's extra `[plot]`."
+        )
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigurationError(f"Cannot write --plot {path}. Give the name of a file in a folder that exists.")
+
+
+def save(figure: Any, path: Path) -> None:
+    """As PNG, unless the name ends in `.svg` or `.pdf`."""
+    suffix = path.suffix.lower().removeprefix(".")
+    try:
+        figure.savefig(path, format=suffix if suffix in ("svg", "pdf") else "png")
+    except OSError as error:
+        raise StorageError(f"Cannot write --plot {path}: {error.strerror}. Give another path.") from None

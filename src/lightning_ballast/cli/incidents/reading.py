@@ -1,0 +1,174 @@
+"""Reads the incidents and the curves below a log folder, and sorts them into the runs between restarts."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.utils._pytree import tree_leaves
+
+from lightning_ballast import names
+from lightning_ballast.core.incidents import CURVES, INCIDENTS
+from lightning_ballast.errors import StorageError
+from lightning_ballast.locations import Location, entries
+
+_DEPTH = 4
+"""How far below the given folder a logger's may lie, as in `lightning_logs/version_3`."""
+_WITHHELD = ("skip", "overflow", "spike_skip", "rollback")
+
+
+@dataclass(frozen=True)
+class Incident:
+    """One line. A field that an older release did not write is None or empty."""
+
+    fields: dict[str, Any]
+    time: str
+    step: int
+    kind: str
+
+    def number(self, name: str) -> float | None:
+        return _number(self.fields.get(name))
+
+    def items(self, name: str) -> list[Any]:
+        value = self.fields.get(name)
+        return [item for item in tree_leaves(value) if item is not None]
+
+    @property
+    def module(self) -> str:
+        """The likeliest origin. Where a bad loss has spoiled all gradients, they name no one."""
+        has_a_bad_loss = any(isinstance(loss, str) for loss in self.items("losses"))
+        is_about_weights = self.kind == "replica_mismatch"
+        suspects = self.items("parameters") if is_about_weights else [] if has_a_bad_loss else self.items("modules")
+        return str(next(iter(self.items("module") + suspects), ""))
+
+    @property
+    def ranks(self) -> list[Any]:
+        """Those at fault. A rank that was told to stop is not."""
+        return [] if self.kind == "preemption" else self.items("ranks")
+
+    @property
+    def lost_steps(self) -> range:
+        if self.kind not in _WITHHELD:
+            return range(0)
+        first = self.fields.get("restore_point")
+        return range(first if isinstance(first, int) else self.step, self.step + 1)
+
+
+class Point(NamedTuple):
+    step: int
+    optimizer: int
+    loss: float
+    norm: float
+
+
+@dataclass
+class Run:
+    first_step: int | None
+    incidents: list[Incident] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+
+
+@dataclass
+class History:
+    runs: list[Run] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def read_history(place: Location) -> History:
+    """`place` is a folder, or an incident file."""
+    history = History()
+    try:
+        if not place.exists():
+            raise StorageError(f"{place} does not exist. Give the run's log folder, or a folder above it.")
+        files = [(INCIDENTS, place), *_files(place.parent, 0, CURVES)] if place.is_file() else _find(place)
+        runs = _runs([file for name, file in files if name == INCIDENTS], history.problems)
+        for file in (file for name, file in files if name == CURVES):
+            for line in _lines(file, history.problems, points=list):
+                if (run := runs.get(_start_of(line).get("time"))) is not None:
+                    run.points += filter(None, map(_point, line["points"]))
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot read {error.filename or place}: {error.strerror}.") from None
+    if not runs:
+        cause = " ".join(history.problems) or f"{files[0][1]} is empty."
+        raise StorageError(plain_text(f"There is no incident to show. {cause}"))
+    history.runs = sorted(runs.values(), key=lambda run: run.incidents[0].time)
+    return history
+
+
+def plain_text(text: object) -> str:
+    r"""A name from the user's model must not act on the terminal, or break a row.
+
+    >>> print(plain_text("a\x1b[2J\nb"))
+    a\x1b[2J\nb
+    """
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))
+
+
+def _find(folder: Location) -> list[tuple[str, Location]]:
+    if not (files := list(_files(folder, _DEPTH, INCIDENTS, CURVES))) or INCIDENTS not in dict(files):
+        raise StorageError(
+            f"There is no {INCIDENTS}.jsonl in {folder}, or up to {_DEPTH} folders below it. Either the run has had "
+            "no incident, or its log folder is another."
+        )
+    return sorted(files, key=lambda each: each[0] != INCIDENTS)
+
+
+def _files(folder: Location, depth: int, *kinds: str) -> Iterator[tuple[str, Location]]:
+    for entry, is_folder in sorted(entries(folder).items()):
+        if not is_folder and (kind := entry.name.removesuffix(".jsonl")) in kinds:
+            yield kind, entry
+        elif is_folder and entry.name in kinds:
+            yield from ((entry.name, file) for file in sorted(entries(entry)))
+        elif is_folder and depth and not entry.name.startswith(".") and not entry.name.endswith(".ckpt"):
+            yield from _files(entry, depth - 1, *kinds)
+
+
+def _runs(files: list[Location], problems: list[str]) -> dict[Any, Run]:
+    """A line from an older release does not tell its run. There, a step that goes back shows a restart."""
+    runs: dict[Any, Run] = {}
+    restarts = latest = 0
+    for file in files:
+        for line in _lines(file, problems, time=str, step=int, kind=str):
+            restarts, latest, start = restarts + (line["step"] < latest), line["step"], _start_of(line)
+            run = runs.setdefault(start.get("time", (file.parent, restarts)), Run(start.get("step")))
+            run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
+    return runs
+
+
+def _start_of(line: dict[str, Any]) -> dict[str, Any]:
+    return start if _has(start := line.get("run_start"), time=str, step=int) else {}  # type: ignore[return-value]
+
+
+def _lines(file: Location, problems: list[str], **kinds: type) -> list[dict[str, Any]]:
+    lines, damaged = [], []
+    for number, text in enumerate(file.read_bytes().decode("utf-8-sig", "replace").split("\n"), 1):
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            line = None
+        if _has(line, **kinds):
+            lines.append(line)
+        elif text.strip():
+            damaged.append(str(number))
+    if damaged:
+        problems.append(f"In {file}, line {names.listed(damaged)} is cut short or is not Ballast's, and is left out.")
+    return lines
+
+
+def _has(value: Any, **kinds: type) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(name), kind) for name, kind in kinds.items())
+
+
+def _point(values: Any) -> Point | None:
+    match values:
+        case [int(step), int(optimizer), loss, norm] if (size := _number(norm)) is not None:
+            return Point(step, optimizer, math.nan if (value := _number(loss)) is None else value, size)
+    return None
+
+
+def _number(value: Any) -> float | None:
+    """A number that is not finite stands in the file as a string."""
+    return float(value) if isinstance(value, int | float) or value in ("nan", "inf", "-inf") else None

@@ -1,0 +1,152 @@
+"""A recording gives the bad step back in a plain process, and costs the run nothing that it needs."""
+
+import copy
+import random
+from argparse import Namespace
+from collections import UserDict
+
+import numpy as np
+import pytest
+import torch
+
+import lightning_ballast as lb
+from tests.support import ROOT
+from tests.support.deep import Deep, seed
+from tests.support.disk import disk_that_fills_up
+from tests.support.plugin import on_ranks
+from tests.support.running import ENGINES, assert_close, fit, full_weights, incidents, logged_messages, on_engines, rank
+
+
+def spike(engine, folder, precision="32-true"):
+    """Returns the weights that met the spike, and the exception."""
+    model = Deep(6, {5: "spike"})
+    rollback = lb.SpikeRollback(1e3, max_rollbacks=1, snapshot_every=1, confirm_steps=0)
+    with pytest.raises(lb.DivergenceError) as raised:
+        options = {"default_root_dir": folder, "accumulate_grad_batches": 2, "precision": precision}
+        fit(engine, model, [rollback, lb.BlackBox()], **options)
+    return full_weights(model.trainer), raised.value, model.losses[-1]
+
+
+def fresh(weights, faulty_rank, kind=Deep):
+    model = kind(6, {5: "spike"})
+    model.load_state_dict(weights, strict=False)
+    model.faulty_rank = faulty_rank
+    return model
+
+
+@pytest.mark.parametrize(
+    ("engine", "precision"), [(engine, "32-true") for engine in ENGINES] + [("ddp", "bf16-mixed")], ids=str
+)
+def test_a_replay_in_one_process_gives_the_faulty_ranks_loss(engine, precision, tmp_path):
+    results = [spike(engine, tmp_path)] if engine == "single" else on_ranks(2, spike, engine, tmp_path, precision)
+    weights, error, loss = results[-1]
+    replayed = lb.replay(error.recording, model := fresh(weights, len(results) - 1))
+    assert replayed.item() == pytest.approx(loss, rel=1e-5 if engine == "tp" else 0)
+    replayed.backward()
+    assert model.blocks[0].up.weight.grad.norm() > 100
+
+
+def test_a_16_bit_batch_fits_a_wider_module(tmp_path):
+    weights, error, loss = spike("single", tmp_path, "bf16-true")
+    assert lb.replay(error.recording, fresh(weights, 0)).item() == pytest.approx(loss, rel=0.05)
+
+
+def test_a_replay_leaves_the_generators_and_the_modes_alone(tmp_path):
+    weights, error, _ = spike("single", tmp_path)
+    model = fresh(weights, 0).eval()
+
+    def draw(action):
+        seed(5)
+        model.generator.manual_seed(5)
+        action()
+        return torch.rand(1), np.random.rand(), random.random(), torch.rand(1, generator=model.generator)
+
+    assert draw(lambda: lb.replay(error.recording, model)) == draw(lambda: None)
+    assert (model._trainer, any(part.training for part in model.modules())) == (None, False)
+
+
+def test_a_recording_of_format_1_replays():
+    """It was made by `spike` in one process, with a model that had not trained."""
+    replayed = lb.replay(ROOT / "tests" / "fixtures" / "recording-1.pt", Deep(6, {0: "spike"}))
+    assert replayed.item() == pytest.approx(0.0)
+
+
+class Wrapping(Deep):
+    wrap = staticmethod(UserDict)
+
+    def on_after_batch_transfer(self, batch, index):
+        return self.wrap(batch)
+
+    def loss(self, batch):
+        return super().loss(vars(batch) if isinstance(batch, Namespace) else batch)
+
+
+def record(folder, model, **options):
+    with logged_messages() as messages:
+        fit("single", model, [lb.NonFiniteGuard(), lb.BlackBox(**options)], default_root_dir=folder)
+    return incidents(folder)[-1]["recording"], " ".join(messages)
+
+
+def test_a_tokenizers_mapping_is_stored_as_a_dict(tmp_path):
+    path, _ = record(tmp_path, Wrapping(faults={1: "forward"}))
+    assert torch.load(path, weights_only=True)["batch"].keys() == {"x", "row"}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "reason"),
+    [
+        (lambda batch: batch | {"options": Namespace()}, {}, "it holds argparse.Namespace"),
+        (lambda batch: batch | {"callback": lambda: 0}, {}, "it cannot be pickled"),
+        (lambda batch: batch | {"image": torch.zeros(10**5)}, {"max_bytes": 1e5}, "`max_bytes` is 100,000"),
+    ],
+    ids=["unsafe", "unpicklable", "large"],
+)
+def test_a_batch_that_cannot_be_stored_is_left_out(wrap, options, reason, tmp_path):
+    model = Wrapping(faults={1: "forward"})
+    model.wrap = wrap
+    path, messages = record(tmp_path, model, **options)
+    assert reason in messages
+    assert "batch" not in torch.load(path, weights_only=True)
+    with pytest.raises(lb.ConfigurationError, match=f"{reason}.*Pass it as `batch`"):
+        lb.replay(path, model)
+    assert lb.replay(path, model, batch={"x": torch.ones(2, 5)}).isnan()
+
+
+@pytest.mark.parametrize("place", ["folder", "url"])
+def test_only_the_newest_recordings_are_kept(place, tmp_path):
+    folder = tmp_path / "kept" if place == "folder" else f"file://{tmp_path}/kept"
+    model = Deep(6, dict.fromkeys(range(1, 6), "forward"))
+    fit("single", model, [lb.NonFiniteGuard(), lb.BlackBox(folder, max_recordings=2)], default_root_dir=tmp_path)
+    assert sorted(path.name.split("-")[1] for path in (tmp_path / "kept").iterdir()) == ["step4", "step5"]
+    assert lb.replay(incidents(tmp_path)[-1]["recording"], model).isnan()
+    with pytest.raises(lb.CheckpointError, match="newest `max_recordings`"):
+        lb.replay(incidents(tmp_path)[0]["recording"], model)
+
+
+@pytest.mark.parametrize("full_on", [0, 1])
+@on_engines("ddp")
+def test_a_full_disk_does_not_end_the_run(engine, full_on, tmp_path):
+    def run(folder, *more):
+        seed(0)
+        callbacks = [lb.NonFiniteGuard(), lb.BlackBox(), *more]
+        return full_weights(fit(engine, Deep(faults={1: "forward"}), callbacks, default_root_dir=folder))
+
+    with disk_that_fills_up(on_rank=full_on, at_step=1, size=lambda: 9) as fill, logged_messages() as messages:
+        weights = run(tmp_path, fill)
+    assert_close(weights, run(tmp_path / "with-room"), 0)
+    assert rank() or ["Cannot write the incident", "goes on without this recording"][full_on] in " ".join(messages)
+    assert len(list((tmp_path / "ballast_recordings").iterdir())) == 1 - full_on
+
+
+def test_a_file_that_is_no_recording(tmp_path):
+    path, _ = record(tmp_path, model := Deep(faults={1: "forward"}))
+    saved, other = torch.load(path, weights_only=True), tmp_path / "other.pt"
+    for contents, message in ((saved | {"ballast_recording": 2}, "newer release"), ({"a": 1}, "is no recording")):
+        torch.save(contents, other)
+        with pytest.raises(lb.CheckpointError, match=message):
+            lb.replay(other, model)
+    other.write_bytes(other.read_bytes()[:100])
+    with pytest.raises(lb.CheckpointError, match="is damaged"):
+        lb.replay(other, model)
+    with pytest.raises(lb.ConfigurationError, match="must be a LightningModule; got a ModuleList"):
+        lb.replay(path, copy.deepcopy(model.blocks))
