@@ -40,7 +40,7 @@ def text_stays_text():
         yield
 
 
-@pytest.mark.parametrize("scheme", ["", "file://"], ids=["folder", "url"])
+@pytest.mark.parametrize("scheme", ["", "memory://"], ids=["folder", "url"])
 def test_two_runs_with_one_bad_sample(scheme, tmp_path, capsys, text_stays_text):
     def run(epochs, **options):
         saving = ModelCheckpoint(tmp_path / "saved", "{epoch}", save_top_k=-1)
@@ -53,7 +53,7 @@ def test_two_runs_with_one_bad_sample(scheme, tmp_path, capsys, text_stays_text)
     run(3, ckpt_path=tmp_path / "saved" / "epoch=0.ckpt")
     code, out, err = report(capsys, f"{scheme}{tmp_path}", "--plot", tmp_path / "plot.svg")
     assert (code, err) == (0, "")
-    assert len(re.findall(r"skip 1 0 input same", out)) == 4
+    assert len(re.findall(r"skip 1 input same", out)) == 4
     assert "-- restart at step 10, which repeats at least 9 steps" in out
     assert "4 incidents in 2 runs: 4 skip.\nSteps lost: at least 13." in out
     assert "The same sample: 9 (4 times)" in out

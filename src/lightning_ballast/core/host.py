@@ -13,7 +13,7 @@ class Host(Protocol):
     """A Lightning Trainer is one host, and `lb.Loop` is the other."""
 
     run_start: dict[str, Any]
-    """The time and the step at which the run began. It tells one restart's incidents from another's."""
+    """When the run began, at which step, and on how many ranks. It tells one restart's incidents from another's."""
 
     @property
     def module(self) -> nn.Module:

@@ -74,7 +74,8 @@ class Run:
             return
         adapter = self.adapter
         self.started, self.loading_from = True, None
-        self.host.run_start = {"time": datetime.now(timezone.utc).isoformat(), "step": self.host.step}
+        now = datetime.now(timezone.utc).isoformat()
+        self.host.run_start = {"time": now, "step": self.host.step, "world_size": adapter.group.size}
         if self.host.trains:
             self._start_updates(adapter)
         for feature in self.features:

@@ -48,6 +48,13 @@ def test_a_bad_weight_comes_before_the_gradients_that_it_spoils(engine, tmp_path
     assert (list(error.losses), error.module) == ([1], None)
 
 
+def test_weights_that_have_blown_up_come_first_in_a_spike(tmp_path):
+    model = Deep(6, depth=8)
+    blow_up = at("on_train_batch_start", lambda t, _: t.global_step == 5 and model.blocks[3].down.weight.data.mul_(1e3))
+    fit("single", model, [lb.SpikeRollback(outliers=RULE), blow_up], default_root_dir=tmp_path)
+    assert blocks_of(incidents(tmp_path)[0])[0] == 3
+
+
 def test_a_plain_loop_has_no_epoch(tmp_path):
     model, rollback = Block(), lb.SpikeRollback(100, max_rollbacks=1)
     loop = lb.Loop(model, torch.optim.SGD(model.parameters()), [rollback], log_folder=tmp_path)

@@ -26,7 +26,7 @@ class Origin:
     stage: Literal["input", "forward", "loss", "backward"]
     module: str
     position: float
-    """How much had run by then. Between ranks that exchange values, the first to go wrong has the lowest."""
+    """The forwards and gradients finished by then. Of ranks that exchange values, the first to fail has the fewest."""
     caller: str | None = None
     """If the module was handed a bad value, this is the module that called it."""
 
@@ -39,6 +39,7 @@ class Trace:
         self._running: list[tuple[str, bool]] = [(OUTSIDE_ALL_MODULES, False)]
         """The modules whose forward is under way, each with whether its input was bad."""
         self._position = 0
+        self._end_of_forward = math.inf
         self._in_forward: Origin | None = None
         self._in_backward: Origin | None = None
         self.squared_norm = 0.0
@@ -50,7 +51,7 @@ class Trace:
             return None if math.isfinite(self.squared_norm) else self._in_backward
         if batch_is_bad and (first is None or first.caller is not None):
             return Origin("input", "input", 0)
-        return first or Origin("loss", OUTSIDE_ALL_MODULES, math.inf)
+        return first or Origin("loss", OUTSIDE_ALL_MODULES, self._end_of_forward)
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -79,6 +80,8 @@ class Trace:
             self._in_forward = Origin("forward", name, self._position, caller if had_bad_input else None)
 
     def _backward(self, backward: Callable[..., None], roots: Any, *args: Any, **kwargs: Any) -> None:
+        self._end_of_forward = min(self._end_of_forward, self._position + 0.5)
+        self._position += 1
         with ExitStack() as hooks:
             for node in {node for root in _tensors(roots) for node in nodes_behind(root)}:
                 if isinstance(getattr(node, "variable", None), nn.Parameter):
@@ -89,11 +92,11 @@ class Trace:
             backward(roots, *args, **kwargs)
 
     def _after_node(self, module: str, gradients: Any, _: Any) -> None:
-        self._position += 1
         if self._in_backward is None and not all(_values(each).isfinite().all() for each in _tensors(gradients)):
             self._in_backward = Origin("backward", module, self._position)
 
     def _take_gradient(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        self._position += 1
         for values in map(_values, _tensors(gradients)):
             wide = torch.promote_types(values.dtype, torch.float32)
             self.squared_norm += torch.linalg.vector_norm(values, dtype=wide).square().item()

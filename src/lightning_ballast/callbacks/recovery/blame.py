@@ -75,7 +75,9 @@ def _suspects(squares: dict[str, float], bad_weights: list[str], usual_norm: flo
         bad = [module for module, square in by_module.items() if square == math.inf]
         return _once([*map(_module_of, bad_weights), *reversed(bad)])
     excessive = [module for module, square in by_module.items() if square > usual_norm**2]
-    large = [module for module, square in by_module.items() if square > _SMALLEST_SHARE * total]
+    if excessive[-1:] == [module for module, square in by_module.items() if square][-1:]:
+        excessive = []  # The excess comes in with the loss, so its extent says nothing.
+    large = [module for module, square in by_module.items() if square > min(usual_norm**2, _SMALLEST_SHARE * total)]
     largest_first = sorted(large or by_module, key=by_module.__getitem__, reverse=True)
     return _once([*reversed(excessive), *(module for module in largest_first if by_module[module])])
 

@@ -44,8 +44,9 @@ class Incident:
 
     @property
     def ranks(self) -> list[Any]:
-        """Those at fault. A rank that was told to stop is not."""
-        return [] if self.kind == "preemption" else self.items("ranks")
+        """Those that stand out. Neither a rank that was told to stop does, nor the only one."""
+        is_alone = _start_of(self.fields).get("world_size") == 1
+        return [] if is_alone or self.kind == "preemption" else self.items("ranks")
 
     @property
     def lost_steps(self) -> range:
@@ -139,7 +140,7 @@ def _runs(files: list[Location], problems: list[str]) -> dict[Any, Run]:
 
 
 def _start_of(line: dict[str, Any]) -> dict[str, Any]:
-    return start if _has(start := line.get("run_start"), time=str, step=int) else {}  # type: ignore[return-value]
+    return line["run_start"] if _has(line.get("run_start"), time=str, step=int) else {}
 
 
 def _lines(file: Location, problems: list[str], **kinds: type) -> list[dict[str, Any]]:

@@ -64,7 +64,7 @@ def _row(incident: Incident, lost: int) -> list[str]:
         *("".join(map(str, incident.items(name))) for name in ("epoch", "batch")),
         incident.kind,
         lost or "",
-        names.listed(map(str, incident.items("ranks")), 4),
+        names.listed(map(str, incident.ranks), 4),
         incident.module,
         "" if again is None else "same" if again else "differs",
     )
