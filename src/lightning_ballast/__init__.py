@@ -9,7 +9,7 @@ from lightning_ballast.callbacks.averaging.loading import load_averaged
 from lightning_ballast.callbacks.averaging.posthoc import PostHocEMA
 from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
-from lightning_ballast.callbacks.clipping import GradientClip
+from lightning_ballast.callbacks.clipping.clip import GradientClip
 from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
 from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,13 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if is_list(value) else [value]
 
 
+def as_objects(value: Any) -> list[Any]:
+    """As `as_list`. Hydra turns a rule that stands in a list back into a config, and this undoes that."""
+    if type(value).__name__ == "ListConfig":
+        return import_module("omegaconf").OmegaConf.to_object(value)
+    return as_list(value)
+
+
 def is_number(value: Any) -> bool:
     return not math.isnan(_as_float(value))
 
@@ -127,5 +135,5 @@ def _as_float(value: Any) -> float:
         return math.nan
     try:
         return float(value)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # The last is torch's, for several numbers.
         return math.nan

@@ -14,7 +14,7 @@ _MODULES = {
     "callbacks.ema": "callbacks.averaging.ema",
     "callbacks.ema_teacher": "callbacks.averaging.teacher",
     "callbacks.embedding_cache": "callbacks.embeddings.cache",
-    "callbacks.gradient_clip": "callbacks.clipping",
+    "callbacks.gradient_clip": "callbacks.clipping.clip",
     "callbacks.input_normalizer": "callbacks.normalizing",
     "callbacks.layer_freezer": "callbacks.freezing.freezer",
     "callbacks.non_finite_guard": "callbacks.recovery.guard",
@@ -30,6 +30,9 @@ _MODULES = {
 }
 _CLASSES = {
     ("callbacks.averaging", "Tracker"): ("callbacks.averaging.tracker", "Track"),
+    ("callbacks.clipping", "GradientClip"): ("callbacks.clipping.clip", "GradientClip"),
+    ("callbacks.clipping", "_Record"): ("callbacks.clipping.clippers", "Record"),
+    ("callbacks.clipping.clip", "_Record"): ("callbacks.clipping.clippers", "Record"),
     ("shardwise.average", "Storage"): ("shardwise.average", "AverageLocation"),
 }
 _ATTRIBUTES = {"_trackers": "_tracks", "_notes": "step_history", "storage": "location"}

@@ -86,7 +86,7 @@ class Verdicts:
 
     def _local_values(self, step: Step) -> dict[str, Tensor]:
         local = {key: value for feature in self._features for key, value in feature.measure(step).items()}
-        if self._reads_norm:
+        if self._reads_norm and "ballast/squared_norm" not in local:  # A feature may have it from its own pass.
             local["ballast/squared_norm"] = squared_norm(step.gradients, step.adapter.group)
         if self.judged:
             local["ballast/ranks_with_loss"] = torch.full_like(

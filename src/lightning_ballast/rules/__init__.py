@@ -1,6 +1,6 @@
 """The maths of the callbacks, with no Trainer and no engine."""
 
-from lightning_ballast.rules.clipping import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, ZScoreNorm
+from lightning_ballast.rules.clipping import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, PerTensorNorm, ZScoreNorm
 from lightning_ballast.rules.decay import ConstantDecay, CosineDecay, DecayRule, HalfLife, PowerDecay, WarmupDecay
 from lightning_ballast.rules.spikes import Outliers
 
@@ -14,6 +14,7 @@ __all__ = [
     "HalfLife",
     "NormRule",
     "Outliers",
+    "PerTensorNorm",
     "PercentileNorm",
     "PowerDecay",
     "WarmupDecay",

@@ -188,6 +188,45 @@ class ZScoreNorm(NormRule):
 
 
 @dataclass
+class PerTensorNorm:
+    """AdaGC: holds each tensor's norm to `factor` times its level, a running mean of its own clipped norms.
+
+    In a tensor's first `warmup_steps` steps with a gradient, it is clipped as by a global limit of `max_norm`, and its
+    level is the least clipped norm that it has had. So one that thaws late has a warm-up of its own. The history has
+    a column for each tensor, which holds its level and its count of steps.
+    """
+
+    factor: float = 1.05
+    smoothing: float = 0.98
+    warmup_steps: Count = 100
+    max_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.factor = number("factor", self.factor, at_least=1)  # Below 1, each level would sink to zero.
+        self.smoothing = number("smoothing", self.smoothing, at_least=0, below=1)
+        self.warmup_steps = whole_number("warmup_steps", self.warmup_steps, at_least=1)
+        self.max_norm = number("max_norm", self.max_norm, above=0)
+
+    def start(self, tensors: int) -> Tensor:
+        return torch.zeros(2, tensors, dtype=torch.float64)
+
+    def coefficients(self, history: Tensor, norms: Tensor, global_norm: Tensor) -> Tensor:
+        """What each tensor's gradient is multiplied by."""
+        levels, counts = history.unbind()
+        limits = self.factor * levels
+        shared = clip_coefficient(global_norm, torch.full_like(global_norm, self.max_norm))
+        return torch.where(counts < self.warmup_steps, shared, torch.where(norms > limits, limits / norms, 1.0))
+
+    def record(self, history: Tensor, clipped_norms: Tensor) -> Tensor:
+        """A tensor with no gradient keeps its column, since a level of zero would stop it for good."""
+        levels, counts = history.unbind()
+        least = torch.where(counts > 0, levels.minimum(clipped_norms), clipped_norms)
+        smoothed = self.smoothing * levels + (1 - self.smoothing) * clipped_norms
+        new = torch.stack([torch.where(counts < self.warmup_steps, least, smoothed), counts + 1])
+        return new.where(is_informative(clipped_norms), history)
+
+
+@dataclass
 class ByValue:
     """Clamps each element of the gradient to `[-max_value, max_value]`."""
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,20 +41,70 @@ def squared_norm(gradients: Gradients, group: Group) -> Tensor:
 
 def squared_norms(gradients: Gradients, places: Mapping[str, int], group: Group) -> Tensor:
     """As `squared_norm`, for each tensor by itself. `places` numbers the names, alike on all ranks, from 0."""
-    totals = torch.zeros(len(places), dtype=group.statistics_dtype, device=group.device)
-    kinds: dict[tuple[torch.device, torch.dtype, int], tuple[list[int], list[Tensor]]] = {}
-    for name, tensor, replicas in zip(gradients.names, gradients.tensors, gradients.replicas, strict=True):
-        if name in places:
-            indices, tensors = kinds.setdefault((tensor.device, tensor.dtype, replicas), ([], []))
-            indices.append(places[name])
-            tensors.append(tensor)
-    for (device, dtype, replicas), (indices, tensors) in kinds.items():
-        wide = torch.promote_types(dtype, torch.float32)
-        if device.type == "cpu":
-            tensors = [torch.cat(_cpu_norms([each], wide)) if each.numel() > _CPU_CHUNK else each for each in tensors]
-        squares = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(totals).square() / replicas
-        totals.index_add_(0, torch.tensor(indices).to(group.device, non_blocking=True), squares)
-    return totals / _scale(gradients, totals) ** 2
+    return EachTensor(places, group).squared_norms(gradients)
+
+
+@dataclass(frozen=True)
+class _Alike:
+    """Gradients that one foreach call can take."""
+
+    positions: list[int]
+    """Where they stand in `Gradients.tensors`."""
+    places: Tensor
+    replicas: int
+    is_long_on_cpu: bool
+
+    def among(self, gradients: Gradients) -> list[Tensor]:
+        return list(map(gradients.tensors.__getitem__, self.positions))
+
+
+class EachTensor:
+    """Measures and scales gradients one by one, through vectors in which each name has its place.
+
+    Keep it from step to step: it sorts the tensors anew only when other parameters have gradients than last time.
+    """
+
+    def __init__(self, places: Mapping[str, int], group: Group) -> None:
+        self._places, self._group = places, group
+        self._names: list[str] = []
+        self._sorted: list[_Alike] = []
+
+    def squared_norms(self, gradients: Gradients) -> Tensor:
+        """This rank's share of each squared, unscaled norm. It is zero for a name with no gradient here."""
+        totals = torch.zeros(len(self._places), dtype=self._group.statistics_dtype, device=self._group.device)
+        for alike in self._sort(gradients):
+            tensors = alike.among(gradients)
+            wide = torch.promote_types(tensors[0].dtype, torch.float32)
+            if alike.is_long_on_cpu:
+                tensors = [torch.cat(_cpu_norms([tensor], wide)) for tensor in tensors]
+            norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(totals)
+            totals.index_add_(0, alike.places, norms.square() / alike.replicas)
+        return totals / _scale(gradients, totals) ** 2
+
+    def multiply_(self, gradients: Gradients, factors: Tensor) -> None:
+        """No kernel takes a factor for each tensor from the device, so on CUDA torch starts one for each."""
+        for alike in self._sort(gradients):
+            tensors = alike.among(gradients)
+            first = tensors[0]
+            own = factors[alike.places].to(first.device, torch.promote_types(first.dtype, torch.float32))
+            # CUDA would round a factor with no dimensions to float16 first, where a small one underflows.
+            torch._foreach_mul_(tensors, own.split(1) if first.dtype == torch.float16 and first.ndim else own.unbind())
+
+    def _sort(self, gradients: Gradients) -> list[_Alike]:
+        if gradients.names == self._names:
+            return self._sorted
+        kinds: dict[tuple[Any, ...], list[int]] = {}
+        for position, (name, tensor) in enumerate(zip(gradients.names, gradients.tensors, strict=True)):
+            if name in self._places:
+                is_long_on_cpu = tensor.is_cpu and tensor.numel() > _CPU_CHUNK
+                kind = gradients.replicas[position], is_long_on_cpu, tensor.device, tensor.dtype, tensor.ndim > 0
+                kinds.setdefault(kind, []).append(position)
+        self._names, self._sorted = list(gradients.names), []
+        for (replicas, is_long_on_cpu, *_), positions in kinds.items():
+            places = torch.tensor([self._places[gradients.names[position]] for position in positions])
+            on_device = places.to(self._group.device, non_blocking=True)
+            self._sorted.append(_Alike(positions, on_device, replicas, is_long_on_cpu))
+        return self._sorted
 
 
 def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> list[Tensor]:

@@ -19,6 +19,9 @@ from lightning_ballast.strategy.shard import Shard
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
 
+OUTSIDE_THE_MODEL = "(a parameter outside the model)"
+"""The name of all that an optimizer holds and the model does not."""
+
 _Found = TypeVar("_Found")
 
 
@@ -121,7 +124,7 @@ class ShardedModel:
 
     def _name_of(self, parameter: nn.Parameter) -> str:
         shard = self._shard_of.get(id(parameter))
-        return shard.name if shard else "(a parameter outside the model)"
+        return shard.name if shard else OUTSIDE_THE_MODEL
 
     def _locate(self, fetch: Callable[[], Tensor]) -> Located:
         return Layout.whole(fetch().shape, self.group), fetch
