@@ -13,6 +13,7 @@ from lightning_ballast.callbacks.clipping.clip import GradientClip
 from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
 from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
+from lightning_ballast.callbacks.freezing.groups import layerwise_groups
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption.stopping import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
@@ -82,6 +83,7 @@ __all__ = [
     "Verdict",
     "Watchdog",
     "latest_checkpoint",
+    "layerwise_groups",
     "load_averaged",
     "load_normalizer",
     "rules",

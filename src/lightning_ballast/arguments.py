@@ -15,6 +15,8 @@ from lightning_ballast.locations import Location, Url, locate
 
 Count = int | float
 """A whole number. LightningCLI goes by the annotation, and reads `1e3` as a float."""
+Parts = str | list[str | list[str]]
+"""A name, or a list in which an inner list holds the names of one part."""
 
 
 def number(
@@ -69,6 +71,17 @@ def patterns(name: str, value: Any) -> tuple[str, ...]:
     if all(isinstance(item, str) and item for item in items):
         return items
     raise ConfigurationError(f"`{name}` must be a name or a list of names, such as ['head', '*.bias']; got {value!r}.")
+
+
+def parts(name: str, value: Any) -> list[str | list[str]]:
+    """One name, or a list of names and of lists of names. A set is refused, since the order matters."""
+    items = [list(item) if is_list(item) else item for item in as_list(value)]
+    are_names = all(isinstance(each, str) and each for item in items for each in as_list(item))
+    if are_names and items and all(items) and not isinstance(value, set | frozenset):
+        return items
+    raise ConfigurationError(
+        f"`{name}` must be a name or a list of names, such as ['blocks.*', ['stem', 'embed']]; got {value!r}."
+    )
 
 
 def device(name: str, value: Any) -> torch.device:

@@ -1,5 +1,8 @@
 """Names as users know them: those of the unwrapped model."""
 
+import re
+import sys
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -9,6 +12,7 @@ from torch import nn
 from lightning_ballast.errors import ConfigurationError
 
 _WRAPPER_PARTS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+_WILDCARDS = re.compile(r"[*?[\]]")
 
 
 def clean(name: str) -> str:
@@ -34,13 +38,42 @@ def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argu
     >>> sorted(resolve(["head"], {"embed.weight": ["head.weight"], "body.bias": []}, argument="exclude"))
     ['embed.weight']
     """
-    inside: dict[str, set[str]] = {}
-    for name, aliases in known.items():
-        for spelling in (name, *aliases):
-            for path in paths_to(spelling):
-                inside.setdefault(path, set()).add(name)
-    paths = (path for pattern in patterns for path in matching(pattern, inside, argument=argument))
-    return {name for path in paths for name in inside[path]}
+    index = NameIndex(known)
+    return index.inside(path for pattern in patterns for path in index.matching(pattern, argument=argument))
+
+
+class NameIndex:
+    """Resolves many patterns against one model. `known` is as for `resolve`.
+
+    A pattern is tried only on the paths that begin, or end, with its fixed text.
+    """
+
+    def __init__(self, known: Mapping[str, Sequence[str]]) -> None:
+        self._inside: dict[str, set[str]] = {}
+        for name, aliases in known.items():
+            for spelling in (name, *aliases):
+                for path in paths_to(spelling):
+                    self._inside.setdefault(path, set()).add(name)
+        self._sorted = sorted(self._inside)
+        self._sorted_backwards = sorted(path[::-1] for path in self._inside)
+
+    def matching(self, pattern: str, *, argument: str) -> list[str]:
+        """Returns the paths of modules and tensors, in no particular order."""
+        literal = [pattern] if pattern in self._inside else []
+        if len(pieces := _WILDCARDS.split(pattern)) == 1:
+            matches = literal
+        else:
+            matches = literal + [p for p in self._around(pieces[0], pieces[-1]) if fnmatchcase(p, pattern)]
+        return matches or matching(pattern, self._inside, argument=argument)  # That raises, with a suggestion.
+
+    def inside(self, paths: Iterable[str]) -> set[str]:
+        return {name for path in paths for name in self._inside[path]}
+
+    def _around(self, beginning: str, ending: str) -> list[str]:
+        forwards, backwards = _starting(self._sorted, beginning), _starting(self._sorted_backwards, ending[::-1])
+        if len(forwards) <= len(backwards):
+            return [self._sorted[place] for place in forwards]
+        return [self._sorted_backwards[place][::-1] for place in backwards]
 
 
 def matching(pattern: str, paths: Collection[str], *, argument: str) -> list[str]:
@@ -76,6 +109,10 @@ def paths_to(name: str) -> list[str]:
     """The modules around a name, from the outermost, and then the name itself."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def _starting(ordered: list[str], text: str) -> range:
+    return range(bisect_left(ordered, text), bisect_left(ordered, text + chr(sys.maxunicode)))
 
 
 def _suggest(pattern: str, paths: Iterable[str]) -> str:

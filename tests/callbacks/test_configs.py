@@ -64,6 +64,7 @@ def test_every_callback_from_a_config(build, tmp_path, monkeypatch):
 
 
 RULES = [rule for rule in vars(lb.rules).values() if dataclasses.is_dataclass(rule)]
+RULES = [rule for rule in RULES if rule not in (lb.rules.ThawGradually, lb.rules.ThawOnPlateau, lb.rules.PerTensorNorm)]
 
 
 @pytest.mark.parametrize("build", [from_lightning_cli, from_hydra])
@@ -82,3 +83,23 @@ def test_every_rule_from_a_config(rule, build, tmp_path, monkeypatch):
     """
     callback = build(inspect.cleandoc(config), tmp_path, monkeypatch)[0]
     assert getattr(callback, "outliers" if owner == "SpikeRollback" else "rule") == rule(0.1)
+
+
+@pytest.mark.parametrize("build", [from_lightning_cli, from_hydra])
+def test_fine_tuning_from_a_config(build, tmp_path, monkeypatch):
+    freezer, clip = build((CONFIG.parent / "fine_tuning.yaml").read_text(), tmp_path, monkeypatch)[:2]
+    assert freezer.thawing == lb.rules.ThawOnPlateau(["blocks.*", ["stem", "norm"]], "val_loss", 2, 1e-3)
+    assert (freezer.unit, freezer.manual, freezer.warmup_steps) == ("fraction", ("adapter",), 100)
+    assert freezer.schedule == lb.LayerFreezer({"embed": 0.5}, unit="fraction").schedule
+    assert clip.rule == (lb.rules.PerTensorNorm(warmup_steps=200), lb.rules.FixedNorm(10), None)
+    config = """
+    trainer:
+      callbacks:
+        - class_path: lightning_ballast.LayerFreezer
+          init_args:
+            thawing: {class_path: lightning_ballast.rules.ThawGradually, init_args: {parts: blocks.*, every: 1e3}}
+        - class_path: lightning_ballast.GradientClip
+          init_args: {max_norm: per_tensor}
+    """
+    freezer, clip = build(inspect.cleandoc(config), tmp_path, monkeypatch)[:2]
+    assert (freezer.thawing, clip.rule) == (lb.rules.ThawGradually("blocks.*", 1000), lb.rules.PerTensorNorm())

@@ -48,6 +48,18 @@ class Host(Protocol):
         """How many steps the run will take, whatever ends it, or infinity if that is not known."""
 
     @property
+    def fraction_done(self) -> float | None:
+        """How much of the planned run lies before the running step, from 0 to 1, or None if that is not known."""
+
+    @property
+    def epoch(self) -> int | None:
+        """The running epoch, or None if the loop does not see epochs."""
+
+    @property
+    def max_epochs(self) -> float:
+        """The value of `epoch` at which the user has told the run to end, or infinity."""
+
+    @property
     def epoch_length(self) -> float:
         """The batches in an epoch, or infinity."""
 

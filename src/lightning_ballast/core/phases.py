@@ -130,6 +130,8 @@ class Phases:
     """Whether it uses `step.norm`."""
     judges = False
     """Whether it uses `step.readings`, or may give a verdict other than APPLY."""
+    always_measures = False
+    """Whether its `measure` gives each step an all-reduce, in which the host's own numbers can travel too."""
 
     def choose_trainable(self, batch: Batch) -> None:
         """Sets what trains in this batch."""

@@ -1,7 +1,16 @@
 """The maths of the callbacks, with no Trainer and no engine."""
 
-from lightning_ballast.rules.clipping import AdaptiveNorm, ByValue, FixedNorm, NormRule, PercentileNorm, PerTensorNorm, ZScoreNorm
+from lightning_ballast.rules.clipping import (
+    AdaptiveNorm,
+    ByValue,
+    FixedNorm,
+    NormRule,
+    PercentileNorm,
+    PerTensorNorm,
+    ZScoreNorm,
+)
 from lightning_ballast.rules.decay import ConstantDecay, CosineDecay, DecayRule, HalfLife, PowerDecay, WarmupDecay
+from lightning_ballast.rules.freezing import ThawGradually, ThawOnPlateau
 from lightning_ballast.rules.spikes import Outliers
 
 __all__ = [
@@ -17,6 +26,8 @@ __all__ = [
     "PerTensorNorm",
     "PercentileNorm",
     "PowerDecay",
+    "ThawGradually",
+    "ThawOnPlateau",
     "WarmupDecay",
     "ZScoreNorm",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,7 @@ from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.shard import Shard
 
 Located = tuple[Layout, Callable[[], Tensor]]
@@ -97,6 +98,10 @@ class ShardedModel:
         """The names of the parameters that `optimizer` holds."""
         return self._members(optimizer).in_model
 
+    def named_groups(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], list[str]]]:
+        """Each dict of settings that the optimizer steps by, with the names of the parameters that it applies to."""
+        return [(group, list(map(self._name_of, held))) for group, held in self._settings_and_parameters(optimizer)]
+
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
         return {id(shard.parameter): shard for shard in self.weights.values()}
@@ -137,6 +142,11 @@ class ShardedModel:
 
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
         return [group["params"] for group in optimizer.param_groups]
+
+    def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
+        """A wrapper may share its groups with the optimizer inside it, or may have copied them before its closure."""
+        groups = {id(group): group for member in with_wrapped(optimizer) for group in member.param_groups}
+        return [(group, group["params"]) for group in groups.values()]
 
 
 def _merge_tied(found: Iterable[tuple[str, Tensor, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:

@@ -17,6 +17,8 @@ class Noticeboard:
 
     def __init__(self, store: Any, name: str) -> None:
         self._store = dist.PrefixStore(f"ballast/{name}", store)
+        self.timeout: float = store.timeout.total_seconds()
+        """The process group's, in seconds."""
         self.last_answer_at = time.monotonic()
 
     @classmethod

@@ -1,1 +1,1 @@
-"""`LayerFreezer`."""
+"""`LayerFreezer`, and `layerwise_groups` for its optimizer."""

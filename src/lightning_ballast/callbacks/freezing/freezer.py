@@ -1,20 +1,18 @@
-"""Freezes and thaws parts of the model on a schedule."""
+"""Freezes and thaws parts of the model: on a schedule, on a plateau or by hand."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, SupportsFloat, cast
 
-from torch import nn
 from typing_extensions import override
 
-from lightning_ballast import arguments, log, names
+from lightning_ballast import arguments
 from lightning_ballast.callbacks.base import SavedCallback
-from lightning_ballast.callbacks.freezing.buffers import FrozenBuffers
+from lightning_ballast.callbacks.freezing.freezing import Freezing
+from lightning_ballast.callbacks.freezing.memory import Memory
 from lightning_ballast.callbacks.freezing.plan import FreezePlan
-from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Batch, Phases, Rewindable, Run
-from lightning_ballast.core.incidents import report_incident
+from lightning_ballast.core import LastModel, Phases, Run
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.rules.freezing import parse_schedule
+from lightning_ballast.rules.freezing import UNITS, ThawGradually, ThawOnPlateau, parse_schedule
 from lightning_ballast.strategy import ShardedModel
 
 
@@ -22,9 +20,14 @@ class LayerFreezer(SavedCallback):
     """While something is frozen, its weights, optimizer moments and buffers stay bit-identical.
 
     Args:
-        schedule: A list of names to freeze for the whole run, or a dict from name to steps: `-1` is the whole run,
-            `N` is steps 0 to N-1, `[a, b]` is a to b inclusive, `[a, -1]` is from a on, and a list of these is
-            several windows. A name is a module, a parameter or a glob pattern. Steps count `trainer.global_step`.
+        schedule: A list of names to freeze for the whole run, or a dict from name to window: `-1` is the whole run,
+            `N` is steps 0 to N-1, `[a, b]` is a to b inclusive, `[a, -1]` is from a on, a list of these is several
+            windows, and "manual" lasts until `thaw` is called. A name is a module, a parameter or a glob pattern.
+        unit: What the windows count: "step" is `trainer.global_step`, "epoch" is `trainer.current_epoch`, and
+            "fraction" is the share of the planned run that is over, from 0 to 1.
+        thawing: `ThawGradually` or `ThawOnPlateau` from `lightning_ballast.rules`, for parts that thaw in turn.
+        warmup_steps: After a thaw, a part's learning rate rises to its full value over this many optimizer steps.
+            The part needs parameter groups of its own, as `layerwise_groups` makes them.
         eval_mode: Keep frozen modules in evaluation mode. If False, their dropout and their buffers go on as usual.
 
     Raises:
@@ -37,154 +40,122 @@ class LayerFreezer(SavedCallback):
     checkpoint_key = "ballast.LayerFreezer"
     holds_back_updates = freezes = True
 
-    def __init__(self, schedule: Sequence[str] | Mapping[str, Any], *, eval_mode: bool = True) -> None:
-        self.schedule = parse_schedule(schedule)
+    def __init__(
+        self,
+        schedule: Sequence[str] | Mapping[str, Any] = (),
+        *,
+        unit: str = "step",
+        thawing: ThawGradually | ThawOnPlateau | None = None,
+        warmup_steps: arguments.Count = 0,
+        eval_mode: bool = True,
+    ) -> None:
+        self.unit = arguments.choice("unit", unit, UNITS)
+        self.schedule, self.manual = parse_schedule(schedule, self.unit)
+        if not isinstance(thawing, ThawGradually | ThawOnPlateau | None):
+            raise ConfigurationError(
+                f"`thawing` must be None, or ThawGradually or ThawOnPlateau of `lb.rules`; got {thawing!r}."
+            )
+        if not (self.schedule or self.manual or thawing):
+            raise ConfigurationError("`schedule` is empty. Name something to freeze, or remove the callback.")
+        if isinstance(thawing, ThawGradually):
+            thawing.check_unit(self.unit)
+        self.thawing = thawing
+        self.warmup_steps = arguments.whole_number("warmup_steps", warmup_steps, at_least=0)
         self.eval_mode = arguments.flag("eval_mode", eval_mode)
-        self._frozen: list[str] = []
-        self._thaws = 0
+        self._memory, self._model = Memory(), LastModel()
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_memory" not in state:  # An earlier release has pickled it.
+            memory = Memory(state.pop("_frozen"), state.pop("_thaws"))
+            state |= {"_memory": memory, "_model": LastModel()}
+            state |= {"unit": "step", "manual": (), "thawing": None, "warmup_steps": 0}
+        super().__setstate__(state)
 
     @property
     def frozen(self) -> list[str]:
-        """The parameters that the schedule froze in the latest batch, less those that were frozen anyway."""
-        return list(self._frozen)
+        """The parameters that this callback froze in the latest batch, less those that were frozen anyway."""
+        return list(self._memory.frozen)
+
+    def thaw(self, name: str) -> None:
+        """Lets a name with the window "manual", or a part of it, train from the next step on. Call it on all ranks.
+
+        Raises:
+            ConfigurationError: The name has no such window. If the ranks disagree, that next step raises on all.
+        """
+        self._call(name, frozen=False)
+
+    def freeze(self, name: str) -> None:
+        """The opposite of `thaw`."""
+        self._call(name, frozen=True)
+
+    def observe(self, value: SupportsFloat | None) -> None:
+        """Gives `ThawOnPlateau(monitor=None)` a value. Call it on all ranks, which decide from the mean of theirs.
+
+        A rank without a value gives None. A call outside training, or with no step since the last, does not count.
+
+        Raises:
+            ConfigurationError: The freezer has no such rule, or the value is not one number.
+        """
+        if not isinstance(self.thawing, ThawOnPlateau) or self.thawing.monitor is not None:
+            raise ConfigurationError(
+                f"`observe` needs `thawing=ThawOnPlateau(parts, monitor=None)`, and this freezer has {self.thawing}."
+            )
+        if (freezing := self._freezing()) is not None and freezing.plateau is not None:
+            freezing.plateau.observe(value)
 
     @override
     def never_trains(self, model: ShardedModel) -> frozenset[str]:
-        return FreezePlan(self.schedule, model).constant
+        return FreezePlan(model, self.schedule).constant
+
+    @override
+    def prepare(self, run: Run) -> int:
+        """Returns how many calls were made before the run."""
+        return len(self._memory.new_calls)
 
     @override
     def start(self, run: Run) -> Phases | None:
         if not run.host.trains:
             return None
-        if self not in run.loaded:
-            run.checkpoint_lacks(self, "The schedule goes on from the checkpoint's step.")
-            self._frozen, self._thaws = [], 0
-        plan = FreezePlan(self.schedule, run.adapter)
-        _check_plan(plan, run)
-        return _Freezing(self, run, plan)
+        if self in run.loaded:  # A script that is run again to resume must not undo what the run has done since.
+            del self._memory.new_calls[: run.prepared[self]]
+        else:
+            self._begin_without_a_checkpoint(run)
+        self._model = LastModel(run.host.module)
+        freezing = Freezing(self, run, self._memory)
+        run.cleanup.callback(self._memory.take_new_calls)  # They belong to this model, and not to the next run's.
+        return freezing
+
+    def _begin_without_a_checkpoint(self, run: Run) -> None:
+        """A second run of the same model goes on with what has thawed by hand or on a plateau."""
+        run.checkpoint_lacks(self, "The schedule goes on from the checkpoint's step.")
+        if self._model.is_other_than(run.host.module):
+            self._memory = Memory(new_calls=self._memory.new_calls)
+        self._memory.frozen, self._memory.thaws, self._memory.checked_at = [], 0, run.host.step
+
+    def _call(self, name: str, *, frozen: bool) -> None:
+        if not isinstance(name, str) or not name:
+            raise ConfigurationError(f"`name` must be one name or pattern, such as 'body'; got {name!r}.")
+        if not self.manual:
+            raise ConfigurationError(
+                f"{name!r} cannot be thawed or frozen by hand, since no window of the schedule is 'manual'. "
+                f"Use `LayerFreezer({{{name!r}: 'manual'}})`."
+            )
+        if (freezing := self._freezing()) is not None and freezing.manual is not None:
+            freezing.manual.check(name)
+        self._memory.new_calls.append((name, frozen))
+
+    def _freezing(self) -> Freezing | None:
+        return None if self._run is None else cast(Freezing | None, self._run.phases.get(self))
 
     @override
     def _save(self) -> dict[str, Any]:
-        return {"frozen": list(self._frozen), "thaws": self._thaws}
+        return self._memory.save()
 
     @override
     def _load(self, state: dict[str, Any]) -> None:
-        check_fields(state, self.state_key, frozen=list, thaws=int)
-        self._frozen, self._thaws = list(state["frozen"]), state["thaws"]
-
-
-class _Freezing(Phases, Rewindable):
-    def __init__(self, freezer: LayerFreezer, run: Run, plan: FreezePlan) -> None:
-        self._freezer, self._run, self._plan = freezer, run, plan
-        self._period: int | None = None
-        """The stretch of the schedule that is applied."""
-        self._announced = self._warned_of_modes = self._warned_of_flags = False
-        self._modes: dict[nn.Module, bool] = {}
-        """The modules that are kept in evaluation mode, each with the mode that it will thaw into."""
-        self._buffers = FrozenBuffers()
-        self._model_was_training = run.host.module.training
-        run.cleanup.callback(self._restore_modes)
-
-    @override
-    def choose_trainable(self, batch: Batch) -> None:
-        step, self._model_was_training = self._run.host.step, self._run.host.module.training
-        self._note_training_modes()
-        self._switch_off_again()
-        if self._period != (period := self._plan.period(step)):
-            self._period = period
-            self._change_to(self._plan.frozen_at(step))
-            self._announce(step)
-        for module in self._modes:  # The user's code may have called `train()` since the last batch.
-            module.training = False
-        self._buffers.watch()
-        batch.afterwards.callback(self._put_buffers_back)
-
-    @override
-    def rewind(self, mark: Any) -> None:
-        self._period = None  # The buffers are about to change, so the next batch copies them anew.
-        self._buffers = FrozenBuffers()
-
-    def _switch_off_again(self) -> None:
-        """peft's `disable_adapter()`, for one, switches every adapter on when it ends."""
-        if (switched_on := self._run.flags.reassert()) and not self._warned_of_flags:
-            self._warned_of_flags = True
-            log.warning(
-                f"Something has set `requires_grad=True` on {names.listed(switched_on, 3)}, which LayerFreezer has "
-                "frozen. They stay frozen. To train them, change the schedule."
-            )
-
-    def _restore_modes(self) -> None:
-        if self._model_was_training and not self._run.host.module.training and not self._run.failed:
-            return  # The user has called `eval()` on the whole model since the last batch.
-        self._keep_in_eval(())
-
-    def _put_buffers_back(self) -> None:
-        if not self._note_training_modes():
-            self._buffers.put_back_written()
-            return
-        self._buffers.put_back()  # BatchNorm's writes leave no mark.
-        if not self._warned_of_modes:
-            self._warned_of_modes = True
-            log.warning(
-                "Something calls `train()` on a frozen module inside a batch, so it runs in training mode. "
-                "LayerFreezer puts its buffers back. Move the call to `on_train_epoch_start`."
-            )
-
-    def _change_to(self, frozen: frozenset[str]) -> None:
-        adapter = self._run.adapter
-        parameters = frozen.intersection(adapter.weights)
-        self._run.flags.freeze_only(adapter, parameters)
-        adapter.updates.freeze(parameters)
-        if self._freezer.eval_mode:
-            self._keep_in_eval([module for name in frozen for module in self._plan.modules.get(name, ())])
-            self._buffers = FrozenBuffers(shard for name, shard in adapter.buffers.items() if name in frozen)
-
-    def _announce(self, step: int) -> None:
-        freezer, host, weights = self._freezer, self._run.host, self._run.adapter.weights
-        before, now = set(freezer._frozen), self._run.flags.switched_off
-        freezer._frozen = [name for name in weights if name in now]
-        sizes = {name: shard.layout.numel for name, shard in weights.items()}
-        trainable = sum(size for name, size in sizes.items() if weights[name].trainable)
-        count = f"{trainable:,} of {sum(sizes.values()):,} parameters train."
-        if newly := [name for name in freezer._frozen if name not in before or not self._announced]:
-            log.info(f"Step {step}: froze {names.summarised(newly, sizes)}. {count}")
-        if thawed := [name for name in sizes if name in before and name not in now]:
-            freezer._thaws += 1
-            message = f"Step {step}: thawed {names.summarised(thawed, sizes)}. {count}"
-            report_incident(host, "thaw", message, step=step, count=freezer._thaws, routine=True, parameters=thawed)
-        if newly or thawed or not self._announced:
-            host.log({"trainable_parameters": float(trainable)})
-        self._announced = True
-
-    def _note_training_modes(self) -> bool:
-        """Whether the user's code has put a frozen module into training mode. It will thaw into that mode."""
-        switched = [module for module in self._modes if module.training]
-        self._modes |= dict.fromkeys(switched, True)
-        return bool(switched)
-
-    def _keep_in_eval(self, modules: Collection[nn.Module]) -> None:
-        """Sets the flags and does not call `train`: some modules, such as LoRA layers, change their weights in it."""
-        for module in self._modes.keys() - modules:
-            module.training = self._modes.pop(module)
-        for module in modules:
-            self._modes.setdefault(module, module.training)
-
-
-def _check_plan(plan: FreezePlan, run: Run) -> None:
-    host = run.host
-    trainable = {name for name, shard in run.adapter.weights.items() if shard.trainable}
-    optimized, thawing = run.optimized(), plan.thawing_after(host.step)
-    if missing := [name for name in thawing if name in trainable and name not in optimized]:
-        raise ConfigurationError(
-            f"The schedule thaws {names.listed(missing)}, which no optimizer holds, so they would never train. "
-            "Give them to the optimizer in `configure_optimizers`, or freeze them for the whole run."
-        )
-    for pattern, selected in plan.selected.items():
-        if (due := selected.intersection(thawing)) and due.isdisjoint(trainable):
-            log.warning(
-                f"LayerFreezer will not thaw {pattern!r}: its parameters already have `requires_grad=False`, "
-                "and what you froze stays frozen. Leave them trainable, and let the schedule freeze them."
-            )
-    plan.check_something_trains(trainable, host.step, host.max_steps - 1)
-    if plan.changes:
-        run.adapter.check_thawing()
+        loaded = Memory.load(state, self.state_key)
+        if self._run is not None and not self._run.started:  # Some engines load after `on_fit_start`, and some before.
+            loaded.new_calls = self._memory.new_calls
+        vars(self._memory).update(vars(loaded))  # A running fit holds this object.
+        self._model = LastModel()

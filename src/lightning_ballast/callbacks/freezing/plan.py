@@ -1,35 +1,43 @@
-"""A freeze schedule, applied to the names of one model."""
+"""A freezer's settings, applied to the names of one model."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
-from torch import nn
-
-from lightning_ballast import names
+from lightning_ballast.callbacks.freezing.parts import ModelParts, Part
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.rules.freezing import WHOLE_RUN, Window, merged
+from lightning_ballast.rules.freezing import WHOLE_RUN, ThawGradually, ThawOnPlateau, Window, merged
 from lightning_ballast.strategy import ShardedModel
 
 
 class FreezePlan:
-    def __init__(self, schedule: Mapping[str, tuple[Window, ...]], model: ShardedModel) -> None:
-        self.modules: dict[str, list[nn.Module]] = {}
-        for path, module in names.named_modules(model.module):
-            if path:
-                self.modules.setdefault(path, []).append(module)
-        self._weights = model.weights
-        known = model.aliases | dict.fromkeys(self.modules, ())
-        self.selected = {pattern: names.resolve([pattern], known, argument="schedule") for pattern in schedule}
+    """A moment is a step, an epoch or a fraction of the run, whichever the schedule counts in."""
+
+    def __init__(
+        self,
+        model: ShardedModel,
+        schedule: Mapping[str, tuple[Window, ...]],
+        manual: Iterable[str] = (),
+        thawing: ThawGradually | ThawOnPlateau | None = None,
+    ) -> None:
+        self.parts, self._weights = ModelParts(model), model.weights
+        self.manual = {pattern: self.parts.select(pattern, argument="schedule") for pattern in manual}
+        self.selected = {pattern: self.parts.select(pattern, argument="schedule") for pattern in schedule}
+        timed = [(self.selected[pattern], windows) for pattern, windows in schedule.items()]
+        self.selected |= self.manual
+        self.sequence = [] if thawing is None else self._sequence_of(thawing)
+        """The parts that thaw one after another."""
+        self._on_plateaus = self.sequence if isinstance(thawing, ThawOnPlateau) else []
+        if isinstance(thawing, ThawGradually):
+            timed += [(part.contents, (thawing.window(place),)) for place, part in enumerate(self.sequence)]
         found: dict[str, list[Window]] = {}
-        for pattern, selected in self.selected.items():
-            # Only evaluation mode stops BatchNorm from writing to its statistics.
-            owners = {name.rpartition(".")[0] for name in selected & model.buffers.keys()} - {""}
-            for name in selected | owners:
-                found.setdefault(name, []).extend(schedule[pattern])
-        self._windows = {name: merged(windows) for name, windows in found.items()}
-        edges = {edge for windows in schedule.values() for window in windows for edge in (window.start, window.stop)}
-        self._changes = sorted(int(edge) for edge in edges - {0, math.inf})
+        for selected, windows in timed:
+            for name in selected:
+                found.setdefault(name, []).extend(window for window in windows if window.stop > 0)
+        self._windows = {name: merged(windows) for name, windows in found.items() if windows}
+        edges = {edge for _, windows in timed for window in windows for edge in (window.start, window.stop)}
+        self._changes = sorted(edges - {0, math.inf})
 
     @property
     def constant(self) -> frozenset[str]:
@@ -38,27 +46,50 @@ class FreezePlan:
 
     @property
     def changes(self) -> bool:
-        return any(windows != (WHOLE_RUN,) for name, windows in self._windows.items() if name in self._weights)
+        timed = (windows for name, windows in self._windows.items() if name in self._weights)
+        return bool(self.manual or self._on_plateaus) or any(windows != (WHOLE_RUN,) for windows in timed)
 
-    def period(self, step: int) -> int:
-        """Steps in one period have the same things frozen."""
-        return bisect_right(self._changes, step)
+    def period(self, moment: float) -> int:
+        """The moments of one period have the same things frozen."""
+        return bisect_right(self._changes, moment)
 
-    def frozen_at(self, step: int) -> frozenset[str]:
-        """Parameters, buffers and modules."""
-        return frozenset(name for name, windows in self._windows.items() if any(step in window for window in windows))
+    def frozen_at(self, moment: float, plateaus: int) -> frozenset[str]:
+        """Returns parameters, buffers and modules, but not those that are frozen by hand."""
+        timed = (name for name, windows in self._windows.items() if any(moment in window for window in windows))
+        return frozenset(timed).union(*(part.contents for part in self._on_plateaus[plateaus:]))
 
-    def thawing_after(self, step: int) -> list[str]:
-        return [
-            name
-            for name in self._weights
-            if any(step <= window.stop < math.inf for window in self._windows.get(name, ()))
-        ]
+    def thaws_from(self, moment: float) -> dict[str, list[Hashable]]:
+        """Returns the parameters that may still thaw, each with the occasions on which it would."""
+        found: dict[str, list[Hashable]] = {
+            name: [window.stop for window in windows if moment <= window.stop < math.inf]
+            for name, windows in self._windows.items()
+        }
+        for occasion, selected in (*self.manual.items(), *((part, part.contents) for part in self._on_plateaus)):
+            for name in selected:
+                found.setdefault(name, []).append(occasion)
+        constant = self.constant
+        return {name: found[name] for name in self._weights if found.get(name) and name not in constant}
 
-    def check_something_trains(self, trainable: Collection[str], first_step: int, last_step: float) -> None:
-        for step in (first_step, *(change for change in self._changes if first_step < change <= last_step)):
-            if self.frozen_at(step).issuperset(trainable):
-                raise ConfigurationError(
-                    f"From step {step} on, the schedule leaves no parameter to train, and backward would fail. "
-                    "Freeze less, or end the run before that step."
-                )
+    def first_moment_without(self, trainable: Collection[str], first: float, end: float) -> float | None:
+        """Returns when the windows alone first freeze all these parameters, if they do before the end."""
+        changes: Counter[float] = Counter({first: 0})
+        for window in (window for name in trainable for window in self._windows.get(name, ())):
+            changes[max(window.start, first)] += 1
+            changes[max(window.stop, first)] -= 1
+        frozen = 0
+        for moment in sorted(changes):
+            frozen += changes[moment]
+            if frozen == len(trainable) and (moment == first or moment < end):
+                return moment
+        return None
+
+    def _sequence_of(self, thawing: ThawGradually | ThawOnPlateau) -> list[Part]:
+        """A part with nothing to train, such as a dropout layer, would only use up a turn."""
+        trainable = {name for name, shard in self._weights.items() if shard.trainable}
+        parts = self.parts.in_order(thawing.parts, argument="parts", top_down=True)
+        if sequence := [part for part in parts if not trainable.isdisjoint(part.contents)]:
+            return sequence
+        raise ConfigurationError(
+            f"`parts` is {thawing.parts!r}, where nothing can train: what you froze stays frozen, as does what the "
+            "schedule freezes for the whole run. Leave those parts trainable, and let the freezer freeze them."
+        )

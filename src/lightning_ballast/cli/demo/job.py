@@ -13,7 +13,7 @@ from torchmetrics.text import Perplexity
 from typing_extensions import override
 
 from lightning_ballast.callbacks.averaging.ema import EMA
-from lightning_ballast.callbacks.clipping import GradientClip
+from lightning_ballast.callbacks.clipping.clip import GradientClip
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.cli.demo.faults import Faults

@@ -21,6 +21,7 @@ from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
 from lightning_ballast.loops.lightning.safe_points import SafePoints
 from lightning_ballast.loops.lightning.sections import Sections
+from lightning_ballast.loops.lightning.validations import Validations
 from lightning_ballast.strategy import Adapter, Group
 
 
@@ -48,6 +49,10 @@ class TrainerHost:
     @cached_property
     def safe_points(self) -> SafePoints:
         return SafePoints(self.trainer)
+
+    @cached_property
+    def validations(self) -> Validations:
+        return Validations(self.trainer)
 
     @property
     def engine(self) -> str:
@@ -80,6 +85,26 @@ class TrainerHost:
     @property
     def planned_steps(self) -> float:
         return math.inf if (steps := self.trainer.estimated_stepping_batches) == -1 else steps
+
+    @property
+    def fraction_done(self) -> float | None:
+        """Epochs are not converted to steps, since a resume with another global batch changes the steps in each."""
+        trainer, fractions = self.trainer, []
+        if self.max_steps < math.inf:
+            fractions.append(self.step / self.max_steps)
+        if 0 < self.max_epochs * self.epoch_length < math.inf:
+            steps = math.ceil(self.epoch_length / trainer.accumulate_grad_batches)
+            taken = trainer.fit_loop.epoch_loop.batch_idx // trainer.accumulate_grad_batches
+            fractions.append((trainer.current_epoch * steps + taken) / (self.max_epochs * steps))
+        return max(fractions, default=None)
+
+    @property
+    def epoch(self) -> int | None:
+        return self.trainer.current_epoch
+
+    @property
+    def max_epochs(self) -> float:
+        return math.inf if self.trainer.max_epochs in (None, -1) else self.trainer.max_epochs or 0
 
     @property
     def epoch_length(self) -> float:

@@ -128,7 +128,8 @@ class SafePoints(Phases):
 
     @cached_property
     def _rides_on_steps(self) -> bool:
-        return self._group.size > 1 and any(each.reads_norm or each.judges for each in self._run.phases.values())
+        phases = self._run.phases.values()
+        return self._group.size > 1 and any(each.reads_norm or each.judges or each.always_measures for each in phases)
 
     @cached_property
     def _no_and_yes(self) -> tuple[Tensor, ...]:

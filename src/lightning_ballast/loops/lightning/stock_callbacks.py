@@ -13,9 +13,9 @@ from lightning_ballast.patching import intercepted
 
 @contextmanager
 def keeping_schedules(trainer: Any) -> Iterator[None]:
-    """Undoes what the block does to the learning rates, and to all that sets them."""
+    """Undoes what the block does to the learning rates, to all that sets them, and to what is frozen."""
     keepers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    keepers += [callback for callback in trainer.callbacks if is_a(callback, "BaseFinetuning")]
+    keepers += [callback for callback in trainer.callbacks if is_a(callback, "BaseFinetuning", "LayerFreezer")]
     states = [copy.deepcopy(keeper.state_dict()) for keeper in keepers]
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]

@@ -41,7 +41,8 @@ class LoopHost:
 
     trains = True
     steps_by_hand = False
-    epoch_length = math.inf
+    epoch = None
+    epoch_length = max_epochs = math.inf
 
     def __post_init__(self) -> None:
         check_torch()
@@ -67,6 +68,10 @@ class LoopHost:
     @property
     def planned_steps(self) -> float:
         return self.max_steps
+
+    @property
+    def fraction_done(self) -> float | None:
+        return self.step / self.max_steps if self.max_steps < math.inf else None
 
     @property
     def data_share(self) -> tuple[int, int]:

@@ -2,9 +2,10 @@
 one window of it."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -84,6 +85,11 @@ class _PartitionedAdapter(DeepSpeedAdapter):
     @override
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
         return [list(self._slots)]
+
+    @override
+    def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
+        held = (parameters for parameters, *_ in self._flat_groups())
+        return zip(self._wrapper.optimizer.param_groups, held, strict=True)
 
 
 class Zero12Adapter(_PartitionedAdapter):

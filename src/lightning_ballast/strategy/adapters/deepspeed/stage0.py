@@ -1,6 +1,8 @@
 """Stage 0 in 16-bit, where every rank holds every tensor and a master of it."""
 
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -46,6 +48,10 @@ class HalfStage0Adapter(DeepSpeedAdapter):
     @override
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
         return self._wrapper.fp16_groups
+
+    @override
+    def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
+        return zip(self._wrapper.optimizer.param_groups, self._wrapper.fp16_groups, strict=True)
 
     @override
     def loss_scale(self) -> float | None:

@@ -1,5 +1,6 @@
 """ZeRO-3: every parameter is cut into equal, padded ranges, one a rank."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -65,6 +66,7 @@ class Zero3Adapter(Zero3InferenceAdapter):
         "offload_optimizer",
         "parameter_offload",
         "partial_offload",
+        "sub_group_to_group_id",
     )
 
     def __init__(self, setup: Setup) -> None:
@@ -140,6 +142,14 @@ class Zero3Adapter(Zero3InferenceAdapter):
     @override
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
         return self._wrapper.fp16_groups
+
+    @override
+    def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
+        wrapper = self._wrapper
+        held: list[list[nn.Parameter]] = [[] for _ in wrapper.optimizer.param_groups]
+        for sub_group, parameters in enumerate(wrapper.fp16_groups):
+            held[wrapper.sub_group_to_group_id[sub_group]] += parameters
+        return zip(wrapper.optimizer.param_groups, held, strict=True)
 
 
 def _first_names(module: nn.Module, _: object) -> dict[str, str]:

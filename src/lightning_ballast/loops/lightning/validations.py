@@ -1,0 +1,60 @@
+"""Lets a feature judge a validation's metrics before any callback stops the run on them, or saves it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ballast.classes import is_a
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.patching import intercepted
+
+
+class Validations:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Any = trainer
+
+    @contextmanager
+    def followed_by(self, judge: Callable[[Mapping[str, Any]], None], way_out: str) -> Iterator[None]:
+        """All ranks call `judge` together, with their metrics. The sanity check does not count."""
+        trainer, loop, is_due = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop, False
+        if not trainer.enable_validation:
+            raise ConfigurationError(f"This run never validates. Give it a validation loader and step, or {way_out}")
+        if trainer.world_size > 1 and getattr(trainer, "_val_check_time_interval", None) is not None:
+            raise UnsupportedError(
+                "With `val_check_interval` as a time, each rank validates by its own clock, so they cannot decide "
+                f"together. Give the interval in batches, or {way_out}"
+            )
+
+        def validate(run: Callable[[], Any]) -> Any:
+            nonlocal is_due
+            is_due = not trainer.sanity_checking
+            results = run()
+            if is_due:  # A rank with no batches calls none of the hooks.
+                judge({})
+            return results
+
+        def before_end_hooks(call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            nonlocal is_due
+            if is_due:
+                is_due = False
+                judge(trainer.callback_metrics)
+            call_hooks(*args, **kwargs)
+
+        with intercepted(loop, "run", validate), intercepted(loop, "_on_evaluation_end", before_end_hooks):
+            yield
+
+    def patience_of_early_stopping(self, monitor: str | None) -> list[int]:
+        return [stopper.patience for stopper in self._stoppers() if stopper.monitor == monitor]
+
+    def renew_patience(self) -> None:
+        """`EarlyStopping` and `ReduceLROnPlateau` have yet to count this validation, which then brings them to 0."""
+        for stopper in self._stoppers():
+            stopper.wait_count = -1
+        for config in self._trainer.lr_scheduler_configs:
+            if is_a(config.scheduler, "ReduceLROnPlateau"):
+                config.scheduler.num_bad_epochs = -1
+
+    def _stoppers(self) -> list[Any]:
+        return [callback for callback in self._trainer.callbacks if is_a(callback, "EarlyStopping")]
