@@ -41,8 +41,8 @@ class Agreement:
                 return board.count(supporters) == size  # It may have agreed and gone on since the last look.
             if time.monotonic() > deadline:
                 raise UnsupportedError(
-                    f"Rank {self._group.rank} has waited {board.timeout:.0f} seconds for the other ranks to begin the next "
-                    "step. Look in their logs for what holds them up."
+                    f"Rank {self._group.rank} has waited {board.timeout:.0f} seconds for the other ranks to begin "
+                    "the next step. Look in their logs for what holds them up."
                 )
             time.sleep(_POLL_SECONDS)
         return True

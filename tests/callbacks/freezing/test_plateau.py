@@ -44,7 +44,8 @@ def test_a_thaw_that_is_due_moves_to_one_device(tmp_path):
 
 def test_a_stock_resume_does_not_count_a_validation_twice(tmp_path):
     def state(path=None):
-        own, saver = freezer(patience=9), ModelCheckpoint(tmp_path, "{step}", save_top_k=0 if path else -1)
+        own = freezer(patience=9)
+        saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=0 if path else -1, save_on_train_epoch_end=False)
         options = {"val_check_interval": 1, "enable_checkpointing": True, "max_steps": 5, "ckpt_path": path}
         fit("single", Tuned(9, [1] * 9), [own, saver], **options)
         return own.state_dict()["plateaus"]
@@ -63,7 +64,8 @@ class Level(Tuned):
 @on_engines("single", "ddp", "zero3")
 def test_early_stopping_ends_the_run_only_on_the_plateau_after_the_last_thaw(engine, length):
     model = Level(1 if "max_epochs" in length else 20)
-    trainer = fit(engine, model, [EarlyStopping("score", patience=2), freezer()], **length)
+    stopper = EarlyStopping("score", patience=2, check_on_train_epoch_end="max_epochs" in length)
+    trainer = fit(engine, model, [stopper, freezer()], **length)
     assert_close(full_weights(trainer), train(range(7), frozen=until(3, 5), warmup=2))
 
 
@@ -90,13 +92,15 @@ def test_a_thaw_renews_the_patience_of_reduce_lr_on_plateau(engine, patience, cu
     assert_close(full_weights(trainer), train(range(8), frozen=until(3, 5), warmup=2, rate=reduced))
 
 
-@on_engines("ddp")
+@on_engines("zero2")
 def test_a_rank_with_no_validation_batches_follows_the_others(engine):
     class Uneven(Level):
         def val_dataloader(self):
             return range(1 - rank())
 
-    trainer = fit(engine, Uneven(1), [freezer()], max_epochs=4, strategy_options={"broadcast_buffers": False})
+    model = Uneven(1)
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    trainer = fit(engine, model, [freezer(), lb.EMA(0.5)], max_epochs=4)
     assert_close(full_weights(trainer), train(range(4), frozen=until(3, 5), warmup=2))
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import pytorch_optimizer as zoo
@@ -139,11 +140,11 @@ def test_a_shuffled_job_with_dropout_resumes_to_the_bit_after_each_batch(tmp_pat
 
 def thawing_order(model, parts, steps):
     freezer, seen = lb.LayerFreezer(thawing=ThawGradually(parts, 1)), []
-    with lb.Loop(model, torch.optim.SGD(model.parameters()), [freezer], log_folder="unused") as loop:
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [freezer]) as loop:
         for _ in range(steps):
             with loop.step():
                 seen.append({name.rpartition(".")[0] for name in freezer.frozen})
-    return [sorted(before - after) for before, after in zip(seen, seen[1:], strict=False)]
+    return [sorted(before - after) for before, after in pairwise(seen)]
 
 
 def test_parts_thaw_in_the_models_order_and_one_with_nothing_to_train_takes_no_turn(tmp_path, monkeypatch):

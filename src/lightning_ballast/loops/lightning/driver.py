@@ -70,10 +70,10 @@ class Driver:
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(refusing_scrambled_loads(trainer))
         take_part_in_saves(trainer)
-        if self.host.trains and self._freezes:
+        run.prepare()
+        if self.host.trains and self._freezes:  # It ends early, so no other patch of the same method may lie on top.
             run.cleanup.enter_context(self._wrapping)
             self._wrapping.enter_context(wrapping.leaving_out(trainer, run))
-        run.prepare()
         run.cleanup.enter_context(self.host.safe_points.in_effect(run))
         run.phases_of_the_host.append(self.host.safe_points)
         self._evaluations.take_part()
