@@ -87,5 +87,8 @@ def train(engine, folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary, lb.testing.Workers(2, timeout=None, collective_timeout=300) as ranks:
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        lb.testing.Workers(2, timeout=None, collective_timeout=300) as ranks,
+    ):
         ranks.run(train, sys.argv[1], temporary)

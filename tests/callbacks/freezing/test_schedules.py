@@ -159,8 +159,9 @@ def test_parts_thaw_in_the_models_order_and_one_with_nothing_to_train_takes_no_t
 @pytest.mark.parametrize("pattern", ["layers.{}", "layers.{}.*", "*.{}.bias"])
 def test_the_work_of_a_start_grows_linearly_with_the_names(pattern):
     def calls(count):
-        model = nn.ModuleDict({"layers": nn.Sequential(*(nn.Linear(1, 1) for _ in range(count + 1)))})
-        freezer, events = lb.LayerFreezer({pattern.format(place): place + 1 for place in range(count)}), []
+        keys = [f"{place}_of_{count}" for place in range(count)]  # No pattern is compiled already.
+        model = nn.ModuleDict({"layers": nn.ModuleDict({key: nn.Linear(1, 1) for key in [*keys, "head"]})})
+        freezer, events = lb.LayerFreezer({pattern.format(key): place + 1 for place, key in enumerate(keys)}), []
         loop = lb.Loop(model, torch.optim.SGD(model.parameters()), [freezer])
         sys.setprofile(lambda *_: events.append(None))
         with loop, loop.step():
