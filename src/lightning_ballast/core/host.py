@@ -1,7 +1,7 @@
 """What a feature may know of the loop that runs it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,6 +11,9 @@ from lightning_ballast.strategy import Adapter, Group
 
 class Host(Protocol):
     """A Lightning Trainer is one host, and `lb.Loop` is the other."""
+
+    run_start: dict[str, Any]
+    """The time and the step at which the run began. It tells one restart's incidents from another's."""
 
     @property
     def module(self) -> nn.Module:
@@ -40,6 +43,14 @@ class Host(Protocol):
         """The same, but a batch in which several optimizers step counts once."""
 
     @property
+    def epoch(self) -> int | None:
+        """None for a loop that does not tell of its epochs."""
+
+    @property
+    def batch_index(self) -> int:
+        """The running batch's number within its epoch, or else within the run."""
+
+    @property
     def max_steps(self) -> float:
         """The value of `step` at which the user has told the run to end, or infinity."""
 
@@ -50,10 +61,6 @@ class Host(Protocol):
     @property
     def fraction_done(self) -> float | None:
         """How much of the planned run lies before the running step, from 0 to 1, or None if that is not known."""
-
-    @property
-    def epoch(self) -> int | None:
-        """The running epoch, or None if the loop does not see epochs."""
 
     @property
     def max_epochs(self) -> float:
