@@ -20,7 +20,8 @@ class Agreement:
 
     def __init__(self, group: Group) -> None:
         self._group, self._round = group, 0
-        self._board = Noticeboard.of(group, f"agreement/{group.gather_objects(uuid.uuid4().hex)[0]}")
+        name = group.gather_objects(uuid.uuid4().hex)[0]  # The store may hold the notes of earlier runs.
+        self._board = Noticeboard.of(group, f"agreement/{name}") if group.size > 1 else None
 
     def keep(self) -> None:
         """This rank wants no change in this round."""
@@ -30,7 +31,7 @@ class Agreement:
         """Returns whether all ranks have this wish in this round."""
         board, size = self._board, self._group.size
         self._begin_round(wish)
-        if size == 1:
+        if board is None:
             return True
         supporters, ranks = f"{self._round}/{wish}", itertools.cycle(range(size))
         deadline = time.monotonic() + board.timeout
@@ -49,5 +50,5 @@ class Agreement:
 
     def _begin_round(self, wish: str | None) -> None:
         self._round += 1
-        if self._group.size > 1:
+        if self._board is not None:
             self._board.post(f"rank/{self._group.rank}", [self._round, wish])

@@ -158,4 +158,5 @@ class LayerFreezer(SavedCallback):
         if self._run is not None and not self._run.started:  # Some engines load after `on_fit_start`, and some before.
             loaded.new_calls = self._memory.new_calls
         vars(self._memory).update(vars(loaded))  # A running fit holds this object.
-        self._model = LastModel()
+        if self._freezing() is None:
+            self._model = LastModel()  # The state belongs to whichever model runs next.

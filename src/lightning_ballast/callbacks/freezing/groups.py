@@ -68,6 +68,6 @@ def layerwise_groups(
         if exempt := [parameters[name] for name in held if name in undecayed]:
             groups.append({"params": exempt, "lr": rate, "name": f"{label}/no_weight_decay", "weight_decay": 0.0})
     if decay < 1:
-        rest = f" {names.summarised(left, parameters)} is in none, and gets {lr:.3g}." if left else ""
+        rest = f" The rest gets {lr:.3g}: {names.summarised(left, parameters)}." if left else ""
         log.info(f"The rate rises from {groups[0]['lr']:.3g} to {lr * decay:.3g} over {len(stack)} layers.{rest}")
     return groups

@@ -62,8 +62,8 @@ class PlateauWatch:
             return
         best = "" if before.best is None else f" on {before.best:.6g}"
         log.info(
-            f"Step {self._host.step}: {self._rule.monitor or 'the observed value'} has not improved{best} in "
-            f"{self._rule.patience} checks, so {self._parts[before.count].label} thaws."
+            f"Step {self._host.step}: {self._rule.monitor or 'the observed value'} has not improved{best} within "
+            f"a patience of {self._rule.patience}, so {self._parts[before.count].label} thaws."
         )
         if self._validations is not None:
             self._validations.renew_patience()
