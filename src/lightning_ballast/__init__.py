@@ -11,10 +11,11 @@ from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
 from lightning_ballast.callbacks.blackbox.box import BlackBox
 from lightning_ballast.callbacks.blackbox.recordings import replay
-from lightning_ballast.callbacks.clipping import GradientClip
+from lightning_ballast.callbacks.clipping.clip import GradientClip
 from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
 from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
+from lightning_ballast.callbacks.freezing.groups import layerwise_groups
 from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption.stopping import Preemption
@@ -89,6 +90,7 @@ __all__ = [
     "Verdict",
     "Watchdog",
     "latest_checkpoint",
+    "layerwise_groups",
     "load_averaged",
     "load_normalizer",
     "replay",

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from lightning_ballast.locations import Location, Url, locate
 
 Count = int | float
 """A whole number. LightningCLI goes by the annotation, and reads `1e3` as a float."""
+Parts = str | list[str | list[str]]
+"""A name, or a list in which an inner list holds the names of one part."""
 
 
 def number(
@@ -70,6 +73,17 @@ def patterns(name: str, value: Any) -> tuple[str, ...]:
     raise ConfigurationError(f"`{name}` must be a name or a list of names, such as ['head', '*.bias']; got {value!r}.")
 
 
+def parts(name: str, value: Any) -> list[str | list[str]]:
+    """One name, or a list of names and of lists of names. A set is refused, since the order matters."""
+    items = [list(item) if is_list(item) else item for item in as_list(value)]
+    are_names = all(isinstance(each, str) and each for item in items for each in as_list(item))
+    if are_names and items and all(items) and not isinstance(value, set | frozenset):
+        return items
+    raise ConfigurationError(
+        f"`{name}` must be a name or a list of names, such as ['blocks.*', ['stem', 'embed']]; got {value!r}."
+    )
+
+
 def device(name: str, value: Any) -> torch.device:
     """A device that this machine has."""
     try:
@@ -112,6 +126,13 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if is_list(value) else [value]
 
 
+def as_objects(value: Any) -> list[Any]:
+    """As `as_list`. Hydra turns a rule that stands in a list back into a config, and this undoes that."""
+    if type(value).__name__ == "ListConfig":
+        return import_module("omegaconf").OmegaConf.to_object(value)
+    return as_list(value)
+
+
 def is_number(value: Any) -> bool:
     return not math.isnan(_as_float(value))
 
@@ -127,5 +148,5 @@ def _as_float(value: Any) -> float:
         return math.nan
     try:
         return float(value)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # The last is torch's, for several numbers.
         return math.nan

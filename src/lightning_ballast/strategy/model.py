@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,10 +14,14 @@ from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.shard import Shard
 
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
+
+OUTSIDE_THE_MODEL = "(a parameter outside the model)"
+"""The name of all that an optimizer holds and the model does not."""
 
 _Found = TypeVar("_Found")
 
@@ -94,6 +98,10 @@ class ShardedModel:
         """The names of the parameters that `optimizer` holds."""
         return self._members(optimizer).in_model
 
+    def named_groups(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], list[str]]]:
+        """Each dict of settings that the optimizer steps by, with the names of the parameters that it applies to."""
+        return [(group, list(map(self._name_of, held))) for group, held in self._settings_and_parameters(optimizer)]
+
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
         return {id(shard.parameter): shard for shard in self.weights.values()}
@@ -121,7 +129,7 @@ class ShardedModel:
 
     def _name_of(self, parameter: nn.Parameter) -> str:
         shard = self._shard_of.get(id(parameter))
-        return shard.name if shard else "(a parameter outside the model)"
+        return shard.name if shard else OUTSIDE_THE_MODEL
 
     def _locate(self, fetch: Callable[[], Tensor]) -> Located:
         return Layout.whole(fetch().shape, self.group), fetch
@@ -134,6 +142,11 @@ class ShardedModel:
 
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
         return [group["params"] for group in optimizer.param_groups]
+
+    def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
+        """A wrapper may share its groups with the optimizer inside it, or may have copied them before its closure."""
+        groups = {id(group): group for member in with_wrapped(optimizer) for group in member.param_groups}
+        return [(group, group["params"]) for group in groups.values()]
 
 
 def _merge_tied(found: Iterable[tuple[str, Tensor, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:

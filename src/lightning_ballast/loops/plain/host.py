@@ -43,7 +43,7 @@ class LoopHost:
 
     trains = True
     steps_by_hand = False
-    epoch_length = math.inf
+    epoch_length = max_epochs = math.inf
 
     def __post_init__(self) -> None:
         check_torch()
@@ -77,6 +77,10 @@ class LoopHost:
     @property
     def planned_steps(self) -> float:
         return self.max_steps
+
+    @property
+    def fraction_done(self) -> float | None:
+        return self.step / self.max_steps if self.max_steps < math.inf else None
 
     @property
     def data_share(self) -> tuple[int, int]:
