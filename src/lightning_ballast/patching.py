@@ -29,6 +29,27 @@ def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterato
                 vars(owner)[name] = own
 
 
+class BriefPatches:
+    """As `intercepted`, for patches that come and go in every step, and that no one wraps in turn."""
+
+    def __init__(self, patches: Iterable[tuple[object, str, Callable[..., Any]]]) -> None:
+        self._patches = patches
+        self._earlier: list[tuple[dict[str, Any], str, Any]] = []
+
+    def __enter__(self) -> None:
+        for owner, name, around in self._patches:
+            attributes = owner.__dict__
+            self._earlier += [(attributes, name, attributes.get(name))]
+            attributes[name] = partial(around, getattr(owner, name))
+
+    def __exit__(self, *_: object) -> None:
+        for attributes, name, own in self._earlier:
+            if own is None:
+                del attributes[name]
+            else:
+                attributes[name] = own
+
+
 @contextmanager
 def intercepted_in_class(owner: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """For objects that are made out of reach. Their method runs `around(the_function, the_object, ...)`."""

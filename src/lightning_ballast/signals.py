@@ -5,42 +5,60 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from itertools import compress
 from types import FrameType
 from typing import Any
 
+_signal = import_module("_signal")
+"""The functions of `signal` try to turn each handler into an enum, which takes ten times as long as their work."""
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _LONGEST_WAIT = 5.0
 """A signal that comes again after this many seconds goes through. Launchers send one twice within moments."""
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Python's signal handlers, Ctrl-C among them, run when the block has ended.
+class HeldSignals:
+    """From now on until `release`, Python's signal handlers, Ctrl-C among them, are held back.
 
     A mask would not do: the kernel then gives the signal to another thread, and Python still runs the handler here.
     """
-    if threading.current_thread() is not threading.main_thread():  # Handlers run in the main thread alone.
-        yield
-        return
-    handlers: dict[int, Any] = {number: found for number in _SIGNALS if callable(found := signal.getsignal(number))}
-    arrivals: dict[int, float] = {}
-    is_open = True
 
-    def hold_back(number: int, frame: FrameType | None) -> None:
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._arrivals: dict[int, float] = {}
+        self._is_holding, self._stand_in = True, self._hold_back
+        if threading.get_ident() != threading.main_thread().ident:  # Handlers run in the main thread alone.
+            return
+        found = list(map(_signal.getsignal, _SIGNALS))
+        self._handlers = dict(compress(zip(_SIGNALS, found, strict=True), map(callable, found)))
+        try:
+            for number in self._handlers:
+                _signal.signal(number, self._stand_in)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._is_holding = False
+        for number, handler in self._handlers.items():
+            if (present := _signal.signal(number, handler)) is not self._stand_in:  # Someone has set another since.
+                _signal.signal(number, present)
+        for number in list(self._arrivals):
+            signal.raise_signal(number)
+
+    def _hold_back(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
-        if not is_open or now - arrivals.setdefault(number, now) > _LONGEST_WAIT:
-            arrivals.pop(number, None)
-            handlers[number](number, frame)
+        if not self._is_holding or now - self._arrivals.setdefault(number, now) > _LONGEST_WAIT:
+            self._arrivals.pop(number, None)
+            self._handlers[number](number, frame)
 
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Signals take effect when the block has ended."""
+    signals = HeldSignals()
     try:
-        for number in handlers:
-            signal.signal(number, hold_back)
         yield
     finally:
-        is_open = False
-        for number, handler in handlers.items():
-            if (present := signal.signal(number, handler)) is not hold_back:  # The block has set one of its own.
-                signal.signal(number, present)
-        for number in list(arrivals):
-            signal.raise_signal(number)
+        signals.release()

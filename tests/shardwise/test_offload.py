@@ -26,11 +26,11 @@ def test_staged_updates_equal_the_plain_loop(engine):
 
 def test_the_work_runs_beside_the_caller_and_its_error_is_not_lost():
     offload, go, target = Offload(), threading.Event(), torch.zeros(1)
-    offload.start([(target, torch.ones(1))], lambda: go.wait(30) and target.add_(1))
+    offload.start([target], [torch.ones(1)], lambda: go.wait(30) and target.add_(1))
     assert target == 1
     go.set()
     offload.wait()
     assert target == 2
-    offload.start([], lambda: 1 / 0)
+    offload.start([], [], lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         offload.wait()

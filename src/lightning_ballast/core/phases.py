@@ -37,8 +37,6 @@ class Batch:
     """The steps that changed the weights, and that no rollback has undone."""
     accumulates: bool = True
     """Whether its gradients still wait for a later batch's step."""
-    afterwards: ExitStack = field(default_factory=ExitStack)
-    """It is closed when the batch has run, before any feature edits or reads the model."""
     roll_back: Callable[[], None] | None = None
     """Carries out a verdict of ROLL_BACK. Without it, that verdict only skips the step."""
     restore_snapshot: Callable[[], None] | None = None
@@ -53,6 +51,11 @@ class Batch:
     """What the callbacks that withheld a step have found out about it."""
     investigate: Callable[[], None] | None = None
     """It may add to the `faults`, while the weights and the buffers are still those that the step began with."""
+
+    @cached_property
+    def afterwards(self) -> ExitStack:
+        """It is closed when the batch has run, before any feature edits or reads the model."""
+        return ExitStack()
 
 
 @dataclass
@@ -89,7 +92,8 @@ class Step:
     @cached_property
     def gradients(self) -> Gradients:
         """This rank's part of the reduced gradients, less the frozen ones. They last until the optimizer steps."""
-        return self.adapter.gradients(self.optimizer).without(self.adapter.updates.frozen)
+        gradients, frozen = self.adapter.gradients(self.optimizer), self.adapter.updates.frozen
+        return gradients.without(frozen) if frozen else gradients
 
     @cached_property
     def totals(self) -> dict[str, Tensor]:
@@ -104,9 +108,9 @@ class Step:
     @cached_property
     def norm(self) -> Tensor:
         """The raw, unscaled global norm, the same on all ranks. It needs a callback that `reads_norm`."""
-        if "ballast/squared_norm" not in self.measured:
+        if self.packed is None or "ballast/squared_norm" not in self.measured:
             raise ConfigurationError("`step.norm` was not measured. Set `reads_norm = True` on your callback.")
-        return self.totals["ballast/squared_norm"].sqrt()
+        return self.packed[self.measured.index("ballast/squared_norm")].sqrt()
 
     @cached_property
     def readings(self) -> "Readings":
@@ -126,13 +130,14 @@ class Readings:
     """The mean over ranks, or None if no backward has run."""
     norm: float
 
+    # They compare and do not call, since each step asks several times. NaN fails every comparison.
     @property
     def loss_is_finite(self) -> bool:
-        return self.loss is None or math.isfinite(self.loss)
+        return self.loss is None or -math.inf < self.loss < math.inf
 
     @property
     def finite(self) -> bool:
-        return self.loss_is_finite and math.isfinite(self.norm)
+        return self.norm < math.inf and (self.loss is None or -math.inf < self.loss < math.inf)
 
 
 class Phases:
@@ -182,6 +187,16 @@ class Phases:
 
     def end_training(self) -> None:
         """It runs on all ranks, when training has ended without an error."""
+
+
+def takers_of_each_phase(features: Sequence[Phases]) -> dict[str, list[Callable[..., Any]]]:
+    """For each phase, the methods of those features that do something in it."""
+    takers = {}
+    for name, default in vars(Phases).items():
+        if callable(default):
+            methods = (getattr(feature, name) for feature in features)
+            takers[name] = [method for method in methods if getattr(method, "__func__", None) is not default]
+    return takers
 
 
 class Rewindable:

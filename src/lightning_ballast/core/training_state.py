@@ -8,15 +8,19 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from lightning_ballast.core.phases import Rewindable
 from lightning_ballast.shardwise import foreach
+from lightning_ballast.shardwise.lasting import Lasting
 from lightning_ballast.strategy import Adapter, Layout, Shard
-from lightning_ballast.strategy.module_state import ModuleState, ModuleStructure
+from lightning_ballast.strategy.module_state import BufferListing, ModuleState, ModuleStructure
 from lightning_ballast.strategy.optimizer_state import OptimizerStructures
+
+_KIND = attrgetter("shape", "dtype")
 
 
 class ForwardState:
@@ -26,6 +30,7 @@ class ForwardState:
         self._state = ModuleState(adapter.module)
         self._structure: ModuleStructure | None = None
         self._copies: dict[str, Tensor] = {}
+        self._listing: BufferListing | None = None
 
     @property
     def buffers(self) -> dict[str, Tensor]:
@@ -36,21 +41,18 @@ class ForwardState:
         return {} if self._structure is None else self._structure.extra_states
 
     def take(self) -> None:
-        self._structure, lives = self._state.structure(), self._state.tensors()
-        if _kinds(lives) == _kinds(self._copies):
-            foreach.copy_((self._copies[name], live) for name, live in lives.items())
-        else:
-            self._copies = {name: live.clone() for name, live in lives.items()}
+        self._structure, lives, listing = self._state.look()
+        if listing is not self._listing:
+            self._listing, self._copies = listing, dict(zip(listing.plain, map(Tensor.clone, lives), strict=True))
+            self._copier = foreach.Copier(list(self._copies.values()), lives)
+        elif lives:
+            self._copier.copy_(lives)
 
     def put_back(self) -> None:
         if self._structure is not None:
             self._state.rebuild(self._structure)
             lives = self._state.tensors()
             foreach.copy_((lives[name], copy) for name, copy in self._copies.items())
-
-
-def _kinds(tensors: dict[str, Tensor]) -> list[tuple[Any, ...]]:
-    return [(name, tensor.shape, tensor.dtype, tensor.device) for name, tensor in tensors.items()]
 
 
 @dataclass(frozen=True)
@@ -76,19 +78,43 @@ class SmallState:
 
 
 class TrainingState:
-    """To copy it, keep `small` and the values of the `shards`. To restore it, fill what `restoring` gives."""
+    """To copy it, keep what `look` returns. To restore it, fill what `restoring` gives."""
 
     def __init__(self, adapter: Adapter, features: Sequence[Rewindable], excluded: Collection[str] = ()) -> None:
         self.adapter, self._features = adapter, features
         self._module = ModuleState(adapter.module, excluded)
+        self._names: Collection[str] | None = None
 
-    def small(self, scope: Scope) -> SmallState:
+    def look(self, scope: Scope) -> tuple[SmallState, list[Tensor], list[Any]]:
+        """Returns the copy of the small state, the values of the `shards` in their order, and a signature.
+
+        While the signature is equal, so are the shards' keys, layouts and dtypes. This does not make the shards.
+        """
         updates = self.adapter.updates
-        optimizers = updates.state.structure(scope.optimizers)
+        optimizers, moments, listings = updates.state.look(scope.optimizers)
+        if scope.weights != self._names:
+            self._names, self._weights = scope.weights, self._views_of(scope.weights)
+        weights, kinds = self._weights.get()
+        tensors = weights + moments
+        signature: list[Any] = [self._weights, kinds, *listings]
         if not scope.with_the_rest:
-            return SmallState(scope, optimizers)
+            return SmallState(scope, optimizers), tensors, signature
+        module, buffers, listing = self._module.look()
+        tensors += buffers
+        signature.append(listing)
+        for feature in self._features:
+            large = feature.large_tensors()
+            tensors += large.values()
+            signature += [list(large), list(map(_KIND, large.values()))]
         marks = [feature.mark() for feature in self._features]
-        return SmallState(scope, optimizers, self._module.structure(), updates.step_history(), marks)
+        return SmallState(scope, optimizers, module, updates.step_history(), marks), tensors, signature
+
+    def _views_of(self, names: Collection[str]) -> Lasting[tuple[list[Tensor], list[Any]]]:
+        shards = [shard for name, shard in self.adapter.weights.items() if name in names]
+        views = Lasting(lambda: (values := [shard.read() for shard in shards], list(map(_KIND, values))))
+        for shard in shards:
+            views.watch(shard.whereabouts)
+        return views
 
     def shards(self, scope: Scope) -> dict[str, Shard]:
         shards = {f"weight/{name}": shard for name, shard in self.adapter.weights.items() if name in scope.weights}

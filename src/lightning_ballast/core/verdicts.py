@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_ballast.core.phases import Phases, Step, Verdict
+from lightning_ballast.core.phases import Phases, Step, Verdict, takers_of_each_phase
 from lightning_ballast.shardwise.gradients import squared_norm
+from lightning_ballast.strategy import Group
 
 
 class Verdicts:
@@ -16,8 +17,9 @@ class Verdicts:
     The leader's update cannot be taken back, so its followers are judged with it. They are known from earlier batches.
     """
 
-    def __init__(self, features: Sequence[Phases]) -> None:
-        self._features = features
+    def __init__(self, features: Sequence[Phases], group: Group) -> None:
+        takers, self._group = takers_of_each_phase(features), group
+        self._measures, self._judges = takers["measure"], takers["judge"]
         self.judged = any(feature.judges for feature in features)
         self._reads_norm = self.judged or any(feature.reads_norm for feature in features)
         self._leader: Step | None = None
@@ -35,7 +37,7 @@ class Verdicts:
     def decide(self, step: Step) -> Verdict:
         leader = self._leader
         if leader is None or leader.optimizer is step.optimizer:
-            self._leader = step
+            self._leader, self._judged_ahead = step, {}
             return self._lead(step)
         step.leads = False
         self._followers[leader.optimizer_index].add(step.optimizer_index)
@@ -46,8 +48,11 @@ class Verdicts:
         return Verdict.APPLY if is_judged else self._judge(step)
 
     def _lead(self, step: Step) -> Verdict:
-        followers = self._followers.get(step.optimizer_index)
-        self._followers.setdefault(step.optimizer_index, set())
+        if (followers := self._followers.get(step.optimizer_index)) is None:
+            self._followers[step.optimizer_index] = set()
+        elif not followers:
+            self._measure([step])
+            return self._judge(step)
         others = [
             replace(step, optimizer=optimizer, optimizer_index=index, leads=False)
             for index, optimizer in enumerate(step.host.optimizers if self.judged else ())
@@ -63,34 +68,37 @@ class Verdicts:
     def _judge(self, step: Step) -> Verdict:
         if step.batch.verdict is Verdict.ROLL_BACK:  # Another optimizer's step has lost this batch already.
             return Verdict.SKIP
-        return max((feature.judge(step) for feature in self._features), default=Verdict.APPLY)
+        return max([Verdict.APPLY, *[judge(step) for judge in self._judges]])
 
     def _measure(self, steps: list[Step]) -> None:
         """Packs all that the features need from the other ranks into one all-reduce."""
-        group = steps[0].adapter.group
         parts: list[Tensor] = []
         for step in steps:
-            local = {
-                key: value.to(group.device, group.statistics_dtype) for key, value in self._local_values(step).items()
-            }
-            scalars = {key: value for key, value in local.items() if not value.ndim}
-            step.measured, step.packed = list(scalars), torch.stack(list(scalars.values())) if scalars else None
-            step.vectors = {key: value for key, value in local.items() if key not in scalars}
+            self._measure_locally(step)
             parts += [step.packed, *step.vectors.values()] if step.packed is not None else step.vectors.values()
-        if not parts:
+        if self._group.size == 1 or not parts:
             return
-        totals = iter(group.sum_(torch.cat(parts)).split(list(map(len, parts))))
+        if len(parts) == 1 and step.packed is not None:  # Stacking has made a copy, which may be summed in place.
+            self._group.sum_(step.packed)
+            return
+        totals = iter(self._group.sum_(torch.cat(parts)).split(list(map(len, parts))))
         for step in steps:
             step.packed = None if step.packed is None else next(totals)
             step.vectors = {key: next(totals) for key in step.vectors}
 
-    def _local_values(self, step: Step) -> dict[str, Tensor]:
-        local = {key: value for feature in self._features for key, value in feature.measure(step).items()}
+    def _measure_locally(self, step: Step) -> None:
+        group, step.vectors = self._group, {}
+        local: dict[str, Tensor] = {}
+        scalars: dict[str, Tensor] = {}
+        for measure in self._measures:
+            local |= measure(step)
         if self._reads_norm and "ballast/squared_norm" not in local:  # A feature may have it from its own pass.
-            local["ballast/squared_norm"] = squared_norm(step.gradients, step.adapter.group)
+            local["ballast/squared_norm"] = squared_norm(step.gradients, group)
         if self.judged:
-            local["ballast/ranks_with_loss"] = torch.full_like(
-                local["ballast/squared_norm"], step.local_loss is not None
-            )
-            local["ballast/loss"] = local["ballast/ranks_with_loss"] if step.local_loss is None else step.local_loss
-        return local
+            has_a_loss = local["ballast/ranks_with_loss"] = group.zero_and_one[step.local_loss is not None]
+            local["ballast/loss"] = has_a_loss if step.local_loss is None else step.local_loss
+        for key, value in local.items():
+            if value.dtype is not group.statistics_dtype or value.device != group.device:
+                value = value.to(group.device, group.statistics_dtype)
+            (step.vectors if value.ndim else scalars)[key] = value
+        step.measured, step.packed = list(scalars), torch.stack(list(scalars.values())) if scalars else None

@@ -76,18 +76,18 @@ class Series:
         2.6
         """
         values = self.values[-int(rule.window) :]
-        if len(values) < rule.warmup_steps:
+        if (count := len(values)) < rule.warmup_steps:
             return math.inf
-        mean = statistics.fmean(values)
-        spread = math.dist(values, [mean] * len(values)) / math.sqrt(len(values))
+        mean = math.fsum(values) / count
+        spread = math.dist(values, (mean,) * count) / count**0.5
         return mean + rule.sigmas * max(spread, min_spread * abs(mean), _SMALLEST_SPREAD)
 
     def extended(self, rule: Outliers, value: float | None) -> "Series":
-        if value is None or not math.isfinite(value):
+        if value is None or not -math.inf < value < math.inf:
             return self
         values = (*self.values, value)[-int(rule.window) :]
-        is_warm = len(values) >= rule.warmup_steps
-        return Series(values, max(self.peak, abs(statistics.fmean(values))) if is_warm else self.peak)
+        is_warm = (count := len(values)) >= rule.warmup_steps
+        return Series(values, max(self.peak, abs(math.fsum(values) / count)) if is_warm else self.peak)
 
     def shifted(self, recent: Sequence[float]) -> "Series":
         """Moved to the level of `recent`."""

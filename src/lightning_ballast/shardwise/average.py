@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.shardwise.blending import Blender
+from lightning_ballast.shardwise.lasting import Lasting
 from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part, deliver
@@ -85,18 +86,23 @@ class Average:
 
     def misfits(self) -> list[str]:
         """The buffers that have vanished or changed their shape, and so can have no average."""
-        shapes = self._buffer_shapes.items()
-        return [name for name, (shape, read) in shapes if (live := read()) is None or live.shape != shape]
+        return self._misfits.get() if self._buffer_shapes else []
 
-    @torch.no_grad()
     def update(self, decay: float) -> None:
-        """No communication."""
-        self._offload.wait()
-        self._beside.update(1 - decay)
-        if self._staged:
+        """Call it with autograd off. It needs no other rank."""
+        if self._on_host:
+            self._offload.wait()
+        for blender in self._beside.values():
+            blender.update(1 - decay)
+        if self._on_host:
             # The next forward writes to the buffers, so those are copied on the device first.
-            pairs = [(stage, read().clone() if is_buffer else read()) for stage, read, is_buffer in self._staged]
-            self._offload.start(pairs, partial(self._on_host.update, 1 - decay))
+            buffers = self._staged_buffers
+            sources = self._views_of_weights.get() + [read().clone() for read in buffers.values()]
+            self._offload.start([*self._staged_weights, *buffers], sources, partial(self._update_on_host, 1 - decay))
+
+    def _update_on_host(self, weight: float) -> None:
+        for blender in self._on_host.values():
+            blender.update(weight)
 
     def fence(self) -> None:
         """Call before the weights next change."""
@@ -118,9 +124,15 @@ class Average:
     def release(self) -> None:
         """Lets go of the model."""
         self._offload.wait()
-        self._beside, self._on_host = Blender(), Blender()
-        self._staged: list[tuple[Tensor, Callable[[], Tensor], bool]] = []
+        self._beside: dict[bool, Blender] = {}
+        """The key tells whether it is for buffers."""
+        self._on_host: dict[bool, Blender] = {}
+        self._staged_weights: dict[Tensor, Callable[[], Tensor]] = {}
+        """Each place on the host that live values are copied to, with the function that reads them."""
+        self._staged_buffers: dict[Tensor, Callable[[], Tensor]] = {}
+        self._views_of_weights = Lasting(partial(_read_all, self._staged_weights))
         self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
+        self._misfits = Lasting(partial(_misfits, self._buffer_shapes))
 
     def __reduce__(self) -> tuple[type["Average"], tuple[Group, dict[str, Part]]]:
         return Average, (self.group, self.parts)
@@ -130,15 +142,32 @@ class Average:
         average, live = part.values, shard.read()
         if shard.parameter is None:  # Each rank looks, so that all drop a misfit together.
             self._buffer_shapes[shard.name] = live.shape, shard.read
+            self._misfits.watch(shard.whereabouts)
         if not average.numel():
             return
         read, is_buffer = _reader(shard, part.layout), shard.parameter is None
         if is_offloaded(average, live):
             stage = torch.empty_like(average, dtype=live.dtype, pin_memory=average.is_pinned())
-            self._staged.append((stage, read, is_buffer))
-            self._on_host.add(average, stage.detach, is_buffer=is_buffer)
+            (self._staged_buffers if is_buffer else self._staged_weights)[stage] = read
+            if not is_buffer:
+                self._views_of_weights.watch(shard.whereabouts)
+            _blender(self._on_host, is_buffer).add(average, stage.detach, tuple)  # A stage never moves.
         else:
-            self._beside.add(average, read, is_buffer=is_buffer)
+            _blender(self._beside, is_buffer).add(average, read, shard.whereabouts)
+
+
+def _blender(blenders: dict[bool, Blender], for_buffers: bool) -> Blender:
+    if for_buffers not in blenders:
+        blenders[for_buffers] = Blender(for_buffers=for_buffers)
+    return blenders[for_buffers]
+
+
+def _read_all(staged: dict[Tensor, Callable[[], Tensor]]) -> list[Tensor]:
+    return [read() for read in staged.values()]
+
+
+def _misfits(shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]]) -> list[str]:
+    return [name for name, (shape, read) in shapes.items() if (live := read()) is None or live.shape != shape]
 
 
 def is_offloaded(average: Tensor, live: Tensor) -> bool:

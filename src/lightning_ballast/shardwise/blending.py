@@ -1,58 +1,83 @@
 """Moves many averages towards their live values, in as few calls as their kinds allow."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lightning_ballast.shardwise.buckets import buckets, slices
+from lightning_ballast.shardwise.lasting import Lasting
 
-_Pair = tuple[Tensor, Callable[[], Tensor]]
-"""A part of an average, and the function that reads the live values that it follows."""
+_Lists = tuple[list[Tensor], list[Tensor]]
+"""Averages of one device and dtype, and the live values that they follow."""
+
+
+@dataclass
+class _Sorted:
+    direct: list[_Lists] = field(default_factory=list)
+    """The kernel takes these as they are."""
+    flat: list[_Lists] = field(default_factory=list)
+    """Buckets of flat views, whose live values are joined and converted first."""
+    scattered: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """These live values have no flat view, so each update copies them."""
 
 
 class Blender:
-    def __init__(self) -> None:
-        self._direct: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Callable[[], Tensor]]]] = {}
-        self._converting: list[_Pair] = []
-        self._buffers: list[_Pair] = []
+    """For weights, or for buffers. Those may be assigned anew in each step, which must not slow the weights down."""
 
-    def add(self, average: Tensor, read: Callable[[], Tensor], *, is_buffer: bool) -> None:
-        kind, live = (average.device, average.dtype), read()
-        if is_buffer:
-            self._buffers.append(_flattened(average, read))
-        elif kind == (live.device, live.dtype) and average.stride() == live.stride():
-            averages, reads = self._direct.setdefault(kind, ([], []))
-            averages.append(average)
-            reads.append(read)
-        else:
-            self._converting.append(_flattened(average, read))
+    def __init__(self, *, for_buffers: bool) -> None:
+        self._for_buffers = for_buffers
+        self.pairs: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        """Each part of an average, with the function that reads the live values that it follows."""
+        self._sorted = Lasting(partial(_sort, self.pairs, may_go_direct=not for_buffers))
+
+    def add(self, average: Tensor, read: Callable[[], Tensor], whereabouts: Callable[[], object]) -> None:
+        self.pairs.append((average, read))
+        self._sorted.watch(whereabouts)
 
     def update(self, weight: float) -> None:
-        for averages, reads in self._direct.values():
-            torch._foreach_lerp_(averages, [read() for read in reads], weight)
-        for averages, lives in _converted(self._converting):
-            torch._foreach_lerp_(averages, _split_like(lives, averages), weight)
-        for averages, lives in _converted(self._buffers):
-            _lerp_keeping_infinities(averages, lives, weight)
+        """Call it with autograd off."""
+        pairs = self._sorted.get()
+        for averages, lives in pairs.direct:
+            torch._foreach_lerp_(averages, lives, weight)
+        for averages, lives in pairs.flat + _in_buckets(pairs.scattered) if pairs.scattered else pairs.flat:
+            joined = torch.cat(lives).to(averages[0].device).to(averages[0].dtype)
+            if self._for_buffers:
+                _lerp_keeping_infinities(averages, joined, weight)
+            else:
+                torch._foreach_lerp_(averages, _split_like(joined, averages), weight)
 
 
-def _flattened(average: Tensor, read: Callable[[], Tensor]) -> _Pair:
-    """Both follow the order of the average's memory, so that a format such as channels_last needs no copy."""
-    if average.is_contiguous():
-        return average.view(-1), lambda: read().reshape(-1)
-    order = average.dim_order()
-    return average.permute(order).view(-1), lambda: read().permute(order).reshape(-1)
-
-
-def _converted(pairs: Iterable[_Pair]) -> Iterable[tuple[list[Tensor], Tensor]]:
-    """Buckets of flat averages, each with its live values end to end, on the same device and in the same dtype."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
+def _sort(pairs: list[tuple[Tensor, Callable[[], Tensor]]], *, may_go_direct: bool) -> _Sorted:
+    direct: dict[tuple[torch.device, torch.dtype], _Lists] = {}
+    viewable: list[tuple[Tensor, Tensor]] = []
+    scattered: list[tuple[Tensor, Tensor]] = []
     for average, read in pairs:
-        kinds.setdefault((average.device, average.dtype), []).extend(slices(average, read()))
-    for (device, dtype), pieces in kinds.items():
-        for bucket in buckets(pieces, lambda piece: piece[0].numel()):
-            yield [average for average, _ in bucket], torch.cat([live for _, live in bucket]).to(device).to(dtype)
+        kind, live = (average.device, average.dtype), read()
+        if may_go_direct and kind == (live.device, live.dtype) and average.stride() == live.stride():
+            averages, lives = direct.setdefault(kind, ([], []))
+            averages.append(average)
+            lives.append(live)
+            continue
+        # Both follow the order of the average's memory, so that a format such as channels_last needs no copy.
+        order = range(average.ndim) if average.is_contiguous() else average.dim_order()
+        average, live = average.permute(tuple(order)), live.detach().permute(tuple(order))
+        (viewable if live.is_contiguous() else scattered).append((average, live))
+    return _Sorted(list(direct.values()), _in_buckets(viewable), scattered)
+
+
+def _in_buckets(pairs: list[tuple[Tensor, Tensor]]) -> list[_Lists]:
+    kinds: dict[tuple[torch.device, torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
+    for average, live in pairs:
+        pieces = slices(average.view(-1), live.reshape(-1))
+        kinds.setdefault((average.device, average.dtype, live.device), []).extend(pieces)
+    return [
+        ([average for average, _ in bucket], [live for _, live in bucket])
+        for alike in kinds.values()
+        for bucket in buckets(alike, lambda piece: piece[0].numel())
+    ]
 
 
 def _lerp_keeping_infinities(averages: list[Tensor], lives: Tensor, weight: float) -> None:
@@ -61,5 +86,5 @@ def _lerp_keeping_infinities(averages: list[Tensor], lives: Tensor, weight: floa
     torch._foreach_copy_(averages, _split_like(torch.where(new.isfinite(), new, lives), averages))
 
 
-def _split_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    return list(flat.split([tensor.numel() for tensor in tensors]))
+def _split_like(flat: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    return flat.split_with_sizes(list(map(Tensor.numel, tensors)))

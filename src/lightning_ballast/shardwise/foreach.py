@@ -4,7 +4,7 @@ On CUDA, a `torch._foreach_*` call falls back to one kernel for each tensor, and
 tensors have one device and dtype, and those that are paired have the same strides.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,16 +21,26 @@ def by_kind(tensors: list[Any]) -> dict[tuple[torch.device, torch.dtype], list[A
     return {kind: lists[0] for kind, (lists, _) in kinds.items()}
 
 
+class Copier:
+    """Copies into the same targets again and again, from sources of the same kinds. It sorts them only once."""
+
+    def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        kinds: dict[tuple[Any, ...], list[int]] = {}
+        for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            kind = target.device, target.dtype, source.device, source.dtype, target.stride() == source.stride()
+            kinds.setdefault(kind, []).append(index)
+        self._alike = [([targets[index] for index in indices], indices) for indices in kinds.values()]
+
+    def copy_(self, sources: Sequence[Tensor]) -> None:
+        for targets, indices in self._alike:
+            torch._foreach_copy_(targets, list(map(sources.__getitem__, indices)))
+
+
 def copy_(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Each pair is a target and its source."""
-    kinds: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in pairs:
-        kind = target.device, target.dtype, source.device, source.dtype, target.stride() == source.stride()
-        targets, sources = kinds.setdefault(kind, ([], []))
-        targets.append(target)
-        sources.append(source)
-    for targets, sources in kinds.values():
-        torch._foreach_copy_(targets, sources)
+    if listed := list(pairs):
+        targets, sources = zip(*listed, strict=True)
+        Copier(targets, sources).copy_(sources)
 
 
 def multiply_(tensors: list[Tensor], factor: Tensor) -> None:

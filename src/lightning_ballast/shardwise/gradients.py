@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain
+from functools import reduce
+from itertools import compress
+from operator import add
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from lightning_ballast.strategy.versions import importing
 with importing("this release of torch"):
     from torch._utils import _flatten_dense_tensors
 
+_CPU = torch.device("cpu")
 # The CPU kernel adds in fp32, one element after another, and is 0.25% off at 38 million elements.
 _CPU_CHUNK = 2**16
 _SMALL = 2**12
@@ -25,18 +28,19 @@ _SMALL = 2**12
 
 def squared_norm(gradients: Gradients, group: Group) -> Tensor:
     """This rank's share of the squared, unscaled global norm: the sum over ranks counts each replica once."""
-    counts, total = set(gradients.replicas), _zero(group)
+    counts, shares = set(gradients.replicas), []
     for replicas in sorted(counts):
-        pairs = zip(gradients.tensors, gradients.replicas, strict=True)
-        alike = gradients.tensors if len(counts) == 1 else [tensor for tensor, own in pairs if own == replicas]
-        for (device, dtype), tensors in foreach.by_kind(alike).items():
+        alike = gradients if counts == {replicas} else gradients.where(map(replicas.__eq__, gradients.replicas))
+        for (device, dtype), tensors in foreach.by_kind(alike.tensors).items():
             wide = torch.promote_types(dtype, torch.float32)
-            if device.type == "cpu":
-                norms = torch.cat(_cpu_norms(tensors, wide))
+            if device == _CPU:
+                norms = _cpu_norms(tensors, wide)
             else:
                 norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
-            total += norms.to(total).square().sum() / replicas
-    return total / _scale(gradients, total) ** 2
+            norms = norms.to(group.device, group.statistics_dtype)
+            shares += [norms @ norms if replicas == 1 else norms @ norms / replicas]
+    total = reduce(add, shares) if shares else _zero(group)
+    return total if gradients.scale is None else total / _scale(gradients, total) ** 2
 
 
 def squared_norms(gradients: Gradients, places: Mapping[str, int], group: Group) -> Tensor:
@@ -76,7 +80,7 @@ class EachTensor:
             tensors = alike.among(gradients)
             wide = torch.promote_types(tensors[0].dtype, torch.float32)
             if alike.is_long_on_cpu:
-                tensors = [torch.cat(_cpu_norms([tensor], wide)) for tensor in tensors]
+                tensors = [_cpu_norms([tensor], wide) for tensor in tensors]
             norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(totals)
             totals.index_add_(0, alike.places, norms.square() / alike.replicas)
         return totals / _scale(gradients, totals) ** 2
@@ -107,25 +111,31 @@ class EachTensor:
         return self._sorted
 
 
-def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> list[Tensor]:
+def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> Tensor:
     """The norms of pieces that cover the tensors."""
-    small, flats = [], []
-    for tensor in tensors:
-        if tensor.numel() < _SMALL:
-            small.append(tensor)
-        else:
-            flats.append(tensor.reshape(-1))
+    sizes = list(map(Tensor.numel, tensors))
+    small, norms = tensors, []
+    if max(sizes) >= _SMALL:
+        small = list(compress(tensors, map(_SMALL.__gt__, sizes)))
+        if middling := list(compress(tensors, map(range(_SMALL, _CPU_CHUNK + 1).__contains__, sizes))):
+            norms += [torch.stack(torch._foreach_norm(middling, 2, dtype=wide))]
+        for tensor in compress(tensors, map(_CPU_CHUNK.__lt__, sizes)):
+            norms += _norms_of_chunks(tensor.reshape(-1), wide)
     step = BUCKET_ELEMENTS // _SMALL
-    joined = (_flatten_dense_tensors(small[start : start + step]) for start in range(0, len(small), step))
+    for start in range(0, len(small), step):
+        norms += _norms_of_chunks(_flatten_dense_tensors(small[start : start + step]), wide)
+    return torch.cat(norms)
+
+
+def _norms_of_chunks(flat: Tensor, wide: torch.dtype) -> list[Tensor]:
     norms = []
-    for flat in chain(flats, joined):
-        # The kernel widens all that it is given at once, so 16-bit values go in pieces that fit the cache.
-        for piece in (flat,) if flat.dtype == wide else (part.to(wide) for part in flat.split(4 * _CPU_CHUNK)):
-            rest = piece.numel() % _CPU_CHUNK
-            if rest:
-                norms.append(torch.linalg.vector_norm(piece[-rest:], dim=0, keepdim=True))
-            if rest < piece.numel():
-                norms.append(torch.linalg.vector_norm((piece[:-rest] if rest else piece).view(-1, _CPU_CHUNK), dim=1))
+    # The kernel widens all that it is given at once, so 16-bit values go in pieces that fit the cache.
+    for piece in (flat,) if flat.dtype == wide else (part.to(wide) for part in flat.split(4 * _CPU_CHUNK)):
+        (size,) = piece.shape
+        if rest := size % _CPU_CHUNK:
+            norms += [torch.linalg.vector_norm(piece[-rest:], dim=0, keepdim=True)]
+        if rest < size:
+            norms += [torch.linalg.vector_norm((piece[:-rest] if rest else piece).view(-1, _CPU_CHUNK), dim=1)]
     return norms
 
 

@@ -1,7 +1,9 @@
 """Copies from the accelerator to the host beside the next step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import compress
+from operator import attrgetter, methodcaller, not_
 
 import torch
 from torch import Tensor
@@ -18,19 +20,19 @@ class Offload:
         self._copied: torch.cuda.Event | None = None
         self._work: Future[None] | None = None
 
-    def start(self, pairs: Sequence[tuple[Tensor, Tensor]], then: Callable[[], None] | None = None) -> None:
-        """`pairs` are (target, source). Sources on the host are copied at once."""
+    def start(self, targets: list[Tensor], sources: list[Tensor], then: Callable[[], None] | None = None) -> None:
+        """Sources on the host are copied at once. Call it with autograd off."""
         self.wait()
-        for target, source in pairs:
-            if not source.is_cuda:
-                target.copy_(source)
-        if on_cuda := [(target, source) for target, source in pairs if source.is_cuda]:
+        are_on_cuda = list(map(attrgetter("is_cuda"), sources))
+        if not all(are_on_cuda):
+            are_on_host = list(map(not_, are_on_cuda))
+            torch._foreach_copy_(list(compress(targets, are_on_host)), list(compress(sources, are_on_host)))
+        if on_cuda := list(compress(sources, are_on_cuda)):
             self._stream = stream = self._stream or torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                for target, source in on_cuda:
-                    target.copy_(source, non_blocking=True)
-                    source.record_stream(stream)  # it may be a temporary
+                torch._foreach_copy_(list(compress(targets, are_on_cuda)), on_cuda, non_blocking=True)
+            list(map(methodcaller("record_stream", stream), on_cuda))  # Some may be temporaries.
             self._copied = stream.record_event(torch.cuda.Event(blocking=True))
         if then is not None:
             thread = ThreadPoolExecutor(1, "ballast-offload")

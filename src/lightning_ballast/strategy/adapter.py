@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_not
+from types import NoneType
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import set_requires_grad
-from lightning_ballast.strategy.model import ShardedModel
+from lightning_ballast.strategy.model import Members, ShardedModel
 from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.updates import Updates
@@ -111,12 +113,15 @@ class Adapter(ShardedModel):
 
     def gradients(self, optimizer: Optimizer) -> Gradients:
         """This rank's reduced gradients. Call it at a boundary, on all ranks."""
-        members, scale = self._members(optimizer), self._loss_scale(optimizer)
-        found: list[Any] = [parameter.grad for parameter in members.parameters]
-        # With thousands of small tensors, a loop in Python would cost more than the norm does.
-        if members.ordinary and set(map(type, found)) == {Tensor} and not any(map(attrgetter("is_sparse"), found)):
-            return Gradients(scale, list(members.names), found, list(members.replicas))
-        gradients = Gradients(scale)
+        members = self._members(optimizer)
+        found = list(map(attrgetter("grad"), members.parameters))
+        gradients = Gradients(self._loss_scale(optimizer), members.names[:], found, members.replicas[:])
+        kinds = set(map(type, found))
+        if NoneType in kinds:
+            gradients = gradients.where(map(is_not, found, repeat(None)))
+        if members.are_real and (local := self._ordinary_local_gradients(members, gradients, kinds - {NoneType})):
+            return local if members.have_elements else local.where(map(Tensor.numel, local.tensors))
+        gradients = Gradients(gradients.scale)
         for parameter, name, replicas in zip(members.parameters, members.names, members.replicas, strict=True):
             if parameter.grad is not None:
                 gradients.add(name, self._local_gradient(parameter), replicas)
@@ -198,6 +203,10 @@ class Adapter(ShardedModel):
 
     def _refresh_working_copies(self, communicate: bool) -> None:
         """Brings the tensors that the forward uses in line with the masters."""
+
+    def _ordinary_local_gradients(self, members: Members, found: Gradients, kinds: set[type]) -> Gradients | None:
+        """Returns None if some need the care of `_local_gradient`, which takes a call for each."""
+        return found if kinds <= {Tensor} and not any(map(attrgetter("is_sparse"), found.tensors)) else None
 
     def _local_gradient(self, parameter: Any) -> Tensor:
         if not parameter.grad.is_sparse:

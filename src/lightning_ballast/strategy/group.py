@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,9 +37,19 @@ class Group:
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else weights_device
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
-    @property
+    @cached_property
     def statistics_dtype(self) -> torch.dtype:
         return torch.float32 if self.device.type == "mps" else torch.float64
+
+    @cached_property
+    def zero_and_one(self) -> tuple[Tensor, ...]:
+        """Constants on the device, to index with a flag. They are not to be written to."""
+        with torch.inference_mode(False):
+            return torch.arange(2, device=self.device, dtype=self.statistics_dtype).unbind()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The constants stay behind, since the machine that loads it may lack their device."""
+        return Group, (self.rank, self.size, self.device)
 
     def wait_for_device(self) -> None:
         """The host waits until this rank's accelerator has done all its queued work, on every stream."""

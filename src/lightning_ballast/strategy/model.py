@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.shard import Shard
+from lightning_ballast.strategy.whereabouts import Addresses, BufferSlots
 
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
@@ -34,8 +36,9 @@ class Members:
     names: list[str]
     replicas: list[int]
     in_model: frozenset[str]
-    ordinary: bool
-    """Whether all are real, and none is empty."""
+    are_real: bool
+    have_elements: bool
+    """Whether this rank has some of each."""
 
 
 class ShardedModel:
@@ -62,9 +65,10 @@ class ShardedModel:
             for name, parameter in module._parameters.items()
             if parameter is not None
         )
+        addresses = Addresses()
         return {
-            name: Shard(name, *self._locate_parameter(parameter), aliases, parameter)
-            for name, aliases, parameter in _merge_tied(found)
+            name: Shard(name, *self._locate_parameter(each), aliases, each, addresses.watch(*self._holder_of(each)))
+            for name, aliases, each in _merge_tied(found)
         }
 
     @property
@@ -72,12 +76,16 @@ class ShardedModel:
         """The dense buffers that a checkpoint would store now. A later `read` gives None for one that has gone."""
         # Modules assign new tensors to their buffers, so each read goes through the module.
         found = (
-            (f"{path}.{name}", buffer, partial(getattr, module, name, None))
+            (f"{path}.{name}", buffer, (module, name))
             for path, module in names.named_modules(self.module)
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         )
-        return {name: Shard(name, *self._locate(fetch), aliases) for name, aliases, fetch in _merge_tied(found)}
+        slots = BufferSlots()
+        return {
+            name: Shard(name, *self._locate(partial(getattr, *slot, None)), aliases, None, slots.watch(*slot))
+            for name, aliases, slot in _merge_tied(found)
+        }
 
     @property
     def tensors(self) -> dict[str, Shard]:
@@ -109,7 +117,7 @@ class ShardedModel:
     def _members(self, optimizer: Optimizer) -> Members:
         groups = self._parameter_groups(optimizer)
         count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
-        if optimizer not in self._optimized or len(self._optimized[optimizer].parameters) != count:
+        if (members := self._optimized.get(optimizer)) is None or len(members.parameters) != count:
             held = [parameter for group in groups for parameter in group]
             unknown = set(map(id, held)) - self._shard_of.keys()
             if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
@@ -117,15 +125,16 @@ class ShardedModel:
                     f"{names.listed(map(names.clean, late))} joined the model after training had started, so Ballast "
                     "does not follow them. Create them in `configure_model` or earlier, or start a new `fit`."
                 )
-            layouts = (self._locate_parameter(p)[0] if id(p) in unknown else self._shard_of[id(p)].layout for p in held)
-            self._optimized[optimizer] = Members(
+            layouts = [self._locate_parameter(p)[0] if id(p) in unknown else self._shard_of[id(p)].layout for p in held]
+            members = self._optimized[optimizer] = Members(
                 held,
                 list(map(self._name_of, held)),
                 [layout.replicas for layout in layouts],
                 frozenset(self._name_of(parameter) for parameter in held if id(parameter) not in unknown),
-                all(parameter.numel() and not parameter.is_complex() for parameter in held),
+                not any(parameter.is_complex() for parameter in held),
+                all(all(layout.local_shape) for layout in layouts),
             )
-        return self._optimized[optimizer]
+        return members
 
     def _name_of(self, parameter: nn.Parameter) -> str:
         shard = self._shard_of.get(id(parameter))
@@ -137,11 +146,15 @@ class ShardedModel:
     def _locate_parameter(self, parameter: nn.Parameter) -> Located:
         return self._locate(lambda: parameter)
 
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        """The tensor in whose memory the masters lie, or one that has it as the named attribute."""
+        return parameter, None
+
     def _drop_gathered(self) -> None:
         """Frees the full weights that a forward left behind, so that the next one gathers them anew."""
 
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
-        return [group["params"] for group in optimizer.param_groups]
+        return list(map(itemgetter("params"), optimizer.param_groups))
 
     def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
         """A wrapper may share its groups with the optimizer inside it, or may have copied them before its closure."""

@@ -3,6 +3,9 @@
 import copy
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, compress, count
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -13,6 +16,8 @@ from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
 
+_KIND = attrgetter("shape", "dtype", "device", "layout")
+
 
 @dataclass(frozen=True)
 class ModuleStructure:
@@ -21,6 +26,19 @@ class ModuleStructure:
     extra_states: dict[str, Any]
     attributes: dict[str, dict[str, Any]]
     """Each module's. A cache that grows keeps its length in one, which must go back when the buffer does."""
+
+
+@dataclass(frozen=True, eq=False)
+class BufferListing:
+    """Where the persistent buffers stand among all entries of the modules' tables. It lasts while their kinds do."""
+
+    signature: Any
+    blanks: dict[str, Blank | None]
+    plain: dict[str, int]
+    """The positions of those that a `Blank` stands for."""
+    odd: dict[str, int]
+    """The positions of those that must be kept whole."""
+    are_local: bool
 
 
 class ModuleState:
@@ -35,20 +53,71 @@ class ModuleState:
         for path, part in names.named_modules(module):
             prefixes.setdefault(part, f"{path}." if path else "")
         self._prefixes = list(prefixes.items())
+        self._tables: list[Any] = [part._buffers for part in prefixes]
+        self._are_dicts = all(isinstance(table, dict) for table in self._tables)  # TorchScript's are not.
         innermost = {prefix: part for part, prefix in self._prefixes}  # A wrapper has the name of what it wraps.
-        self._paths, self._attribute_tables = list(innermost), list(map(vars, innermost.values()))
+        self._attribute_tables = {
+            prefix: vars(part)
+            for prefix, part in innermost.items()
+            if not type(part).__module__.startswith("torch.nn.")
+        }
+        """torch's own layers keep nothing about a buffer in an attribute."""
         self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
+        self._listing = BufferListing(None, {}, {}, {}, are_local=True)
 
     def structure(self) -> ModuleStructure:
-        buffers = {name: _described(value) for name, (_, _, value) in self._buffers().items()}
-        extra_states = {key: _copied(part.get_extra_state()) for key, part in self._restorable.items()}
-        attributes = dict(zip(self._paths, map(dict.copy, self._attribute_tables), strict=True))
-        return ModuleStructure(buffers, extra_states, attributes)
+        return self.look()[0]
 
     def tensors(self) -> dict[str, Tensor]:
         """This rank's values of the buffers that a `Blank` stands for."""
-        values = ((name, value) for name, (_, _, value) in self._buffers().items())
-        return {name: local_values(value).data for name, value in values if is_plain(value)}
+        values = self._values()
+        return dict(zip(self._listing.plain, self._plain_ones(values), strict=True))
+
+    def look(self) -> tuple[ModuleStructure, list[Tensor], BufferListing]:
+        """Returns the `structure`, the values of `tensors`, and the listing that has their names."""
+        values, tables = self._values(), self._attribute_tables
+        listing = self._listing
+        buffers: dict[str, Any] = listing.blanks
+        if listing.odd:
+            buffers = buffers | {name: _described(values[position]) for name, position in listing.odd.items()}
+        extra_states = self._restorable and {
+            key: _copied(part.get_extra_state()) for key, part in self._restorable.items()
+        }
+        attributes = dict(zip(tables, map(dict.copy, tables.values()), strict=True))
+        return ModuleStructure(buffers, extra_states, attributes), self._plain_ones(values) if values else [], listing
+
+    def _values(self) -> list[Any]:
+        """All entries of the tables. It brings the listing up to date, with no loop in Python if that still holds."""
+        tables = self._tables if self._are_dicts else [dict(table.items()) for table in self._tables]
+        filled = list(compress(count(), tables))
+        if not filled and not self._listing.blanks and not self._listing.odd:
+            return []
+        tables = list(map(tables.__getitem__, filled))
+        values = list(chain.from_iterable(map(dict.values, tables)))
+        kinds = list(map(_KIND, filter(partial(is_not, None), values)))
+        signature = filled, list(map(tuple, tables)), list(map(type, values)), kinds
+        listing = self._listing
+        if signature != listing.signature or any(map(is_plain, map(values.__getitem__, listing.odd.values()))):
+            self._listing = self._list(filled, tables, signature)
+        return values
+
+    def _list(self, filled: list[int], tables: list[dict[str, Any]], signature: Any) -> BufferListing:
+        entries = (
+            (*self._prefixes[i], *entry) for i, table in zip(filled, tables, strict=True) for entry in table.items()
+        )
+        found = {
+            prefix + key: (position, value)
+            for position, (part, prefix, key, value) in enumerate(entries)
+            if key not in part._non_persistent_buffers_set and prefix + key not in self._excluded
+        }
+        plain = {name: position for name, (position, value) in found.items() if is_plain(value)}
+        odd = {name: position for name, (position, value) in found.items() if name not in plain and value is not None}
+        blanks = {name: Blank.of(value) if name in plain else None for name, (_, value) in found.items()}
+        return BufferListing(signature, blanks, plain, odd, all(local_values(v) is v for _, v in found.values()))
+
+    def _plain_ones(self, values: list[Any]) -> list[Tensor]:
+        plain = map(values.__getitem__, self._listing.plain.values())
+        return list(map(attrgetter("data"), plain if self._listing.are_local else map(local_values, plain)))
 
     def rebuild(self, structure: ModuleStructure, device: torch.device | None = None) -> None:
         """Keeps the tensors that still fit. New ones lie on `device`, or where those that they stand for did."""

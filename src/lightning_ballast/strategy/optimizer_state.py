@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,29 +15,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
+from lightning_ballast.strategy.blanks import Blank, local_values
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.optimizers import is_well_known, with_wrapped
 from lightning_ballast.strategy.shard import Shard
+from lightning_ballast.strategy.state_entries import Entries, Listing, Stepped
 
 _ABSENT = object()
 
 
 @dataclass(frozen=True)
-class Stepped:
-    """What an optimizer steps, whether or not that has state yet: a parameter, its master or a flat partition."""
-
-    tensor: Tensor
-    replicated: bool
-    """Whether its state is the same on all ranks."""
-    is_in_model: bool = True
-    """If not, as with a wrapper's own masters, its values count as the optimizer's state."""
-
-
-@dataclass(frozen=True)
 class _Structure:
-    by_tensor: dict[int, dict[str, Any]]
+    by_tensor: Callable[[], dict[int, dict[str, Any]]]
     other_entries: dict[Any, Any]
     """What `optimizer.state` holds under keys that are no tensors."""
     attributes: dict[str, Any]
@@ -56,6 +47,7 @@ class _Habits:
     group_keys: set[str] = field(default_factory=set)
     first_groups: dict[int, dict[str, Any]] = field(default_factory=dict)
     """Each group's values before its first step, for a group that is added after a copy was made."""
+    listing: Listing | None = None
 
 
 class OptimizerState:
@@ -78,34 +70,44 @@ class OptimizerState:
 
     def structure(self, numbers: Collection[int] | None = None) -> OptimizerStructures:
         """Which tensors these optimizers have, or all of them, and a copy of all else, such as step counts."""
-        return {number: self._structure_of(*found) for number, found in self._chosen(numbers).items()}
+        return self.look(numbers)[0]
+
+    def look(self, numbers: Collection[int] | None) -> tuple[OptimizerStructures, list[Tensor], list[Listing]]:
+        """Returns the `structure`, the values of the `shards`, and listings that last while the shards are alike."""
+        structures, tensors, listings = {}, [], []
+        for number, (optimizer, state) in self._chosen(numbers).items():
+            listing = self._listing_for(optimizer, entries := Entries.of(state))
+            structures[number] = _structure_of(optimizer, state, listing, entries)
+            tensors += listing.bulky_values(entries)
+            listings.append(listing)
+        return structures, tensors, listings
 
     def shards(self, numbers: Collection[int] | None = None) -> dict[str, Shard]:
         """The layout of one that is not replicated says no more than that."""
         shards = {}
         for number, (optimizer, state) in self._chosen(numbers).items():
-            for stepped in self._stepped(optimizer):
-                fields = state.get(stepped.tensor, {})
-                for name, value in (fields if stepped.is_in_model else {**fields, "": stepped.tensor}).items():
-                    if is_bulky(value):
-                        shape = local_values(value).shape
-                        layout = Layout.whole(shape, self._group) if stepped.replicated else Layout.private(shape)
-                        key = f"{number}/{id(stepped.tensor)}/{name}"
-                        shards[key] = Shard(name, layout, partial(local_values, value))
+            listing = self._listing_for(optimizer, entries := Entries.of(state))
+            places = [listing.places[position] for position in listing.blanks]
+            places += [(id(each.tensor), "") for each in listing.outside_the_model]
+            for (owner, name), value in zip(places, listing.bulky_values(entries), strict=True):
+                is_replicated = listing.stepped[owner].replicated
+                layout = Layout.whole(value.shape, self._group) if is_replicated else Layout.private(value.shape)
+                shards[f"{number}/{owner}/{name}"] = Shard(name, layout, partial(local_values, value))
         return shards
 
     def rebuild(self, structures: OptimizerStructures) -> None:
         """Keeps the tensors that still fit, and removes state that came later. It passes over a replaced optimizer."""
         for number, (optimizer, state) in self._chosen(structures).items():
             saved, habits, tensors = structures[number], self._habits[optimizer], self._tensors_of(optimizer)
+            by_tensor = saved.by_tensor()
             for key, tensor in tensors.items():
                 present = state.pop(tensor, {})
-                if key in saved.by_tensor:
+                if key in by_tensor:
                     state[tensor] = {
                         name: _filled_later(value, present.get(name), tensor)
                         if isinstance(value, Blank)
                         else _copy(value, tensors)
-                        for name, value in saved.by_tensor[key].items()
+                        for name, value in by_tensor[key].items()
                     }
             for key in [key for key in state if not isinstance(key, Tensor)]:
                 del state[key]
@@ -148,23 +150,22 @@ class OptimizerState:
     def _tensors_of(self, optimizer: Optimizer) -> dict[int, Tensor]:
         return {id(stepped.tensor): stepped.tensor for stepped in self._stepped(optimizer)}
 
-    def _structure_of(self, optimizer: Optimizer, state: dict[Any, Any]) -> _Structure:
-        tensors = self._tensors_of(optimizer)
-        by_tensor = {
-            key: {name: Blank.of(v) if is_bulky(v) else _copy(v, tensors) for name, v in state[tensor].items()}
-            for key, tensor in tensors.items()
-            if state.get(tensor)
-        }
-        other_entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-        attributes = {name: value if _is_scalar(value) else ... for name, value in vars(optimizer).items()}
-        groups = list(map(_settings, optimizer.param_groups))
-        return _Structure(
-            by_tensor, *(_copy(part, tensors) for part in (other_entries, attributes, _tables(optimizer), groups))
-        )
+    def _listing_for(self, optimizer: Optimizer, entries: Entries) -> Listing:
+        habits = self._habits[optimizer]
+        held = [*map(id, itertools.chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))]
+        if habits.listing is None or not habits.listing.fits(entries, held):
+            habits.listing = Listing(entries, self._stepped(optimizer), held)
+        return habits.listing
 
 
-def is_bulky(value: Any) -> bool:
-    return is_plain(value) and value.ndim > 0
+def _structure_of(optimizer: Optimizer, state: dict[Any, Any], listing: Listing, entries: Entries) -> _Structure:
+    copy_of = partial(_copy, tensors=listing.tensors)
+    has_others = len(state) > len(entries.owners)
+    other_entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)} if has_others else {}
+    attributes = {name: value if _is_scalar(value) else ... for name, value in vars(optimizer).items()}
+    groups = list(map(_settings, optimizer.param_groups))
+    rest = map(copy_of, (other_entries, attributes, _tables(optimizer), groups))
+    return _Structure(listing.copy_small(entries, copy_of), *rest)
 
 
 def _is_scalar(value: Any) -> bool:

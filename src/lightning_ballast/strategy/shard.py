@@ -1,7 +1,9 @@
 """This rank's weights and gradients, as every adapter hands them out."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import not_
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ class Shard:
     """The other names of a tied tensor."""
     parameter: nn.Parameter | None = None
     """None for a buffer."""
+    whereabouts: Callable[[], object] = object
+    """Its result changes whenever `read` may give other memory. Many shards share one, so that it is cheap to ask."""
 
     @property
     def trainable(self) -> bool:
@@ -45,10 +49,11 @@ class Gradients:
             self.replicas.append(replicas)
 
     def without(self, names: Collection[str]) -> "Gradients":
-        if not names:
+        return self.where(map(not_, map(names.__contains__, self.names)))
+
+    def where(self, flags: Iterable[object]) -> "Gradients":
+        """Those with a true flag. Like all that a step does for each tensor, it has no loop in Python."""
+        if all(flags := list(flags)):
             return self
-        rest = Gradients(self.scale)
-        for name, tensor, replicas in zip(self.names, self.tensors, self.replicas, strict=True):
-            if name not in names:
-                rest.add(name, tensor, replicas)
-        return rest
+        names, tensors = list(compress(self.names, flags)), list(compress(self.tensors, flags))
+        return Gradients(self.scale, names, tensors, list(compress(self.replicas, flags)))

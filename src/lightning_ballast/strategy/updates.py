@@ -1,9 +1,11 @@
 """Controls what an optimizer step may change."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,14 +15,15 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.patching import intercepted
+from lightning_ballast.patching import BriefPatches
 from lightning_ballast.strategy.blanks import is_plain, local_values
 from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
-from lightning_ballast.strategy.optimizer_state import OptimizerState, Stepped
+from lightning_ballast.strategy.optimizer_state import OptimizerState
 from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
 from lightning_ballast.strategy.samples import Sample
 from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.state_entries import Stepped
 
 _CHECKED_STEPS = 3
 """In this many of an unknown optimizer's first steps, it is watched for moving the weights before its closure."""
@@ -33,6 +36,8 @@ class Updates:
         self._model, self._list_optimizers = model, optimizers
         self.state = OptimizerState(self._optimizers, self._stepped_by, model.group)
         self.frozen: frozenset[str] = frozenset()
+        self._frozen_parameters: list[Tensor] = []
+        self._needing_no_watch: Optimizer | None = None
         self.constant: frozenset[str] = frozenset()
         """The names that are frozen for the whole run."""
         self.may_withhold = False
@@ -62,22 +67,24 @@ class Updates:
     def freeze(self, names: frozenset[str]) -> None:
         """From now on, steps leave these parameters, their moments and their step counts as they are."""
         self.frozen = names
-        self._drop_gradients(names)
+        self._frozen_parameters = list(map(self._model.parameters.__getitem__, names))
+        self._drop_frozen_gradients()
 
     def after_backward(self) -> None:
         """For an engine that leaves something undone when backward has passed a frozen part by."""
 
-    @contextmanager
-    def controlling(self, optimizer: Optimizer) -> Iterator[None]:
+    def controlling(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Inside the block, `step` leaves out what is frozen, and is not reached at all when it is withheld."""
-        with ExitStack() as patches:
-            for inner in self._stepping_for(optimizer) if self._started else ():
-                patches.enter_context(intercepted(inner, "step", partial(self._around_step, inner)))
-            yield
+        return BriefPatches(self._patches(optimizer))
+
+    def _patches(self, optimizer: Optimizer) -> list[tuple[object, str, Callable[..., Any]]]:
+        inners = self._stepping_for(optimizer) if self._started else ()
+        return [(inner, "step", partial(self._around_step, inner)) for inner in inners]
 
     def begin(self, optimizer: Optimizer) -> None:
         self._withheld = False
-        self._drop_gradients(self.frozen)  # The module may have switched them on again.
+        if self.frozen:
+            self._drop_frozen_gradients()  # The module may have switched them on again.
 
     def withhold(self, optimizer: Optimizer) -> None:
         """The step that has begun changes nothing. Hooks and a loss scaler still see its gradients."""
@@ -112,12 +119,17 @@ class Updates:
     def _around_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning runs the forward, the backward and so the verdict in a closure, which it hands to `step`."""
         closure, loss = kwargs.get("closure"), None
-        if closure is not None and self.may_withhold:
+        if has_run := closure is not None and self.may_withhold:
             loss = closure()
-            closure = self._replaying(optimizer, loss)
         if self._withheld:
             optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler warns if it comes first.
             return loss
+        if optimizer is not self._needing_no_watch and all(map(is_well_known, with_wrapped(optimizer))):
+            self._needing_no_watch = optimizer
+        if optimizer is self._needing_no_watch and not self._must_spare_in_any_optimizer():
+            return step(*args, **kwargs | {"closure": lambda: loss} if has_run else kwargs)
+        if has_run:
+            closure = self._replaying(optimizer, loss)
         with self.state.watching(optimizer), ExitStack() as sparing:
 
             def then_spare() -> Any:
@@ -135,7 +147,7 @@ class Updates:
         """Stands in for a closure that has run. That is right only if the optimizer calls it first, and once."""
         group, sample, calls = self._model.group, None, 0
         if not is_well_known(optimizer) and self._checked.setdefault(optimizer, 0) < _CHECKED_STEPS:
-            self._checked[optimizer] += not self._withheld
+            self._checked[optimizer] += 1
             sample = Sample(self._model.weights.values(), group.device)
 
         def replay() -> Any:
@@ -151,16 +163,19 @@ class Updates:
 
         return replay
 
+    def _must_spare_in_any_optimizer(self) -> bool:
+        """torch's own optimizers leave alone what has no gradient, which is enough unless the engine gives it one."""
+        return False
+
     def _sparing_frozen(self, optimizer: Optimizer) -> AbstractContextManager[Any]:
         if not self.frozen or all(map(is_well_known, with_wrapped(optimizer))):
             return nullcontext()
         return hiding(optimizer, {self._model.parameters[name] for name in self.frozen})
 
-    def _drop_gradients(self, names: frozenset[str]) -> None:
-        parameters = self._model.parameters
-        for name in names:
-            if parameters[name].grad is not None:
-                parameters[name].grad = None
+    def _drop_frozen_gradients(self) -> None:
+        parameters = self._frozen_parameters
+        for parameter in compress(parameters, map(is_not, map(attrgetter("grad"), parameters), repeat(None))):
+            parameter.grad = None
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """A later step must not inherit the gradients of one that was withheld."""

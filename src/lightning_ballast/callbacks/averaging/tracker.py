@@ -1,6 +1,8 @@
 """One average that follows one run."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import attrgetter, is_not
 from typing import Any
 
 from lightning_ballast import log, names
@@ -61,9 +63,14 @@ class Tracker:
         if self.track.state.average is None:
             return
         self._fence()
-        if self.waiting:
+        if self.waiting and self._may_begin():
             held, frozen = step.names, step.adapter.updates.frozen
             self.begin([s for s in self.waiting if s.trainable and s.name in held and s.name not in frozen])
+
+    def _may_begin(self) -> bool:
+        """Under LoRA most of the model waits for the whole run, so this looks at no shard by itself."""
+        parameters = filter(partial(is_not, None), map(attrgetter("parameter"), self.waiting))
+        return any(map(attrgetter("requires_grad"), parameters))
 
     def begin(self, shards: list[Shard]) -> None:
         """Starts to average some of those that are `waiting`."""

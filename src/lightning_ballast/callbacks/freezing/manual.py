@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
 from lightning_ballast import names
@@ -27,7 +26,6 @@ class ManualWindows:
     def __init__(self, plan: FreezePlan, group: Group, memory: Memory) -> None:
         self._plan, self._group, self._memory, self._agreement = plan, group, memory, Agreement(group)
         self._reach = frozenset().union(*plan.manual.values())
-        self._no_and_yes = torch.arange(2, device=group.device, dtype=group.statistics_dtype).unbind()
         self.frozen = self._wish = self._reach
         self._has_begun = self._is_alone = False
         self._step: Step | None = None
@@ -63,7 +61,7 @@ class ManualWindows:
             self._is_alone = True
 
     def measure(self) -> dict[str, Tensor]:
-        return {_KEY: self._no_and_yes[self._is_alone]} if self._group.size > 1 else {}
+        return {_KEY: self._group.zero_and_one[self._is_alone]} if self._group.size > 1 else {}
 
     def after_update(self, step: Step) -> None:
         self._step = step

@@ -61,12 +61,15 @@ class Detector:
     settles_until: int = -1
     trusts_regular_steps: bool = True
     """It ends with a rollback soon after one was applied."""
+    _within_limits: Readings | None = field(default=None, compare=False)
+    """The latest readings that had no excess, which `commit` need not test again."""
 
     def judge(self, readings: Readings, step: int, rule: Outliers, patience: int, frozen: int) -> tuple[Verdict, str]:
         """With what is too high, in words. APPLY comes with words when a new level is accepted."""
         if frozen != self.history.frozen:  # Norms over other parameters say nothing of these.
             self.history = replace(self.history, norms=Series(), frozen=frozen)
         if not (excesses := self._excesses(readings, rule)):
+            self._within_limits = readings
             return Verdict.APPLY, ""
         cause, is_severe = str(excesses[0]), any(excess.is_severe for excess in excesses)
         if step <= self.settles_until and not is_severe:
@@ -110,7 +113,8 @@ class Detector:
             return
         for each in recorded:
             # A step with no gradient, as from a masked batch, would make a spike of the first real one.
-            if each.norm != 0 and not any(excess.is_severe for excess in self._excesses(each, rule)):
+            is_mild = each is self._within_limits or not any(excess.is_severe for excess in self._excesses(each, rule))
+            if each.norm != 0 and is_mild:
                 history = self.history
                 losses, norms = history.losses.extended(rule, each.loss), history.norms.extended(rule, each.norm)
                 self.history = History(losses, norms, history.frozen)

@@ -92,7 +92,9 @@ class _Guarding(Phases):
 
     @override
     def judge(self, step: Step) -> Verdict:
-        counts = self._guard._counts.setdefault(step.optimizer_index, _Counts())
+        if step.optimizer_index not in self._guard._counts:
+            self._guard._counts[step.optimizer_index] = _Counts()
+        counts = self._guard._counts[step.optimizer_index]
         if step.readings.finite:
             counts.skipped_in_a_row = counts.overflows_in_a_row = 0
             return Verdict.APPLY

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from lightning_ballast.callbacks.recovery.coverage import Coverage
-from lightning_ballast.callbacks.recovery.snapshot import Snapshot, snapshot_bytes
+from lightning_ballast.callbacks.recovery.snapshot import Share, Snapshot
 from lightning_ballast.callbacks.recovery.vaults import FileVault, Vault
 from lightning_ballast.core import Step
 from lightning_ballast.core.training_state import Scope, TrainingState
@@ -17,6 +17,7 @@ class RestorePoints:
     ) -> None:
         self._state, self._coverage, self._make_vault, self._confirm_steps = state, coverage, make_vault, confirm_steps
         self._spare = make_vault()
+        self._share: Share | None = None
         self.confirmed = self._take(coverage.everything(), make_vault(), step)
         self._pending: Snapshot | None = None
         self._additions: list[Snapshot] = []
@@ -25,7 +26,8 @@ class RestorePoints:
 
     def before_update(self, step: Step) -> None:
         self._add(self._coverage.about_to_change(step))
-        self.fence()
+        if self._may_be_copying:
+            self.fence()
 
     def advance(self, step: int, *, snapshot_is_due: bool) -> bool:
         """Call after each healthy step. Tells whether there is a new restore point."""
@@ -33,6 +35,8 @@ class RestorePoints:
         self._steps += 1
         if snapshot_is_due or self._steps.bit_count() == 1:  # Most such writes begin with the run.
             self._add(self._coverage.found_changed())
+        if self._pending is None and not snapshot_is_due:
+            return False
         confirmed = self._confirm()
         # One that is still pending is not overwritten, or a long confirmation would never end.
         if snapshot_is_due and self._pending is None:
@@ -42,10 +46,13 @@ class RestorePoints:
 
     def next_size(self) -> int:
         """The bytes that a snapshot would now take on this rank."""
-        return snapshot_bytes(self._state, self._coverage.everything())
+        state, scope = self._state, self._coverage.everything()
+        self._share = Share(state.shards(scope), state.adapter.group, state.look(scope)[2])
+        return self._share.nbytes
 
     def fence(self) -> None:
         """Call before the weights next change."""
+        self._may_be_copying = False
         for vault in self._vaults():
             vault.fence()
 
@@ -76,6 +83,9 @@ class RestorePoints:
         return True
 
     def _take(self, scope: Scope, vault: Vault, step: int) -> Snapshot:
+        self._may_be_copying = True
         # One node's disk may fill up alone.
         with self._state.adapter.group.failing_together() if isinstance(vault, FileVault) else nullcontext():
-            return Snapshot(self._state, scope, vault, step)
+            snapshot = Snapshot(self._state, scope, vault, step, self._share)
+        self._share = snapshot.share
+        return snapshot

@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
@@ -167,13 +166,13 @@ class _RollingBack(Phases, Rewindable):
         points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host.step)
         run.cleanup.callback(points.close)
         run.adapter.fences.append(points.fence)
-        self._announced_bytes = points.confirmed.local_bytes
+        self._announced_bytes = points.confirmed.share.nbytes
         self._announce(self._announced_bytes, "")
         return points
 
     @property
     def local_bytes(self) -> int:
-        return self.points.confirmed.local_bytes if "points" in vars(self) else 0
+        return self.points.confirmed.share.nbytes if "points" in vars(self) else 0
 
     @override
     def before_forward(self, batch: Batch) -> None:
@@ -182,13 +181,15 @@ class _RollingBack(Phases, Rewindable):
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
-        return {"ballast/expects_spike": torch.full((), self._owner._expects_spike, device=step.adapter.group.device)}
+        return {"ballast/expects_spike": step.adapter.group.zero_and_one[self._owner._expects_spike]}
 
     @override
     def judge(self, step: Step) -> Verdict:
         detectors, index = self._owner._detectors, step.optimizer_index
         self._judged[index] = step.readings
-        verdict, cause = self._verdict(step, detectors.setdefault(index, Detector()))
+        if index not in detectors:
+            detectors[index] = Detector()
+        verdict, cause = self._verdict(step, detectors[index])
         if verdict is Verdict.APPLY and cause:  # The new level holds for the other optimizers too.
             detectors |= {other: Detector() for other in detectors if other != index}
         if verdict is Verdict.ROLL_BACK:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,49 +15,62 @@ from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.strategy import Group, Layout, Shard
 
 
+class Share:
+    """What falls to this rank. It serves for as long as the state's signature is the same, and holds no tensor."""
+
+    def __init__(self, shards: Mapping[str, Shard], group: Group, signature: list[Any]) -> None:
+        self.signature, self.all_keys = signature, list(shards)
+        replicated = [replace(s, name=key) for key, s in shards.items() if s.layout.replicated and s.layout.numel]
+        self.layouts = share_out(replicated, group) if group.size > 1 else {}
+        """How the replicated shards are shared out."""
+        positions = {key: position for position, key in enumerate(shards) if _has_some(self.layouts.get(key))}
+        self.keys, self._positions = list(positions), list(positions.values())
+        own = list(enumerate(self.keys))
+        self._cuts = [
+            (index, self.layouts[key]) for index, key in own if key in self.layouts and self.layouts[key].ranges
+        ]
+        self._buffers = [index for index, key in own if key.startswith("buffer/")]
+        self.nbytes = sum(tensor.nbytes for tensor in self.of([shard.read() for shard in shards.values()]))
+
+    def of(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Takes the values of all the shards, and returns those of the `keys`."""
+        own = list(map(tensors.__getitem__, self._positions))
+        for index, layout in self._cuts:
+            own[index] = layout.cut(own[index].data)
+        for index in self._buffers:  # A vault may still be copying during the next forward, which writes to buffers.
+            own[index] = own[index].clone() if own[index].is_cuda else own[index]
+        return own
+
+
 class Snapshot:
     @torch.no_grad()
-    def __init__(self, state: TrainingState, scope: Scope, vault: Vault, step: int) -> None:
-        """Taking one needs no other rank."""
+    def __init__(self, state: TrainingState, scope: Scope, vault: Vault, step: int, earlier: Share | None) -> None:
+        """Taking one needs no other rank. An `earlier` snapshot's share saves most of the time, if it still fits."""
         self.step, self.vault, self._state = step, vault, state
-        self._small, shards = state.small(scope), state.shards(scope)
-        self._layouts, values = _own_values(shards, state.adapter.group)
-        self._keys = list(values)
-        self.local_bytes = sum(tensor.nbytes for tensor in values.values())
-        # A vault may still be copying during the next forward, which writes to buffers.
-        buffers = [key for key in shards if key.startswith("buffer/")]
-        vault.write(values | {key: values[key].clone() for key in buffers if values[key].is_cuda})
+        self._small, tensors, signature = state.look(scope)
+        fits = earlier is not None and earlier.signature == signature
+        self.share = earlier if earlier and fits else Share(state.shards(scope), state.adapter.group, signature)
+        vault.write(self.share.keys, self.share.of(tensors))
 
     def restore(self) -> None:
         """Call it on all ranks."""
+        layouts, group = self.share.layouts, self._state.adapter.group
         with self._state.restoring(self._small) as shards:
-            keys = [key for key in self._keys if key in shards]  # An optimizer may have been replaced since.
+            keys = [key for key in self.share.all_keys if key in shards]  # An optimizer may have been replaced since.
             for key in keys:
-                if key not in self._layouts:
+                if key not in layouts:
                     shards[key].read().data.copy_(self.vault.read(key))
-            shared_out = [key for key in keys if key in self._layouts]
-            for bucket in buckets(shared_out, lambda key: self._layouts[key].numel):
-                parts = {key: self._part(key) for key in bucket}
-                for key, full in deliver(parts, {key: shards[key].layout for key in bucket}, self._state.adapter.group):
+            for bucket in buckets([key for key in keys if key in layouts], lambda key: layouts[key].numel):
+                parts = {key: self._part(key, shards[key].read().dtype) for key in bucket}
+                for key, full in deliver(parts, {key: shards[key].layout for key in bucket}, group):
                     shards[key].read().data.copy_(full)
 
-    def _part(self, key: str) -> Part:
-        layout = self._layouts[key]
-        return Part(layout, self.vault.read(key).reshape(layout.local_shape))
+    def _part(self, key: str, dtype: torch.dtype) -> Part:
+        layout = self.share.layouts[key]
+        values = self.vault.read(key) if _has_some(layout) else torch.empty(0, dtype=dtype)
+        return Part(layout, values.reshape(layout.local_shape))
 
 
-def snapshot_bytes(state: TrainingState, scope: Scope) -> int:
-    """Returns what a snapshot would take on this rank."""
-    return sum(tensor.nbytes for tensor in _own_values(state.shards(scope), state.adapter.group)[1].values())
-
-
-def _own_values(shards: Mapping[str, Shard], group: Group) -> tuple[dict[str, Layout], dict[str, Tensor]]:
-    """How the replicated shards are shared out, and views of all that falls to this rank."""
-    shared = [replace(s, name=key) for key, s in shards.items() if s.layout.replicated and s.layout.numel]
-    layouts = share_out(shared, group) if group.size > 1 else {}
-    values = {key: shard.read().data for key, shard in shards.items()}
-    for key, layout in layouts.items():
-        values[key] = (
-            layout.cut(values[key]) if layout.counted and all(layout.local_shape) else values[key].new_empty(0)
-        )
-    return layouts, values
+def _has_some(layout: Layout | None) -> bool:
+    """A shard that is not shared out is all this rank's."""
+    return layout is None or (layout.counted and all(layout.local_shape))

@@ -2,7 +2,6 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from contextlib import suppress
 from io import BufferedRandom
 from pathlib import Path
@@ -18,8 +17,8 @@ from lightning_ballast.shardwise.offload import Offload
 
 class Vault(ABC):
     @abstractmethod
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
-        """Replaces all that it held."""
+    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
+        """Replaces all that it held. The same list of keys must come with tensors of the same kinds."""
 
     def fence(self) -> None:  # noqa: B027
         """Call before the tensors that were written next change."""
@@ -38,18 +37,20 @@ class MemoryVault(Vault):
 
     def __init__(self) -> None:
         self._copies: dict[str, Tensor] = {}
+        self._keys: list[str] = []
         self._offload = Offload()
 
     @override
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
+    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
         self._offload.wait()
-        old, self._copies = self._copies, {}
-        for key, tensor in tensors.items():
-            copy = old.pop(key, None)
-            if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-                copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-            self._copies[key] = copy
-        self._offload.start([(self._copies[key], tensor) for key, tensor in tensors.items()])
+        if keys is not self._keys:
+            old, self._copies, self._keys = self._copies, {}, keys
+            for key, tensor in zip(keys, tensors, strict=True):
+                copy = old.pop(key, None)
+                if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
+                    copy = torch.empty_like(tensor.data, device="cpu", pin_memory=tensor.is_cuda)
+                self._copies[key] = copy
+        self._offload.start(list(self._copies.values()), tensors)
 
     @override
     def fence(self) -> None:
@@ -63,7 +64,7 @@ class MemoryVault(Vault):
     @override
     def close(self) -> None:
         self._offload.wait()
-        self._copies = {}
+        self._copies, self._keys = {}, []
 
 
 class FileVault(Vault):
@@ -75,14 +76,14 @@ class FileVault(Vault):
         self._index: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
 
     @override
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
+    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
         self.close()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = file = tempfile.TemporaryFile(dir=self._folder, prefix="ballast-snapshot-")  # noqa: SIM115
-            for key, tensor in tensors.items():
+            for key, tensor in zip(keys, tensors, strict=True):
                 self._index[key] = file.tell(), tensor.shape, tensor.dtype
-                file.write(bytes_of(tensor.cpu().contiguous()))
+                file.write(bytes_of(tensor.data.cpu().contiguous()))
             file.flush()
         except OSError as error:
             self.close()

@@ -1,4 +1,4 @@
-"""Opens and closes the blocks of `core/step.py` from Lightning's hooks, which come one at a time."""
+"""Makes the calls of `core/step.py` from Lightning's hooks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,33 +19,10 @@ from lightning_ballast.loops.lightning.full_checkpoints import refusing_scramble
 from lightning_ballast.loops.lightning.host import TrainerHost
 from lightning_ballast.loops.lightning.raw_steps import RawSteps
 from lightning_ballast.loops.lightning.saves import take_part_in_saves
+from lightning_ballast.loops.lightning.sections import Section
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
 from lightning_ballast.patching import intercepted
-from lightning_ballast.signals import uninterrupted
-
-
-class _Block:
-    """A `with` block that one hook enters and another leaves."""
-
-    def __init__(self) -> None:
-        self._stack = ExitStack()
-        self.subject: Any = None
-        """What the open block is about, or None."""
-
-    def enter(self, block: Any, subject: Any = None) -> None:
-        """A block that is still open is dropped, and what stands at its end never runs."""
-        self.drop()
-        entered = self._stack.enter_context(block)
-        self.subject = entered if subject is None else subject
-
-    def leave(self) -> None:
-        self.subject = None
-        self._stack.close()
-
-    def drop(self) -> None:
-        """Leaves the block as an exception would, which skips all that stands after its `yield`."""
-        self.subject = None
-        self._stack.__exit__(InterruptedError, InterruptedError(), None)
+from lightning_ballast.signals import HeldSignals
 
 
 class Driver:
@@ -58,9 +35,10 @@ class Driver:
         self.trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
         self._evaluations = Evaluations(trainer, self.run, self.start)
-        self._batch, self._backward, self._update = _Block(), _Block(), _Block()
-        self._signals = _Block()
-        """It holds signals back from a batch's first update to its end, where all state belongs together again."""
+        self._batch: Batch | None = None
+        self._is_in_backward = self._is_updating = False
+        self._signals: HeldSignals | None = None
+        """They are held from a batch's first update to its end, where all state belongs together again."""
         self._wrapping = ExitStack()
         self._freezes = any(feature.freezes for feature in features)
         self._has_gradients = False
@@ -103,54 +81,66 @@ class Driver:
         return RawSteps(self.run)
 
     def start_batch(self, data: Any) -> None:
+        self._batch = None
         self.host.sections.enter("other")
-        self._batch.enter(self.run.steps.batch(data, failed=lambda: self.run.failed))
+        self._batch = self.run.steps.begin_batch(data)
         self.host.sections.enter("forward")
 
     def before_backward(self, loss: Tensor) -> None:
         self.host.sections.enter("backward")
-        self._has_gradients = True
-        self.start()
+        self._has_gradients, self._is_in_backward = True, False
+        if not self.run.started:
+            self.start()
         self._raw_steps.by_hand.before_backward()
-        self._backward.enter(self.run.steps.backward(loss))
+        self.run.steps.begin_backward(loss)
+        self._is_in_backward = True
 
     def after_backward(self) -> None:
-        self._backward.leave()
-        self._return_to_caller()
+        if self._is_in_backward:
+            self._is_in_backward = False
+            self.run.steps.end_backward()
+        self.host.sections.enter(self._callers_section)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Under DeepSpeed this comes for every micro-batch. L-BFGS comes several times, and the last one counts."""
         self.host.sections.enter("optimizer")
-        self.start()
+        if not self.run.started:
+            self.start()
         self._raw_steps.announce()
         if not self.run.adapter.at_boundary():
             return
-        if self._batch.subject is not None and self._signals.subject is None:
-            self._signals.enter(uninterrupted(), optimizer)
+        if self._batch is not None and self._signals is None:
+            self._signals = HeldSignals()
         if self._has_gradients or self.host.steps_by_hand:
-            self._has_gradients = False
-            self._update.enter(self.run.steps.update(optimizer), optimizer)
-        elif isinstance(batch := self._batch.subject, Batch):  # `training_step` has returned None.
-            batch.accumulates = False
+            self._has_gradients = self._is_updating = False
+            self.run.steps.begin_update(optimizer)
+            self._is_updating = True
+        elif self._batch is not None:  # `training_step` has returned None.
+            self._batch.accumulates = False
 
     def end_batch(self) -> None:
-        if self._batch.subject is not None:
+        if self._batch is not None:
+            self._batch = None
             self.host.sections.enter("other")
             try:
-                self._batch.leave()
+                self.run.steps.end_batch(failed=self.run.failed)
             finally:
-                self._signals.leave()
+                self._release_signals()
 
     def end(self, error: BaseException | None = None) -> None:
         self.run.failed, self.run.error = error is not None, error
         with ExitStack() as afterwards:
-            afterwards.callback(self._signals.leave)
+            afterwards.callback(self._release_signals)
             afterwards.callback(self.run.end)
             afterwards.callback(self._evaluations.close)
-            for block in (self._batch, self._backward, self._update):
-                afterwards.callback(block.drop)
+            afterwards.callback(setattr, self, "_batch", None)
             # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
             self._finish_batch_if_it_has_run()
+
+    def _release_signals(self) -> None:
+        signals, self._signals = self._signals, None
+        if signals is not None:
+            signals.release()
 
     def _finish_batch_if_it_has_run(self) -> None:
         progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
@@ -168,18 +158,33 @@ class Driver:
 
     def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning's next hook is `on_train_batch_end`, where another callback may come first and save."""
-        if self._batch.subject is None:
+        if self._batch is None:
             return training_step(*args, **kwargs)
-        with self._raw_steps.training_step(), self.run.steps.undoing_bad_steps():
-            return training_step(*args, **kwargs)
+        raw_steps = self._raw_steps
+        raw_steps.by_hand.check_last_batch()
+        raw_steps.is_in_training_step = True
+        try:
+            result = training_step(*args, **kwargs)
+            self.run.steps.undo_bad_steps()
+        finally:
+            raw_steps.is_in_training_step = False
+        return result
 
     def _around_optimizer_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Lightning has no hook between the step and the schedulers."""
-        with self._raw_steps.lightning_steps(optimizer), self.run.adapter.updates.controlling(optimizer):
-            result = step(optimizer, *args, **kwargs)
-        self._update.leave()
-        self._return_to_caller()
+        raw_steps = self._raw_steps
+        raw_steps.stepping = optimizer
+        try:
+            with self.run.adapter.updates.controlling(optimizer):
+                result = step(optimizer, *args, **kwargs)
+        finally:
+            raw_steps.stepping, raw_steps.is_announced = None, False
+        if self._is_updating:
+            self._is_updating = False
+            self.run.steps.end_update()
+        self.host.sections.enter(self._callers_section)
         return result
 
-    def _return_to_caller(self) -> None:
-        self.host.sections.enter("forward" if self.host.steps_by_hand else "other")
+    @cached_property
+    def _callers_section(self) -> Section:
+        return "forward" if self.host.steps_by_hand else "other"

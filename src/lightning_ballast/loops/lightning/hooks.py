@@ -14,6 +14,11 @@ from lightning_ballast.loops.lightning.failures import explain_failure
 from lightning_ballast.loops.lightning.full_checkpoints import make_contiguous
 from lightning_ballast.loops.lightning.packages import EitherCallback
 
+_STEP_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+)
+
 
 class LightningHooks(Feature, EitherCallback):
     """The first such callback in the Trainer's list passes Lightning's hooks to the driver, for all of them."""
@@ -31,6 +36,9 @@ class LightningHooks(Feature, EitherCallback):
             for member in members:
                 member._driver = driver
                 driver.run.cleanup.callback(vars(member).pop, "_driver", None)
+                for hook in _idle_hooks(member, leads=member is self):
+                    vars(member)[hook] = None
+                    driver.run.cleanup.callback(vars(member).pop, hook, None)
             driver.setup()
 
     @override
@@ -124,7 +132,8 @@ class LightningHooks(Feature, EitherCallback):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_driver"}
+        state = super().__getstate__().items()
+        return {key: value for key, value in state if key != "_driver" and not (key in _STEP_HOOKS and value is None)}
 
     def _driver_if_leading(self) -> Driver | None:
         driver = self._driver
@@ -137,6 +146,12 @@ class LightningHooks(Feature, EitherCallback):
                 "`super().setup`."
             )
         self._driver.start()
+
+
+def _idle_hooks(member: LightningHooks, *, leads: bool) -> list[str]:
+    """Lightning makes twenty calls for a hook that does nothing, and passes over one that is None."""
+    stock = EitherCallback if leads else LightningHooks
+    return [hook for hook in _STEP_HOOKS if getattr(getattr(member, hook), "__func__", None) is getattr(stock, hook)]
 
 
 def _refuse_second_trainer(trainer: Trainer, members: list[LightningHooks]) -> None:

@@ -30,7 +30,7 @@ class TrainerHost:
     """A `Host`. Its further parts, such as `batches` and `sections`, serve the features that need a Trainer."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+        self.trainer, self._strategy = trainer, trainer.strategy
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
         self.batches, self.sections = Batches(trainer), Sections(trainer)
@@ -64,21 +64,25 @@ class TrainerHost:
     def engine(self) -> str:
         return engine_of(self.trainer)
 
-    @property
+    @cached_property
     def group(self) -> Group:
         return group_of(self.trainer)
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return self.trainer.optimizers
+        return self._strategy.optimizers
 
-    @property
+    @cached_property
     def steps_by_hand(self) -> bool:
         return not self.module.automatic_optimization
 
     @property
     def step(self) -> int:
-        return self.trainer.global_step
+        """`trainer.global_step` takes nine calls to say the same."""
+        loop = self.trainer.fit_loop.epoch_loop
+        if self.steps_by_hand:
+            return loop.manual_optimization.optim_step_progress.total.completed
+        return loop.automatic_optimization.optim_progress.optimizer.step.total.completed
 
     @property
     def logged_step(self) -> int:
@@ -139,7 +143,8 @@ class TrainerHost:
         return adapter_for(self.trainer)
 
     def true_loss(self, loss: Tensor, adapter: Adapter) -> Tensor:
-        return adapter.unscaled_loss(loss) * self.trainer.accumulate_grad_batches
+        loss, count = adapter.unscaled_loss(loss), self.trainer.accumulate_grad_batches
+        return loss if count == 1 else loss * count
 
     def check_clipping(self) -> None:
         other, engine = None, self.trainer.strategy.model
@@ -161,7 +166,7 @@ class TrainerHost:
     def log_step(self, metrics: Mapping[str, Tensor]) -> None:
         """`LightningModule.log` takes a millisecond for each metric, and repeats old values on a skipped step."""
         connector = self.trainer._logger_connector
-        connector._callback_metrics.update(metrics)
+        connector._callback_metrics |= metrics
         if metrics and self.trainer.loggers and connector.should_update_logs:
             connector._logged_metrics.update(metrics)
             self.log(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))

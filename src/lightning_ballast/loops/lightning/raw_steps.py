@@ -1,7 +1,5 @@
 """Refuses an update that goes past Lightning, which then calls no hook for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
@@ -30,36 +28,19 @@ class RawSteps:
         )
         if not (self._acts_on_steps and (run.host.steps_by_hand or overrides(run.host.module, "optimizer_step"))):
             self.by_hand.note_step()
-        self._in_training_step = False
-        self._stepping: Optimizer | None = None
-        self._is_announced = False
+        self.is_in_training_step = False
+        self.stepping: Optimizer | None = None
+        self.is_announced = False
         run.cleanup.callback(register_optimizer_step_pre_hook(self._before_any_step).remove)
 
-    @contextmanager
-    def training_step(self) -> Iterator[None]:
-        self.by_hand.check_last_batch()
-        self._in_training_step = True
-        try:
-            yield
-        finally:
-            self._in_training_step = False
-
-    @contextmanager
-    def lightning_steps(self, optimizer: Optimizer) -> Iterator[None]:
-        self._stepping = optimizer
-        try:
-            yield
-        finally:
-            self._stepping, self._is_announced = None, False
-
     def announce(self) -> None:
-        self._is_announced = True
+        self.is_announced = True
         self.by_hand.note_step()
 
     def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._in_training_step or self._is_announced or optimizer is self._stepping:
+        if not self.is_in_training_step or self.is_announced or optimizer is self.stepping:
             return
-        if self._stepping is not None and optimizer in with_wrapped(self._stepping):
+        if self.stepping is not None and optimizer in with_wrapped(self.stepping):
             return  # It has been handed the closure, which announces the step.
         if optimizer in self._run.host.optimizers or (
             self._acts_on_steps and trains_the_model(optimizer, self._run.adapter)

@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
@@ -115,7 +114,7 @@ class SafePoints(Phases):
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
-        return {_KEY: self._no_and_yes[self._has_request()]} if self._rides_on_steps else {}
+        return {_KEY: self._group.zero_and_one[self._has_request()]} if self._rides_on_steps else {}
 
     @override
     def after_update(self, step: Step) -> None:
@@ -131,10 +130,6 @@ class SafePoints(Phases):
         phases = self._run.phases.values()
         return self._group.size > 1 and any(each.reads_norm or each.judges or each.always_measures for each in phases)
 
-    @cached_property
-    def _no_and_yes(self) -> tuple[Tensor, ...]:
-        return torch.arange(2, device=self._group.device, dtype=self._group.statistics_dtype).unbind()
-
     def _has_request(self) -> bool:
         self.before_asking()
         return bool(self._own_requests)
@@ -142,6 +137,11 @@ class SafePoints(Phases):
     def _after_batch(self, stock: Callable[..., None], *args: Any) -> None:
         stock(*args)
         loop, carrier, self._carrier = self._trainer.fit_loop.epoch_loop, self._carrier, None
+        # Where asking takes no collective, it is cheaper than finding out whether this is the moment to ask.
+        if carrier is not None or self._group.size == self._trainer.accumulate_grad_batches == 1:
+            is_requested = self._has_request() if carrier is None else carrier.numbers[_KEY] > 0
+            if not (is_requested or self._is_agreed):
+                return
         if loop._should_accumulate() or loop.done:  # An epoch's own end comes first.
             return
         self._is_agreed |= self._group.any([self._has_request()])[0] if carrier is None else carrier.numbers[_KEY] > 0

@@ -128,7 +128,8 @@ class Loop:
         """
         run = self._between_steps("step")
         host, steps = self._host, run.steps
-        with ExitStack() as signals, self._noticing_interruptions(), steps.batch() as batch, steps.undoing_bad_steps():
+        with ExitStack() as signals, self._noticing_interruptions():
+            batch = steps.begin_batch()
             with self._inside_a_step(steps):
                 yield
                 if self._has_gradients():
@@ -136,12 +137,16 @@ class Loop:
                     self._half_updated = True
                     self._finish_gradients(run.adapter)
                     for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
-                        with steps.update(optimizer), run.adapter.updates.controlling(optimizer):
+                        steps.begin_update(optimizer)
+                        with run.adapter.updates.controlling(optimizer):
                             self._step_optimizer(given, optimizer)
+                        steps.end_update()
                     if host.scaler is not None:
                         host.scaler.update()
             batch.accumulates = False
             host.step += 1
+            steps.undo_bad_steps()
+            steps.end_batch()
 
     def backward(self, loss: Tensor) -> None:
         """Call it once for each micro-batch, with that one's own mean loss. The step takes the mean over them.
@@ -152,11 +157,12 @@ class Loop:
         if self._run is None or not self._host.in_step:
             raise ConfigurationError("`loop.backward` was called outside a step. Put it inside `with loop.step():`.")
         scaler = self._host.scaler
-        with self._run.steps.backward(loss):
-            if self._fabric is not None:
-                self._fabric.backward(loss)
-            else:
-                (loss if scaler is None else scaler.scale(loss)).backward()
+        self._run.steps.begin_backward(loss)
+        if self._fabric is not None:
+            self._fabric.backward(loss)
+        else:
+            (loss if scaler is None else scaler.scale(loss)).backward()
+        self._run.steps.end_backward()
         self._backwards += 1
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -15,7 +15,7 @@ from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Layout
 from lightning_ballast.strategy.blanks import local_values
-from lightning_ballast.strategy.optimizer_state import is_bulky
+from lightning_ballast.strategy.state_entries import is_bulky
 
 
 def names_by_group(adapter: Adapter, optimizer: Optimizer) -> list[list[str]]:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
+from itertools import repeat
+from operator import attrgetter, not_
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -16,11 +18,14 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapter import Adapter, Unit
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.layout import Layout
-from lightning_ballast.strategy.model import Located
+from lightning_ballast.strategy.model import Located, Members
 from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import of_torch, require, require_declared
+
+_PLACEMENTS = attrgetter("_spec.placements")
 
 
 class DTensorAdapter(Adapter):
@@ -71,7 +76,7 @@ class DTensorAdapter(Adapter):
         tensor: Any = fetch()
         if not isinstance(tensor, DTensor):
             return super()._locate(fetch)
-        require(tensor, "_local_tensor")
+        require(tensor, "_local_tensor", "_spec")
         return _layout_of(tensor, self.group), lambda: fetch()._local_tensor  # type: ignore[attr-defined]
 
     @override
@@ -92,6 +97,26 @@ class DTensorAdapter(Adapter):
         for unit in self._units:
             for parameters in of_torch.fsdp2_parameter_sets(unit._get_fsdp_state()):
                 yield unit, parameters
+
+    @override
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        return parameter, "_local_tensor" if isinstance(parameter, DTensor) else None
+
+    @override
+    def _ordinary_local_gradients(self, members: Members, found: Gradients, kinds: set[type]) -> Gradients | None:
+        if not kinds <= {Tensor, DTensor}:
+            return None
+        are_split = list(map(isinstance, found.tensors, repeat(DTensor)))
+        split, whole = found.where(are_split), found.where(map(not_, are_split))
+        expected = list(map(self._placements.get, split.names))
+        if list(map(_PLACEMENTS, split.tensors)) != expected or any(map(attrgetter("is_sparse"), whole.tensors)):
+            return None
+        tensors = [*map(attrgetter("_local_tensor"), split.tensors), *whole.tensors]
+        return Gradients(found.scale, split.names + whole.names, tensors, split.replicas + whole.replicas)
+
+    @cached_property
+    def _placements(self) -> dict[str, Any]:
+        return {name: _PLACEMENTS(each) for name, each in self.parameters.items() if isinstance(each, DTensor)}
 
     @override
     def _local_gradient(self, parameter: Any) -> Tensor:

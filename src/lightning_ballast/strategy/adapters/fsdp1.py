@@ -106,6 +106,12 @@ class FSDP1Adapter(Adapter):
         return Layout.flat_range(shape, start, start + count, replicas=replicas, counted=counted), read
 
     @override
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        if id(parameter) not in self._positions:
+            return parameter, None
+        return self._positions[id(parameter)][0]._handle.flat_param, "_local_shard"
+
+    @override
     def _drop_gathered(self) -> None:
         for wrapper in self._all_units:
             wrapper.training_state = TrainingState.IDLE  # which it is not, if an exception cut a forward short

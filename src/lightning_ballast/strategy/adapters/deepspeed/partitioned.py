@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -74,6 +76,10 @@ class _PartitionedAdapter(DeepSpeedAdapter):
         return slot.layout, lambda: slot.partition.data[slot.window]
 
     @override
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        return self._slots[parameter].partition if parameter in self._slots else parameter, None
+
+    @override
     def _refresh_working_copies(self, communicate: bool) -> None:
         if communicate:
             self._wrapper.update_lp_params()
@@ -84,6 +90,10 @@ class _PartitionedAdapter(DeepSpeedAdapter):
 
     @override
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
+        return self._held
+
+    @cached_property
+    def _held(self) -> list[list[nn.Parameter]]:
         return [list(self._slots)]
 
     @override
@@ -106,37 +116,30 @@ class Zero12Adapter(_PartitionedAdapter):
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
-        gradients = Gradients(self._loss_scale(optimizer))
-        for parameter, gradient in self._owned_gradients():
-            gradients.add(self._name_of(parameter), gradient, replicas=1)
+        wrapper, gradients = self._wrapper, Gradients(self._loss_scale(optimizer))
+        if wrapper.cpu_offload:
+            self.group.wait_for_device()  # The copies to the host may still be queued.
+        for index, (names, windows) in enumerate(self._owned):
+            gradients.names += names
+            if wrapper.cpu_offload:
+                gradients.tensors += map(wrapper.single_partition_of_fp32_groups[index].grad.__getitem__, windows)
+            else:
+                # The pieces tile the partition. One that starts where no parameter does is padding.
+                pieces = wrapper.averaged_gradients[index]
+                by_start = dict(zip(accumulate(map(Tensor.numel, pieces), initial=0), pieces, strict=False))
+                gradients.tensors += map(by_start.__getitem__, map(attrgetter("start"), windows))
+        gradients.replicas = [1] * len(gradients.names)
         return gradients
 
     @override
     def watch_usage(self) -> Usage:
         return ZeroUsage(self, reduces_now=lambda: self._wrapper.partition_gradients or self.at_boundary())
 
-    def _owned_gradients(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
-        wrapper = self._wrapper
-        if wrapper.cpu_offload:
-            self.group.wait_for_device()  # The copies to the host may still be queued.
-            for parameter, slot in self._slots.items():
-                assert slot.partition.grad is not None
-                yield parameter, slot.partition.grad[slot.window]
-            return
-        for index, owner_at in enumerate(self._owners_by_start):
-            # The pieces tile the partition. One that starts where no parameter does is padding.
-            pieces = wrapper.averaged_gradients[index]
-            for start, piece in zip(of_deepspeed.end_to_end(pieces), pieces, strict=True):
-                if start in owner_at:
-                    yield owner_at[start], piece
-
     @cached_property
-    def _owners_by_start(self) -> list[dict[int, nn.Parameter]]:
-        """For each group: the parameters in this rank's partition, by where they start in it."""
-        return [
-            {self._slots[p].window.start: p for p in parameters if self._slots[p].layout.local_shape[0]}
-            for parameters, *_ in self._flat_groups()
-        ]
+    def _owned(self) -> list[tuple[list[str], list[slice]]]:
+        """For each group: the names of the parameters in this rank's partition, and their windows in it."""
+        groups = ([p for p in held if self._slots[p].layout.local_shape[0]] for held, *_ in self._flat_groups())
+        return [(list(map(self._name_of, owned)), [self._slots[p].window for p in owned]) for owned in groups]
 
     @override
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
@@ -167,11 +170,10 @@ class BF16Adapter(_PartitionedAdapter):
 
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
-        gradients = Gradients()
-        for parameters, tensors in zip(self._wrapper.bf16_groups, self._wrapper.fp32_groups_gradients, strict=True):
-            for parameter, gradient in zip(parameters, tensors, strict=True):
-                gradients.add(self._name_of(parameter), gradient, self.group.size)
-        return gradients
+        members = self._members(optimizer)
+        tensors = list(chain.from_iterable(self._wrapper.fp32_groups_gradients))
+        gradients = Gradients(None, members.names[:], tensors, [self.group.size] * len(tensors))
+        return gradients.where(map(Tensor.numel, tensors))
 
     @override
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:

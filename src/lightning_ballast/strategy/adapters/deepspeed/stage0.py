@@ -41,6 +41,10 @@ class HalfStage0Adapter(DeepSpeedAdapter):
         return self._locate(lambda: master)
 
     @override
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        return self._masters.get(parameter, parameter), None
+
+    @override
     def _refresh_working_copies(self, communicate: bool) -> None:
         for half, master in self._masters.items():
             half.data.copy_(master)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -20,6 +20,16 @@ from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import require
+
+
+class _Owned(NamedTuple):
+    """The parameters of one sub-group of which this rank has some elements."""
+
+    names: list[str]
+    positions: list[int]
+    windows: list[slice]
+    padded: list[tuple[int, int]]
+    """The index in these lists of each that does not fill its range, and how many elements it has there."""
 
 
 class Zero3InferenceAdapter(DeepSpeedAdapter):
@@ -45,6 +55,10 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
         layout = Layout.flat_range(parameter.ds_shape, self.group.rank * size, (self.group.rank + 1) * size)
         (count,) = layout.local_shape
         return layout, lambda: parameter.ds_tensor.data[:count]
+
+    @override
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        return parameter, "ds_tensor"
 
     @override
     def _drop_gathered(self) -> None:
@@ -94,13 +108,33 @@ class Zero3Adapter(Zero3InferenceAdapter):
         gradients = Gradients(self._loss_scale(optimizer))
         if wrapper.offload_optimizer:
             self.group.wait_for_device()  # The copies to the host may still be queued.
-        for parameter, (sub_group, position, window) in self._slots.items():
+        for sub_group, owned in self._owned.items():
+            gradients.names += owned.names
             if wrapper.offload_optimizer:
-                gradient = wrapper.fp32_partitioned_groups_flat[sub_group].grad[window]
+                gradients.tensors += map(
+                    wrapper.fp32_partitioned_groups_flat[sub_group].grad.__getitem__, owned.windows
+                )
             else:
-                gradient = wrapper.averaged_gradients[sub_group][position][: window.stop - window.start]
-            gradients.add(self._name_of(parameter), gradient, replicas=1)
+                pieces = list(map(wrapper.averaged_gradients[sub_group].__getitem__, owned.positions))
+                for index, count in owned.padded:
+                    pieces[index] = pieces[index][:count]
+                gradients.tensors += pieces
+        gradients.replicas = [1] * len(gradients.names)
         return gradients
+
+    @cached_property
+    def _owned(self) -> dict[int, _Owned]:
+        groups: dict[int, _Owned] = {}
+        parameter: Any
+        for parameter, (sub_group, position, window) in self._slots.items():
+            if count := window.stop - window.start:
+                owned = groups.setdefault(sub_group, _Owned([], [], [], []))
+                if count < parameter.ds_tensor.ds_numel:
+                    owned.padded.append((len(owned.names), count))
+                owned.names.append(self._name_of(parameter))
+                owned.positions.append(position)
+                owned.windows.append(window)
+        return groups
 
     @cached_property
     def _slots(self) -> dict[nn.Parameter, tuple[int, int, slice]]:
@@ -121,6 +155,12 @@ class Zero3Adapter(Zero3InferenceAdapter):
         sub_group, _, window = self._slots[parameter]
         masters = self._wrapper.fp32_partitioned_groups_flat[sub_group]
         return layout, lambda: masters.data[window]
+
+    @override
+    def _holder_of(self, parameter: nn.Parameter) -> tuple[Tensor, str | None]:
+        if parameter not in self._slots:
+            return super()._holder_of(parameter)
+        return self._wrapper.fp32_partitioned_groups_flat[self._slots[parameter][0]], None
 
     @override
     def _windows(self) -> Windows:

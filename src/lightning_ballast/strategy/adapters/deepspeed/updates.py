@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.errors import CheckpointError
-from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
 from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
-from lightning_ballast.strategy.optimizer_state import Stepped
 from lightning_ballast.strategy.optimizers import hiding, is_well_known
+from lightning_ballast.strategy.state_entries import Stepped
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require
 
@@ -63,6 +62,10 @@ class DeepSpeedUpdates(Updates):
     @override
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """DeepSpeed has done that."""
+
+    @override
+    def _must_spare_in_any_optimizer(self) -> bool:
+        return bool(self.frozen or self._missed_steps)
 
     @override
     @contextmanager
@@ -140,12 +143,9 @@ class Zero3Updates(_FlatUpdates):
         return [wrapper.optimizer, wrapper.backup_optimizer] if self._offloads_partly else [wrapper.optimizer]
 
     @override
-    @contextmanager
-    def controlling(self, optimizer: Optimizer) -> Iterator[None]:
-        with super().controlling(optimizer), ExitStack() as patches:
-            if self._shortcut is not None:
-                patches.enter_context(intercepted(self._engine.optimizer, self._shortcut, self._in_a_whole_step))
-            yield
+    def _patches(self, optimizer: Optimizer) -> list[tuple[object, str, Callable[..., Any]]]:
+        shortcut = [] if self._shortcut is None else [(self._engine.optimizer, self._shortcut, self._in_a_whole_step)]
+        return [*super()._patches(optimizer), *shortcut]
 
     def _in_a_whole_step(self, can_copy_back: Callable[[int], bool], sub_group: int) -> bool:
         """The shortcut writes the 16-bit weights by their offsets in the one tensor that it expects to be stepped."""

@@ -1,0 +1,105 @@
+"""Sorts the entries of an optimizer's `state` once, so that a later copy needs no loop over them in Python."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import chain, compress, repeat
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """What an optimizer steps, whether or not that has state yet: a parameter, its master or a flat partition."""
+
+    tensor: Tensor
+    replicated: bool
+    """Whether its state is the same on all ranks."""
+    is_in_model: bool = True
+    """If not, as with a wrapper's own masters, its values count as the optimizer's state."""
+
+
+class Entries(NamedTuple):
+    """A `state` at one moment."""
+
+    owners: list[int]
+    """The ids of the tensors that have state."""
+    fields: list[tuple[str, ...]]
+    values: list[Any]
+    """All fields of all of them, end to end."""
+
+    @classmethod
+    def of(cls, state: Mapping[Any, Any]) -> "Entries":
+        are_tensors = list(map(isinstance, state, repeat(Tensor)))
+        tables = list(compress(state.values(), are_tensors))
+        values = list(chain.from_iterable(map(methodcaller("values"), tables)))
+        return cls(list(map(id, compress(state, are_tensors))), list(map(tuple, tables)), values)
+
+
+class Listing:
+    """Which entries are bulky, and how to copy the others. It holds none of them, since some optimizers replace all."""
+
+    def __init__(self, entries: Entries, stepped: list[Stepped], held: list[int]) -> None:
+        """`held` are the ids of what the optimizer's groups hold."""
+        self.stepped = {id(each.tensor): each for each in stepped}
+        self.tensors = {key: each.tensor for key, each in self.stepped.items()}
+        self.places = [
+            (owner, name) for owner, names in zip(entries.owners, entries.fields, strict=True) for name in names
+        ]
+        self.blanks: dict[int, Blank] = {}
+        self._scalars: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        self._numbers: list[int] = []
+        self._others: list[int] = []
+        for position, ((owner, _), value) in enumerate(zip(self.places, entries.values, strict=True)):
+            if owner not in self.stepped:
+                continue
+            if is_bulky(value):
+                self.blanks[position] = Blank.of(value)
+            elif type(value) is Tensor and is_plain(value) and id(value) not in self.stepped:
+                self._scalars.setdefault((value.device, value.dtype), []).append(position)
+            else:
+                (self._numbers if value is None or isinstance(value, int | float) else self._others).append(position)
+        self.outside_the_model = [each for each in stepped if not each.is_in_model and is_bulky(each.tensor)]
+        self._are_local = all(local_values(entries.values[each]) is entries.values[each] for each in self.blanks)
+        self._are_tensors = list(map(isinstance, entries.values, repeat(Tensor)))
+        self._signature = self._signature_of(entries, held)
+
+    def fits(self, entries: Entries, held: list[int]) -> bool:
+        types = list(map(type, entries.values))
+        return types == self._signature[0] and self._signature_of(entries, held, types) == self._signature
+
+    def bulky_values(self, entries: Entries) -> list[Tensor]:
+        """This rank's values of the `blanks`, and then those of what is stepped `outside_the_model`."""
+        values = map(entries.values.__getitem__, self.blanks)
+        outside = [local_values(each.tensor) for each in self.outside_the_model]
+        return [*(values if self._are_local else map(local_values, values)), *outside]
+
+    def copy_small(self, entries: Entries, copy: Callable[[Any], Any]) -> Callable[[], dict[int, dict[str, Any]]]:
+        """Copies all but the bulky values. The result lays them out by tensor, with a `Blank` for each bulky one."""
+        value_at = entries.values.__getitem__
+        stacks = [torch.stack(list(map(value_at, positions))).detach() for positions in self._scalars.values()]
+        numbers, others = list(map(value_at, self._numbers)), list(map(copy, map(value_at, self._others)))
+
+        def by_tensor() -> dict[int, dict[str, Any]]:
+            positions = chain(self._numbers, self._others, *self._scalars.values())
+            values = self.blanks | dict(zip(positions, chain(numbers, others, *stacks), strict=True))
+            tables: dict[int, dict[str, Any]] = {}
+            for position in sorted(values):
+                owner, name = self.places[position]
+                tables.setdefault(owner, {})[name] = values[position]
+            return tables
+
+        return by_tensor
+
+    def _signature_of(self, entries: Entries, held: list[int], types: list[type] | None = None) -> tuple[Any, ...]:
+        tensors = list(compress(entries.values, self._are_tensors))
+        kinds = list(map(attrgetter("shape"), tensors)), list(map(attrgetter("dtype"), tensors))
+        return types or list(map(type, entries.values)), entries.owners, entries.fields, held, kinds
+
+
+def is_bulky(value: Any) -> bool:
+    return is_plain(value) and value.ndim > 0

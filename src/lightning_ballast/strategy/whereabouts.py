@@ -1,0 +1,57 @@
+"""Tells, in a few calls for the whole model, whether any tensor has moved to other memory.
+
+Engines, optimizers and `Module.to` replace storage. A view that is kept from step to step holds the old memory, so no
+new tensor can have its address.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Addresses:
+    """For the weights."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, Tensor] = {}
+        self._owners: dict[int, Tensor] = {}
+        self._attributes: dict[int, str] = {}
+
+    def watch(self, holder: Tensor, attribute: str | None) -> Callable[[], object]:
+        """Returns the `whereabouts` of a shard that lies in `holder`, or in that attribute of it once it has one."""
+        if attribute is not None:
+            self._owners[id(holder)], self._attributes[id(holder)] = holder, attribute
+        elif type(holder) in (Tensor, nn.Parameter) and holder.layout == torch.strided:
+            self._tensors[id(holder)] = holder
+        else:
+            return object  # It has no one address, so it counts as moved each time.
+        return self
+
+    def __call__(self) -> list[int]:
+        owners = self._owners.values()
+        held = map(getattr, owners, self._attributes.values(), owners)
+        return [*map(Tensor.data_ptr, self._tensors.values()), *map(Tensor.data_ptr, held)]
+
+
+class BufferSlots:
+    """For the buffers, which a module may also assign anew, reshape or remove."""
+
+    def __init__(self) -> None:
+        self._tables: list[dict[str, Any]] = []
+        self._names: list[str] = []
+
+    def watch(self, module: nn.Module, name: str) -> Callable[[], object]:
+        if not isinstance(module._buffers, dict):  # TorchScript keeps them in C++.
+            return object
+        self._tables.append(module._buffers)
+        self._names.append(name)
+        return self
+
+    def __call__(self) -> object:
+        buffers: list[Any] = list(map(dict.get, self._tables, self._names))
+        if set(map(type, buffers)) != {Tensor} or set(map(attrgetter("layout"), buffers)) != {torch.strided}:
+            return object()
+        return list(map(Tensor.data_ptr, buffers)), list(map(attrgetter("shape"), buffers))
