@@ -11,13 +11,19 @@ from pathlib import Path
 
 import torch
 
-from ci.measures import models, peers, resuming, speed
+from ci.measures import calls, fitting, host, models, peers, resuming, speed, stages, transformer
 from lightning_ballast import BallastError
 from lightning_ballast.testing import RankFailure, Workers
 from lightning_ballast.testing.engines import check_can_run
 
-MEASURES = speed.MEASURES | {"resume": resuming.resume}
-GPU_ORDER = ("ema", "clip", "everything", "offload", "swap", "freeze", "scaling")
+MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        *(host.host, calls.calls, host.snapshot, transformer.transformer, speed.ema, speed.clip, speed.swap),
+        *(speed.freeze, speed.scaling, stages.stages, speed.rebuild, resuming.resume),
+    )
+}
+GPU_ORDER = ("transformer", "host", "snapshot", "ema", "clip", "swap", "freeze", "scaling")
 """The most telling come first, since the time may run out."""
 
 
@@ -35,7 +41,7 @@ class Runner:
         timeout, backend = seconds if math.isfinite(seconds) else None, "nccl" if self.device == "cuda" else "gloo"
         with Workers(ranks or self.ranks, timeout=timeout, backend=backend, collective_timeout=600) as workers:
             try:
-                return workers.run(speed.quietly, function, self.device, *args)
+                return workers.run(fitting.quietly, function, self.device, *args)
             except RankFailure:
                 if time.monotonic() >= self.deadline:
                     raise TimeoutError from None
@@ -62,7 +68,9 @@ def parse():
     if options.cuda and not torch.cuda.is_available():
         parser.error("--cuda needs a GPU, and a CUDA build of torch")
     if not options.measures:
-        options.measures = GPU_ORDER if options.cuda or options.rehearse else [m for m in MEASURES if m != "offload"]
+        options.measures = (
+            GPU_ORDER if options.cuda or options.rehearse else [m for m in MEASURES if m != "transformer"]
+        )
     return options
 
 

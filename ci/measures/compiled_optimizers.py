@@ -3,7 +3,7 @@
 import torch
 
 import lightning_ballast as lb
-from ci.measures.speed import quietly
+from ci.measures.fitting import quietly
 from lightning_ballast.testing import Workers
 from tests.callbacks.freezing.test_layer_freezer import SCHEDULE, frozen
 from tests.support import plain_recovery

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch.nn import functional as F
 
 import lightning_ballast as lb
-from ci.measures import memory, models, speed
+from ci.measures import fitting, memory, models
 from ci.measures.compiled_optimizers import compiled_optimizers
 from ci.measures.slurm import slurm
 from ci.measures.survival import store_traffic, survival
@@ -41,7 +41,7 @@ def kills(folder):
 
 def soak(folder):
     with Workers(2, timeout=None) as workers:
-        readings = workers.run(speed.quietly, soak_run, "ddp", 20_000, 1000, folder)[0]
+        readings = workers.run(fitting.quietly, soak_run, "ddp", 20_000, 1000, folder)[0]
     for thousand in (2, 5, 10, 15, 20):
         print(f"step {thousand},000: {readings[thousand - 1]}")
 
@@ -113,7 +113,7 @@ def checkpoint_memory(folder):
         for with_average in (False, True):
             with Workers(2, timeout=None) as workers:
                 path = folder / f"{engine}-{with_average}.ckpt"
-                ranks = workers.run(speed.quietly, _save_and_load, engine, path, with_average)
+                ranks = workers.run(fitting.quietly, _save_and_load, engine, path, with_average)
                 peaks[with_average] = [round(max(column)) for column in zip(*ranks, strict=True)]
         with Workers(1, timeout=None) as workers:
             exported = workers.run(_export, path)[0]
@@ -123,7 +123,7 @@ def checkpoint_memory(folder):
         )
         for ranks in (2, 3) if engine == "fsdp2" else (2,):
             with Workers(ranks, timeout=None) as workers:
-                peak, own = max(workers.run(speed.quietly, _load_alone, engine, path))
+                peak, own = max(workers.run(fitting.quietly, _load_alone, engine, path))
             print(f"  the average alone, read on {ranks} ranks: a peak of {peak} for a part of {own}", flush=True)
 
 
@@ -132,7 +132,7 @@ def posthoc(folder):
     torch.manual_seed(0)
     model, tracked = ByteTransformer(text, steps), lb.EMA(lb.rules.PowerDecay(0.15))
     callbacks = [lb.PostHocEMA(folder, snapshot_every=50), tracked, lb.GradientClip()]
-    speed.quietly(speed.fit, "single", "cpu", model, callbacks).save_checkpoint(path := folder / "last.ckpt")
+    fitting.quietly(fitting.fit, "single", "cpu", model, callbacks).save_checkpoint(path := folder / "last.ckpt")
     windows = data.split(text)[1]
 
     @torch.no_grad()

@@ -4,16 +4,13 @@ import random
 import time
 from collections import defaultdict
 from contextlib import ExitStack
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.profilers import PassThroughProfiler
 
-from lightning_ballast.callbacks.embeddings.recording import Recorder
-from lightning_ballast.callbacks.normalizing import _Scaling
-from lightning_ballast.patching import ModuleHook, intercepted
+from lightning_ballast.patching import intercepted
 
 BALLAST, STEP = "Ballast", "step"
 
@@ -25,7 +22,7 @@ def now():
 
 
 class Meter(PassThroughProfiler):
-    """`steps` has the seconds of each step, by job. Ballast's include its module hooks and all that it intercepts."""
+    """`steps` has the seconds of each step, by job. Ballast's include all that it intercepts."""
 
     def __init__(self, jobs):
         super().__init__()
@@ -66,14 +63,10 @@ class _Laps(Callback):
         # Ballast wraps this later, and is then wrapped in turn. The difference is its own.
         self.patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self.meter.timed(-1)))
         self.patches.enter_context(intercepted(self.optimization(trainer), "run", self.meter.timed(-1)))
-        for owner, name in ((Recorder, "__call__"), (ModuleHook, "__call__"), (_Scaling, "_convert")):
-            method = getattr(owner, name)
-            self.patches.enter_context(patch.object(owner, name, lambda *args, m=method: self.meter.timed(1)(m, *args)))
 
     def on_train_start(self, trainer, module):
         self.patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self.meter.timed(1)))
         self.patches.enter_context(intercepted(self.optimization(trainer), "run", self.meter.timed(1)))
-        self.patches.enter_context(intercepted(trainer.strategy, "batch_to_device", self.meter.timed(1)))
 
     def on_after_backward(self, trainer, module):
         if dist.is_initialized():  # or the wait for a slower rank would count as the cost of the next collective

@@ -37,21 +37,23 @@ class Stack(LightningModule):
     def configure_optimizers(self):
         if self.optimizer_kind == "sgd":
             return torch.optim.SGD(self.parameters(), lr=1e-4, momentum=1e-30)  # FSDP cannot resume without a state
-        return torch.optim.AdamW(self.parameters(), lr=1e-5)
+        return torch.optim.AdamW(self.parameters(), lr=1e-5, foreach=self.optimizer_kind == "foreach" or None)
 
 
 class Block(nn.Module):
     """12 tensors, as in a transformer layer."""
 
-    def __init__(self, width):
+    def __init__(self, width, heads=8, causal=False):
         super().__init__()
+        self.heads, self.causal = heads, causal
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.query_key_value, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x):
-        heads = self.query_key_value(self.first_norm(x)).unflatten(-1, (3, 8, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        heads = self.query_key_value(self.first_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=self.causal)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.down(nn.functional.gelu(self.up(self.second_norm(x))))
 
 
@@ -67,7 +69,15 @@ def large(steps, tokens=2, width=512, **options):
     return Stack([Block(width) for _ in range(12)], width, tokens, steps, **options)
 
 
-def many(steps, tensors=2000):
+def many(steps, tensors=2000, **options):
     if SHRINK in os.environ:
         tensors //= 100
-    return Stack([Small(16, 16) for _ in range(tensors // 2)], 16, 2, steps)
+    return Stack([Small(16, 16) for _ in range(tensors // 2)], 16, 2, steps, **options)
+
+
+class Half(nn.Sequential):
+    """What FSDP shards separately, so that the engine's own work does not grow with the tensors."""
+
+
+def in_halves(tensors, *, layer=lambda: Small(4, 4)):
+    return Stack([Half(*(layer() for _ in range(tensors // 4))) for _ in range(2)], 4, 2, 99, optimizer="foreach")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_ballast as lb
 from ci.measures import memory, models
-from ci.measures.speed import fit, verdict
+from ci.measures.fitting import fit, verdict
 from lightning_ballast.testing import engine_trainer
 
 

@@ -1,45 +1,13 @@
 """Each measure yields rows of (what, target, result, figures). `run` is a `Runner`."""
 
-import logging
-import tempfile
-import warnings
 from statistics import median
 
-import torch
 from lightning.pytorch import Callback
-from loguru import logger
 
 import lightning_ballast as lb
 from ci.measures import memory, models, rebuilding
-from ci.measures.meter import BALLAST, STEP, Meter, now
-from lightning_ballast.testing import ENGINES, engine_trainer
-
-SNAPSHOT_EVERY = 100
-
-
-def quietly(function, *args):
-    logger.remove()
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    return function(*args)
-
-
-def fit(engine, device, model, callbacks, **options):
-    defaults = {"max_epochs": 1, "num_sanity_val_steps": 0, "limit_val_batches": 0, "use_distributed_sampler": False}
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = engine_trainer(
-            engine,
-            units=[models.Block],
-            accelerator=device,
-            callbacks=callbacks,
-            default_root_dir=folder,
-            timeout=600,
-            **defaults | options,
-        )
-        trainer.fit(model)
-    return trainer
+from ci.measures.fitting import fit, listed, verdict
+from ci.measures.meter import BALLAST, STEP, Meter
 
 
 def metered(engine, device, model, jobs, warm_up=3):
@@ -50,17 +18,6 @@ def metered(engine, device, model, jobs, warm_up=3):
 
 def medians(steps):
     return {job: median(step[job] for step in steps) for job in steps[0] if job != STEP}
-
-
-def listed(seconds):
-    return (
-        ", ".join(f"{job} {1000 * value:.3g}" for job, value in sorted(seconds.items(), key=lambda item: item[1]))
-        + " ms"
-    )
-
-
-def verdict(value, limit, text):
-    return text if value <= limit else f"**{text}, missed**"
 
 
 def _averaging(device, engine, make):
@@ -102,37 +59,6 @@ def clip(run):
         yield what, "0.7 times `clip_grad_norm_`", verdict(ratio, 0.7, f"{ratio:.2f}"), listed(seconds)
 
 
-def all_callbacks(**rollback):
-    return [
-        lb.EMA(),
-        lb.GradientClip(),
-        lb.LayerFreezer(["layers.0.first_norm"]),
-        lb.UnusedParameters(),
-        lb.NonFiniteGuard(),
-        lb.SpikeRollback(**rollback),
-        lb.StepTimer(),
-        lb.EmbeddingCache("layers.5"),
-        lb.InputNormalizer({"x": 2}),
-    ]
-
-
-def _everything(device, engine):
-    """The last of four measured steps takes a snapshot. Its memory is new, which is the worst case."""
-    steps = metered(
-        engine, device, models.large(5, 1024, optimizer="adamw"), all_callbacks(snapshot_every=5), warm_up=0
-    )
-    ordinary = median(step[BALLAST] for step in steps[:-1])
-    return ordinary, steps[-1][BALLAST] - ordinary, median(step[STEP] for step in steps[:-1])
-
-
-def everything(run):
-    for engine in filter(run.has, ENGINES):
-        ordinary, snapshot, step = max(run(_everything, engine, **({"ranks": 1} if engine == "single" else {})))
-        share = (ordinary + snapshot / SNAPSHOT_EVERY) / step
-        figures = f"{1000 * ordinary:.0f} ms of {1000 * step:,.0f}, and {1000 * snapshot:.0f} for a snapshot"
-        yield f"All callbacks, large, {engine}", "2% of the step", verdict(share, 0.02, f"{share:.1%}"), figures
-
-
 def _swap(device, engine, precision):
     memory.return_freed_memory()
     ema, added = lb.EMA(), []
@@ -149,14 +75,17 @@ def _swap(device, engine, precision):
 
 def swap(run):
     whole = 37_828_608 * 4 / 2**20
-    for engine, precision, limit, target in (
-        ("single", "32-true", 32, "a bucket of 32 MiB"),
-        ("fsdp2", "32-true", 32, "a bucket of 32 MiB"),
-        ("zero3", "32-true", 32, "a bucket of 32 MiB"),
-        ("ddp", "32-true", 32, "a bucket of 32 MiB"),
-        ("zero2", "32-true", 32, "a bucket of 32 MiB"),
-        ("single", "bf16-true", whole / 2 + 1, "one local copy"),
+    for engine, precision, copy in (
+        ("single", "32-true", whole),
+        ("single", "bf16-true", whole / 2),
+        ("fsdp2", "32-true", whole / run.ranks),
+        ("zero3", "32-true", whole / run.ranks),
+        ("ddp", "32-true", whole),
+        ("zero2", "32-true", whole * (1 + 1 / run.ranks)),
     ):
+        # The live weights wait in host memory, which is the device's own on the CPU.
+        limit = 32 + copy * (run.device == "cpu")
+        target = f"{limit:.0f} MiB"
         if not run.has(engine):
             continue
         added = max(run(_swap, engine, precision, **({"ranks": 1} if engine == "single" else {})))
@@ -221,36 +150,3 @@ def rebuild(run):
         verdict(big / small, 10.01, f"{big / small:.1f} times the time"),
         f"800 and 8,000: Ballast {small:.2f} and {big:.2f} s, safetensors {small_peer:.2f} and {big_peer:.2f} s",
     )
-
-
-def _offloading(device):
-    """Whole runs, since the point is the overlap, which a meter would break."""
-
-    def seconds(callbacks):
-        marks = []
-
-        class Marks(Callback):
-            def on_train_batch_start(self, trainer, module, batch, batch_idx):
-                if batch_idx in (30, 130):
-                    marks.append(now())
-
-        fit("single", device, models.large(131, 16_384, optimizer="adamw"), [*callbacks, Marks()])
-        return (marks[1] - marks[0]) / 100
-
-    rounds = [(seconds([]), seconds([lb.EMA(device="cpu", every_n_steps=10)])) for _ in range(3)]
-    return [median(column) for column in zip(*rounds, strict=True)]
-
-
-def offload(run):
-    bare, averaged = run(_offloading, ranks=1)[0]
-    share = averaged / bare - 1
-    figures = f"{1000 * averaged:.1f} ms against {1000 * bare:.1f}"
-    yield (
-        'EMA with `device="cpu"`, every 10 steps of 16,384 tokens',
-        "5% of the step",
-        verdict(share, 0.05, f"{share:.1%}"),
-        figures,
-    )
-
-
-MEASURES = {measure.__name__: measure for measure in (ema, clip, everything, swap, freeze, scaling, rebuild, offload)}

@@ -1,0 +1,159 @@
+"""The time for which Ballast keeps the host busy, and so may keep a GPU waiting."""
+
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from importlib import import_module
+from statistics import median
+from unittest.mock import patch
+
+import torch
+from lightning.pytorch import Callback
+
+import lightning_ballast as lb
+from ci.measures import models
+from ci.measures.calls import the_four
+from ci.measures.fitting import fit, verdict
+from ci.measures.meter import now
+from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
+from lightning_ballast.patching import intercepted
+from lightning_ballast.shardwise import gradients
+
+TENSORS = 1000
+_STEPS, _WARM_UP, _ROUNDS = 110, 70, 3
+"""The spike test has its full history after 64 steps."""
+
+
+def every_step_callback(folder):
+    return [
+        *the_four(),
+        lb.LayerFreezer(["layers.0"]),
+        lb.UnusedParameters(),
+        lb.StepTimer(),
+        lb.ExactResume(),
+        lb.Preemption(folder),
+        lb.Watchdog(),
+        lb.ReplicaCheck(),
+        lb.BlackBox(),
+        lb.LayerStats(),
+    ]
+
+
+class Ledger:
+    """Books each step's time to the model, the optimizer or the kernels. The rest is the host's own."""
+
+    def __init__(self):
+        self.steps, self._current, self._start, self._is_booking = [], Counter(), None, False
+
+    def booking(self, account):
+        def around(function, *args, **kwargs):
+            if self._is_booking:
+                return function(*args, **kwargs)
+            self._is_booking, start = True, time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._current[account] += time.perf_counter() - start
+                self._is_booking = False
+
+        return around
+
+    def begin_step(self, batch, index):
+        if self._start is not None:
+            self._current["host"] = time.perf_counter() - self._start - self._current.total()
+            self.steps.append(self._current)
+        self._current, self._start = Counter(), time.perf_counter()
+        return batch
+
+
+def _accounts(device, callbacks):
+    model, ledger = models.many(_STEPS, TENSORS, optimizer="foreach"), Ledger()
+    model.on_before_batch_transfer = ledger.begin_step
+    optimizer = model.to(device).configure_optimizers()
+    model.configure_optimizers = lambda: optimizer
+    with ExitStack() as patches:
+        for owner, name, account in (
+            *((model, name, "model") for name in ("training_step", "backward", "optimizer_zero_grad")),
+            (optimizer, "_init_group", "AdamW"),
+            (import_module("torch.optim.adam"), "adam", "AdamW"),
+            *((torch, f"_foreach_{name}", "kernels") for name in ("norm", "lerp_", "mul_", "copy_")),
+            (gradients, "_flatten_dense_tensors", "kernels"),
+        ):
+            patches.enter_context(intercepted(owner, name, ledger.booking(account)))
+        fit("single", device, model, callbacks)
+    return {name: median(step[name] for step in ledger.steps[_WARM_UP:]) for name in ("host", "kernels", "AdamW")}
+
+
+def _host_times(device):
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = {"bare": list, "four": the_four, "all": lambda: every_step_callback(folder)}
+        rounds = [{job: _accounts(device, make()) for job, make in jobs.items()} for _ in range(_ROUNDS)]
+    return {job: {name: median(each[job][name] for each in rounds) for name in rounds[0][job]} for job in jobs}
+
+
+def host(run):
+    (seconds,) = run(_host_times, ranks=1)
+    for job, what in (("four", "the four"), ("all", "all step callbacks")):
+        own, adamw = seconds[job]["host"] - seconds["bare"]["host"], seconds[job]["AdamW"]
+        figures = f"{own / adamw:.3f} times foreach AdamW's {1000 * adamw:.1f} ms; the kernels take "
+        yield (
+            f"Host time of {what}, {TENSORS:,} tensors",
+            "1 ms",
+            verdict(own, 0.001, f"{1000 * own:.2f} ms"),
+            f"{figures}{1000 * seconds[job]['kernels']:.1f} ms",
+        )
+
+
+def _snapshots(device, make):
+    """A snapshot is taken at every other step, and the plain copy at the steps between."""
+    ema, own, plain = lb.EMA(), [], []
+    take = RestorePoints._take
+
+    def timed_take(*args):
+        start, snapshot = now(), take(*args)
+        own.append(now() - start)
+        return snapshot
+
+    class Copying(Callback):
+        copies = None
+
+        def on_train_batch_end(self, trainer, module, *args):
+            moments = [value for state in trainer.optimizers[0].state.values() for value in state.values()]
+            state = [*module.parameters(), *moments, *(part.values for part in ema._state.average.parts.values())]
+            if trainer.global_step % 2:
+                # Like the snapshots, the copies take turns, so that neither finds its targets in the cache.
+                self.copies = self.copies or [[_on_the_host(each) for each in state] for _ in range(2)]
+                with torch.no_grad():
+                    start = now()
+                    torch._foreach_copy_(self.copies[len(plain) % 2], state, non_blocking=True)
+                    plain.append(now() - start)
+
+    callbacks = [ema, lb.SpikeRollback(snapshot_every=2, confirm_steps=0, outliers=None), Copying()]
+    with patch.object(RestorePoints, "_take", timed_take):
+        fit("single", device, make(), callbacks)
+    return median(own[4:]), median(plain[3:])
+
+
+def _on_the_host(tensor):
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def _many():
+    return models.many(40, TENSORS, optimizer="foreach")
+
+
+def _large():
+    return models.large(20, optimizer="foreach")
+
+
+def snapshot(run):
+    for what, make in ((f"{TENSORS:,} small tensors", _many), ("large", _large)):
+        ((own, plain),) = run(_snapshots, make, ranks=1)
+        figures = f"Ballast {1000 * own:.3g}, the copy {1000 * plain:.3g} ms"
+        yield (
+            f"A snapshot, {what}",
+            "1.5 times a foreach copy",
+            verdict(own / plain, 1.5, f"{own / plain:.2f}"),
+            figures,
+        )
