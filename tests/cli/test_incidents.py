@@ -1,7 +1,9 @@
 """`ballast incidents` on the logs of real runs, and on files as a crash or an editor leaves them."""
 
 import json
+import os
 import re
+from contextlib import redirect_stdout
 from xml.etree import ElementTree
 
 import pytest
@@ -123,3 +125,19 @@ def test_names_stay_plain_text(tmp_path, capsys, text_stays_text):
     shown = r"$\bad{$ <b>层\x1b[2J\nx"
     assert (code, shown in out, "\x1b" in out) == (0, True, False)
     assert any(shown in text for text in texts_of(tmp_path / "plot.svg"))
+
+
+def test_of_a_gathered_loss_the_rank_where_it_began_is_shown(tmp_path, capsys):
+    start = {"time": "2026-01-05T03:00:00+00:00", "step": 0, "world_size": 2}
+    line = json.loads(FORMAT_1.splitlines()[0]) | {"ranks": [0, 1], "rank": 1, "stage": "forward", "run_start": start}
+    (tmp_path / "ballast_incidents.jsonl").write_text("\n".join(json.dumps(line | {"step": each}) for each in (7, 9)))
+    assert "The same rank: 1 (2 times)." in report(capsys, tmp_path)[1]
+
+
+def test_a_reader_that_leaves_early_does_not_stop_the_plot(tmp_path):
+    (tmp_path / "ballast_incidents.jsonl").write_text(FORMAT_1)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, redirect_stdout(pipe):
+        assert main(["incidents", str(tmp_path), "--plot", str(tmp_path / "plot.svg")]) == 0
+    assert (tmp_path / "plot.svg").exists()

@@ -1,6 +1,7 @@
 """`ballast incidents`: what has happened to a run, across its restarts."""
 
 import argparse
+import os
 import sys
 from typing import Any
 
@@ -25,8 +26,15 @@ def run(options: argparse.Namespace) -> None:
     history = read_history(arguments.location("LOG_FOLDER", options.folder))
     for problem in history.problems:
         print(f"ballast: {plain_text(problem)}", file=sys.stderr)
-    # A terminal's encoding may lack a character of a module's name.
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(table.lines(history.runs)).encode(encoding, "backslashreplace").decode(encoding))
+    _show("\n".join(table.lines(history.runs)))
     if picture is not None:
-        print(plot.draw(picture, history.runs))
+        _show(plot.draw(picture, history.runs))
+
+
+def _show(text: str) -> None:
+    """A terminal's encoding may lack a character of a module's name, and a reader such as `head` may leave early."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit.

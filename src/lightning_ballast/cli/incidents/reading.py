@@ -1,12 +1,12 @@
 """Reads the incidents and the curves below a log folder, and sorts them into the runs between restarts."""
 
+import io
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
-
-from torch.utils._pytree import tree_leaves
 
 from lightning_ballast import names
 from lightning_ballast.core.incidents import CURVES, INCIDENTS
@@ -31,10 +31,9 @@ class Incident:
         return _number(self.fields.get(name))
 
     def items(self, name: str) -> list[Any]:
-        value = self.fields.get(name)
-        return [item for item in tree_leaves(value) if item is not None]
+        return _leaves(self.fields.get(name))
 
-    @property
+    @cached_property
     def module(self) -> str:
         """The likeliest origin. Where a bad loss has spoiled all gradients, they name no one."""
         has_a_bad_loss = any(isinstance(loss, str) for loss in self.items("losses"))
@@ -42,11 +41,16 @@ class Incident:
         suspects = self.items("parameters") if is_about_weights else [] if has_a_bad_loss else self.items("modules")
         return str(next(iter(self.items("module") + suspects), ""))
 
-    @property
+    @cached_property
     def ranks(self) -> list[Any]:
-        """Those that stand out. Neither a rank that was told to stop does, nor the only one."""
-        is_alone = _start_of(self.fields).get("world_size") == 1
-        return [] if is_alone or self.kind == "preemption" else self.items("ranks")
+        """Those that stand out. Neither a rank that was told to stop does, nor the only one.
+
+        A loss that is gathered from all ranks is bad on all, and then the rank where it began stands out.
+        """
+        ranks, world_size = self.items("ranks"), _start_of(self.fields).get("world_size")
+        if world_size == 1 or self.kind == "preemption":
+            return []
+        return self.items("rank") if len(ranks) == world_size and self.fields.get("stage") else ranks
 
     @property
     def lost_steps(self) -> range:
@@ -105,7 +109,9 @@ def plain_text(text: object) -> str:
     >>> print(plain_text("a\x1b[2J\nb"))
     a\x1b[2J\nb
     """
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))
+    if (shown := str(text)).isprintable():
+        return shown
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in shown)
 
 
 def _find(folder: Location) -> list[tuple[str, Location]]:
@@ -135,6 +141,8 @@ def _runs(files: list[Location], problems: list[str]) -> dict[Any, Run]:
         for line in _lines(file, problems, time=str, step=int, kind=str):
             restarts, latest, start = restarts + (line["step"] < latest), line["step"], _start_of(line)
             run = runs.setdefault(start.get("time", (file.parent, restarts)), Run(start.get("step")))
+            # All of a long file is in memory at once, and only the first of these many names is shown.
+            line |= {name: _leaves(line.get(name))[:1] for name in ("modules", "parameters")} | {"message": ""}
             run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
     return runs
 
@@ -143,20 +151,29 @@ def _start_of(line: dict[str, Any]) -> dict[str, Any]:
     return line["run_start"] if _has(line.get("run_start"), time=str, step=int) else {}
 
 
-def _lines(file: Location, problems: list[str], **kinds: type) -> list[dict[str, Any]]:
-    lines, damaged = [], []
-    for number, text in enumerate(file.read_bytes().decode("utf-8-sig", "replace").split("\n"), 1):
+def _lines(file: Location, problems: list[str], **kinds: type) -> Iterator[dict[str, Any]]:
+    damaged = []
+    for number, data in enumerate(io.BytesIO(file.read_bytes()), 1):
+        text = data.decode("utf-8-sig", "replace")
         try:
             line = json.loads(text)
         except (ValueError, RecursionError):
             line = None
         if _has(line, **kinds):
-            lines.append(line)
+            yield line
         elif text.strip():
             damaged.append(str(number))
     if damaged:
         problems.append(f"In {file}, line {names.listed(damaged)} is cut short or is not Ballast's, and is left out.")
-    return lines
+
+
+def _leaves(value: Any) -> list[Any]:
+    """The values inside nested lists and dicts, without the nulls."""
+    if not isinstance(value, list | dict):
+        return [] if value is None else [value]
+    members = list(value.values() if isinstance(value, dict) else value)
+    is_flat = set(map(type, members)) <= {int, float, str}
+    return members if is_flat else [leaf for member in members for leaf in _leaves(member)]
 
 
 def _has(value: Any, **kinds: type) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from lightning_ballast import names
@@ -88,14 +89,12 @@ def _recurring(runs: Sequence[Run]) -> list[str]:
     }
     found = []
     for subject, values_of in subjects.items():
-        # The guard and the rollback may both report one step.
-        steps = {
-            (str(value), number, incident.step): None
-            for number, run in enumerate(runs)
-            for incident in run.incidents
-            for value in values_of(incident)
-        }
-        counts = Counter(value for value, _, _ in steps).most_common()
+        times: Counter[str] = Counter()
+        for run in runs:
+            # The guard and the rollback may both report one step.
+            for _, incidents in groupby(run.incidents, lambda incident: incident.step):
+                times.update(list(dict.fromkeys(str(value) for each in incidents for value in values_of(each))))
+        counts = times.most_common()
         if repeated := [f"{value} ({count} times)" for value, count in counts if count > 1]:
             found.append(f"The same {subject}: {names.listed(repeated, _MOST_RECURRING)}.")
     return found or ["No rank, sample or module recurs."]
