@@ -50,9 +50,9 @@ def putting_generators_back(device: torch.device) -> Iterator[None]:
 
 
 def state_of(generator: Any) -> Any:
-    """For one of the `GENERATORS`."""
+    """For one of the `GENERATORS`. One that draws from the operating system has no state."""
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     is_legacy = isinstance(generator, np.random.RandomState)
@@ -61,6 +61,8 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state_of(generator: Any, state: Any) -> None:
+    if state is None:
+        return
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):

@@ -1,7 +1,9 @@
 """BlackBox finds where a bad step began, and changes nothing by that."""
 
 import math
+import os
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -119,7 +121,8 @@ def test_a_compiled_model_is_not_compiled_again(engine, tmp_path):
         model.blocks[2].forward = torch.compile(model.blocks[2].forward, backend=counting)
         return model
 
-    assert findings(investigate(engine, compiled, tmp_path)) == [("blocks.2", "forward", True)]
+    with patch.dict(os.environ):  # The first compilation sets variables in torch 2.6.
+        assert findings(investigate(engine, compiled, tmp_path)) == [("blocks.2", "forward", True)]
     assert graphs[0] == graphs[1] > 0
     torch._dynamo.reset()
 

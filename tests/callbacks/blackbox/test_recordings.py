@@ -1,6 +1,7 @@
 """A recording gives the bad step back in a plain process, and costs the run nothing that it needs."""
 
 import copy
+import ctypes
 import random
 from argparse import Namespace
 from collections import UserDict
@@ -14,7 +15,17 @@ from tests.support import ROOT
 from tests.support.deep import Deep, seed
 from tests.support.disk import disk_that_fills_up
 from tests.support.plugin import on_ranks
-from tests.support.running import ENGINES, assert_close, fit, full_weights, incidents, logged_messages, on_engines, rank
+from tests.support.running import (
+    ENGINES,
+    Metrics,
+    assert_close,
+    fit,
+    full_weights,
+    incidents,
+    logged_messages,
+    on_engines,
+    rank,
+)
 
 
 def spike(engine, folder, precision="32-true"):
@@ -98,9 +109,10 @@ def test_a_tokenizers_mapping_is_stored_as_a_dict(tmp_path):
     [
         (lambda batch: batch | {"options": Namespace()}, {}, "it holds argparse.Namespace"),
         (lambda batch: batch | {"callback": lambda: 0}, {}, "it cannot be pickled"),
+        (lambda batch: batch | {"pointer": ctypes.c_char_p()}, {}, "it cannot be pickled"),
         (lambda batch: batch | {"image": torch.zeros(10**5)}, {"max_bytes": 1e5}, "`max_bytes` is 100,000"),
     ],
-    ids=["unsafe", "unpicklable", "large"],
+    ids=["unsafe", "unpicklable", "pointer", "large"],
 )
 def test_a_batch_that_cannot_be_stored_is_left_out(wrap, options, reason, tmp_path):
     model = Wrapping(faults={1: "forward"})
@@ -151,3 +163,64 @@ def test_a_file_that_is_no_recording(tmp_path):
         lb.replay(other, model)
     with pytest.raises(lb.ConfigurationError, match="must be a LightningModule; got a ModuleList"):
         lb.replay(path, copy.deepcopy(model.blocks))
+
+
+def test_a_replay_may_use_a_tokenizers_result_as_the_run_did(tmp_path):
+    from transformers import BatchEncoding
+
+    class Tokenized(Wrapping):
+        def on_after_batch_transfer(self, batch, index):
+            return BatchEncoding(batch)
+
+        def loss(self, batch):
+            return super().loss({"x": batch.to(self.device).x})
+
+    path, _ = record(tmp_path, model := Tokenized(faults={1: "forward"}))
+    assert lb.replay(path, model).isnan()
+
+
+def test_a_replay_has_the_limits_the_scheduler_and_a_logger(tmp_path):
+    class Scheduled(Deep):
+        def loss(self, batch):
+            trainer = self.trainer
+            self.logger.log_metrics({})
+            self.seen = trainer.max_epochs, trainer.num_training_batches, self.lr_schedulers().total_steps
+            self.datamodule = trainer.datamodule
+            return super().loss(batch)
+
+        def configure_optimizers(self):
+            optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+            return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, steps)]
+
+    options = {"default_root_dir": tmp_path, "max_epochs": 3, "accumulate_grad_batches": 2, "logger": Metrics()}
+    fit("single", Scheduled(faults={1: "forward"}), [lb.NonFiniteGuard(), lb.BlackBox()], **options)
+    model = Scheduled(faults={1: "forward"})
+    assert lb.replay(incidents(tmp_path)[0]["recording"], model, datamodule="data").isnan()
+    assert (model.seen, model.datamodule) == ((3, 4, 6), "data")
+
+
+def test_a_generator_of_another_kind_of_device_is_left_as_it_is(tmp_path):
+    path, _ = record(tmp_path, model := Deep(faults={1: "forward"}))
+    saved = torch.load(path, weights_only=True)
+    saved["randomness"]["own"][".generator"] = torch.zeros(16, dtype=torch.uint8)  # CUDA's has this size.
+    torch.save(saved, path)
+    assert lb.replay(path, model).isnan()
+
+
+def test_a_class_that_only_the_run_allowed_is_named(tmp_path):
+    model = Wrapping(faults={1: "forward"})
+    model.wrap = lambda batch: Namespace(**batch)
+    with torch.serialization.safe_globals([Namespace]):
+        path, _ = record(tmp_path, model)
+    with pytest.raises(lb.CheckpointError, match=r"holds argparse\.Namespace.*add_safe_globals"):
+        lb.replay(path, model)
+
+
+def test_the_users_files_in_the_folder_stay(tmp_path):
+    theirs = [tmp_path / f"model-step{step}-rank0.pt" for step in (1, 2)]
+    for each in theirs:
+        each.touch()
+    callbacks = [lb.NonFiniteGuard(), lb.BlackBox(tmp_path, max_recordings=1)]
+    fit("single", model := Deep(faults={1: "forward"}), callbacks, default_root_dir=tmp_path)
+    assert all(each.exists() for each in theirs)
+    assert lb.replay(incidents(tmp_path)[0]["recording"], model).isnan()

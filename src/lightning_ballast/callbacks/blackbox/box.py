@@ -3,16 +3,16 @@
 import os
 import typing
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.blackbox import recordings
-from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, copied
-from lightning_ballast.callbacks.blackbox.findings import conclude
-from lightning_ballast.callbacks.blackbox.rerunning import Rerun, Rerunner
+from lightning_ballast.callbacks.blackbox.capture import Capture, Captures, Randomness
+from lightning_ballast.callbacks.blackbox.findings import Findings, conclude
+from lightning_ballast.callbacks.blackbox.rerunning import Rerunner
 from lightning_ballast.core import Batch, Phases, Run
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.errors import StorageError, UnsupportedError
@@ -33,6 +33,7 @@ class BlackBox(LightningHooks):
         folder: A path or URL for the recordings. By default that is `ballast_recordings` in the log folder.
         max_recordings: How many of the newest recordings are kept.
         max_bytes: A recording that would be larger leaves its batch out.
+        max_held_bytes: The most that the copies of one step's batches may take. Beyond it, the oldest are let go.
         rerun: If False, it only records. That is for a `training_step` which must never be called twice.
 
     Raises:
@@ -47,11 +48,13 @@ class BlackBox(LightningHooks):
         *,
         max_recordings: arguments.Count = 20,
         max_bytes: arguments.Count = 2**28,
+        max_held_bytes: arguments.Count = 2**30,
         rerun: bool = True,
     ) -> None:
         self.folder = None if folder is None else arguments.location("folder", folder)
         self.max_recordings = arguments.whole_number("max_recordings", max_recordings, at_least=0)
         self.max_bytes = arguments.whole_number("max_bytes", max_bytes, at_least=0)
+        self.max_held_bytes = arguments.whole_number("max_held_bytes", max_held_bytes, at_least=0)
         self.rerun = arguments.flag("rerun", rerun)
 
     @override
@@ -78,8 +81,8 @@ class _Investigating(Phases):
         self._randomness = Randomness(run.host.module, self._group.device)
         self._rerunner = Rerunner(self._host, run.adapter, self._randomness)
         self._uncaptured: Batch | None = None
-        self._captures: list[Capture] = []
-        """The batches since the last optimizer step."""
+        self._captures = Captures(box.max_held_bytes)
+        self._batches_seen = 0
         run.cleanup.enter_context(self._host.batches.around_training_step(self._capture))
 
     @override
@@ -95,37 +98,40 @@ class _Investigating(Phases):
     def _capture(self, training_step: Callable[..., Any], *args: Any) -> Any:
         batch, self._uncaptured = self._uncaptured, None
         if batch is not None:
-            counters, state = self._host.reruns.counters(), self._randomness.state()
-            self._captures.append(Capture(copied(args), counters, state, batch.losses, batch.samples))
+            counters = self._host.reruns.counters()
+            # A module may make a generator when training or an epoch starts, or in its first step.
+            if min(self._batches_seen, counters.batch) < 2:
+                self._randomness.find_generators()
+            self._batches_seen += 1
+            state = self._randomness.state()
+            self._captures.add(Capture(args, counters, state, batch.losses, batch.samples))
         return training_step(*args)
 
     def _investigate(self, batch: Batch) -> None:
         """Several callbacks and optimizers may each have a fault, and one second run serves them all."""
-        reruns = self._group.gather_objects(self._rerunner.rerun(self._captures)) if self._box.rerun else None
-        recorded: dict[tuple[int, int], tuple[Any, str | None]] = {}
+        # The ranks' batches differ in size, and all ranks must run the same number again.
+        counts, wholes = zip(*self._group.gather_objects((len(self._captures), self._captures.are_all)), strict=True)
+        captures = self._captures.newest(min(counts))
+        reruns = self._group.gather_objects(self._rerunner.rerun(captures)) if self._box.rerun else None
+        places: list[tuple[int | None, int]] = [(each.counters.epoch, each.counters.batch) for each in captures]
+        shares, has_stepped = self._host.data_share[1], bool(batch.applied)
+        record = cache(lambda rank, place: self._record_on(rank, captures[places.index(place)]))
         for fault in batch.faults:
-            self._explain(fault, reruns, recorded, has_stepped=bool(batch.applied))
-
-    def _explain(
-        self, fault: Fault, reruns: list[Rerun] | None, recorded: dict[tuple[int, int], Any], *, has_stepped: bool
-    ) -> None:
-        findings = conclude(fault, reruns, shares=self._host.data_share[1], has_stepped=has_stepped)
-        places: list[tuple[int | None, int]] = [(each.counters.epoch, each.counters.batch) for each in self._captures]
-        if findings.batch is not None:
-            fault.epoch, fault.batch = places[findings.batch]
-        fault.ranks = fault.ranks or findings.ranks
-        samples = recording = None
-        if findings.rank is not None:
-            # Another optimizer may have stepped since the batch with the worst loss.
-            number = places.index((fault.epoch, fault.batch)) if (fault.epoch, fault.batch) in places else -1
-            if (findings.rank, number) not in recorded:
-                recorded[findings.rank, number] = self._record_on(findings.rank, self._captures[number])
-            samples, recording = recorded[findings.rank, number]
-        module, stage = (findings.origin.module, findings.origin.stage) if findings.origin else (None, None)
-        fault.modules.sort(key=lambda name: module not in names.paths_to(name))
-        fault.findings = {"module": module, "stage": stage, "rank": findings.rank, "samples": samples}
-        fault.findings |= {"recording": recording, "reproducible": findings.reproducible}
-        fault.conclusion = " ".join(findings.sentences + [f"The recording is {recording}."] * (recording is not None))
+            is_held = (fault.epoch, fault.batch) in places
+            findings = conclude(
+                fault, reruns if is_held else None, shares=shares, has_stepped=has_stepped, are_all=all(wholes)
+            )
+            if findings.batch is not None:
+                fault.epoch, fault.batch = places[findings.batch]
+            samples = recording = None
+            if not is_held:
+                cause = (
+                    "An optimizer has stepped since" if all(wholes) else "The step's batches exceed `max_held_bytes`"
+                )
+                findings.sentences.append(f"{cause}, so BlackBox no longer holds that batch.")
+            elif findings.rank is not None:
+                samples, recording = record(findings.rank, (fault.epoch, fault.batch))
+            _add_to(fault, findings, samples, recording)
 
     def _record_on(self, rank: int, capture: Capture) -> tuple[Any, str | None]:
         """Returns the samples and the recording's path, on all ranks."""
@@ -149,3 +155,12 @@ class _Investigating(Phases):
         if warning:
             log.warning(warning)
         return samples, path
+
+
+def _add_to(fault: Fault, findings: Findings, samples: Any, recording: str | None) -> None:
+    module, stage = (findings.origin.module, findings.origin.stage) if findings.origin else (None, None)
+    fault.ranks = fault.ranks or findings.ranks
+    fault.modules.sort(key=lambda name: module not in names.paths_to(name))
+    fault.findings = {"module": module, "stage": stage, "rank": findings.rank, "samples": samples}
+    fault.findings |= {"recording": recording, "reproducible": findings.reproducible}
+    fault.conclusion = " ".join(findings.sentences + [f"The recording is {recording}."] * (recording is not None))

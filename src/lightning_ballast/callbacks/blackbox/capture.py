@@ -1,17 +1,22 @@
 """What is kept of each call of `training_step`, so that it can be made again."""
 
 import copy
-from collections import UserDict
+from argparse import Namespace
+from collections import UserDict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_ballast import names
+from lightning_ballast.classes import is_a
 from lightning_ballast.core import generators
 from lightning_ballast.loops.lightning.reruns import Counters
+
+_BYTES_OF_A_RANDOM_STATE = 2**16
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,49 @@ class Capture:
     samples: Callable[[], list[Any] | None] | None
 
 
+class Captures:
+    """The batches since the last optimizer step. The oldest go once all take more than `most_bytes`."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._held: deque[tuple[Capture, int]] = deque()
+        self._bytes = 0
+        self.are_all = True
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def add(self, capture: Capture) -> None:
+        """A batch that exceeds the limit by itself is held as it is, with no copy of its tensors."""
+        arguments = capture.arguments
+        size = bytes_in(arguments) + _BYTES_OF_A_RANDOM_STATE
+        self._bytes += size
+        while self._held and self._bytes > self._most_bytes:
+            self._bytes -= self._held.popleft()[1]
+            self.are_all = False
+        kept = copied(arguments) if size <= self._most_bytes else with_tensors(arguments, lambda tensor: tensor)
+        self._held.append((replace(capture, arguments=kept), size))
+
+    def newest(self, count: int) -> list[Capture]:
+        return [capture for capture, _ in self._held][len(self) - count :]
+
+    def clear(self) -> None:
+        self._held.clear()
+        self._bytes, self.are_all = 0, True
+
+
 class Randomness:
     """The global generators, and those that the model's modules hold as attributes."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._device = device
+        self._module, self._device = module, device
+        self.find_generators()
+
+    def find_generators(self) -> None:
+        """It looks at every attribute of every module, which is too slow for each step."""
         self._own = {
             f"{path}.{name}": value
-            for path, part in names.named_modules(module)
+            for path, part in names.named_modules(self._module)
             for name, value in vars(part).items()
             if isinstance(value, generators.GENERATORS)
         }
@@ -44,29 +84,68 @@ class Randomness:
     def set_state(self, state: dict[str, Any]) -> None:
         generators.set_global_state(state, self._device)
         for name in self._own.keys() & state["own"].keys():
-            generators.set_state_of(self._own[name], state["own"][name])
+            generator, saved = self._own[name], state["own"][name]
+            # In a replay on another kind of device, the state of one of torch's generators does not fit.
+            if not isinstance(generator, torch.Generator) or generator.get_state().shape == saved.shape:
+                generators.set_state_of(generator, saved)
 
 
-def with_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def with_tensors(batch: Any, change: Callable[[Tensor], Tensor], _outer: tuple[int, ...] = ()) -> Any:
     """A batch of the same kind, in new containers. An object of an unknown kind is shared with the old one."""
     if isinstance(batch, Tensor):
         return change(batch)
+    if isinstance(batch, int | float | str) or id(batch) in _outer:
+        return batch
+    outer = (*_outer, id(batch))
     if type(batch) in (list, tuple):
-        return type(batch)(with_tensors(item, change) for item in batch)
+        return type(batch)(with_tensors(item, change, outer) for item in batch)
     if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(with_tensors(item, change) for item in batch)
-    if isinstance(batch, dict | UserDict):
-        changed: Any = copy.copy(batch)
-        for key, value in batch.items():
-            changed[key] = with_tensors(value, change)
-        return changed
-    if is_dataclass(batch) and not isinstance(batch, type) and hasattr(batch, "__dict__"):
-        changed = copy.copy(batch)
-        vars(changed).update(with_tensors(vars(batch), change))
-        return changed
+        return batch._make(with_tensors(item, change, outer) for item in batch)
+    try:
+        if isinstance(batch, dict | UserDict):
+            items = {key: with_tensors(value, change, outer) for key, value in batch.items()}
+            changed: Any = copy.copy(batch)
+            for key, value in items.items():
+                changed[key] = value
+            return changed
+        if is_a(batch, "BaseData"):  # PyTorch Geometric's graphs keep their tensors in stores that point back.
+            return copy.copy(batch).apply(lambda value: with_tensors(value, change, outer))
+        if _is_a_batch_class(type(batch)):
+            attributes = with_tensors(vars(batch), change, outer)
+            vars(changed := copy.copy(batch)).update(attributes)
+            return changed
+    except Exception:  # A class may be immutable, or refuse a copy in any way, and a healthy run must go on.
+        return batch
     return batch
 
 
+def _is_a_batch_class(kind: type) -> bool:
+    """Lightning moves what has `to`, and a loader pins what has `pin_memory`. A copy's `__del__` could free things."""
+    if issubclass(kind, nn.Module) or hasattr(kind, "__del__"):
+        return False
+    is_a_record = is_dataclass(kind) or issubclass(kind, Namespace | SimpleNamespace)
+    return is_a_record or hasattr(kind, "to") or hasattr(kind, "pin_memory")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Each one once."""
+    found: dict[int, Tensor] = {}
+    with_tensors(value, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
+def bytes_in(batch: Any) -> int:
+    """Sparse tensors are taken for small."""
+    return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
+
+
 def copied(batch: Any) -> Any:
-    """`training_step` may change its batch in place."""
-    return with_tensors(batch, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    """`training_step` may change its batch in place. A tensor that stands in two places stays one tensor."""
+    copies: dict[int, Tensor] = {}
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    return with_tensors(batch, copy_of)

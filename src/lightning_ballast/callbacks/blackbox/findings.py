@@ -24,8 +24,13 @@ class Findings:
     sentences: list[str] = field(default_factory=list)
 
 
-def conclude(fault: Fault, reruns: Sequence[Rerun] | None, *, shares: int, has_stepped: bool) -> Findings:
-    """There are `shares` of a global batch. If an optimizer `has_stepped` in this batch, the weights were new."""
+def conclude(
+    fault: Fault, reruns: Sequence[Rerun] | None, *, shares: int, has_stepped: bool, are_all: bool
+) -> Findings:
+    """There are `shares` of a global batch. If an optimizer `has_stepped` in this batch, the weights were new.
+
+    Unless the batches that ran again `are_all` of the step's, the fault may lie in another.
+    """
     findings = Findings(max(fault.ranks, key=lambda rank: severity(fault.losses[rank]), default=None))
     if reruns is None:
         return findings
@@ -48,6 +53,8 @@ def conclude(fault: Fault, reruns: Sequence[Rerun] | None, *, shares: int, has_s
     if is_as_large and not differing:
         findings.reproducible = True
         findings.sentences.append("A second run gave the same result, which points at the data or the model.")
+    elif not are_all:
+        findings.sentences.append("A second run gave another result, but it lacked the batches past `max_held_bytes`.")
     elif has_stepped or any(rerun.writes_weights for rerun in reruns):
         findings.sentences.append("A second run gave another result, but the batch had changed some weights by then.")
     else:

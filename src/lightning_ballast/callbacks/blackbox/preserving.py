@@ -1,15 +1,19 @@
 """Puts back what a second call of `training_step` writes: metrics, counters, buffers, and weights set by hand."""
 
+import io
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ballast.core import generators
+from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.blanks import is_plain, local_values
 
@@ -17,20 +21,20 @@ _MOST_BYTES = 1 << 30
 """The smallest tensors are copied to the host up to this sum, and the larger ones only if they are known to change."""
 _DEPTH, _MOST_MEMBERS = 4, 10_000
 _CONTAINERS = (dict, list, set, deque)
-_SIMPLE = (*_CONTAINERS, Tensor, int, float, str, tuple, type(None))
+_VALUES = (int, float, str, bytes, tuple, type(None), np.generic, torch.device, torch.dtype)
+_SIMPLE = (*_CONTAINERS, *_VALUES, *generators.GENERATORS, Tensor, np.ndarray)
 _MODULES_OWN = vars(nn.Module()).keys() - {"_buffers"}
 
 
 @contextmanager
 def preserving(adapter: Adapter, optimizers: Sequence[Optimizer], written_by_hand: Collection[str]) -> Iterator[None]:
     """Enter it on all ranks. Everything is restored in place, so that compiled code stays valid."""
-    found = _Found()
-    for part in adapter.module.modules():
-        found.containers.append((vars(part), _members(vars(part))))
-        for name in vars(part).keys() - _MODULES_OWN:
-            found.visit(vars(part)[name], _DEPTH)
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    found = _Found(adapter.module)
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     found.containers += [(group, _members(group)) for group in groups]
+    # A call that raises between `toggle_optimizer` and its undoing would leave parameters frozen.
+    parameters = (*adapter.module.parameters(), *(parameter for group in groups for parameter in group["params"]))
+    flags = [(parameter, parameter.requires_grad) for parameter in parameters]
     weights = {name: shard for name, shard in adapter.weights.items() if is_plain(shard.read())}
     tensors = [(False, tensor, tensor.detach) for tensor in found.tensors]
     tensors += [(name in written_by_hand, shard.read(), shard.read) for name, shard in weights.items()]
@@ -40,43 +44,105 @@ def preserving(adapter: Adapter, optimizers: Sequence[Optimizer], written_by_han
         if is_needed or size <= _MOST_BYTES:
             copies.append((read, tensor.detach().to("cpu", copy=True)))
     try:
+        _hold_iterators(adapter.module)
         yield
     finally:
         for container, members in found.containers:
             _refill(container, members)
+        for generator, state in found.generators:
+            generators.set_state_of(generator, state)
         with adapter.edit_weights():
+            for parameter, flag in flags:
+                if parameter.requires_grad != flag:
+                    set_requires_grad(parameter, flag)
             for read, copy in copies:
-                if (live := read().data).shape == copy.shape:
+                # A write to a tensor that maps a read-only file would kill the process.
+                if (live := read().data).shape == copy.shape and not torch.equal(_bytes_of(live), _bytes_of(copy)):
                     live.copy_(copy)
 
 
-class _Found:
-    """The containers and the tensors that some attributes lead to."""
+class _HeldIterator:
+    """An item that is drawn cannot be put back, so the second call must fail before it draws one."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, iterator: Iterator[Any]) -> None:
+        self._name, self._iterator = name, iterator
+
+    def __iter__(self) -> "_HeldIterator":
+        return self
+
+    def __next__(self) -> Any:
+        raise RuntimeError(f"it draws from the iterator `{self._name}`, and the run would miss that item")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
+def _hold_iterators(model: nn.Module) -> None:
+    for part in model.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                vars(part)[name] = _HeldIterator(name, value)
+
+
+class _Found:
+    """The containers, the tensors and the generators that a model's attributes lead to."""
+
+    def __init__(self, model: nn.Module) -> None:
         self.containers: list[tuple[Any, list[Any]]] = []
         self.tensors: list[Tensor] = []
-        self._seen: set[int] = set()
+        self.generators: list[tuple[Any, Any]] = []
+        """Each with its state."""
+        self._model, self._seen = model, set(map(id, model.modules()))
+        for part in model.modules():
+            self._visit_attributes(part)
 
-    def visit(self, value: Any, depth: int) -> None:
+    def _visit_attributes(self, part: nn.Module) -> None:
+        self.containers.append((vars(part), _members(vars(part))))
+        for name in vars(part).keys() - _MODULES_OWN:
+            self._visit(vars(part)[name], _DEPTH)
+
+    def _visit(self, value: Any, depth: int) -> None:
         if not depth or id(value) in self._seen:
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
             if _holds_values(local := local_values(value)):
                 self.tensors.append(local)
+        elif isinstance(value, np.ndarray):
+            with suppress(TypeError, ValueError):  # torch has no view of objects or strings, or of a reversed array.
+                self.tensors += [torch.from_numpy(value)] if value.flags.writeable else []
+        elif isinstance(value, generators.GENERATORS):
+            self.generators.append((value, generators.state_of(value)))
+        elif isinstance(value, nn.Module):
+            self._visit_hidden(value)
         elif isinstance(value, _CONTAINERS):
             self.containers.append((value, members := _members(value)))
             for member in members if len(members) <= _MOST_MEMBERS else ():
-                self.visit(member, depth - 1)
+                self._visit(member, depth - 1)
+        elif isinstance(value, tuple):
+            for member in value[:_MOST_MEMBERS]:
+                self._visit(member, depth - 1)
         elif _is_a_record(value):
-            self.visit(vars(value), depth)
+            self._visit(vars(value), depth)
+
+    def _visit_hidden(self, module: nn.Module) -> None:
+        """A metric or a teacher in a plain dict or list. A module around the model is the engine's."""
+        if not any(part is self._model for part in module.modules()):
+            self._visit_attributes(module)
+            self.tensors += [each for each in module.parameters(recurse=False) if _holds_values(each.data)]
+            for child in module.children():
+                self._visit(child, _DEPTH)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """On the host. Unlike the values, the bytes of a NaN equal themselves."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1).view(torch.uint8)
 
 
 def _holds_values(tensor: Tensor) -> bool:
     """FSDP leaves views of weights behind whose memory it has freed."""
     is_ordinary = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_inference() or tensor.is_meta)
-    return is_ordinary and is_plain(tensor) and tensor.untyped_storage().size() > 0
+    return is_ordinary and not tensor.is_nested and is_plain(tensor) and tensor.untyped_storage().size() > 0
 
 
 def _is_a_record(value: Any) -> bool:

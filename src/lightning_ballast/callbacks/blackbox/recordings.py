@@ -2,7 +2,7 @@
 
 import io
 import os
-import pickle
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, copied, with_tensors
+from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, bytes_in, copied, with_tensors
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import writing
 from lightning_ballast.locations import Location, Url
 from lightning_ballast.loops.lightning import TrainerHost
-from lightning_ballast.loops.lightning.reruns import Counters, with_an_idle_trainer
+from lightning_ballast.loops.lightning.reruns import Counters, as_a_trainer_takes_it, with_an_idle_trainer
 
 _FORMAT_KEY, _FORMAT = "ballast_recording", 1
+_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-step\d+-rank\d+\.pt")
 
 
 def pack(capture: Capture, host: TrainerHost, samples: Any, max_bytes: int) -> tuple[bytes, str]:
@@ -31,6 +32,7 @@ def pack(capture: Capture, host: TrainerHost, samples: Any, max_bytes: int) -> t
         _FORMAT_KEY: _FORMAT,
         "rank": host.group.rank,
         "counters": capture.counters._asdict(),
+        "limits": host.reruns.limits(),
         "samples": samples,
         "device": host.group.device.type,
         "autocast": None if dtype is None else str(dtype).removeprefix("torch."),
@@ -38,18 +40,24 @@ def pack(capture: Capture, host: TrainerHost, samples: Any, max_bytes: int) -> t
         "randomness": capture.randomness,
         "other_arguments": others,
     }
+    data, objection = _with_the_batch(contents, batch, max_bytes)
+    return _to_bytes(contents | {"left_out": objection}) if objection else data, objection
+
+
+def _with_the_batch(contents: dict[str, Any], batch: Any, max_bytes: int) -> tuple[bytes, str]:
+    """A batch that is too large is not even copied to the host."""
+    data, replaced = b"", set[type]()
     try:
-        data = _to_bytes(contents | {"batch": with_tensors(_with_plain_mappings(batch), Tensor.cpu)})
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        objection = f"it cannot be pickled ({error})"
-    else:
-        if len(data) > max_bytes:
-            objection = f"it takes {len(data):,} bytes, and `max_bytes` is {max_bytes:,}"
-        elif unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)):
-            objection = f"it holds {names.listed(sorted(unsafe), 3)}, which `weights_only=True` does not load"
-        else:
-            return data, ""
-    return _to_bytes(contents | {"left_out": objection}), objection
+        if (size := bytes_in(batch)) <= max_bytes:
+            plain = with_tensors(_with_plain_mappings(batch, replaced), Tensor.cpu)
+            size = len(data := _to_bytes(contents | {"batch": plain, "had_attributes": bool(replaced - {dict})}))
+        if size > max_bytes:
+            return b"", f"it takes {size:,} bytes, and `max_bytes` is {max_bytes:,}"
+        if unsafe := _unsafe_classes(data):
+            return b"", f"it holds {unsafe}, which `weights_only=True` does not load"
+    except Exception as error:  # The user's classes may raise anything, and the other ranks wait for this one.
+        return b"", f"it cannot be pickled ({error})"
+    return data, ""
 
 
 def write(data: bytes, folder: Location, step: int, rank: int, *, keep: int) -> Location:
@@ -63,12 +71,12 @@ def write(data: bytes, folder: Location, step: int, rank: int, *, keep: int) -> 
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
     with suppress(OSError):  # The credentials may allow no more than to add files.
-        for name in sorted(each.name for each in folder.glob("*-step*-rank*.pt"))[:-keep]:
+        for name in sorted(each.name for each in folder.glob("*.pt") if _NAME.fullmatch(each.name))[:-keep]:
             (folder / name).unlink(missing_ok=True)
     return path
 
 
-def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any = None) -> Any:
+def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any = None, datamodule: Any = None) -> Any:
     """Runs a recorded `training_step` again in this process, with the module's own weights.
 
     The random state, the autocast and the Trainer's counters are as they were. Nothing is logged, and no optimizer
@@ -76,8 +84,9 @@ def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any =
 
     Args:
         recording: The `recording` of an incident or of an exception: a path or a URL.
-        module: A LightningModule with whole weights, on any device.
+        module: A LightningModule with whole weights, on any device, or what `torch.compile` makes of one.
         batch: It is used in place of the recorded one. A recording that had to leave its batch out needs it.
+        datamodule: For a `training_step` that reads `self.trainer.datamodule`.
 
     Returns:
         What `training_step` returns, with its graph, so that you can go on with `backward`.
@@ -86,6 +95,7 @@ def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any =
         CheckpointError: The file is missing, damaged or no recording.
         ConfigurationError: The module is no LightningModule, or there is no batch.
     """
+    module = as_a_trainer_takes_it(module)
     if not is_a(module, "LightningModule"):
         raise ConfigurationError(f"`module` must be a LightningModule; got a {type(module).__name__}.")
     saved, device = _read(arguments.location("recording", recording)), torch.device(getattr(module, "device", "cpu"))
@@ -94,14 +104,16 @@ def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any =
         raise ConfigurationError(f"{recording} has no batch, since {saved['left_out']}. Pass it as `batch`.{samples}")
     if saved["device"] != device.type:
         log.warning(f"The step ran on {saved['device']}, so dropout draws other numbers here on {device.type}.")
-    batch = _fitted(copied(saved["batch"] if batch is None else batch), module, device, saved["autocast"])
+    if batch is None:
+        batch = _with_attributes(saved["batch"]) if saved.get("had_attributes") else saved["batch"]
+    batch = _fitted(copied(batch), module, device, saved["autocast"])
     randomness, in_eval_mode = Randomness(module, device), set(saved["in_eval_mode"])
     with ExitStack() as blocks:
         blocks.callback(randomness.set_state, randomness.state())
         for name, part in names.named_modules(module):
             blocks.callback(setattr, part, "training", part.training)
             part.training = name not in in_eval_mode
-        reruns = blocks.enter_context(with_an_idle_trainer(module, saved["rank"]))
+        reruns = blocks.enter_context(with_an_idle_trainer(module, saved["rank"], saved.get("limits"), datamodule))
         blocks.enter_context(torch.enable_grad())
         if saved["autocast"]:
             blocks.enter_context(torch.autocast(device.type, getattr(torch, saved["autocast"])))
@@ -117,6 +129,13 @@ def _read(path: Location) -> dict[str, Any]:
     try:
         saved = torch.load(io.BytesIO(data), "cpu", weights_only=True)
     except Exception as error:  # torch has no one error for a file that it cannot read.
+        unsafe = ""
+        with suppress(Exception):
+            unsafe = _unsafe_classes(data)
+        if unsafe:
+            raise CheckpointError(
+                f"{path} holds {unsafe}. If you trust the file, allow that with `torch.serialization.add_safe_globals`."
+            ) from error
         raise CheckpointError(f"{path} is damaged, or is no recording of BlackBox's.") from error
     if not isinstance(saved, dict) or _FORMAT_KEY not in saved:
         raise CheckpointError(f"{path} is no recording of BlackBox's. Give the `recording` of an incident.")
@@ -133,11 +152,36 @@ def _fitted(batch: Any, module: nn.Module, device: torch.device, autocast: str |
     return with_tensors(batch, lambda tensor: tensor.to(device, dtype if tensor.dtype in halves else None))
 
 
-def _with_plain_mappings(value: Any) -> Any:
-    """A tokenizer's result is a mapping of a class that `weights_only` refuses."""
+def _with_plain_mappings(value: Any, replaced: set[type]) -> Any:
+    """A tokenizer's result is a mapping of a class that `weights_only` refuses. The classes are added to `replaced`."""
     if isinstance(value, Mapping):
-        return {key: _with_plain_mappings(item) for key, item in value.items()}
-    return type(value)(map(_with_plain_mappings, value)) if type(value) in (list, tuple) else value
+        replaced.add(type(value))
+        return {key: _with_plain_mappings(item, replaced) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_with_plain_mappings(item, replaced) for item in value)
+    return value
+
+
+class _Fields(dict[Any, Any]):
+    """Stands in for a tokenizer's result, of which `training_step` may ask `batch.input_ids` or `batch.to(...)`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The recorded batch has no {name!r}, but only {names.listed(map(repr, self))}.")
+        return self[name]
+
+    def to(self, *args: Any, **kwargs: Any) -> "_Fields":
+        return with_tensors(self, lambda tensor: tensor.to(*args, **kwargs))
+
+
+def _with_attributes(value: Any) -> Any:
+    if type(value) is dict:
+        return _Fields({key: _with_attributes(item) for key, item in value.items()})
+    return type(value)(map(_with_attributes, value)) if type(value) in (list, tuple) else value
+
+
+def _unsafe_classes(data: bytes) -> str:
+    return names.listed(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))), 3)
 
 
 def _to_bytes(contents: dict[str, Any]) -> bytes:

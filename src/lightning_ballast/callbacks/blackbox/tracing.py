@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_ballast import names
-from lightning_ballast.callbacks.blackbox.capture import with_tensors
+from lightning_ballast.callbacks.blackbox.capture import tensors_in
 from lightning_ballast.graphs import nodes_behind
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.blanks import local_values
@@ -83,7 +83,7 @@ class Trace:
         self._end_of_forward = min(self._end_of_forward, self._position + 0.5)
         self._position += 1
         with ExitStack() as hooks:
-            for node in {node for root in _tensors(roots) for node in nodes_behind(root)}:
+            for node in {node for root in tensors_in(roots) for node in nodes_behind(root)}:
                 if isinstance(getattr(node, "variable", None), nn.Parameter):
                     hooks.enter_context(node.register_prehook(self._take_gradient))
                 elif self._module is not None:
@@ -92,31 +92,32 @@ class Trace:
             backward(roots, *args, **kwargs)
 
     def _after_node(self, module: str, gradients: Any, _: Any) -> None:
-        if self._in_backward is None and not all(_values(each).isfinite().all() for each in _tensors(gradients)):
+        if self._in_backward is None and is_bad(gradients, may_be_a_mask=False):
             self._in_backward = Origin("backward", module, self._position)
 
     def _take_gradient(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         self._position += 1
-        for values in map(_values, _tensors(gradients)):
+        for values in map(_values, tensors_in(gradients)):
             wide = torch.promote_types(values.dtype, torch.float32)
             self.squared_norm += torch.linalg.vector_norm(values, dtype=wide).square().item()
         return (None,) if self._drops_gradients else None
 
 
-def is_bad(value: Any) -> bool:
+def is_bad(value: Any, *, may_be_a_mask: bool = True) -> bool:
     """Minus infinity in a tensor that has no gradient is taken for a mask."""
-    for tensor in _tensors(value):
-        if tensor.is_floating_point() or tensor.is_complex():
-            values = _values(tensor)
-            is_fine = values.isfinite() if tensor.requires_grad or tensor.is_complex() else values < math.inf
-            if not is_fine.all():
+    for tensor in tensors_in(value):
+        if (tensor.is_floating_point() or tensor.is_complex()) and (values := _values(tensor)).numel():
+            # Unlike `isfinite`, this needs no further memory of the tensor's size. A NaN shows in both bounds.
+            low, high = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).aminmax()
+            is_a_mask = may_be_a_mask and not (tensor.requires_grad or tensor.is_complex())
+            if not (high < math.inf and (is_a_mask or low > -math.inf)):
                 return True
     return False
 
 
 def _label(value: Any, module: str) -> None:
     """The nodes behind a value that no module has claimed yet were made by this one."""
-    waiting: list[Any] = [tensor.grad_fn for tensor in _tensors(value)]
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(value)]
     while waiting:
         node = waiting.pop()
         if node is not None and not hasattr(node, "variable") and _MADE_BY not in node.metadata:
@@ -124,20 +125,9 @@ def _label(value: Any, module: str) -> None:
             waiting.extend(earlier for earlier, _ in node.next_functions)
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    with_tensors(value, note)
-    return found
-
-
 def _values(tensor: Tensor) -> Tensor:
     """This rank's elements, as a dense tensor that the kernels take."""
     local = local_values(tensor.detach())
-    if local.layout != torch.strided:
+    if local.layout != torch.strided or local.is_nested:
         local = local.coalesce().values() if local.is_sparse else local.values()
     return local.float() if local.element_size() == 1 else local

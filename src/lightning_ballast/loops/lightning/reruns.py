@@ -1,7 +1,8 @@
 """Calls `training_step` once more, with the Trainer as it was at that batch, and without moving the Trainer on."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -10,8 +11,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 
+from lightning_ballast.classes import is_a
+from lightning_ballast.graphs import has_compiled_code
 from lightning_ballast.loops.lightning.packages import package_of
 from lightning_ballast.patching import intercepted
+
+_LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "num_training_batches")
 
 
 class Counters(NamedTuple):
@@ -31,6 +36,11 @@ class Reruns:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         return Counters(loop.global_step, trainer.current_epoch, loop.batch_idx, loop.total_batch_idx)
 
+    def limits(self) -> dict[str, float]:
+        """What a schedule in `training_step` or in `configure_optimizers` is computed from."""
+        limits = {name: getattr(self._trainer, name) for name in _LIMITS}
+        return {name: math.inf if value == math.inf else int(value) for name, value in limits.items()}
+
     def autocast_dtype(self) -> torch.dtype | None:
         """What the Trainer casts to in `training_step`, if anything."""
         kind = self._trainer.strategy.root_device.type
@@ -40,12 +50,14 @@ class Reruns:
     def training_step(self, arguments: Sequence[Any], counters: Counters, backward: Callable[..., None]) -> Any:
         """Nothing is logged, no optimizer or scheduler steps, and `backward` stands in for `manual_backward`."""
         trainer, strategy = self._trainer, self._trainer.strategy
+        # The real `log` splits a compiled graph, and a graph that is split elsewhere draws other random numbers.
+        no_log = torch.compiler.disable(_nothing) if has_compiled_code() else _nothing
         with ExitStack() as patches:
             patches.enter_context(self._showing(counters))
             patches.callback(setattr, trainer, "_loggers", trainer._loggers)
             trainer._loggers = [DummyLogger() for _ in trainer._loggers]
             for owner, name, stand_in in (
-                (trainer.lightning_module, "log", _nothing),
+                (trainer.lightning_module, "log", no_log),
                 (strategy, "backward", lambda _, loss, optimizer, *args, **kwargs: backward(loss, *args, **kwargs)),
                 (strategy, "optimizer_step", lambda _, optimizer, closure, *args, **kwargs: closure()),
                 *((config.scheduler, "step", _nothing) for config in trainer.lr_scheduler_configs),
@@ -75,10 +87,20 @@ class Reruns:
             yield
 
 
+def as_a_trainer_takes_it(module: Any) -> Any:
+    """Of a compiled LightningModule, that is the module inside, with its steps compiled."""
+    if is_a(module, "OptimizedModule") and is_a(module._orig_mod, "LightningModule"):
+        return _package(module._orig_mod).utilities.compile.from_compiled(module)
+    return module
+
+
 @contextmanager
-def with_an_idle_trainer(module: Any, rank: int) -> Iterator[Reruns]:
+def with_an_idle_trainer(
+    module: Any, rank: int, limits: Mapping[str, float] | None, datamodule: Any
+) -> Iterator[Reruns]:
     """Lends a LightningModule a Trainer that runs nothing, since `training_step` may read from one."""
-    package = import_module("pytorch_lightning" if package_of(module) == "pytorch_lightning" else "lightning.pytorch")
+    package, settings = _package(module), dict(limits or {})
+    batches = settings.pop("num_training_batches", math.inf)
     trainer = package.Trainer(
         strategy=package.strategies.SingleDeviceStrategy(module.device),
         accelerator=module.device.type,
@@ -87,17 +109,25 @@ def with_an_idle_trainer(module: Any, rank: int) -> Iterator[Reruns]:
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        limit_train_batches=0,  # `estimated_stepping_batches` then asks for no loader.
+        **settings,
     )
+    trainer.fit_loop.max_batches, trainer.datamodule, trainer._loggers = batches, datamodule, [DummyLogger()]
     trainer.strategy.connect(module)
     trainer.strategy.global_rank, trainer.training = rank, True
     trainer.state.fn = package.trainer.states.TrainerFn.FITTING
     earlier, module.trainer = module._trainer, trainer
     try:
-        if not module.automatic_optimization:
+        # An optimizer may need the engine or the data. In automatic optimization most steps do without one.
+        with suppress(*[Exception] if module.automatic_optimization else []):
             trainer.strategy.setup_optimizers(trainer)
         yield Reruns(trainer)
     finally:
         module.trainer = earlier
+
+
+def _package(module: Any) -> Any:
+    return import_module("pytorch_lightning" if package_of(module) == "pytorch_lightning" else "lightning.pytorch")
 
 
 def _nothing(*_: Any, **__: Any) -> None:
