@@ -46,8 +46,9 @@ def test_averaging_and_clipping_never_make_the_host_wait(rule, device):
 
 
 @pytest.mark.parametrize("options", [{}, {"loss_scale": 256}], ids=["fp32", "fp16"])
-def test_all_callbacks_make_it_wait_once(options):
+def test_all_callbacks_make_it_wait_once(options, tmp_path):
     callbacks = [lb.EMA(), lb.GradientClip(), lb.NonFiniteGuard(), lb.SpikeRollback(), lb.StepTimer(2)]
+    callbacks += [lb.BlackBox(), lb.LayerStats(), lb.Preemption(tmp_path), lb.ReplicaCheck(), lb.Watchdog()]
     assert waits_in_a_step(callbacks, **options) == waits_in_a_step([], **options) + 1
 
 

@@ -21,7 +21,7 @@ from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise import gradients
 
 TENSORS = 1000
-_STEPS, _WARM_UP, _ROUNDS = 110, 70, 3
+_STEPS, _WARM_UP, _ROUNDS = 110, 70, 4
 """The spike test has its full history after 64 steps."""
 
 
@@ -75,33 +75,39 @@ def _accounts(device, callbacks):
     with ExitStack() as patches:
         for owner, name, account in (
             *((model, name, "model") for name in ("training_step", "backward", "optimizer_zero_grad")),
-            (optimizer, "_init_group", "AdamW"),
+            (optimizer, "_init_group", "lists"),
             (import_module("torch.optim.adam"), "adam", "AdamW"),
             *((torch, f"_foreach_{name}", "kernels") for name in ("norm", "lerp_", "mul_", "copy_")),
             (gradients, "_flatten_dense_tensors", "kernels"),
         ):
             patches.enter_context(intercepted(owner, name, ledger.booking(account)))
         fit("single", device, model, callbacks)
-    return {name: median(step[name] for step in ledger.steps[_WARM_UP:]) for name in ("host", "kernels", "AdamW")}
+    # Whoever first reads a gradient pays for its Python object, so the optimizer's listing counts in each run's host.
+    sums = {"host": ("host", "lists"), "AdamW": ("AdamW", "lists"), "kernels": ("kernels",)}
+    steps = ledger.steps[_WARM_UP:]
+    return {name: median(sum(step[part] for part in parts) for step in steps) for name, parts in sums.items()}
 
 
 def _host_times(device):
     with tempfile.TemporaryDirectory() as folder:
         jobs = {"bare": list, "four": the_four, "all": lambda: every_step_callback(folder)}
         rounds = [{job: _accounts(device, make()) for job, make in jobs.items()} for _ in range(_ROUNDS)]
-    return {job: {name: median(each[job][name] for each in rounds) for name in rounds[0][job]} for job in jobs}
+    # A shared machine changes its speed from run to run, so each time is taken relative to AdamW's in the same run.
+    shares = {job: median(each[job]["host"] / each[job]["AdamW"] for each in rounds) for job in jobs}
+    adamw = min(accounts["AdamW"] for each in rounds for accounts in each.values())
+    kernels = {job: min(each[job]["kernels"] for each in rounds) for job in jobs}
+    return {job: (shares[job] - shares["bare"], kernels[job]) for job in jobs}, adamw
 
 
 def host(run):
-    (seconds,) = run(_host_times, ranks=1)
+    ((found, adamw),) = run(_host_times, ranks=1)
     for job, what in (("four", "the four"), ("all", "all step callbacks")):
-        own, adamw = seconds[job]["host"] - seconds["bare"]["host"], seconds[job]["AdamW"]
-        figures = f"{own / adamw:.3f} times foreach AdamW's {1000 * adamw:.1f} ms; the kernels take "
+        share, kernels = found[job]
         yield (
             f"Host time of {what}, {TENSORS:,} tensors",
             "1 ms",
-            verdict(own, 0.001, f"{1000 * own:.2f} ms"),
-            f"{figures}{1000 * seconds[job]['kernels']:.1f} ms",
+            verdict(share * adamw, 0.001, f"{1000 * share * adamw:.1f} ms"),
+            f"{share:.2f} times foreach AdamW's {1000 * adamw:.0f} ms; the kernels take {1000 * kernels:.1f} ms",
         )
 
 

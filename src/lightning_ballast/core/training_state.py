@@ -20,7 +20,7 @@ from lightning_ballast.strategy import Adapter, Layout, Shard
 from lightning_ballast.strategy.module_state import BufferListing, ModuleState, ModuleStructure
 from lightning_ballast.strategy.optimizer_state import OptimizerStructures
 
-_KIND = attrgetter("shape", "dtype")
+_KIND = attrgetter("shape", "dtype", "device")
 
 
 class ForwardState:
@@ -105,7 +105,7 @@ class TrainingState:
         for feature in self._features:
             large = feature.large_tensors()
             tensors += large.values()
-            signature += [list(large), list(map(_KIND, large.values()))]
+            signature += [list(large), list(map(Tensor.numel, large.values()))]
         marks = [feature.mark() for feature in self._features]
         return SmallState(scope, optimizers, module, updates.step_history(), marks), tensors, signature
 

@@ -26,7 +26,7 @@ def clip_coefficient(norm: Tensor, threshold: Tensor) -> Tensor:
 
 def is_informative(norm: Tensor) -> Tensor:
     """A zero gradient, as from a masked batch, says nothing of the next one, and would pull a limit down to zero."""
-    return norm.isfinite() & (norm > EPSILON)
+    return (norm > EPSILON) & (norm < math.inf)
 
 
 class NormRule(ABC):
@@ -104,7 +104,11 @@ class AdaptiveNorm(_WindowRule):
 
     @override
     def record(self, history: Tensor, norm: Tensor) -> Tensor:
-        return self._push(history, torch.minimum(norm, self.threshold(history, norm)))
+        return self.record_under(self.threshold(history, norm), history, norm)
+
+    def record_under(self, threshold: Tensor, history: Tensor, norm: Tensor) -> Tensor:
+        """`record`, for a caller that has the threshold already."""
+        return self._push(history, torch.minimum(norm, threshold))
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.shardwise.blending import Blender
-from lightning_ballast.shardwise.lasting import Lasting
+from lightning_ballast.shardwise.lasting import Lasting, never_moves
 from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part, deliver
@@ -151,9 +151,11 @@ class Average:
             (self._staged_buffers if is_buffer else self._staged_weights)[stage] = read
             if not is_buffer:
                 self._views_of_weights.watch(shard.whereabouts)
-            _blender(self._on_host, is_buffer).add(average, stage.detach, tuple)  # A stage never moves.
+            _blender(self._on_host, is_buffer).add(average, stage.detach, never_moves)
         else:
-            _blender(self._beside, is_buffer).add(average, read, shard.whereabouts)
+            # Only two parameters are cut on a rank, and asking them is cheaper than asking the whole model.
+            is_cut = read is not shard.read and live is shard.parameter
+            _blender(self._beside, is_buffer).add(average, read, live.data_ptr if is_cut else shard.whereabouts)
 
 
 def _blender(blenders: dict[bool, Blender], for_buffers: bool) -> Blender:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_ballast.shardwise.buckets import buckets, slices
-from lightning_ballast.shardwise.lasting import Lasting
+from lightning_ballast.shardwise.lasting import Lasting, never_moves
 
 _Lists = tuple[list[Tensor], list[Tensor]]
 """Averages of one device and dtype, and the live values that they follow."""
@@ -35,7 +35,10 @@ class Blender:
 
     def add(self, average: Tensor, read: Callable[[], Tensor], whereabouts: Callable[[], object]) -> None:
         self.pairs.append((average, read))
-        self._sorted.watch(whereabouts)
+        live = read()
+        # A parameter that the kernel takes as it is needs no watch, since it is no view.
+        is_used_whole = isinstance(live, nn.Parameter) and not self._for_buffers and _go_direct(average, live)
+        self._sorted.watch(never_moves if is_used_whole else whereabouts)
 
     def update(self, weight: float) -> None:
         """Call it with autograd off."""
@@ -55,9 +58,9 @@ def _sort(pairs: list[tuple[Tensor, Callable[[], Tensor]]], *, may_go_direct: bo
     viewable: list[tuple[Tensor, Tensor]] = []
     scattered: list[tuple[Tensor, Tensor]] = []
     for average, read in pairs:
-        kind, live = (average.device, average.dtype), read()
-        if may_go_direct and kind == (live.device, live.dtype) and average.stride() == live.stride():
-            averages, lives = direct.setdefault(kind, ([], []))
+        live = read()
+        if may_go_direct and _go_direct(average, live):
+            averages, lives = direct.setdefault((average.device, average.dtype), ([], []))
             averages.append(average)
             lives.append(live)
             continue
@@ -66,6 +69,10 @@ def _sort(pairs: list[tuple[Tensor, Callable[[], Tensor]]], *, may_go_direct: bo
         average, live = average.permute(tuple(order)), live.detach().permute(tuple(order))
         (viewable if live.is_contiguous() else scattered).append((average, live))
     return _Sorted(list(direct.values()), _in_buckets(viewable), scattered)
+
+
+def _go_direct(average: Tensor, live: Tensor) -> bool:
+    return (average.device, average.dtype, average.stride()) == (live.device, live.dtype, live.stride())
 
 
 def _in_buckets(pairs: list[tuple[Tensor, Tensor]]) -> list[_Lists]:

@@ -21,3 +21,7 @@ class Lasting(Generic[_Made]):
         if (seen := [whereabouts() for whereabouts in self._watched]) != self._last_seen:
             self._made, self._last_seen = self._make(), seen
         return self._made
+
+
+def never_moves() -> None:
+    """The whereabouts of a tensor that stays valid."""

@@ -19,14 +19,17 @@ class Offload:
         self._stream: torch.cuda.Stream | None = None
         self._copied: torch.cuda.Event | None = None
         self._work: Future[None] | None = None
+        self._targets: list[Tensor] | None = None
+        self._are_on_cuda: list[bool] = []
 
     def start(self, targets: list[Tensor], sources: list[Tensor], then: Callable[[], None] | None = None) -> None:
-        """Sources on the host are copied at once. Call it with autograd off."""
+        """Sources on the host are copied at once. Those for the same list of targets must lie where they did before."""
         self.wait()
-        are_on_cuda = list(map(attrgetter("is_cuda"), sources))
-        if not all(are_on_cuda):
-            are_on_host = list(map(not_, are_on_cuda))
-            torch._foreach_copy_(list(compress(targets, are_on_host)), list(compress(sources, are_on_host)))
+        if targets is not self._targets:
+            self._targets, self._are_on_cuda = targets, list(map(attrgetter("is_cuda"), sources))
+        are_on_cuda = self._are_on_cuda
+        if on_host := list(compress(sources, map(not_, are_on_cuda))):
+            torch._foreach_copy_(list(compress(targets, map(not_, are_on_cuda))), on_host)
         if on_cuda := list(compress(sources, are_on_cuda)):
             self._stream = stream = self._stream or torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())

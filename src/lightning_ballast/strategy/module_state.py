@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
+from lightning_ballast.strategy.module_attributes import AttributeValues, ModuleAttributes
 
 _KIND = attrgetter("shape", "dtype", "device", "layout")
 
@@ -24,8 +25,7 @@ class ModuleStructure:
     buffers: dict[str, Blank | Tensor | None]
     """A tensor that cannot be filled in place, such as a sparse or an expanded one, stands here itself."""
     extra_states: dict[str, Any]
-    attributes: dict[str, dict[str, Any]]
-    """Each module's. A cache that grows keeps its length in one, which must go back when the buffer does."""
+    attributes: AttributeValues
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +56,7 @@ class ModuleState:
         self._tables: list[Any] = [part._buffers for part in prefixes]
         self._are_dicts = all(isinstance(table, dict) for table in self._tables)  # TorchScript's are not.
         innermost = {prefix: part for part, prefix in self._prefixes}  # A wrapper has the name of what it wraps.
-        self._attribute_tables = {
-            prefix: vars(part)
-            for prefix, part in innermost.items()
-            if not type(part).__module__.startswith("torch.nn.")
-        }
-        """torch's own layers keep nothing about a buffer in an attribute."""
+        self._attributes = ModuleAttributes(innermost)
         self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
         self._listing = BufferListing(None, {}, {}, {}, are_local=True)
 
@@ -75,7 +70,7 @@ class ModuleState:
 
     def look(self) -> tuple[ModuleStructure, list[Tensor], BufferListing]:
         """Returns the `structure`, the values of `tensors`, and the listing that has their names."""
-        values, tables = self._values(), self._attribute_tables
+        values = self._values()
         listing = self._listing
         buffers: dict[str, Any] = listing.blanks
         if listing.odd:
@@ -83,7 +78,7 @@ class ModuleState:
         extra_states = self._restorable and {
             key: _copied(part.get_extra_state()) for key, part in self._restorable.items()
         }
-        attributes = dict(zip(tables, map(dict.copy, tables.values()), strict=True))
+        attributes = self._attributes.take()
         return ModuleStructure(buffers, extra_states, attributes), self._plain_ones(values) if values else [], listing
 
     def _values(self) -> list[Any]:
@@ -140,10 +135,7 @@ class ModuleState:
                     part.register_buffer(key, _made_like(structure.buffers[name], device))
                     reshaped[part] = prefix
         for part, prefix in reshaped.items():
-            earlier = structure.attributes.get(prefix, vars(part))
-            for key in [key for key, now in vars(part).items() if key not in earlier and _describes_a_buffer(key, now)]:
-                del vars(part)[key]
-            vars(part).update({key: value for key, value in earlier.items() if _describes_a_buffer(key, value)})
+            structure.attributes.put_back(prefix, part)
         for key, state in structure.extra_states.items():
             if key in self._restorable:
                 self._restorable[key].set_extra_state(copy.deepcopy(state))
@@ -171,10 +163,6 @@ def _overrides(part: nn.Module, verb: str) -> bool:
 def _copied(state: Any) -> Any:
     """`deepcopy` refuses a tensor that is part of a graph."""
     return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state))
-
-
-def _describes_a_buffer(key: str, value: Any) -> bool:
-    return key not in ("training", "_current_fx_name", "_trainer") and isinstance(value, int | float | tuple | None)
 
 
 def _described(value: Tensor | None) -> Blank | Tensor | None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
 
+_KIND = attrgetter("shape", "dtype")
+
 
 @dataclass(frozen=True)
 class Stepped:
@@ -65,12 +67,17 @@ class Listing:
                 (self._numbers if value is None or isinstance(value, int | float) else self._others).append(position)
         self.outside_the_model = [each for each in stepped if not each.is_in_model and is_bulky(each.tensor)]
         self._are_local = all(local_values(entries.values[each]) is entries.values[each] for each in self.blanks)
+        self._outline = entries.owners, entries.fields, list(map(type, entries.values)), held
         self._are_tensors = list(map(isinstance, entries.values, repeat(Tensor)))
-        self._signature = self._signature_of(entries, held)
+        tensors = list(compress(entries.values, self._are_tensors))
+        self._kinds, self._identities = list(map(_KIND, tensors)), _identities(tensors)
 
     def fits(self, entries: Entries, held: list[int]) -> bool:
-        types = list(map(type, entries.values))
-        return types == self._signature[0] and self._signature_of(entries, held, types) == self._signature
+        """Reading the shapes takes half as long as copying small tensors does, so only new tensors are asked."""
+        if (entries.owners, entries.fields, list(map(type, entries.values)), held) != self._outline:
+            return False
+        tensors = list(compress(entries.values, self._are_tensors))
+        return _identities(tensors) == self._identities or list(map(_KIND, tensors)) == self._kinds
 
     def bulky_values(self, entries: Entries) -> list[Tensor]:
         """This rank's values of the `blanks`, and then those of what is stepped `outside_the_model`."""
@@ -95,10 +102,9 @@ class Listing:
 
         return by_tensor
 
-    def _signature_of(self, entries: Entries, held: list[int], types: list[type] | None = None) -> tuple[Any, ...]:
-        tensors = list(compress(entries.values, self._are_tensors))
-        kinds = list(map(attrgetter("shape"), tensors)), list(map(attrgetter("dtype"), tensors))
-        return types or list(map(type, entries.values)), entries.owners, entries.fields, held, kinds
+
+def _identities(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
+    return list(map(id, tensors)), list(map(Tensor.numel, tensors))
 
 
 def is_bulky(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """What `EMA`, `PostHocEMA` and `EMATeacher` share."""
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -75,10 +76,12 @@ class Averaging(Phases, Rewindable):
 
     @override
     def large_tensors(self) -> dict[str, Tensor]:
-        averages = ((index, tracker.track.state.average) for index, tracker in enumerate(self.trackers))
-        return {
-            f"{i}/{name}": part.values for i, average in averages if average for name, part in average.parts.items()
-        }
+        tensors: dict[str, Tensor] = {}
+        for index, tracker in enumerate(self.trackers):
+            parts = {} if tracker.track.state.average is None else tracker.track.state.average.parts
+            keys = map(f"{index}/".__add__, parts) if index else parts
+            tensors.update(zip(keys, map(attrgetter("values"), parts.values()), strict=True))
+        return tensors
 
 
 def select(

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast.core import Step
-from lightning_ballast.rules import ByValue, NormRule, PerTensorNorm
+from lightning_ballast.rules import AdaptiveNorm, ByValue, NormRule, PerTensorNorm
 from lightning_ballast.rules.clipping import clip_coefficient, is_informative
 from lightning_ballast.shardwise.gradients import EachTensor, clamp_, largest_element, multiply_
 from lightning_ballast.strategy.model import OUTSIDE_THE_MODEL
@@ -79,7 +79,12 @@ class _ByNorm(Clipper):
 
     @override
     def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
-        return self._rule.record(history, norm).where(is_informative(norm), history)
+        rule = self._rule
+        if type(rule) is AdaptiveNorm:  # Its threshold takes more kernels than all the rest.
+            new = rule.record_under(self.metrics["max_grad_norm"], history, norm)
+        else:
+            new = rule.record(history, norm)
+        return new.where(is_informative(norm), history)
 
 
 class _ByValue(Clipper):

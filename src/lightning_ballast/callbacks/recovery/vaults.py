@@ -38,6 +38,7 @@ class MemoryVault(Vault):
     def __init__(self) -> None:
         self._copies: dict[str, Tensor] = {}
         self._keys: list[str] = []
+        self._targets: list[Tensor] = []
         self._offload = Offload()
 
     @override
@@ -50,7 +51,8 @@ class MemoryVault(Vault):
                 if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
                     copy = torch.empty_like(tensor.data, device="cpu", pin_memory=tensor.is_cuda)
                 self._copies[key] = copy
-        self._offload.start(list(self._copies.values()), tensors)
+            self._targets = list(self._copies.values())
+        self._offload.start(self._targets, tensors)
 
     @override
     def fence(self) -> None:
@@ -64,7 +66,7 @@ class MemoryVault(Vault):
     @override
     def close(self) -> None:
         self._offload.wait()
-        self._copies, self._keys = {}, []
+        self._copies, self._keys, self._targets, self._offload = {}, [], [], Offload()
 
 
 class FileVault(Vault):
