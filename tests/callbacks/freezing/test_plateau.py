@@ -11,7 +11,8 @@ from lightning_ballast.rules import ThawOnPlateau
 from tests.callbacks.freezing.tuning import Tuned, rate, train, until
 from tests.support.looping import Job
 from tests.support.plugin import on_ranks
-from tests.support.running import assert_close, fit, full_weights, leftovers, logged_messages, on_engines, rank
+from tests.support.releases import needs
+from tests.support.running import assert_close, at, fit, full_weights, leftovers, logged_messages, on_engines, rank
 
 SCORES = [5, 4, 3.75, 4, 3, 3.5, math.nan, 1]
 """With a patience of 2 and a least change of 0.5, the plateaus are complete after steps 4 and 7."""
@@ -67,6 +68,38 @@ def test_early_stopping_ends_the_run_only_on_the_plateau_after_the_last_thaw(eng
     stopper = EarlyStopping("score", patience=2, check_on_train_epoch_end="max_epochs" in length)
     trainer = fit(engine, model, [stopper, freezer()], **length)
     assert_close(full_weights(trainer), train(range(7), frozen=until(3, 5), warmup=2))
+
+
+@pytest.mark.parametrize("step", [3, 4], ids=["in-an-epoch", "at-a-validation"])
+@on_engines("single", "zero2")
+def test_a_stop_on_request_moves_no_thaw_and_does_not_let_early_stopping_get_ahead(engine, step, tmp_path):
+    def run(*more, **options):
+        callbacks = [EarlyStopping("score", patience=2), freezer(), lb.ExactResume(), *more]
+        return fit(engine, Level(2), callbacks, max_epochs=20, **options)
+
+    stop = at("on_train_batch_end", lambda trainer, _: setattr(trainer, "should_stop", trainer.global_step == step))
+    run(stop).save_checkpoint(tmp_path / "a.ckpt")
+    resumed = run(ckpt_path=tmp_path / "a.ckpt")
+    assert_close(full_weights(resumed), train(range(14), frozen=until(6, 10), warmup=2))
+
+
+@on_engines("ddp")
+def test_early_stopping_does_not_end_the_run_on_one_ranks_value_while_the_mean_improves(engine):
+    class Uneven(Tuned):
+        def validation_step(self, batch, batch_idx):
+            self.log("score", -2.0 * min(self.global_step, 4) * rank(), batch_size=1)
+
+    trainer = fit(engine, Uneven(1), [EarlyStopping("score", patience=2), freezer()], max_epochs=20)
+    assert_close(full_weights(trainer), train(range(10), frozen=until(6, 8), warmup=2))
+
+
+@needs("lightning", "2.6", "An interval in seconds")
+@on_engines("ddp")
+def test_an_interval_in_seconds_is_refused_on_several_ranks(engine):
+    model = Level(2)
+    with pytest.raises(lb.UnsupportedError, match=r"by its own clock.*in batches"):
+        fit(engine, model, [freezer()], val_check_interval={"seconds": 5})
+    assert model.trainer.global_step == 0
 
 
 def test_early_stopping_with_less_patience_stops_first_and_draws_a_warning():

@@ -44,10 +44,15 @@ class PlateauWatch:
                 f"ThawOnPlateau monitors {self._rule.monitor!r}, which has not been logged by the end of a validation. "
                 f"The metrics are {known}. Monitor one of them, or {_WAY_OUT}",
             )
+        if self._validations is not None and self._has_parts_left():
+            self._validations.hold_early_stopping(self._rule.monitor, self._memory.plateaus.checks_since_best)
+
+    def _has_parts_left(self) -> bool:
+        return self._memory.plateaus.count < len(self._parts)
 
     def _is_due(self) -> bool:
         """The same weights count once, though a resume may validate them again."""
-        return self._memory.plateaus.count < len(self._parts) and self._host.step != self._memory.checked_at
+        return self._has_parts_left() and self._host.step != self._memory.checked_at
 
     def _judge(self, own: Any, complaint: str) -> None:
         group, memory, before = self._host.group, self._memory, self._memory.plateaus

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.versions import require
 
 
 class Validations:
@@ -17,8 +18,11 @@ class Validations:
 
     @contextmanager
     def followed_by(self, judge: Callable[[Mapping[str, Any]], None], way_out: str) -> Iterator[None]:
-        """All ranks call `judge` together, with their metrics. The sanity check does not count."""
+        """All ranks call `judge` together, with their metrics, after each validation that the schedule asks for."""
         trainer, loop, is_due = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop, False
+        require(trainer.fit_loop, "_data_fetcher")
+        require(trainer.fit_loop.epoch_loop, "_should_check_val_fx")
+        require(loop, "_on_evaluation_end")
         if not trainer.enable_validation:
             raise ConfigurationError(f"This run never validates. Give it a validation loader and step, or {way_out}")
         if trainer.world_size > 1 and getattr(trainer, "_val_check_time_interval", None) is not None:
@@ -29,7 +33,7 @@ class Validations:
 
         def validate(run: Callable[[], Any]) -> Any:
             nonlocal is_due
-            is_due = not trainer.sanity_checking
+            is_due = not trainer.sanity_checking and self._is_scheduled()
             results = run()
             if is_due:  # A rank with no batches calls none of the hooks.
                 judge({})
@@ -48,6 +52,15 @@ class Validations:
     def patience_of_early_stopping(self, monitor: str | None) -> list[int]:
         return [stopper.patience for stopper in self._stoppers() if stopper.monitor == monitor]
 
+    def hold_early_stopping(self, monitor: str | None, checks_since_best: int) -> None:
+        """`EarlyStopping` has yet to count this validation, and will then have counted no more than this.
+
+        Left alone it may run ahead: it judges each rank's own value, and checks once more when a run stops early.
+        """
+        for stopper in self._stoppers():
+            if stopper.monitor == monitor:
+                stopper.wait_count = min(stopper.wait_count, checks_since_best - 1)
+
     def renew_patience(self) -> None:
         """`EarlyStopping` and `ReduceLROnPlateau` have yet to count this validation, which then brings them to 0."""
         for stopper in self._stoppers():
@@ -55,6 +68,17 @@ class Validations:
         for config in self._trainer.lr_scheduler_configs:
             if is_a(config.scheduler, "ReduceLROnPlateau"):
                 config.scheduler.num_bad_epochs = -1
+
+    def _is_scheduled(self) -> bool:
+        """Lightning also validates when a run is told to stop. To count that would change what a resume thaws."""
+        trainer, fit = self._trainer, self._trainer.fit_loop
+        if not trainer.should_stop:
+            return True
+        trainer.should_stop = False
+        try:
+            return fit.epoch_loop._should_check_val_fx(fit._data_fetcher)
+        finally:
+            trainer.should_stop = True
 
     def _stoppers(self) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if is_a(callback, "EarlyStopping")]
