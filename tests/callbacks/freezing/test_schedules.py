@@ -20,7 +20,7 @@ from tests.support.faulty import NAN, SPIKE, Backbone
 from tests.support.looping import Job
 from tests.support.models import Net, TwoPlayers, filled
 from tests.support.plugin import on_ranks
-from tests.support.running import ENGINES, assert_close, at, fit, full_weights, leftovers, on_engines
+from tests.support.running import ENGINES, assert_close, at, fit, full_weights, leftovers, logged_messages, on_engines
 
 
 class Scheduled(Tuned):
@@ -154,6 +154,21 @@ def test_parts_thaw_in_the_models_order_and_one_with_nothing_to_train_takes_no_t
     model = nn.ModuleDict({"a": nn.Linear(1, 1), "b": nn.Linear(1, 1), "blocks": blocks, "head": nn.Linear(1, 1)})
     expected = [[f"blocks.{place}"] for place in (11, 10, *range(7, -1, -1))]
     assert thawing_order(model, ["blocks.*", ["a", "b"]], 12) == [*expected, ["a", "b"]]
+
+
+def test_the_tensors_of_one_module_are_in_the_order_of_their_registration():
+    model = nn.ModuleDict({"gates": nn.ParameterList(torch.zeros(1) for _ in range(12))})
+    groups = lb.layerwise_groups(model, "gates.*", lr=1)
+    assert [group["name"] for group in groups] == [f"gates.{place}" for place in range(12)]
+
+
+@pytest.mark.parametrize(("unit", "every"), [("step", 2), ("epoch", 1), ("fraction", 0.5)])
+def test_a_part_whose_turn_comes_after_the_end_draws_a_warning(unit, every):
+    freezer = lb.LayerFreezer(thawing=ThawGradually("net.blocks.*", every), unit=unit)
+    with logged_messages() as messages:
+        trainer = fit("single", Tuned(2), [freezer], max_epochs=2, max_steps=4)
+    assert sum(f"before the turn of {BOTTOM} to thaw" in message for message in messages) == 1
+    assert_close(full_weights(trainer), train(range(4), frozen=until(2, 9)))
 
 
 @pytest.mark.parametrize("pattern", ["layers.{}", "layers.{}.*", "*.{}.bias"])

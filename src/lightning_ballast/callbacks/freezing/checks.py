@@ -27,5 +27,10 @@ def check_plan(plan: FreezePlan, run: Run, clock: Clock, unit: str) -> None:
             f"From {unit} {moment:.12g} on, the schedule leaves no parameter to train, and backward would fail. "
             "Freeze less, or end the run before then."
         )
+    if late := [part.label for part, window in plan.gradual.items() if window.stop >= end]:
+        log.warning(
+            f"This run ends at {unit} {end:.12g}, before the turn of {names.listed(late)} to thaw. To train them in "
+            "it, lower `every` or `first`, or join parts in an inner list."
+        )
     if plan.changes:
         run.adapter.check_thawing()

@@ -25,6 +25,7 @@ class ModelParts:
                 self.modules.setdefault(path, []).append(module)
         self._index = names.NameIndex(model.aliases | dict.fromkeys(self.modules, ()))
         self._module_order = {path: place for place, path in enumerate(self.modules)}
+        self._tensor_order = {name: place for place, name in enumerate(model.aliases)}
 
     def select(self, pattern: str, *, argument: str) -> frozenset[str]:
         """Returns the parameters, buffers and modules that a name or a glob stands for."""
@@ -46,9 +47,10 @@ class ModelParts:
         matches = set(self._index.matching(pattern, argument=argument))
         return [path for path in matches if matches.isdisjoint(names.paths_to(path)[:-1])]
 
-    def _place(self, path: str) -> tuple[int, str]:
-        """A tensor comes directly after its module."""
-        return self._module_order.get(path if path in self.modules else path.rpartition(".")[0], -1), path
+    def _place(self, path: str) -> tuple[int, int, str]:
+        """A module's tensors come directly after it, in the order of their registration."""
+        module = path if path in self.modules else path.rpartition(".")[0]
+        return self._module_order.get(module, -1), self._tensor_order.get(path, -1), path
 
     def _with_owners(self, selected: set[str]) -> frozenset[str]:
         """Only evaluation mode stops BatchNorm from writing to its statistics."""

@@ -29,8 +29,11 @@ class FreezePlan:
         self.sequence = [] if thawing is None else self._sequence_of(thawing)
         """The parts that thaw one after another."""
         self._on_plateaus = self.sequence if isinstance(thawing, ThawOnPlateau) else []
+        self.gradual: dict[Part, Window] = {}
+        """The parts that thaw after fixed intervals."""
         if isinstance(thawing, ThawGradually):
-            timed += [(part.contents, (thawing.window(place),)) for place, part in enumerate(self.sequence)]
+            self.gradual = {part: thawing.window(place) for place, part in enumerate(self.sequence)}
+        timed += [(part.contents, (window,)) for part, window in self.gradual.items()]
         found: dict[str, list[Window]] = {}
         for selected, windows in timed:
             for name in selected:
