@@ -3,15 +3,15 @@
     pip install ".[deepspeed,huggingface]"
     python docs/examples/thaw_on_plateau.py fsdp2        # or zero3, or any other test engine
 
-The task is to tell which of Python's own modules a line of documentation comes from. It runs on two CPU ranks. On
-GPUs, give the same module and callbacks to a stock Trainer.
+The task is to tell whether a line of Python's own manual has had its words shuffled. MiniLM was trained for meaning,
+so a head alone finds little about word order in its output. It runs on two CPU ranks. On GPUs, give the same module
+and callbacks to a stock Trainer.
 """
 
-import inspect
 import random
 import sys
 import tempfile
-from importlib import import_module
+from pydoc_data.topics import topics
 
 import lightning as L
 import torch
@@ -25,31 +25,26 @@ from transformers.models.bert.modeling_bert import BertLayer
 import lightning_ballast as lb
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-MODULES = ("_pydecimal", "doctest", "ipaddress", "logging", "threading", "turtle")
-
-
-def lines_of(module):
-    members = [each for each in vars(module).values() if getattr(each, "__module__", "") == module.__name__]
-    members += [method for each in members if inspect.isclass(each) for method in vars(each).values()]
-    texts = (each.__doc__ or "" for each in members if inspect.isclass(each) or inspect.isfunction(each))
-    return sorted({line.strip() for text in texts for line in text.splitlines() if len(line.split()) >= 6})
 
 
 def datasets():
-    """64 lines of each module to train on, and 16 to validate on."""
-    drawn = [random.Random(0).sample(lines_of(import_module(name)), 80) for name in MODULES]
-    lines = [line for row in zip(*drawn, strict=True) for line in row]
+    """Eight words from each line, shuffled in every other one. 384 lines are kept to validate on."""
+    rows = (line.split() for text in topics.values() for line in text.splitlines())
+    lines = sorted({tuple(words[:8]) for words in rows if sum(map(str.isalpha, words[:8])) >= 6 and len(words) >= 8})
+    chance = random.Random(0)
+    chance.shuffle(lines)
+    texts = [" ".join(chance.sample(words, 8) if place % 2 else words) for place, words in enumerate(lines)]
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    tokens = tokenizer(lines, padding=True, truncation=True, max_length=16, return_tensors="pt")
-    columns = tokens["input_ids"], tokens["attention_mask"], torch.arange(len(lines)) % len(MODULES)
-    return [TensorDataset(*(column[rows] for column in columns)) for rows in (slice(96, None), slice(96))]
+    tokens = tokenizer(texts, padding=True, truncation=True, max_length=12, return_tensors="pt")
+    columns = tokens["input_ids"], tokens["attention_mask"], torch.arange(len(texts)) % 2
+    return [TensorDataset(*(column[rows] for column in columns)) for rows in (slice(384, None), slice(384))]
 
 
 class Classifier(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.model = AutoModel.from_pretrained(NAME, add_pooling_layer=False).train()
-        self.head = nn.Linear(self.model.config.hidden_size, len(MODULES))
+        self.head = nn.Linear(self.model.config.hidden_size, 2)
 
     def forward(self, tokens, mask):
         states = self.model(tokens, mask).last_hidden_state
@@ -65,12 +60,12 @@ class Classifier(L.LightningModule):
 
     def on_validation_end(self):
         loss, accuracy = (self.trainer.callback_metrics[name] for name in ("loss", "accuracy"))
-        self.print(f"Epoch {self.current_epoch}: loss {loss:.4f}, accuracy {accuracy:.1%}", flush=True)
+        self.print(f"Step {self.global_step}: loss {loss:.4f}, accuracy {accuracy:.1%}", flush=True)
 
     def configure_optimizers(self):
         exempt = ["*.bias", "*.LayerNorm"]
         encoder = lb.layerwise_groups(
-            self.model, ["embeddings", "encoder.layer.*"], lr=2e-4, decay=0.8, no_weight_decay=exempt
+            self.model, ["embeddings", "encoder.layer.*"], lr=5e-4, decay=0.8, no_weight_decay=exempt
         )
         return torch.optim.AdamW([*encoder, {"params": self.head.parameters(), "lr": 1e-2}], eps=1e-6)
 
@@ -80,10 +75,10 @@ def train(engine, folder):
     plateau = lb.rules.ThawOnPlateau("model.encoder.layer.[3-5]", "loss", patience=1, min_delta=0.05)
     freezer = lb.LayerFreezer(["model.embeddings", "model.encoder.layer.[0-2]"], thawing=plateau, warmup_steps=6)
     callbacks = [freezer, EarlyStopping("loss", patience=1, min_delta=0.05), lb.GradientClip(1.0), lb.ExactResume()]
-    options = {"max_epochs": 20, "num_sanity_val_steps": 0, "default_root_dir": folder, "timeout": 300}
-    trainer = lb.testing.engine_trainer(engine, units=[BertLayer], callbacks=callbacks, **options)
+    options = {"max_epochs": 1, "val_check_interval": 8, "num_sanity_val_steps": 0, "default_root_dir": folder}
+    trainer = lb.testing.engine_trainer(engine, units=[BertLayer], callbacks=callbacks, timeout=300, **options)
     training, validation = datasets()
-    trainer.fit(Classifier(), DataLoader(training, 24, shuffle=True), DataLoader(validation, 48))
+    trainer.fit(Classifier(), DataLoader(training, 24, shuffle=True), DataLoader(validation, 192))
 
 
 if __name__ == "__main__":

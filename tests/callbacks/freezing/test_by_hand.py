@@ -45,6 +45,14 @@ def test_calls_take_effect_at_the_next_step_and_are_saved(engine, tmp_path):
     assert_close(part(ckpt_path=tmp_path / "a.ckpt"), expected)
 
 
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_a_call_at_the_start_of_a_batch_is_in_time_only_before_ballasts_callbacks(comes_first):
+    freezer = lb.LayerFreezer({TOP: "manual"})
+    call = in_batch(1, lambda: freezer.thaw(TOP), "on_train_batch_start")
+    trainer = fit("single", Tuned(3), [call, freezer] if comes_first else [freezer, call])
+    assert_close(full_weights(trainer), train(range(3), frozen=until(1 if comes_first else 2, 0)))
+
+
 @pytest.mark.parametrize("others", ["none", "another"])
 @on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero0", "zero1", "zero2", "zero3")
 def test_ranks_that_disagree_all_raise_and_no_weight_thaws(engine, others):
