@@ -9,7 +9,7 @@ from ci.measures.fitting import fit, verdict
 from lightning_ballast.testing import ENGINES
 
 MOST_CALLS = 500
-_COUNTED_STEP = 8
+_COUNTED_STEP = 2
 
 
 def the_four():

@@ -78,4 +78,6 @@ def test_with_everything_on_a_step_has_one_collective_and_one_read(engine, tmp_p
         return collectives[1] - collectives[0], sum(reads.seen[name] for name in ("tolist", "item", "__float__", "cpu"))
 
     bare, everything = count([]), count(every_step_callback(tmp_path))
-    assert (everything[0] - bare[0], everything[1] - bare[1]) == (collectives_added_to_a_step(), 1)
+    # Where Lightning has a broadcast of its own, that and its read give way to Ballast's.
+    added = collectives_added_to_a_step()
+    assert (everything[0] - bare[0], everything[1] - bare[1]) == (added, added or engine == "single")

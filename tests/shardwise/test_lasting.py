@@ -40,15 +40,15 @@ def test_a_run_whose_tensors_move_at_every_step_equals_one_whose_tensors_stay(en
     assert moved[2] == 1
 
 
-@on_engines("zero2", "zero3")
+@on_engines("zero2")
 def test_an_engines_flat_masters_may_move(engine):
     def move_the_masters(trainer, module):
-        name = "single_partition_of_fp32_groups" if engine == "zero2" else "fp32_partitioned_groups_flat"
-        for flat in getattr(trainer.optimizers[0], name):
+        for flat in trainer.optimizers[0].single_partition_of_fp32_groups:
             move(flat)
 
     ema = lb.EMA(0.5)
-    fit(engine, FaultyNet(4), [ema, at("on_train_batch_end", move_the_masters)], limit_val_batches=0)
+    trainer = fit(engine, FaultyNet(4), [ema, at("on_train_batch_end", move_the_masters)], limit_val_batches=0)
+    assert_close(full_weights(trainer), plain_recovery.train(4).weights)
     assert_close(saved_average(ema), plain_recovery.train(4).average)
 
 

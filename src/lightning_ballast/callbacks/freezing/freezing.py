@@ -1,6 +1,7 @@
 """Applies a freezer's plan to one run."""
 
 from collections.abc import Collection
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ from lightning_ballast.rules import ThawOnPlateau
 
 if TYPE_CHECKING:
     from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
+
+_IS_TRAINING = attrgetter("training")
 
 
 class Freezing(Phases, Rewindable):
@@ -64,7 +67,7 @@ class Freezing(Phases, Rewindable):
             self._applied = due
             self._announce(self._run.host.step)
         self._last_batch = batch
-        for module in self._modes:  # The user's code may have called `train()` since the last batch.
+        for module in filter(_IS_TRAINING, self._modes):  # The user's code may have called `train()` since.
             module.training = False
         self._buffers.watch()
         batch.afterwards.callback(self._put_buffers_back)
@@ -173,7 +176,7 @@ class Freezing(Phases, Rewindable):
 
     def _note_training_modes(self) -> bool:
         """Whether the user's code has put a frozen module into training mode. It will thaw into that mode."""
-        switched = [module for module in self._modes if module.training]
+        switched = list(filter(_IS_TRAINING, self._modes))
         self._modes |= dict.fromkeys(switched, True)
         return bool(switched)
 
