@@ -7,32 +7,39 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn import functional as F
 
 from lightning_ballast.cli import main
 from lightning_ballast.cli.demo import data
-from lightning_ballast.cli.demo.job import Job, train
+from lightning_ballast.cli.demo.job import Job, train, train_until_preempted
 from lightning_ballast.cli.demo.model import ByteTransformer
 from tests.support import ROOT, plain
+from tests.support.plugin import quietly
 from tests.support.running import DEVICE, on_engines
 
 STEPS = 6
 
 
+def job_on(engine, folder, **options):
+    return Job(engine, DEVICE, data.read_text(None), STEPS, 12, folder, **options)
+
+
 @pytest.fixture(scope="module")
-def plain_perplexities():
-    """Live and averaged, from the demo's model and batches in a plain loop that is never stopped."""
-    text = data.read_text(None)
-    training_bytes, windows = data.split(text)
+def plain_perplexities(tmp_path_factory):
+    """Live and averaged, from a plain loop with no dropout over the batches that one undisturbed process gets."""
+    batches, text = [], data.read_text(None)
+    listener = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch.cpu()))
+    quietly(train, {}, (job_on("single", tmp_path_factory.mktemp("order")), None, listener))
     torch.manual_seed(0)
-    model = ByteTransformer(text, STEPS)
+    model, windows = ByteTransformer(text, dropout=0), data.split(text)[1]
     optimizer, threshold = model.configure_optimizers(), plain.adaptive()
     average = [parameter.detach().clone() for parameter in model.parameters()]
 
     def loss(batch):
         return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
 
-    for step, batch in enumerate(data.TrainingBatches(training_bytes, STEPS, 0, 1)):
+    for step, batch in enumerate(torch.cat(batches).split(data.GLOBAL_BATCH)):
         optimizer.zero_grad()
         loss(batch).backward()
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
@@ -49,8 +56,10 @@ def plain_perplexities():
 
 @on_engines()
 def test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine(engine, tmp_path, plain_perplexities):
-    job = Job(engine, DEVICE, data.read_text(None), STEPS, tmp_path)
-    result = train(job, STEPS, resume_from=train(job, STEPS // 2).checkpoint)
+    job = job_on(engine, tmp_path, dropout=0)
+    checkpoint = train_until_preempted(job, STEPS // 2)
+    result = train(job, checkpoint)
+    assert (Path(checkpoint).name, len(result.losses)) == (f"preempted-step={STEPS // 2}.ckpt", STEPS // 2)
     assert (result.live, result.averaged) == pytest.approx(plain_perplexities, rel=1e-5)
 
 
@@ -77,7 +86,7 @@ def install(source, site):
 
 
 @pytest.mark.slow
-def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deepspeed(tmp_path, plain_perplexities):
+def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deepspeed(tmp_path):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()
     assert install(wheel(tmp_path / "wheel"), site) == install(git_url(tmp_path / "git"), tmp_path / "other-site")
@@ -87,11 +96,13 @@ def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deep
     command = [site / "bin" / "ballast", "demo", "--steps", str(STEPS), "--cpu"]
     environment = os.environ | {"PYTHONPATH": str(site)}
     run = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True, timeout=180)
-    assert (run.returncode, run.stderr.count("Warning")) == (0, 0), run.stderr
+    assert (run.returncode, run.stderr) == (0, "")
     assert "ddp, 2 ranks, CPU" in run.stdout
-    assert f"| {STEPS}/{STEPS}" in run.stdout
-    printed = [float(value) for value in re.findall(r"Validation perplexity, \w+: +([\d.]+)", run.stdout)]
-    assert printed == pytest.approx(plain_perplexities, rel=1e-5)
+    assert "SIGTERM reached rank 1 in step 3" in run.stdout
+    assert "goes on with fsdp1, 4 ranks, CPU" in run.stdout
+    live, averaged = re.findall(r"Validation perplexity, \w+: +([\d.]+), and undisturbed ([\d.]+)", run.stdout)
+    assert [float(live[0]), float(averaged[0])] == pytest.approx([float(live[1]), float(averaged[1])], rel=1e-5)
+    assert float(re.search(r"weights end (\S+) of their norm", run.stdout)[1]) < 1e-5
     assert not list(elsewhere.iterdir())
 
 
@@ -103,6 +114,8 @@ def test_under_faults_the_protected_run_ends_near_the_clean_one(tmp_path, capfd)
     assert protected == pytest.approx(clean, rel=0.02)
     assert not unprotected < 1.2 * clean
     assert "after 3 skips and 1 rollback" in printed
+    assert re.search(r"194 .* rollback +\d+ +1 +blocks\.\d\.mlp", printed)
+    assert len(re.findall(r" skip +1 +1 +embed +same", printed)) == 3
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -113,6 +126,8 @@ def test_under_faults_the_protected_run_ends_near_the_clean_one(tmp_path, capfd)
         (["--faults", "--steps", "50"], "at least 200; got '50'"),
         (["--faults", "--plot", "missing/a.png"], "Cannot write --plot missing/a.png"),
         (["--ranks", "5"], "5 ranks cannot share a batch of 24"),
+        (["--resume-ranks", "5"], "Set --resume-ranks to 1, 2, 3"),
+        (["--faults", "--resume-engine", "ddp"], "--faults does not preempt the run"),
         (["--ranks", "two"], "got 'two'"),
         (["--engine", "single", "--ranks", "2"], "'single' has one rank"),
         (["--data", "missing.txt"], "Cannot read --data missing.txt: No such file"),

@@ -261,10 +261,7 @@ def test_replicated_state_is_shared_out_and_the_cost_is_logged(engine):
     with logged_messages() as messages:
         fit(engine, Wide(), [rollback, at("on_train_end", lambda *_: sizes.append(rollback.local_bytes))])
     assert from_all_ranks(sizes) == [[3 * 2**19]] * 2
-    expected = [
-        "SpikeRollback keeps up to 2 snapshots of 0.5 MiB",
-        "With the optimizer's state, SpikeRollback keeps up to 2 snapshots of 1.5 MiB",
-    ]
+    expected = ["SpikeRollback keeps up to 2 snapshots of 1.5 MiB"]
     assert [message.split(" for each")[0] for message in messages] == ([] if rank() else expected)
 
 

@@ -153,7 +153,7 @@ class _RollingBack(Phases, Rewindable):
         """What each optimizer's history gets if its step is applied."""
         self._spikes: list[tuple[Step, str, Verdict, Fault | None]] = []
         self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
-        self._announced_bytes: int | None = None
+        self._has_announced = False
         run.cleanup.callback(self._restore_rates)
 
     @cached_property
@@ -166,8 +166,6 @@ class _RollingBack(Phases, Rewindable):
         points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host.step)
         run.cleanup.callback(points.close)
         run.adapter.fences.append(points.fence)
-        self._announced_bytes = points.confirmed.share.nbytes
-        self._announce(self._announced_bytes, "")
         return points
 
     @property
@@ -239,10 +237,10 @@ class _RollingBack(Phases, Rewindable):
         counts.lr_cut_steps_left = max(counts.lr_cut_steps_left - 1, 0)
         if points.advance(self._run.host.step, snapshot_is_due=counts.applied_steps % self._owner.snapshot_every == 0):
             counts.rollbacks_without_progress = 0
-        if self._announced_bytes is not None:
-            if (size := points.next_size()) > self._announced_bytes:
-                self._announce(size, "With the optimizer's state, ")
-            self._announced_bytes = None
+        if not self._has_announced:  # Only now does the optimizer have its state.
+            self._has_announced, where = True, self._owner.folder or "host memory"
+            size = points.next_size() / 2**20
+            log.info(f"SpikeRollback keeps up to 2 snapshots of {size:,.1f} MiB for each rank, in {where}.")
 
     def _verdict(self, step: Step, detector: Detector) -> tuple[Verdict, str]:
         owner, readings = self._owner, step.readings
@@ -298,12 +296,6 @@ class _RollingBack(Phases, Rewindable):
                     "rate, set `lr_factor`, or call `expect_spike` if the loss is meant to jump.",
                     **fault.fields(),
                 )
-
-    def _announce(self, size: int, opening: str) -> None:
-        where = self._owner.folder or "host memory"
-        log.info(
-            f"{opening}SpikeRollback keeps up to 2 snapshots of {size / 2**20:,.1f} MiB for each rank, in {where}."
-        )
 
     def _restore_rates(self) -> None:
         while self._uncut_rates:

@@ -1,11 +1,11 @@
-"""Bytes in, batches out. A step has the same global batch on any engine and any number of ranks."""
+"""Bytes in, windows of text out."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from lightning_ballast.errors import ConfigurationError
 
@@ -16,6 +16,7 @@ _PASSAGE = 4 * _WINDOW
 _HELD_OUT_EVERY = 10
 _VALIDATION_BATCHES = 20
 _MOST_BYTES = 2**26
+_ENOUGH_WINDOWS = 100_000
 _FEWEST_BYTES = GLOBAL_BATCH * _WINDOW * _HELD_OUT_EVERY
 
 
@@ -44,30 +45,14 @@ def split(text: bytes) -> tuple[Tensor, Tensor]:
     return passages[~held_out].flatten(), windows[:: len(windows) // count][:count].long()
 
 
-class TrainingBatches:
-    """This rank's share of each step's batch. Lightning saves its position, so a resume skips nothing."""
+class Windows(Dataset[Tensor]):
+    """They overlap in a short text, so that it too has enough of them."""
 
-    def __init__(self, data: Tensor, steps: int, rank: int, num_replicas: int, seed: int = 0) -> None:
-        self._windows = data.unfold(0, _WINDOW, 1)
-        self._steps, self._share = steps, slice(rank, None, num_replicas)
-        self._position, self._first_seed = 0, seed * 1_000_003
+    def __init__(self, data: Tensor) -> None:
+        self._windows = data.unfold(0, _WINDOW, min(max(len(data) // _ENOUGH_WINDOWS, 1), _WINDOW))
 
     def __len__(self) -> int:
-        return self._steps
+        return len(self._windows)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        while self._position < self._steps:
-            generator = torch.Generator().manual_seed(self._first_seed + self._position)
-            starts = torch.randint(len(self._windows), (GLOBAL_BATCH,), generator=generator)
-            self._position += 1
-            yield self._windows[starts[self._share]].long()
-
-    def state_dict(self) -> dict[str, int]:
-        return {"position": self._position}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._position = state["position"]
-
-
-def validation_batches(windows: Tensor, rank: int, num_replicas: int) -> list[Tensor]:
-    return [batch[rank::num_replicas] for batch in windows.split(GLOBAL_BATCH)]
+    def __getitem__(self, index: int) -> Tensor:
+        return self._windows[index].long()

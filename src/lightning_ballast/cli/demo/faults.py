@@ -27,7 +27,7 @@ class Faults(Callback):
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._poisoned = False
+        self._poisoned = self._has_corrupted = False
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -37,7 +37,8 @@ class Faults(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         is_faulty = trainer.global_rank == trainer.world_size - 1
         self._poisoned = is_faulty and trainer.global_step in nan_steps(self._steps)
-        if trainer.global_step == corruption_step(self._steps):
+        if trainer.global_step == corruption_step(self._steps) and not self._has_corrupted:
+            self._has_corrupted = True
             adapter = adapter_for(trainer)
             with adapter.edit_weights():
                 for name, shard in adapter.weights.items():

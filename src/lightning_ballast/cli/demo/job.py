@@ -1,6 +1,8 @@
 """What each rank of the demo runs."""
 
 import logging
+import os
+import signal
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +10,20 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from torchmetrics.text import Perplexity
+from loguru import logger
 from typing_extensions import override
 
 from lightning_ballast.callbacks.averaging.ema import EMA
+from lightning_ballast.callbacks.blackbox.box import BlackBox
 from lightning_ballast.callbacks.clipping.clip import GradientClip
+from lightning_ballast.callbacks.preemption.stopping import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
+from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.cli.demo.faults import Faults
-from lightning_ballast.cli.demo.model import Block, ByteTransformer
+from lightning_ballast.cli.demo.model import DROPOUT, Block, ByteTransformer
 from lightning_ballast.cli.demo.progress import StepBar
+from lightning_ballast.errors import Preempted
 from lightning_ballast.rules import WarmupDecay
 from lightning_ballast.testing import engine_trainer
 
@@ -29,8 +34,10 @@ class Job:
     accelerator: str
     text: bytes
     steps: int
+    micro_batch: int
     folder: Path
     seed: int = 0
+    dropout: float = DROPOUT
     faults: bool = False
     protected: bool = True
     title: str = "Training"
@@ -48,49 +55,65 @@ class Result:
     """This rank's."""
 
 
-class _LivePerplexity(Callback):
-    """Validation sees the average, so the live weights are scored here, once it is over."""
+class _Scoring(Callback):
+    live = averaged = float("nan")
 
-    value = float("nan")
+    def __init__(self, ema: EMA) -> None:
+        self._ema = ema
 
     @override
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        device, metric = trainer.strategy.root_device, Perplexity()
-        model: Any = trainer.strategy.model
-        metric.to(device)
-        with torch.no_grad():
-            for batch in pl_module.val_dataloader():
-                metric.update(model(batch[:, :-1].to(device)), batch[:, 1:].to(device))
-        self.value = float(metric.compute())
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.live = pl_module.perplexity(trainer.strategy.model, trainer.strategy.root_device)
+        with self._ema.averaged():
+            self.averaged = pl_module.perplexity(trainer.strategy.model, trainer.strategy.root_device)
 
 
-def train(job: Job, stop_at: int, resume_from: str | None = None) -> Result:
-    # The engines have much to say about a run this small.
+class _Sigterm(Callback):
+    """It reaches the last rank alone, in the middle of a step."""
+
+    def __init__(self, steps_before: int) -> None:
+        self._steps_before = steps_before
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if (trainer.global_step, trainer.global_rank) == (self._steps_before, trainer.world_size - 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def keep_quiet() -> None:
+    """For the demo's own processes. The engines have much to say about a run this small, and the demo says the rest."""
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+    logger.disable("lightning_ballast")
+
+
+def train(job: Job, resume_from: str | None = None, *more: Callback) -> Result:
     torch.manual_seed(job.seed)
-    model = ByteTransformer(job.text, job.steps, job.seed)
-    saver, live = ModelCheckpoint(job.folder, every_n_train_steps=stop_at), _LivePerplexity()
-    bar = StepBar(job.steps, job.title)
+    ema, bar = EMA(WarmupDecay(0.98)), StepBar(job.steps, job.title)
     # The default interval would cost a large part of so short a run.
     guard, rollback = NonFiniteGuard(), SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
-    callbacks: list[Callback] = [EMA(WarmupDecay(0.98)), GradientClip("adaptive"), saver, live, bar]
-    callbacks += [guard, rollback] * job.protected + [Faults(job.steps)] * job.faults
+    callbacks = [ema, GradientClip("adaptive"), ExactResume(job.seed), scores := _Scoring(ema), bar, *more]
+    callbacks += [guard, rollback, BlackBox(max_recordings=0)] * job.protected + [Faults(job.steps)] * job.faults
     trainer = engine_trainer(
         job.engine,
         units=[Block],
         accelerator=job.accelerator,
         callbacks=callbacks,
-        max_steps=stop_at,
-        val_check_interval=stop_at,
-        num_sanity_val_steps=0,
-        use_distributed_sampler=False,
-        enable_checkpointing=True,
+        max_steps=job.steps,
         default_root_dir=job.folder,
         timeout=300,
     )
-    trainer.fit(model, ckpt_path=resume_from)
-    clipped, averaged = (float(trainer.callback_metrics[name]) for name in ("grad_clip_fraction", "perplexity"))
+    trainer.fit(ByteTransformer(job.text, job.micro_batch, job.dropout), ckpt_path=resume_from)
+    trainer.save_checkpoint(path := job.folder / "last.ckpt")
+    clipped = float(trainer.callback_metrics["grad_clip_fraction"])
     return Result(
-        saver.best_model_path, clipped, live.value, averaged, guard.num_skipped, rollback.num_rollbacks, bar.losses
+        str(path), clipped, scores.live, scores.averaged, guard.num_skipped, rollback.num_rollbacks, bar.losses
     )
+
+
+def train_until_preempted(job: Job, step: int) -> str:
+    """Returns the checkpoint that the signal has caused, which holds that many steps."""
+    try:
+        return train(job, None, Preemption(job.folder, requeue=False), _Sigterm(step - 1)).checkpoint
+    except Preempted as preempted:
+        return preempted.checkpoint

@@ -1,11 +1,12 @@
 """A small byte-level transformer. It knows nothing of Ballast, or of any engine."""
 
+from collections.abc import Callable
+
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from torchmetrics.text import Perplexity
 from typing_extensions import override
 
 from lightning_ballast.cli.demo import data
@@ -13,11 +14,13 @@ from lightning_ballast.cli.demo import data
 _HEADS = 4
 _WIDTH = 64
 _LAYERS = 2
+DROPOUT = 0.1
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, dropout: float) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.attention_norm = nn.LayerNorm(_WIDTH)
         self.query_key_value = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
         self.attention_out = nn.Linear(_WIDTH, _WIDTH)
@@ -31,50 +34,50 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        return x + self.dropout(self.mlp(x))
 
 
 class ByteTransformer(LightningModule):
-    def __init__(self, text: bytes, steps: int, seed: int = 0) -> None:
+    def __init__(self, text: bytes, micro_batch: int = data.GLOBAL_BATCH, dropout: float = DROPOUT) -> None:
         super().__init__()
         self._training_bytes, self._validation_windows = data.split(text)
-        self._steps, self._seed = steps, seed
+        self._micro_batch = micro_batch
         self.embed = nn.Embedding(256, _WIDTH)
         self.position = nn.Parameter(0.1 * torch.randn(data.CONTEXT, _WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(_LAYERS)))
+        self.blocks = nn.Sequential(*(Block(dropout) for _ in range(_LAYERS)))
         self.norm = nn.LayerNorm(_WIDTH)
         self.head = nn.Linear(_WIDTH, 256, bias=False)
         self.head.weight = self.embed.weight
         nn.init.normal_(self.embed.weight, std=0.1)
-        self.perplexity = Perplexity()
 
     @override
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.norm(self.blocks(self.embed(tokens) + self.position)))
 
     @override
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        loss = F.cross_entropy(self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-        self.log("loss", loss, prog_bar=True)
-        return loss
+    def setup(self, stage: str) -> None:
+        """Fewer ranks accumulate more, so that a step has the same samples and the same dropout on any number."""
+        shares = (self.trainer.distributed_sampler_kwargs or {"num_replicas": 1})["num_replicas"]
+        self.trainer.accumulate_grad_batches = data.GLOBAL_BATCH // (self._micro_batch * shares)
 
     @override
-    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.perplexity.update(self(batch[:, :-1]), batch[:, 1:])
-        self.log("perplexity", self.perplexity, prog_bar=True)
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        return _loss(self, batch)
 
     @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=4e-3, betas=(0.9, 0.99), eps=1e-6)
 
     @override
-    def train_dataloader(self) -> data.TrainingBatches:
-        return data.TrainingBatches(self._training_bytes, self._steps, seed=self._seed, **self._share())
+    def train_dataloader(self) -> DataLoader[Tensor]:
+        return DataLoader(data.Windows(self._training_bytes), self._micro_batch, shuffle=True, drop_last=True)
 
-    @override
-    def val_dataloader(self) -> DataLoader[Tensor]:
-        batches = data.validation_batches(self._validation_windows, **self._share())
-        return DataLoader(batches, batch_size=None)  # type: ignore[arg-type]
+    @torch.no_grad()
+    def perplexity(self, wrapped: Callable[[Tensor], Tensor], device: torch.device) -> float:
+        """On the held-out text. `wrapped` is this model as its engine calls it."""
+        self.eval()
+        return _loss(wrapped, self._validation_windows.to(device)).exp().item()
 
-    def _share(self) -> dict[str, int]:
-        return self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+
+def _loss(model: Callable[[Tensor], Tensor], windows: Tensor) -> Tensor:
+    return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())

@@ -15,6 +15,7 @@ class StepBar(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step, self._loss = trainer.global_step, 0.0
         self._bar = tqdm(
             desc=self._title,
             total=self._steps,
@@ -29,10 +30,18 @@ class StepBar(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.losses.append(float(outputs["loss"]))
-        self._bar.set_postfix_str(f"loss {self.losses[-1]:.3f}", refresh=False)
-        self._bar.update()
+        self._loss += float(outputs["loss"])  # Lightning has divided it by the number of micro-batches.
+        if trainer.global_step > self._step:
+            self.losses.append(self._loss)
+            self._bar.set_postfix_str(f"loss {self._loss:.3f}", refresh=False)
+            self._bar.update()
+            self._step, self._loss = trainer.global_step, 0.0
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bar.close()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if hasattr(self, "_bar"):
+            self._bar.close()
