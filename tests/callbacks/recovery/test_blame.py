@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lightning_ballast as lb
+from lightning_ballast.loops.lightning import adapter_for
 from tests.support.deep import Deep
 from tests.support.models import Block
 from tests.support.running import at, fit, from_all_ranks, incidents, on_engines
@@ -48,11 +49,19 @@ def test_a_bad_weight_comes_before_the_gradients_that_it_spoils(engine, tmp_path
     assert (list(error.losses), error.module) == ([1], None)
 
 
-def test_weights_that_have_blown_up_come_first_in_a_spike(tmp_path):
-    model = Deep(6, depth=8)
-    blow_up = at("on_train_batch_start", lambda t, _: t.global_step == 5 and model.blocks[3].down.weight.data.mul_(1e3))
-    fit("single", model, [lb.SpikeRollback(outliers=RULE), blow_up], default_root_dir=tmp_path)
-    assert blocks_of(incidents(tmp_path)[0])[0] == 3
+@on_engines()
+def test_weights_that_have_blown_up_come_first_in_a_spike(engine, tmp_path):
+    def blow_up(trainer, module):
+        if trainer.global_step == 5:
+            adapter = adapter_for(trainer)
+            with adapter.edit_weights():
+                shard = adapter.weights["blocks.3.up.weight"]
+                if trainer.is_global_zero or not shard.layout.replicated:
+                    shard.read().data.mul_(1e3)
+
+    callbacks = [lb.SpikeRollback(outliers=RULE), at("on_train_batch_start", blow_up)]
+    fit(engine, Deep(6, depth=8), callbacks, default_root_dir=tmp_path)
+    assert incidents(tmp_path)[0]["modules"][0] == "blocks.3.up"
 
 
 def test_a_plain_loop_has_no_epoch(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lightning_ballast.callbacks.recovery.snapshot import Snapshot
 from lightning_ballast.core import Step
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.rules.spikes import severity
@@ -16,9 +17,13 @@ _SHARE_OF_THE_WORST = 0.25
 """Among many ranks, some are always above the limit for their mean. One at fault has this much of the worst excess."""
 _SMALLEST_SHARE = 0.01
 """Of the squared norm. A module with less does not carry a spike."""
+_BLOW_UP = 10
+"""A weight has blown up if its largest value has grown by this factor. One that starts at zero must also exceed 1."""
 
 
-def find_fault(step: Step, *, loss_limit: float = math.inf, usual_norm: float = math.inf) -> Fault:
+def find_fault(
+    step: Step, *, loss_limit: float = math.inf, usual_norm: float = math.inf, restore_point: Snapshot | None = None
+) -> Fault:
     """Call it on all ranks, while the step is being judged. The fault is added to those of its batch."""
     host, group = step.host, step.adapter.group
     parts = [(part.value.item(), part.epoch, part.batch) for part in step.loss_parts]
@@ -29,7 +34,8 @@ def find_fault(step: Step, *, loss_limit: float = math.inf, usual_norm: float = 
     ranks = _ranks_at_fault(losses, step.readings.loss, loss_limit)
     _, epoch, batch = max((gathered[rank][1] for rank in ranks), key=lambda part: severity(part[0]), default=now)
     squares, bad_gradients, bad_weights = _measure_parameters(step)
-    modules = _suspects(squares, bad_weights, usual_norm)[:_MOST_MODULES]
+    blown_up = _blown_up(step, restore_point) if restore_point and not bad_weights else []
+    modules = _once([*map(_module_of, blown_up), *_suspects(squares, bad_weights, usual_norm)])[:_MOST_MODULES]
     ranks = ranks if group.size > 1 else [0]
     fault = Fault(
         step.number, step.optimizer_index, step.readings.norm, epoch, batch, losses, ranks, modules, bad_gradients
@@ -60,6 +66,26 @@ def _measure_parameters(step: Step) -> tuple[dict[str, float], list[str], list[s
     squares, *flags = group.sum_(table).tolist()
     bad_gradients, bad_weights = ([name for name in places if row[places[name]]] for row in flags)
     return dict(zip(places, squares, strict=True)), bad_gradients, bad_weights
+
+
+def _blown_up(step: Step, restore_point: Snapshot) -> list[str]:
+    """The names, with the largest value first. Behind a normalization, such a weight may have a small gradient."""
+    group = step.adapter.group
+    shards = {name: shard for name, shard in step.adapter.weights.items() if shard.trainable}
+    earlier = {name: _peak(values) for name, values in restore_point.weights() if name in shards}
+    own = [(earlier.get(name, -1), _peak(shard.read())) for name, shard in shards.items()]
+    peaks = group.gather(torch.tensor(own, dtype=torch.float32, device=group.device)).amax(0).tolist()
+    # A weight that has only just thawed is in no rank's share.
+    grown = {
+        name: now
+        for name, (before, now) in zip(shards, peaks, strict=True)
+        if before >= 0 and now > max(_BLOW_UP * before, 1)
+    }
+    return sorted(grown, key=grown.__getitem__, reverse=True)
+
+
+def _peak(values: Tensor) -> float:
+    return torch.linalg.vector_norm(values.data, math.inf).item() if values.numel() else 0
 
 
 def _suspects(squares: dict[str, float], bad_weights: list[str], usual_norm: float) -> list[str]:

@@ -268,7 +268,8 @@ class _RollingBack(Phases, Rewindable):
         limits = [math.inf if max_loss is None else max_loss]
         if rule is not None:
             limits.append(history.losses.limit(rule, rule.min_loss_spread))
-        return find_fault(step, loss_limit=min(limits), usual_norm=statistics.fmean(history.norms.values or [math.inf]))
+        usual_norm = statistics.fmean(history.norms.values or [math.inf])
+        return find_fault(step, loss_limit=min(limits), usual_norm=usual_norm, restore_point=self.points.confirmed)
 
     def _tell(self, step: Step, cause: str, verdict: Verdict, fault: Fault | None, *, restore_point: int) -> None:
         host, counts, start = self._run.host, self._owner._counts, f"Step {step.number}: {cause}."

@@ -1,6 +1,6 @@
 """A copy of the training state. Each rank keeps its own values, and its share of the replicated ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -64,6 +64,12 @@ class Snapshot:
                 parts = {key: self._part(key, shards[key].read().dtype) for key in bucket}
                 for key, full in deliver(parts, {key: shards[key].layout for key in bucket}, group):
                     shards[key].read().data.copy_(full)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """This rank's share of each, by name."""
+        for key in self.share.keys:
+            if key.startswith("weight/"):
+                yield key.removeprefix("weight/"), self.vault.read(key)
 
     def _part(self, key: str, dtype: torch.dtype) -> Part:
         layout = self.share.layouts[key]
