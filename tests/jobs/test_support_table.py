@@ -43,6 +43,6 @@ def test_the_table_is_what_the_suite_covers():
         [f"`{kind.__name__}`", *("✓" * (name in engines_of(suite)) for name in ENGINES)]
         for kind, suite in SUITES.items()
     ]
-    lines = (ROOT / "docs" / "engines.md").read_text().split("\n| Callback ")[1].split("\n\n")[0]
+    lines = (ROOT / "docs" / "reference" / "engines.md").read_text().split("\n| Callback ")[1].split("\n\n")[0]
     table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in f"| Callback {lines}".splitlines()]
     assert [table[0], *table[2:]] == rows

@@ -48,7 +48,8 @@ HALF_VARIANTS = {
 }
 """The same, for bf16 alone."""
 
-LASTING_PATCHES = re.findall(r"^\| `(\w+)` of ", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+_ARCHITECTURE = (ROOT / "docs" / "how-it-works" / "architecture.md").read_text()
+LASTING_PATCHES = re.findall(r"^\| `(\w+)` of ", _ARCHITECTURE, re.MULTILINE)
 """The methods that may stay patched after a run are those that the manual lists, each with its reason."""
 
 ALL_SETUPS = (*ENGINES, *VARIANTS)
