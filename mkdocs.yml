@@ -1,5 +1,6 @@
 site_name: Ballast
 site_description: Training callbacks for PyTorch Lightning that stay exact on every engine and across a resume.
+site_dir: build/manual
 strict: true
 use_directory_urls: false  # The built site then also works from a disk.
 

@@ -1,4 +1,4 @@
-"""Runs the measures of docs/performance.md."""
+"""Runs the measures of the section "Speed" in docs/evidence.md."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""The figures of docs/clusters.md, docs/watchdog.md and docs/posthoc.md."""
+"""The long checks and their figures, for docs/evidence.md."""
 
 import math
 import random

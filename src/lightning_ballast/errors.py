@@ -77,7 +77,10 @@ class ReplicaMismatchError(BallastError, RuntimeError):
 class Preempted(SystemExit):
     """`Preemption` has saved a checkpoint, and ends the process. `except Exception` does not catch it.
 
-    `checkpoint` is its path. It is empty after a trial of the Tuner, in which there is nothing to save.
+    Args:
+        code: The exit code.
+        checkpoint: The path of the checkpoint. It is empty after a trial of the Tuner, in which there is nothing to
+            save.
     """
 
     def __init__(self, code: int, checkpoint: str = "") -> None:

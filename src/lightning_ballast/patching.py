@@ -62,7 +62,7 @@ def intercepted_in_class(owner: type, name: str, around: Callable[..., Any]) -> 
 
 
 class LastingPatch(partial[Any]):
-    """A method that stays replaced after a run, because a later save needs it. docs/how-it-works lists each."""
+    """A method that stays replaced after a run, because a later save needs it. The architecture page lists each."""
 
 
 def patch_for_good(owner: object, name: str, around: Callable[..., Any], *arguments: Any) -> None:

@@ -7,7 +7,6 @@ import shlex
 import signal
 from pathlib import Path
 
-import lightning.pytorch.callbacks
 import pytest
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -16,6 +15,7 @@ from safetensors.torch import load_file
 import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import ROOT
+from tests.support.releases import needs
 
 
 @pytest.fixture(autouse=True)
@@ -135,7 +135,7 @@ def test_the_testing_guide_finds_the_forgotten_parameter_and_trains():
     assert page["final_loss"]("single") < 0.5
 
 
-@pytest.mark.skipif(not hasattr(lightning.pytorch.callbacks, "EMAWeightAveraging"), reason="it needs Lightning 2.6")
+@needs("lightning", "2.6", "`EMAWeightAveraging`")
 def test_switching_in_mid_run_takes_over_the_average():
     page = follow("docs/guides/switching.md")
     old = torch.load("before.ckpt", weights_only=True)["state_dict"]["layer.bias"]

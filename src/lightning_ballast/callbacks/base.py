@@ -24,10 +24,11 @@ class StepCallback(LightningHooks, Phases, Rewindable):
     Lightning callback, through `state_dict` and `load_state_dict`. If you override one of Lightning's own hooks, call
     `super()` in it.
 
-    >>> class HalveGradients(StepCallback):
-    ...     def before_update(self, step):
-    ...         for gradient in step.gradients.tensors:
-    ...             gradient.mul_(0.5)
+    Examples:
+        >>> class HalveGradients(StepCallback):
+        ...     def before_update(self, step):
+        ...         for gradient in step.gradients.tensors:
+        ...             gradient.mul_(0.5)
     """
 
     _has_users_hooks = True

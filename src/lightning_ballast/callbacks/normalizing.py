@@ -29,8 +29,9 @@ class InputNormalizer(SavedCallback):
         optional: The fields that a batch may lack, such as the target in predict.
         max_samples: How many training samples "fit" reads, on all ranks together. None reads all.
 
-    >>> InputNormalizer({"pos": 4.0}).transform({"pos": torch.tensor([8.0])})
-    {'pos': tensor([2.])}
+    Examples:
+        >>> InputNormalizer({"pos": 4.0}).transform({"pos": torch.tensor([8.0])})
+        {'pos': tensor([2.])}
     """
 
     checkpoint_key = "ballast.InputNormalizer"

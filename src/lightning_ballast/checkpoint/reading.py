@@ -27,6 +27,9 @@ PathLike = str | os.PathLike[str]
 def load_normalizer(path: PathLike) -> BatchScaler:
     """The transform of the checkpoint's `InputNormalizer`.
 
+    Args:
+        path: The checkpoint's path or URL.
+
     Returns:
         A plain module, with an `inverse`.
 

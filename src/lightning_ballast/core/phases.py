@@ -22,8 +22,11 @@ class Verdict(IntEnum):
     """What becomes of a step. The gravest verdict that any callback gives holds."""
 
     APPLY = 0
+    """The optimizer steps."""
     SKIP = 1
+    """The step is withheld, and what its forward wrote to buffers is undone."""
     ROLL_BACK = 2
+    """The step is withheld, and the run goes back to a snapshot. It is for `SpikeRollback`."""
 
 
 @dataclass
@@ -63,10 +66,14 @@ class Step:
     """One real step of one optimizer."""
 
     host: Host
+    """What runs the step. `host.log(metrics)` sends a dict of numbers to the loggers."""
     batch: Batch
+    """The batch that the step is taken in."""
     adapter: Adapter
     optimizer: Optimizer
+    """The optimizer that steps."""
     optimizer_index: int
+    """Its place among the run's optimizers."""
     number: int
     """The steps before this one, skipped ones included. Under a Trainer this is `global_step`."""
     local_loss: Tensor | None = None

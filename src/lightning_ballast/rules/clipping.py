@@ -38,20 +38,27 @@ class NormRule(ABC):
 
     @abstractmethod
     def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
-        """The limit for a step whose raw norm is `norm`."""
+        """The limit for a step whose raw norm is `norm`, given the `history` of the earlier steps."""
 
     def record(self, history: Tensor, norm: Tensor) -> Tensor:
-        """A new history of the same shape, after an applied step. It is discarded unless `is_informative(norm)`."""
+        """A new `history` of the same shape, after an applied step whose raw norm was `norm`.
+
+        The result is discarded if that norm is not finite, or is below 1e-6.
+        """
         return history
 
     def resume(self, history: Tensor) -> Tensor:
-        """Fits a saved history to this rule's settings."""
+        """Fits a saved `history` to this rule's settings."""
         return history
 
 
 @dataclass
 class FixedNorm(NormRule):
-    """The same limit at every step."""
+    """The same limit at every step.
+
+    Args:
+        max_norm: The largest global norm that a step may have.
+    """
 
     max_norm: float
 
@@ -80,7 +87,14 @@ class _WindowRule(NormRule):
 
 @dataclass
 class AdaptiveNorm(_WindowRule):
-    """`mean_factor * mean + std_factor * std` of the recent norms, each recorded as it was after clipping."""
+    """`mean_factor * mean + std_factor * std` of the recent norms, each recorded as it was after clipping.
+
+    Args:
+        mean_factor: The weight of the mean in the limit.
+        std_factor: The weight of the standard deviation.
+        window: How many of the latest norms count.
+        initial: The one norm that the history starts with.
+    """
 
     mean_factor: float = 1.5
     std_factor: float = 2.0
@@ -113,7 +127,12 @@ class AdaptiveNorm(_WindowRule):
 
 @dataclass
 class PercentileNorm(_WindowRule):
-    """AutoClip: a percentile of the recent raw norms, this step's included."""
+    """AutoClip: a percentile of the recent raw norms, this step's included.
+
+    Args:
+        percentile: A number from 0 to 100.
+        window: How many of the latest norms count.
+    """
 
     percentile: float = 10.0
     window: Count = 1000
@@ -143,6 +162,12 @@ class ZScoreNorm(NormRule):
     Other steps, and the first `warmup_steps`, have no limit but `max_norm`. 25 outliers in a row are a new
     level, which clipped values would never reach, so the warm-up then starts again. The history is (count, mean,
     variance, outliers in a row).
+
+    Args:
+        z_threshold: A norm is an outlier if it lies more than this many standard deviations above the mean.
+        smoothing: The share of the running mean and variance that one step keeps.
+        warmup_steps: The steps that gather the first statistics.
+        max_norm: A fixed limit that holds in every step besides.
     """
 
     z_threshold: float = 2.5
@@ -198,6 +223,12 @@ class PerTensorNorm:
     In a tensor's first `warmup_steps` steps with a gradient, it is clipped as by a global limit of `max_norm`, and its
     level is the least clipped norm that it has had. So one that thaws late has a warm-up of its own. The history has
     a column for each tensor, which holds its level and its count of steps.
+
+    Args:
+        factor: How many times its level a tensor's norm may be. It is at least 1.
+        smoothing: The share of a level that one step keeps.
+        warmup_steps: The steps that find the first level of a tensor.
+        max_norm: The global limit during that warm-up.
     """
 
     factor: float = 1.05
@@ -232,7 +263,11 @@ class PerTensorNorm:
 
 @dataclass
 class ByValue:
-    """Clamps each element of the gradient to `[-max_value, max_value]`."""
+    """Clamps each element of the gradient to `[-max_value, max_value]`.
+
+    Args:
+        max_value: The largest magnitude that an element may have.
+    """
 
     max_value: float
 

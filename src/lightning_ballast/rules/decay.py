@@ -24,7 +24,11 @@ class DecayRule(ABC):
 
 @dataclass
 class ConstantDecay(DecayRule):
-    """The same decay at every step."""
+    """The same decay at every step.
+
+    Args:
+        decay: The share of the old average that one step keeps.
+    """
 
     decay: float = 0.999
 
@@ -40,8 +44,12 @@ class ConstantDecay(DecayRule):
 class WarmupDecay(ConstantDecay):
     """Rises from 0.1 to `decay`, so that the initial weights are soon forgotten.
 
-    >>> WarmupDecay(0.999).per_step(0), WarmupDecay(0.999).per_step(10**6)
-    (0.1, 0.999)
+    Args:
+        decay: The final decay. After n steps, the decay is `min(decay, (1 + n) / (10 + n))`.
+
+    Examples:
+        >>> WarmupDecay(0.999).per_step(0), WarmupDecay(0.999).per_step(10**6)
+        (0.1, 0.999)
     """
 
     @override
@@ -53,8 +61,12 @@ class WarmupDecay(ConstantDecay):
 class HalfLife(DecayRule):
     """The share of a set of weights in the average halves every `steps` applied steps.
 
-    >>> HalfLife(1).per_step(0)
-    0.5
+    Args:
+        steps: The half-life, in applied steps.
+
+    Examples:
+        >>> HalfLife(1).per_step(0)
+        0.5
     """
 
     steps: float
@@ -71,8 +83,14 @@ class HalfLife(DecayRule):
 class CosineDecay(DecayRule):
     """Goes from `first` to `last` over `steps` steps, and stays there.
 
-    >>> [CosineDecay(0.5, 1, 2).per_step(step) for step in range(4)]
-    [0.5, 0.75, 1.0, 1.0]
+    Args:
+        first: The decay of the first step.
+        last: The decay at the end of the cosine.
+        steps: The cosine's length, in applied steps.
+
+    Examples:
+        >>> [CosineDecay(0.5, 1, 2).per_step(step) for step in range(4)]
+        [0.5, 0.75, 1.0, 1.0]
     """
 
     first: float = 0.996
@@ -91,7 +109,11 @@ class CosineDecay(DecayRule):
 
 @dataclass
 class PowerDecay(DecayRule):
-    """The average's width stays the share `sigma_rel` of the steps so far, and the initial weights count nothing."""
+    """The average's width stays the share `sigma_rel` of the steps so far, and the initial weights count nothing.
+
+    Args:
+        sigma_rel: The average's width as a share of the run, up to 0.2887.
+    """
 
     sigma_rel: float = 0.05
 

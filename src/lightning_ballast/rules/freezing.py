@@ -79,9 +79,10 @@ class ThawOnPlateau:
         min_delta: An improvement is a change by more than this.
         mode: "min" if less is better, or "max".
 
-    >>> rule = ThawOnPlateau("blocks.*", "loss", patience=1)
-    >>> rule.after(rule.after(Plateaus(), 2.0), 2.5)
-    Plateaus(count=1, best=2.0, checks_since_best=0)
+    Examples:
+        >>> rule = ThawOnPlateau("blocks.*", "loss", patience=1)
+        >>> rule.after(rule.after(Plateaus(), 2.0), 2.5)
+        Plateaus(count=1, best=2.0, checks_since_best=0)
     """
 
     parts: arguments.Parts

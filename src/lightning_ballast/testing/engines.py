@@ -20,6 +20,7 @@ from lightning_ballast.strategy.versions import importing, of_torch
 from lightning_ballast.testing.cpu_deepspeed import CpuDeepSpeedStrategy
 
 ENGINES = ("single", "ddp", "fsdp1", "fsdp2", "tp", "zero0", "zero1", "zero2", "zero3")
+"""The names of the engines. The last four need DeepSpeed."""
 
 _QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # DeepSpeed allocates its buckets in full, and the defaults take gigabytes.
@@ -46,7 +47,8 @@ def engine_trainer(
         sharded_checkpoint: Whether FSDP and tensor parallelism save a folder of shards, and not one file.
         strategy_options: Further arguments of the engine's Lightning strategy.
         zero_options: Further entries of DeepSpeed's `zero_optimization` config.
-        timeout: The seconds after which a collective fails.
+        timeout: The seconds after which a collective fails. Inside `Workers`, their `collective_timeout` holds.
+            Lightning 2.4 passes none to DeepSpeed.
         **trainer_options: Arguments of the Trainer. Loggers, checkpoints and progress bars are off by default.
 
     Returns:

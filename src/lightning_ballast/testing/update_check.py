@@ -32,7 +32,14 @@ class Reason(str, Enum):
 
 @dataclass(frozen=True)
 class UpdateReport:
-    """Names in the module's order. A tied parameter appears once."""
+    """Names in the module's order. A tied parameter appears once.
+
+    Attributes:
+        frozen: The parameters with `requires_grad=False`.
+        trainable: All the others.
+        updated: Those that a gradient moved in any step.
+        not_updated: From each other trainable name to the reason.
+    """
 
     frozen: list[str]
     trainable: list[str]
@@ -58,27 +65,29 @@ def check_parameters_updated(
 
     Args:
         module: Any module. It runs in training mode.
-        inputs: One argument, a tuple of them, or a dict of keywords. Tensors in it move to the module's device.
+        inputs: One argument, a tuple or list of them, or a dict of keywords. If `forward` takes the container only as
+            a whole, it gets that. Tensors in it move to the module's device.
         target: The second argument of `loss_fn`.
         loss_fn: Takes the prediction and the target. By default, MSE.
         steps: How many steps to take on these inputs.
         lr: The learning rate, unless `optimizer` is an instance.
         optimizer: An instance, or a class or function that takes parameters and `lr`. By default, each weight moves
-            by `lr` against the sign of its gradient.
+            by `lr` against the sign of its gradient, so that no gradient is lost to rounding.
         kwargs: Keywords to pass beside `inputs`.
         output_key: A key, an index or a function that picks the prediction from the output. By default, the first
             item of a tuple or list, or `logits`, `encoder_output`, `combiner_output` or `last_hidden_state`.
-
-    >>> model = nn.Sequential(nn.Linear(2, 1))
-    >>> model.spare = nn.Parameter(torch.ones(1))
-    >>> check_parameters_updated(model, torch.ones(3, 2), torch.full((3, 1), 9.0)).not_updated
-    {'spare': <Reason.NO_GRADIENT: 'no gradient'>}
 
     Returns:
         The names of the frozen, trainable and updated parameters, and the reason for each that was not updated.
 
     Raises:
         ConfigurationError: An argument is wrong, or the inputs or the output do not fit the module.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 1))
+        >>> model.spare = nn.Parameter(torch.ones(1))
+        >>> check_parameters_updated(model, torch.ones(3, 2), torch.full((3, 1), 9.0)).not_updated
+        {'spare': <Reason.NO_GRADIENT: 'no gradient'>}
     """
     steps, lr = arguments.whole_number("steps", steps, at_least=1), arguments.number("lr", lr, above=0)
     loss_fn = arguments.function("loss_fn", loss_fn)
@@ -124,6 +133,13 @@ def check_parameters_updated(
 
 def assert_parameters_updated(module: nn.Module, inputs: Any, target: Any, *args: Any, **options: Any) -> UpdateReport:
     """`check_parameters_updated` as an assertion, with the same arguments.
+
+    Args:
+        module: Any module.
+        inputs: The module's arguments.
+        target: The second argument of the loss.
+        *args: Further arguments of `check_parameters_updated`.
+        **options: Its keyword arguments.
 
     Returns:
         The report.

@@ -75,6 +75,11 @@ class Workers:
     def run(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> list[_Result]:
         """Calls `function(*args, **kwargs)` on each rank.
 
+        Args:
+            function: It must be at the top level of a module, so that the ranks can import it.
+            *args: Its arguments, which are pickled.
+            **kwargs: Its keyword arguments.
+
         Returns:
             What it returned on each, in rank order.
 
@@ -100,6 +105,7 @@ class Workers:
             raise
 
     def close(self) -> None:
+        """Ends the processes, as the end of a `with` block does."""
         self._stop(grace=5)
 
     def __enter__(self) -> Self:

@@ -17,8 +17,15 @@ class FieldScaler(nn.Module):
 
     Floats keep their dtype, and integers become floats.
 
-    >>> FieldScaler(mean=[1, 2], std=2)(torch.tensor([[3.0, 2.0]]))
-    tensor([[1., 0.]])
+    Args:
+        mean: What is subtracted: a number, or a list with one for each feature.
+        std: What it is then divided by, in the same forms. It must not be zero.
+        dim: The dimension of the features.
+        name: What an error message calls this field.
+
+    Examples:
+        >>> FieldScaler(mean=[1, 2], std=2)(torch.tensor([[3.0, 2.0]]))
+        tensor([[1., 0.]])
     """
 
     mean: Tensor
@@ -45,6 +52,7 @@ class FieldScaler(nn.Module):
         return ((x.to(mean.dtype) - mean) / std).to(dtype)
 
     def inverse(self, x: Tensor) -> Tensor:
+        """Undoes the scaling of `x`."""
         mean, std, dtype = self._fitted_to(x)
         return (x.to(mean.dtype) * std + mean).to(dtype)
 
@@ -64,7 +72,12 @@ class FieldScaler(nn.Module):
 
 
 class BatchScaler(nn.Module):
-    """Scales the named fields of a batch, and returns a new batch. `scaler["pos"]` is one field's `FieldScaler`."""
+    """Scales the named fields of a batch, and returns a new batch. `scaler["pos"]` is one field's `FieldScaler`.
+
+    Args:
+        scalers: From a dotted path in the batch to the scaler of that field.
+        optional: The paths that a batch may lack.
+    """
 
     def __init__(self, scalers: Mapping[str, FieldScaler], optional: Collection[str] = ()) -> None:
         super().__init__()
@@ -83,6 +96,7 @@ class BatchScaler(nn.Module):
         return batch
 
     def inverse(self, batch: Any) -> Any:
+        """Undoes the scaling of each named field of `batch`, and returns a new batch."""
         for path in self.paths:
             batch = replaced(batch, path, self[path].inverse, optional=path in self.optional)
         return batch
@@ -106,8 +120,12 @@ class BatchScaler(nn.Module):
 class OneHotDecoder(nn.Module):
     """Turns a categorical field's scores into one-hot, along `dim`. Of equal scores, the first wins.
 
-    >>> OneHotDecoder()(torch.tensor([[0.1, 0.7, 0.2]]))
-    tensor([[0., 1., 0.]])
+    Args:
+        dim: The dimension of the categories.
+
+    Examples:
+        >>> OneHotDecoder()(torch.tensor([[0.1, 0.7, 0.2]]))
+        tensor([[0., 1., 0.]])
     """
 
     def __init__(self, dim: int = -1) -> None:

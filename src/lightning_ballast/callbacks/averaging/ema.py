@@ -48,8 +48,9 @@ class EMA(AveragingCallback):
         evaluate: Whether validation, test and predict use this average. It may be True for one `EMA` alone.
         weights_only: What a weights-only checkpoint holds: the "live" weights, or this "average".
 
-    >>> EMA(0.99, exclude=["discriminator"]).rule
-    ConstantDecay(decay=0.99)
+    Examples:
+        >>> EMA(0.99, exclude=["discriminator"]).rule
+        ConstantDecay(decay=0.99)
     """
 
     checkpoint_key = "ballast.EMA"
@@ -94,6 +95,7 @@ class EMA(AveragingCallback):
 
     @property
     def num_updates(self) -> int:
+        """The updates of the average so far."""
         return self._state.num_updates
 
     @property

@@ -33,7 +33,11 @@ class PostHocEMA(AveragingCallback):
         folder: The path or URL where each rank writes its own files. Give each run its own.
         sigma_rels: The widths that are tracked, as shares of the run.
         snapshot_every: The applied steps between snapshots. Some tens in a run are enough.
-        every_n_steps: As for `EMA`, like `device`, `buffers`, `include` and `exclude`.
+        every_n_steps: Update on every n-th applied step. `snapshot_every` must be a multiple of it.
+        device: Where to keep the averages, such as "cpu". By default they lie beside the weights.
+        buffers: "average" averages running statistics, and "copy" takes the live ones.
+        include: Names or glob patterns of the modules, parameters or buffers that are averaged. By default, all.
+        exclude: Those among them that keep their live values.
 
     Raises:
         StorageError: `folder` cannot be written, at the start or when a snapshot is due.

@@ -34,8 +34,9 @@ class EMATeacher(AveragingCallback):
         teacher: That of a frozen submodule. The student must have each of its parameters, and may have more.
         decay: The decay of the first step, which rises to `final_decay` on a cosine. Or a rule.
         final_decay: The decay from `total_steps` on.
-        total_steps: By default, all that the Trainer will take.
-        initialize: Copy the student into the teacher when a run starts with no checkpoint.
+        total_steps: The cosine's length, by default all the steps that the Trainer will take. Give it if
+            `max_steps` counts the steps of several optimizers.
+        initialize: Copy the student, with its buffers, into the teacher when a run starts with no checkpoint.
         buffers: The teacher's buffers are its "own", or they "average" or "copy" the student's.
 
     Raises:

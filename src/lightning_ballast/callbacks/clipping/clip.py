@@ -38,10 +38,11 @@ class GradientClip(SavedCallback):
     Raises:
         ConfigurationError: An argument is wrong, or the Trainer or DeepSpeed clips too.
 
-    >>> GradientClip(1.0).rule
-    FixedNorm(max_norm=1.0)
-    >>> GradientClip([None, 5]).rule
-    (None, FixedNorm(max_norm=5.0))
+    Examples:
+        >>> GradientClip(1.0).rule
+        FixedNorm(max_norm=1.0)
+        >>> GradientClip([None, 5]).rule
+        (None, FixedNorm(max_norm=5.0))
     """
 
     checkpoint_key = "ballast.GradientClip"

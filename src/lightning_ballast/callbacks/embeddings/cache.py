@@ -22,7 +22,8 @@ class EmbeddingCache(LightningHooks):
 
     Args:
         module_names: Names or glob patterns of submodules.
-        add_to_forward_output: If the module's `forward` returns a dict, add the values to it.
+        add_to_forward_output: If the module's `forward` returns a dict, add the values of that call to it. A clash of
+            keys is an error. Other outputs, and those of `training_step`, pass untouched.
         detach: Keep the values without their gradients.
         to_cpu: Keep them in host memory.
         calls: For a module that is called several times in a batch: the "last" value, the "first", or a list of "all".
@@ -52,7 +53,7 @@ class EmbeddingCache(LightningHooks):
         return f"ballast.EmbeddingCache{list(self.module_names)}"  # Lightning wants those of one class to differ
 
     def gather(self, name: str) -> Any:
-        """Joins the ranks' values along their first dimension. Call it on all ranks.
+        """Joins the ranks' values of the module `name` along their first dimension. Call it on all ranks.
 
         Returns:
             The value of the global batch, through which gradients flow back.

@@ -17,7 +17,9 @@ from lightning_ballast.strategy import ShardedModel
 
 
 class LayerFreezer(SavedCallback):
-    """While something is frozen, its weights, optimizer moments and buffers stay bit-identical.
+    """Freezes and thaws parts of the model: on a schedule, one after another, on a plateau or by hand.
+
+    While something is frozen, its weights, optimizer moments and buffers stay bit-identical.
 
     Args:
         schedule: A list of names to freeze for the whole run, or a dict from name to window: `-1` is the whole run,
@@ -33,8 +35,9 @@ class LayerFreezer(SavedCallback):
     Raises:
         ConfigurationError: The schedule is malformed, or does not fit the model or its optimizers.
 
-    >>> LayerFreezer({"stem": 100, "body": [4, 7]}).schedule["body"]
-    (Window(start=4, stop=8),)
+    Examples:
+        >>> LayerFreezer({"stem": 100, "body": [4, 7]}).schedule["body"]
+        (Window(start=4, stop=8),)
     """
 
     checkpoint_key = "ballast.LayerFreezer"
@@ -78,7 +81,9 @@ class LayerFreezer(SavedCallback):
         return list(self._memory.frozen)
 
     def thaw(self, name: str) -> None:
-        """Lets a name with the window "manual", or a part of it, train from the next step on. Call it on all ranks.
+        """Lets a `name` with the window "manual", or a part of it, train from the next step on.
+
+        Call it on all ranks.
 
         Raises:
             ConfigurationError: The name has no such window. If the ranks disagree, that next step raises on all.
@@ -86,11 +91,11 @@ class LayerFreezer(SavedCallback):
         self._call(name, frozen=False)
 
     def freeze(self, name: str) -> None:
-        """The opposite of `thaw`."""
+        """Freezes a `name` with the window "manual", or a part of it, from the next step on. Call it on all ranks."""
         self._call(name, frozen=True)
 
     def observe(self, value: SupportsFloat | None) -> None:
-        """Gives `ThawOnPlateau(monitor=None)` a value. Call it on all ranks, which decide from the mean of theirs.
+        """Gives `ThawOnPlateau(monitor=None)` a `value`. Call it on all ranks, which decide from the mean of theirs.
 
         A rank without a value gives None. A call outside training, or with no step since the last, does not count.
 

@@ -38,9 +38,10 @@ def layerwise_groups(
     Raises:
         ConfigurationError: An argument is wrong, a name matches nothing, or no layer has anything to train.
 
-    >>> model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
-    >>> [(group["name"], group["lr"]) for group in layerwise_groups(model, "[01]", lr=1.0, decay=0.5)]
-    [('0', 0.25), ('1', 0.5), ('rest', 1.0)]
+    Examples:
+        >>> model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+        >>> [(group["name"], group["lr"]) for group in layerwise_groups(model, "[01]", lr=1.0, decay=0.5)]
+        [('0', 0.25), ('1', 0.5), ('rest', 1.0)]
     """
     lr, decay = arguments.number("lr", lr, above=0), arguments.number("decay", decay, above=0, at_most=1)
     if not isinstance(model, nn.Module):

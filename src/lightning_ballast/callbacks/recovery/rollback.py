@@ -51,9 +51,10 @@ class SpikeRollback(SavedCallback):
         confirm_steps: The healthy steps after which a snapshot becomes the restore point.
         max_rollbacks: At this many rollbacks to one restore point, all ranks raise `DivergenceError`.
         outliers: The statistical test: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
-        patience: How many spikes in a row are only skipped, as bad batches, before one causes a rollback.
-        lr_factor: Multiplies the learning rate after a rollback,
-        lr_cut_steps: for this many applied steps.
+        patience: How many spikes in a row are only skipped, as bad batches, before one causes a rollback. With 0,
+            each spike causes one.
+        lr_factor: Multiplies the learning rate after a rollback. The schedulers do not see that.
+        lr_cut_steps: The applied steps for which that factor holds.
         folder: Keep the snapshots on a local disk, and not in host memory.
         exclude: Names or glob patterns of what never changes, and needs no snapshot.
 
@@ -98,6 +99,7 @@ class SpikeRollback(SavedCallback):
 
     @property
     def num_rollbacks(self) -> int:
+        """The rollbacks so far."""
         return self._counts.rollbacks
 
     @property

@@ -29,6 +29,7 @@ class Timings:
     """Means over the ranks and the steps so far. A step includes all its micro-batches."""
 
     steps: int = 0
+    """How many steps were timed."""
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SECTIONS, 0.0))
     """For one step, by section."""
     samples: float = 0.0

@@ -17,7 +17,7 @@ _WHY_UNUSED = {
 
 @dataclass(frozen=True)
 class UsageReport:
-    """The same on all ranks. Names are in the model's order."""
+    """What `UnusedParameters` has found. It is the same on all ranks, and names are in the model's order."""
 
     never_used: list[str] = field(default_factory=list)
     """Trainable, but no rank's backward reached them."""
@@ -26,12 +26,15 @@ class UsageReport:
     step_dependent: list[str] = field(default_factory=list)
     """Used in some of the watched steps only."""
     not_in_optimizer: list[str] = field(default_factory=list)
+    """Trainable, but in no optimizer."""
     frozen: list[str] = field(default_factory=list)
     """Not trainable in any watched step. They are no finding."""
     backward_ran: bool = True
+    """False if no backward ran at all."""
 
     @property
     def has_findings(self) -> bool:
+        """Whether anything is amiss."""
         unused = self.never_used or self.rank_dependent or self.step_dependent
         return bool(unused or self.not_in_optimizer or not self.backward_ran)
 

@@ -47,7 +47,9 @@ def save_averaged(
             or `adapter_config` it is a folder for `from_pretrained`.
         module: Export only this submodule, with names that start inside it.
         dtype: That of all floats. By default the average is in float32.
-        name: As for `load_averaged`, like `sigma_rel` and `snapshots`.
+        name: That of one `EMA` among several. By default, the one that evaluates.
+        sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
+        snapshots: That callback's folder, if it has moved.
         config: A transformers config, or the folder or model name that has it.
         model_class: A class of transformers, or its name. By default, the architecture that the config names.
         adapter_config: A peft config, or the folder that has it. The export then holds the adapter alone.

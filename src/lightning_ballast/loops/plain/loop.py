@@ -49,12 +49,13 @@ class Loop:
         UnsupportedError: A callback needs a Trainer, or the engine is one that a `Loop` cannot run.
         ConfigurationError: An argument is wrong.
 
-    >>> import lightning_ballast as lb
-    >>> model, ema = torch.nn.Linear(1, 1), lb.EMA()
-    >>> with lb.Loop(model, torch.optim.SGD(model.parameters()), [ema]) as loop, loop.step():
-    ...     loop.backward(model(torch.ones(1)).sum())
-    >>> ema.num_updates
-    1
+    Examples:
+        >>> import lightning_ballast as lb
+        >>> model, ema = torch.nn.Linear(1, 1), lb.EMA()
+        >>> with lb.Loop(model, torch.optim.SGD(model.parameters()), [ema]) as loop, loop.step():
+        ...     loop.backward(model(torch.ones(1)).sum())
+        >>> ema.num_updates
+        1
     """
 
     def __init__(
@@ -149,7 +150,7 @@ class Loop:
             steps.end_batch()
 
     def backward(self, loss: Tensor) -> None:
-        """Call it once for each micro-batch, with that one's own mean loss. The step takes the mean over them.
+        """Call it once for each micro-batch, with that one's own mean `loss`. The step takes the mean over them.
 
         Raises:
             ConfigurationError: It was called outside `step`.
@@ -168,6 +169,9 @@ class Loop:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model, the optimizers, the callbacks and `state`. Call it between steps, on all ranks.
 
+        Args:
+            folder: A path or URL that all ranks share.
+
         Raises:
             CheckpointError: An update was interrupted, or some state could not be loaded again.
             StorageError: The folder cannot be written.
@@ -185,6 +189,9 @@ class Loop:
         """Goes on from what `save` wrote, with any engine and number of ranks. Call it on all ranks.
 
         With None, which `latest_checkpoint` gives before the first save, it does nothing.
+
+        Args:
+            folder: The path or URL that `save` was given, or None.
 
         Raises:
             CheckpointError: The folder is damaged, or was saved for another model or optimizer. Nothing changes.
