@@ -198,6 +198,7 @@ def test_a_weight_costs_no_memory_until_it_trains(engine):
     model, ema = RampWithExtras(), lb.EMA(0.5)
     thaw = at("on_train_batch_start", lambda trainer, module: module.late.requires_grad_(trainer.global_step >= 2))
     options = {"strategy_options": {"find_unused_parameters": True}} if engine == "ddp" else {}
+    model.on_train_start = lambda: model.late.requires_grad_(False)
     sizes = bytes_during_fit(engine, model, ema, thaw, **options)
     assert [sum(of_step) for of_step in zip(*sizes, strict=True)] == [20, 20, 40, 40]
     assert_close(saved_average(ema), {"body.w": filled(3.0625), "late.w": filled(1.25)}, 0)

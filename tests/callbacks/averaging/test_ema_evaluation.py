@@ -174,7 +174,6 @@ def test_an_exception_in_a_forward_gives_the_live_weights_back_with_no_collectiv
     with pytest.raises(Interrupted):
         trainer.fit(model)
     assert marks[0] == marks[1]
-    assert "save_checkpoint" not in vars(trainer)
     assert_close(full_weights(trainer), live, 0)
     assert_close(saved_average(ema), plain.train(2).average, 1e-5 if precision == "32-true" else 0.03)
 

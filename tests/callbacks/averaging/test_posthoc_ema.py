@@ -116,7 +116,8 @@ def test_a_late_thaw_is_rebuilt_as_well_as_the_rest_or_is_a_warning(tmp_path):
         module.net.blocks[0].requires_grad_(trainer.global_step >= 50)
 
     widths = lb.PostHocEMA(tmp_path, snapshot_every=2), lb.EMA(lb.rules.PowerDecay(0.2))
-    trainer = fit("single", Net(60), [*widths, lb.LayerFreezer({"net.blocks.1": 50}), at("on_train_batch_start", thaw)])
+    by_hand = at("on_train_start", thaw), at("on_train_batch_start", thaw)
+    trainer = fit("single", Net(60), [*widths, lb.LayerFreezer({"net.blocks.1": 50}), *by_hand])
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     with logged_messages() as messages:
         rebuilt, tracked = lb.load_averaged(path, sigma_rel=0.2), lb.load_averaged(path)

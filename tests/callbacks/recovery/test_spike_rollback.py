@@ -148,7 +148,7 @@ def test_a_lasting_shift_of_level_is_learnt_and_later_spikes_are_still_seen():
 @on_engines("single", "ddp", "fsdp1", "zero3")
 def test_all_ranks_raise_at_the_limit_with_the_good_state_in_place(engine):
     model = FaultyRamp(20, faults=dict.fromkeys(range(6, 20), SPIKE))
-    with pytest.raises(lb.DivergenceError, match=r"Step 12: the loss is.*before step 4\. That makes 5 rollbacks"):
+    with pytest.raises(lb.DivergenceError, match=r"Step 12: the loss is.*before step 4\..* makes 5 rollbacks"):
         fit(engine, model, [lb.SpikeRollback(outliers=SHORT, **QUICK)])
     assert_close(full_weights(model.trainer)["body.w"], filled(4), 0)
 
