@@ -38,12 +38,14 @@ class BriefPatches:
 
     def __enter__(self) -> None:
         for owner, name, around in self._patches:
-            attributes = owner.__dict__
+            attributes, method = owner.__dict__, getattr(owner, name)
             self._earlier += [(attributes, name, attributes.get(name))]
-            attributes[name] = partial(around, getattr(owner, name))
+            patch = attributes[name] = partial(around, method)
+            # A loss scaler reads the signature of `step`, and a scheduler looks for its own mark on it.
+            patch.__dict__ |= getattr(method, "__dict__", {}) | {"__wrapped__": method}
 
     def __exit__(self, *_: object) -> None:
-        for attributes, name, own in self._earlier:
+        for attributes, name, own in self._earlier[::-1]:
             if own is None:
                 del attributes[name]
             else:

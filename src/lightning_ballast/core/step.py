@@ -62,7 +62,7 @@ class TrainingSteps:
         self._verdicts.forget_leader()
         if self._judged:
             host, group = self._host, self._adapter.group
-            wide = loss.detach().to(group.device, group.statistics_dtype)
+            wide = loss.detach().to(group.device, group.statistics_dtype, copy=True)  # The module may change it.
             self._batch.losses.append(value := host.true_loss(wide.sum() if wide.ndim else wide, self._adapter))
             self._loss.add(LossPart(value, host.epoch, host.batch_index))
         for before_backward in self._in["before_backward"]:
@@ -95,6 +95,7 @@ class TrainingSteps:
 
     def end_update(self) -> None:
         step = self._step
+        del self._step  # It would keep its batch on the device through the next forward.
         with torch.set_grad_enabled(False):
             step.applied = step.verdict is Verdict.APPLY and self._was_applied(self._judged and step.readings.finite)
             self._adapter.updates.finish(step.optimizer, applied=step.applied)
@@ -137,6 +138,7 @@ class TrainingSteps:
                     end_batch(batch)
                 except BallastError as error:
                     errors.append(error)
+        batch.data = None  # A batch and its steps refer to each other, so only the garbage collector would free it.
         if errors:
             raise errors[0]
 

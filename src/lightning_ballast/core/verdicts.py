@@ -76,10 +76,11 @@ class Verdicts:
         for step in steps:
             self._measure_locally(step)
             parts += [step.packed, *step.vectors.values()] if step.packed is not None else step.vectors.values()
-        if self._group.size == 1 or not parts:
+        if not parts:
             return
         if len(parts) == 1 and step.packed is not None:  # Stacking has made a copy, which may be summed in place.
-            self._group.sum_(step.packed)
+            if self._group.size > 1:
+                self._group.sum_(step.packed)
             return
         totals = iter(self._group.sum_(torch.cat(parts)).split(list(map(len, parts))))
         for step in steps:

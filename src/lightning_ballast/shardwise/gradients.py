@@ -38,7 +38,8 @@ def squared_norm(gradients: Gradients, group: Group) -> Tensor:
             else:
                 norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
             norms = norms.to(group.device, group.statistics_dtype)
-            shares += [norms @ norms if replicas == 1 else norms @ norms / replicas]
+            square = norms.dot(norms)  # Under autocast, `@` would round float32 to 16 bits.
+            shares += [square if replicas == 1 else square / replicas]
     total = reduce(add, shares) if shares else _zero(group)
     return total if gradients.scale is None else total / _scale(gradients, total) ** 2
 

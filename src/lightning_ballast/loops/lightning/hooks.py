@@ -36,9 +36,9 @@ class LightningHooks(Feature, EitherCallback):
             for member in members:
                 member._driver = driver
                 driver.run.cleanup.callback(vars(member).pop, "_driver", None)
-                for hook in _idle_hooks(member, leads=member is self):
-                    vars(member)[hook] = None
-                    driver.run.cleanup.callback(vars(member).pop, hook, None)
+                _wake_hooks(member)  # A run is never ended if an earlier callback raises in `on_exception`.
+                vars(member).update(dict.fromkeys(_idle_hooks(member, leads=member is self)))
+                driver.run.cleanup.callback(_wake_hooks, member)
             driver.setup()
 
     @override
@@ -152,6 +152,12 @@ def _idle_hooks(member: LightningHooks, *, leads: bool) -> list[str]:
     """Lightning makes twenty calls for a hook that does nothing, and passes over one that is None."""
     stock = EitherCallback if leads else LightningHooks
     return [hook for hook in _STEP_HOOKS if getattr(getattr(member, hook), "__func__", None) is getattr(stock, hook)]
+
+
+def _wake_hooks(member: LightningHooks) -> None:
+    for hook in _STEP_HOOKS:
+        if vars(member).get(hook, ...) is None:
+            del vars(member)[hook]
 
 
 def _refuse_second_trainer(trainer: Trainer, members: list[LightningHooks]) -> None:
