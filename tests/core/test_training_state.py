@@ -170,7 +170,12 @@ class Positions(nn.Linear):
         self.last = state["last"]
 
 
-def test_the_length_of_a_cache_goes_back_with_it():
-    model = Regression(Positions, faults={0: math.nan, 2: math.nan, 5: 1e3})
+def parametrized_positions():
+    return nn.utils.parametrize.register_parametrization(Positions(), "weight", nn.Identity())
+
+
+@pytest.mark.parametrize("make", [Positions, parametrized_positions])
+def test_the_length_of_a_cache_goes_back_with_it(make):
+    model = Regression(make, faults={0: math.nan, 2: math.nan, 5: 1e3})
     trainer = fit("single", model, [lb.NonFiniteGuard(), going_back()])
-    assert_close(full_weights(trainer), PlainRun(Positions).train([6, 7]).weights, 0)
+    assert_close(full_weights(trainer), PlainRun(make).train([6, 7]).weights, 0)

@@ -3,12 +3,14 @@
 import copy
 
 import pytest
+import torch
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.everything import STUDENT, TaughtNet
 from tests.support.faulty import NAN, SPIKE, FaultyNet
-from tests.support.running import assert_close, at, fit, full_weights, on_engines, saved_average
+from tests.support.regression import PlainRun, Regression
+from tests.support.running import assert_close, at, fit, full_weights, on_engines, rank, saved_average
 
 
 def move(tensor):
@@ -59,3 +61,51 @@ def test_a_teacher_whose_weights_move_is_still_written():
         return model.teacher.state_dict()
 
     assert_close(teacher(at("on_train_batch_start", move_everything)), teacher(), 0)
+
+
+def at_batch(number, action):
+    """A callback that calls `action(module, optimizer)` before that batch."""
+    return at("on_train_batch_start", lambda t, module: module.batch_number == number and action(module, *t.optimizers))
+
+
+def rolling_back():
+    return lb.SpikeRollback(100, snapshot_every=2, confirm_steps=0)
+
+
+def test_a_rollback_keeps_the_dtype_that_the_optimizers_state_was_cast_to():
+    def widen(module, optimizer):
+        module.double()
+        for state in optimizer.state.values():
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name].data = state[name].data.double()
+
+    trainer = fit("single", Regression(faults={6: 1e3}), [at_batch(3, widen), rolling_back()])
+    assert_close(full_weights(trainer), PlainRun().train([0, 1, 2, 3, 4, 5, 7]).weights)
+
+
+@on_engines("ddp")
+def test_a_rollback_is_exact_when_one_rank_has_looked_into_the_optimizers_state(engine):
+    def look(module, optimizer):
+        return rank() == 0 and optimizer.state[module.body.net[2].weight].get("step")
+
+    trainer = fit(engine, Regression(faults={4: 1e3}), [at_batch(0, look), rolling_back()])
+    assert_close(full_weights(trainer), PlainRun().train([0, 1, 2, 3, 5, 6, 7]).weights)
+
+
+def test_a_weight_that_is_cut_in_its_own_memory_is_rolled_back():
+    def cut(module, optimizer):
+        module.body.spare.data = module.body.spare.data[:2]
+
+    model = Regression(faults={6: 1e3})
+    model.body.spare = torch.nn.Parameter(torch.arange(4.0))
+    weights = full_weights(fit("single", model, [at_batch(3, cut), rolling_back()]))
+    assert_close(weights, PlainRun().train([0, 1, 2, 3, 4, 5, 7]).weights | {"body.spare": torch.arange(2.0)})
+
+
+def test_new_parameters_in_the_places_of_old_ones_are_refused():
+    def exchange(module, optimizer):
+        module.load_state_dict(copy.deepcopy(module.state_dict()), assign=True)
+        optimizer.param_groups[0]["params"] = list(module.parameters())
+
+    with pytest.raises(lb.UnsupportedError, match="joined the model after training had started"):
+        fit("single", Regression(), [at_batch(3, exchange), lb.EMA(0.5)])

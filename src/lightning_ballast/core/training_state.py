@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,10 +16,9 @@ from lightning_ballast.core.phases import Rewindable
 from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.lasting import Lasting
 from lightning_ballast.strategy import Adapter, Layout, Shard
+from lightning_ballast.strategy.blanks import kinds_of, sizes_and_dtypes
 from lightning_ballast.strategy.module_state import BufferListing, ModuleState, ModuleStructure
 from lightning_ballast.strategy.optimizer_state import OptimizerStructures
-
-_KIND = attrgetter("shape", "dtype", "device")
 
 
 class ForwardState:
@@ -96,7 +94,7 @@ class TrainingState:
             self._names, self._weights = scope.weights, self._views_of(scope.weights)
         weights, kinds = self._weights.get()
         tensors = weights + moments
-        signature: list[Any] = [self._weights, kinds, *listings]
+        signature: list[Any] = [scope.weights, kinds, sizes_and_dtypes(weights), *listings]
         if not scope.with_the_rest:
             return SmallState(scope, optimizers), tensors, signature
         module, buffers, listing = self._module.look()
@@ -105,13 +103,13 @@ class TrainingState:
         for feature in self._features:
             large = feature.large_tensors()
             tensors += large.values()
-            signature += [list(large), list(map(Tensor.numel, large.values()))]
+            signature += [list(large), sizes_and_dtypes(large.values())]
         marks = [feature.mark() for feature in self._features]
         return SmallState(scope, optimizers, module, updates.step_history(), marks), tensors, signature
 
     def _views_of(self, names: Collection[str]) -> Lasting[tuple[list[Tensor], list[Any]]]:
         shards = [shard for name, shard in self.adapter.weights.items() if name in names]
-        views = Lasting(lambda: (values := [shard.read() for shard in shards], list(map(_KIND, values))))
+        views = Lasting(lambda: (values := [shard.read() for shard in shards], kinds_of(values)))
         for shard in shards:
             views.watch(shard.whereabouts)
         return views

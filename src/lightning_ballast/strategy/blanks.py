@@ -1,6 +1,8 @@
 """Tells the tensors whose values can be copied out and back in from those that must be kept whole."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +23,16 @@ class Blank:
 
     def fits(self, value: Any) -> bool:
         return is_plain(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
+
+
+def kinds_of(tensors: Collection[Tensor]) -> list[Any]:
+    """It stays equal while a `Blank` of each tensor would."""
+    return list(map(attrgetter("shape", "dtype", "device"), tensors))
+
+
+def sizes_and_dtypes(tensors: Collection[Tensor]) -> tuple[list[int], list[torch.dtype]]:
+    """Far cheaper than `kinds_of`, and enough to notice a cast or a cut that was assigned to `.data`."""
+    return list(map(Tensor.numel, tensors)), list(map(attrgetter("dtype"), tensors))
 
 
 def is_plain(value: Any) -> bool:

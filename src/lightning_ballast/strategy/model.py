@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from operator import itemgetter
+from itertools import chain
+from operator import is_not, itemgetter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -115,10 +116,9 @@ class ShardedModel:
         return {id(shard.parameter): shard for shard in self.weights.values()}
 
     def _members(self, optimizer: Optimizer) -> Members:
-        groups = self._parameter_groups(optimizer)
-        count = sum(map(len, groups))  # fine-tuning callbacks add groups as they go
-        if (members := self._optimized.get(optimizer)) is None or len(members.parameters) != count:
-            held = [parameter for group in groups for parameter in group]
+        # Fine-tuning callbacks add groups as they go, and a module may exchange a group's parameters for new ones.
+        held, members = list(chain(*self._parameter_groups(optimizer))), self._optimized.get(optimizer)
+        if members is None or len(held) != len(members.parameters) or any(map(is_not, held, members.parameters)):
             unknown = set(map(id, held)) - self._shard_of.keys()
             if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
                 raise UnsupportedError(

@@ -30,8 +30,7 @@ class ModuleAttributes:
     """One flat list is far cheaper to make at each step than a copy of each module's `__dict__` is."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        # torch's own layers keep nothing about a buffer in an attribute.
-        own = {prefix: part for prefix, part in modules.items() if not type(part).__module__.startswith("torch.nn.")}
+        own = {prefix: part for prefix, part in modules.items() if not _is_torchs(part)}
         self._prefixes, self._tables = list(own), list(map(vars, own.values()))
         self._sizes: list[int] | None = None
 
@@ -50,6 +49,11 @@ class ModuleAttributes:
             self._places[prefix] = {key: place for place, key in enumerate(keys, len(self._keys))}
             self._holders += [table] * len(keys)
             self._keys += keys
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    """Those keep nothing about a buffer in an attribute. `parametrize` puts a class of torch's on top of any other."""
+    return all(each.__module__.startswith("torch.nn.") for each in type(module).__mro__[:-1])
 
 
 def _is_simple(value: Any) -> bool:

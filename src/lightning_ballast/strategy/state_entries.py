@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, compress, repeat
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
-
-_KIND = attrgetter("shape", "dtype")
+from lightning_ballast.strategy.blanks import Blank, is_plain, kinds_of, local_values, sizes_and_dtypes
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,11 @@ class Listing:
         self._scalars: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         self._numbers: list[int] = []
         self._others: list[int] = []
-        for position, ((owner, _), value) in enumerate(zip(self.places, entries.values, strict=True)):
-            if owner not in self.stepped:
-                continue
+        # The ranks share the blanks out by their order. That of `state` differs, if one rank has looked an entry up.
+        order = {owner: index for index, owner in enumerate(self.stepped)}
+        known = [(order[owner], position) for position, (owner, _) in enumerate(self.places) if owner in order]
+        for _, position in sorted(known):
+            value = entries.values[position]
             if is_bulky(value):
                 self.blanks[position] = Blank.of(value)
             elif type(value) is Tensor and is_plain(value) and id(value) not in self.stepped:
@@ -70,14 +71,14 @@ class Listing:
         self._outline = entries.owners, entries.fields, list(map(type, entries.values)), held
         self._are_tensors = list(map(isinstance, entries.values, repeat(Tensor)))
         tensors = list(compress(entries.values, self._are_tensors))
-        self._kinds, self._identities = list(map(_KIND, tensors)), _identities(tensors)
+        self._kinds, self._identities = kinds_of(tensors), _identities(tensors)
 
     def fits(self, entries: Entries, held: list[int]) -> bool:
         """Reading the shapes takes half as long as copying small tensors does, so only new tensors are asked."""
         if (entries.owners, entries.fields, list(map(type, entries.values)), held) != self._outline:
             return False
         tensors = list(compress(entries.values, self._are_tensors))
-        return _identities(tensors) == self._identities or list(map(_KIND, tensors)) == self._kinds
+        return _identities(tensors) == self._identities or kinds_of(tensors) == self._kinds
 
     def bulky_values(self, entries: Entries) -> list[Tensor]:
         """This rank's values of the `blanks`, and then those of what is stepped `outside_the_model`."""
@@ -88,12 +89,13 @@ class Listing:
     def copy_small(self, entries: Entries, copy: Callable[[Any], Any]) -> Callable[[], dict[int, dict[str, Any]]]:
         """Copies all but the bulky values. The result lays them out by tensor, with a `Blank` for each bulky one."""
         value_at = entries.values.__getitem__
-        stacks = [torch.stack(list(map(value_at, positions))).detach() for positions in self._scalars.values()]
+        vectors = [_copy_scalars(list(map(value_at, positions))) for positions in self._scalars.values()]
         numbers, others = list(map(value_at, self._numbers)), list(map(copy, map(value_at, self._others)))
 
         def by_tensor() -> dict[int, dict[str, Any]]:
             positions = chain(self._numbers, self._others, *self._scalars.values())
-            values = self.blanks | dict(zip(positions, chain(numbers, others, *stacks), strict=True))
+            copies = chain(numbers, others, *(vector() for vector in vectors))
+            values = self.blanks | dict(zip(positions, copies, strict=True))
             tables: dict[int, dict[str, Any]] = {}
             for position in sorted(values):
                 owner, name = self.places[position]
@@ -103,8 +105,15 @@ class Listing:
         return by_tensor
 
 
-def _identities(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
-    return list(map(id, tensors)), list(map(Tensor.numel, tensors))
+def _identities(tensors: list[Tensor]) -> object:
+    return list(map(id, tensors)), sizes_and_dtypes(tensors)
+
+
+def _copy_scalars(scalars: list[Tensor]) -> Callable[[], Tensor]:
+    """They are of one kind, and the result gives them as a vector. On the host, reading them beats stacking them."""
+    if scalars[0].is_cpu:
+        return partial(torch.tensor, list(map(Tensor.item, scalars)), dtype=scalars[0].dtype, device="cpu")
+    return torch.stack(scalars).detach
 
 
 def is_bulky(value: Any) -> bool:

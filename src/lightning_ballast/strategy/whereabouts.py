@@ -22,12 +22,13 @@ class Addresses:
 
     def watch(self, holder: Tensor, attribute: str | None) -> Callable[[], object]:
         """Returns the `whereabouts` of a shard that lies in `holder`, or in that attribute of it once it has one."""
-        if attribute is not None:
-            self._owners[id(holder)], self._attributes[id(holder)] = holder, attribute
-        elif type(holder) in (Tensor, nn.Parameter) and holder.layout == torch.strided:
+        held = holder if attribute is None else getattr(holder, attribute, holder)
+        if type(held) not in (Tensor, nn.Parameter) or held.layout != torch.strided:
+            return object  # It has no one address, so it counts as moved each time.
+        if attribute is None:
             self._tensors[id(holder)] = holder
         else:
-            return object  # It has no one address, so it counts as moved each time.
+            self._owners[id(holder)], self._attributes[id(holder)] = holder, attribute
         return self
 
     def __call__(self) -> list[int]:
