@@ -51,6 +51,8 @@ def test_a_bad_weight_comes_before_the_gradients_that_it_spoils(engine, tmp_path
 
 @on_engines()
 def test_weights_that_have_blown_up_come_first_in_a_spike(engine, tmp_path):
+    """This weight saturates its activation, so its own gradient is among the smallest."""
+
     def blow_up(trainer, module):
         if trainer.global_step == 5:
             adapter = adapter_for(trainer)
@@ -60,7 +62,7 @@ def test_weights_that_have_blown_up_come_first_in_a_spike(engine, tmp_path):
                     shard.read().data.mul_(1e3)
 
     callbacks = [lb.SpikeRollback(outliers=RULE), at("on_train_batch_start", blow_up)]
-    fit(engine, Deep(6, depth=8), callbacks, default_root_dir=tmp_path)
+    fit(engine, Deep(6, {5: "spike"}, depth=8), callbacks, default_root_dir=tmp_path)
     assert incidents(tmp_path)[0]["modules"][0] == "blocks.3.up"
 
 
