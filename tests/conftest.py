@@ -3,6 +3,7 @@ from tests.support.plugin import (  # noqa: F401
     pytest_addoption,
     pytest_collection_finish,
     pytest_collection_modifyitems,
+    pytest_configure,
     pytest_pyfunc_call,
     pytest_sessionfinish,
 )

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import warnings
+from contextlib import suppress
 from multiprocessing import forkserver
 
 import pytest
@@ -55,6 +56,12 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run one case of each test, and none that starts a program")
 
 
+def pytest_configure():
+    # On few cores, gloo's polling thread otherwise preempts the thread that it waits for. The ranks inherit this.
+    with suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests on more than two ranks run together, so that those processes start once."""
     leave_out(config, items, obstacle_to_test)
@@ -68,7 +75,8 @@ def pytest_collection_finish(session):
     if DEVICE == "cpu" and len(session.items) > _CALLS_A_POOL:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DS_ACCELERATOR", "cpu")
-            forkserver.set_forkserver_preload(["lightning_ballast.testing", "torch._dynamo", "deepspeed", __name__])
+            tests = dict.fromkeys(item.module.__name__ for item in session.items if item.get_closest_marker("ranks"))
+            forkserver.set_forkserver_preload([__name__, "torch._dynamo", *tests, "tests.support.preloaded"])
             forkserver.ensure_running()
 
 
