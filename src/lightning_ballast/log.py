@@ -1,10 +1,12 @@
 """Messages go to loguru, from rank 0 alone. The sinks are the user's."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from lightning.pytorch.utilities import rank_zero_only
 from loguru import logger
+from tqdm import tqdm
 
 
 def info(message: str) -> None:
@@ -33,4 +35,6 @@ def as_rank(rank: int) -> Iterator[None]:
 
 def _emit(level: str, message: str) -> None:
     if getattr(rank_zero_only, "rank", 0) == 0:
-        logger.opt(depth=2).log(level, message)
+        # A progress bar makes way for the message. With no bar, tqdm need not create its lock between processes.
+        with tqdm.external_write_mode(sys.stderr) if getattr(tqdm, "_instances", None) else nullcontext():
+            logger.opt(depth=2).log(level, message)
