@@ -56,11 +56,23 @@ def _lines(state: Mapping[Any, Any], indent: str) -> Iterator[str]:
             yield f"{indent}average: {len(shapes):,} tensors, {elements:,} elements"
         elif key == "snapshots":
             yield f"{indent}snapshots: {len(value)}"
+        elif key == "ranks" and (position := _position(value)):
+            yield f"{indent}position: {position}"
+        elif key == "engine" and value == "plain":
+            yield f"{indent}engine: one device or DDP"
         elif isinstance(value, Mapping) and value:
             yield f"{indent}{key}:"
             yield from _lines(value, f"{indent}  ")
         else:
             yield f"{indent}{key}: {_brief(value)}"
+
+
+def _position(ranks: Any) -> str | None:
+    """Where `ExactResume` goes on. The rest of what it keeps for each rank means nothing to a reader."""
+    match ranks:
+        case [{"progress": {"epoch": epoch, "batches": batches}}, *_]:
+            return f"epoch {epoch}, after {batches} of rank 0's batches"
+    return None
 
 
 def _brief(value: Any) -> str:
