@@ -241,8 +241,9 @@ class _RollingBack(Phases, Rewindable):
             counts.rollbacks_without_progress = 0
         if not self._has_announced:  # Only now does the optimizer have its state.
             self._has_announced, where = True, self._owner.folder or "host memory"
-            size = points.next_size() / 2**20
-            log.info(f"SpikeRollback keeps up to 2 snapshots of {size:,.1f} MiB for each rank, in {where}.")
+            mebibytes = points.next_size() / 2**20
+            size = f"{mebibytes:,.1f}" if mebibytes >= 0.1 else "less than 0.1"
+            log.info(f"SpikeRollback keeps up to 2 snapshots of {size} MiB for each rank, in {where}.")
 
     def _verdict(self, step: Step, detector: Detector) -> tuple[Verdict, str]:
         owner, readings = self._owner, step.readings
