@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from lightning.pytorch.utilities import rank_zero_only
 from loguru import logger
@@ -35,6 +35,6 @@ def as_rank(rank: int) -> Iterator[None]:
 
 def _emit(level: str, message: str) -> None:
     if getattr(rank_zero_only, "rank", 0) == 0:
-        # A progress bar makes way for the message. With no bar, tqdm need not create its lock between processes.
-        with tqdm.external_write_mode(sys.stderr) if getattr(tqdm, "_instances", None) else nullcontext():
+        # A progress bar makes way for the message. tqdm's lock is shared with other processes, which may have died.
+        with tqdm.external_write_mode(sys.stderr, nolock=True):
             logger.opt(depth=2).log(level, message)
