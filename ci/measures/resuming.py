@@ -71,9 +71,8 @@ def _seconds_to_first_batch(device, position):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "stop.ckpt")
             fit("single", device, first, callbacks(), max_steps=steps).save_checkpoint(path)
-            trainer = engine_trainer("single", callbacks=callbacks(), max_steps=steps + 1, default_root_dir=folder)
             start = time.perf_counter()
-            trainer.fit(second, ckpt_path=path)
+            fit("single", device, second, callbacks(), max_steps=steps + 1, max_epochs=-1, ckpt_path=path)
         seconds[name] = second.starts[0] - start
     return seconds
 

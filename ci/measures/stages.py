@@ -38,7 +38,8 @@ def _until_the_first_forward(device, tensors, callbacks, steps, **options):
     model, mark = models.many(9, tensors, optimizer="foreach"), _FirstForward()
 
     def go():
-        return time.perf_counter(), fit("single", device, model, [*callbacks, mark], max_steps=steps, **options)
+        start = time.perf_counter()
+        return start, fit("single", device, model, [*callbacks, mark], max_steps=steps, max_epochs=-1, **options)
 
     _, (start, trainer) = _timed(go)
     return mark.moment - start, trainer

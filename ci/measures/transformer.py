@@ -35,6 +35,11 @@ class LanguageModel(LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
 
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        """In mixed precision Lightning refuses to clip for a fused optimizer, so this makes its call for it."""
+        if gradient_clip_val:
+            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
+
 
 class _Marks(Callback):
     """The timed steps hold one snapshot. Two earlier ones have allocated its memory."""
