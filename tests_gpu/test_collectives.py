@@ -58,7 +58,8 @@ def test_parts_are_gathered_to_the_bit(dtype, on_host):
     }
     place = "cpu" if on_host else group.device
     parts = {name: Part(layout, layout.cut(full).to(place)) for name, layout in layouts.items()}
-    delivered = issued(dict, deliver(parts, dict.fromkeys(parts, Layout.whole((3, 5), group)), group))
+    views = deliver(parts, dict.fromkeys(parts, Layout.whole((3, 5), group)), group)
+    delivered = issued(dict, ((name, view.clone()) for name, view in views))
     assert_close(delivered, dict.fromkeys(parts, full), 0)
 
 

@@ -41,17 +41,24 @@ def _assemble(parts: Mapping[str, Part], group: Group) -> Iterator[tuple[str, Te
     routes: dict[tuple[int | None, torch.dtype], list[str]] = {}
     for name, part in parts.items():
         routes.setdefault((part.layout.source, part.values.dtype), []).append(name)
-    for (source, dtype), route in routes.items():
-        for bucket in buckets(route, lambda name: parts[name].layout.numel):
-            sizes = [parts[name].layout.numel for name in bucket]
-            flat = torch.zeros(sum(sizes), dtype=dtype, device=group.device)
-            fulls = {n: piece.view(parts[n].layout.shape) for n, piece in zip(bucket, flat.split(sizes), strict=True)}
-            for name, full in fulls.items():
-                if parts[name].layout.counted:
-                    parts[name].layout.cut(full).copy_(parts[name].values)
-            if source is None:
-                # One rank fills each byte, so a sum of bytes gathers any layout, bit for bit.
-                group.sum_(flat.view(torch.uint8))
-            else:
-                group.broadcast_(flat.view(torch.uint8), source)
-            yield from fulls.items()
+    planned = [
+        (source, dtype, {name: parts[name].layout.numel for name in bucket})
+        for (source, dtype), route in routes.items()
+        for bucket in buckets(route, lambda name: parts[name].layout.numel)
+    ]
+    # All buckets share one buffer, since the caller still holds a view of the last one when the next is filled.
+    largest = max((sum(sizes.values()) * dtype.itemsize for _, dtype, sizes in planned), default=0)
+    buffer = torch.empty(largest, dtype=torch.uint8, device=group.device)
+    for source, dtype, sizes in planned:
+        raw = buffer[: sum(sizes.values()) * dtype.itemsize].zero_()
+        pieces = raw.view(dtype).split(list(sizes.values()))
+        fulls = {name: piece.view(parts[name].layout.shape) for name, piece in zip(sizes, pieces, strict=True)}
+        for name, full in fulls.items():
+            if parts[name].layout.counted:
+                parts[name].layout.cut(full).copy_(parts[name].values)
+        if source is None:
+            # One rank fills each byte, so a sum of bytes gathers any layout, bit for bit.
+            group.sum_(raw)
+        else:
+            group.broadcast_(raw, source)
+        yield from fulls.items()
