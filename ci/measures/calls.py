@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from functools import partial
 
 import lightning_ballast as lb
 from ci.measures import models
@@ -9,7 +10,8 @@ from ci.measures.fitting import fit, verdict
 from lightning_ballast.testing import ENGINES
 
 MOST_CALLS = 500
-_COUNTED_STEP = 2
+_COUNTED_STEPS = (2, 3)
+"""The lower count stands, since something that an earlier run has left in the process may add calls to a step."""
 
 
 def the_four():
@@ -18,24 +20,24 @@ def the_four():
 
 def in_a_step(engine, device, model, callbacks):
     """Calls of Python's functions and of built-in ones, from one batch's transfer to the next one's."""
-    count = 0
+    counts = dict.fromkeys(_COUNTED_STEPS, 0)
 
-    def note(frame, event, argument):
-        nonlocal count
-        count += event in ("call", "c_call")
+    def note(step, frame, event, argument):
+        counts[step] += event in ("call", "c_call")
 
     def switch(batch, index):
-        sys.setprofile(note if model.global_step == _COUNTED_STEP else None)
+        sys.setprofile(partial(note, model.global_step) if model.global_step in counts else None)
         return batch
 
     model.on_before_batch_transfer = switch
+    model.on_train_batch_start = lambda *_: -1 if model.global_step > max(counts) else None  # This ends the run.
     gc.disable()  # A collection would run the finalizers of earlier runs.
     try:
-        fit(engine, device, model, callbacks, max_steps=_COUNTED_STEP + 2, units=[models.Half])
+        fit(engine, device, model, callbacks, units=[models.Half])
     finally:
         sys.setprofile(None)
         gc.enable()
-    return count
+    return min(counts.values())
 
 
 def added(device, engine, tensors, make_callbacks=the_four, **options):

@@ -15,8 +15,8 @@ from tests.support.running import at, collectives_added_to_a_step, collectives_s
 @on_engines()
 def test_the_four_make_few_calls_however_many_tensors_there_are(engine):
     few, many = (calls.added(DEVICE, engine, tensors) for tensors in (40, 400))
-    assert 0 < few <= calls.MOST_CALLS
-    assert many <= 1.25 * few
+    assert 0 < few <= calls.MOST_CALLS, few
+    assert many <= 1.25 * few, (few, many)
 
 
 class Normalised(nn.BatchNorm1d):
