@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from functools import partial
 
 import lightning_ballast as lb
 from ci.measures import models
@@ -10,8 +9,7 @@ from ci.measures.fitting import fit, verdict
 from lightning_ballast.testing import ENGINES
 
 MOST_CALLS = 500
-_COUNTED_STEPS = (2, 3)
-"""The lower count stands, since something that an earlier run has left in the process may add calls to a step."""
+_COUNTED_STEP = 2
 
 
 def the_four():
@@ -20,24 +18,33 @@ def the_four():
 
 def in_a_step(engine, device, model, callbacks):
     """Calls of Python's functions and of built-in ones, from one batch's transfer to the next one's."""
-    counts = dict.fromkeys(_COUNTED_STEPS, 0)
+    count = 0
 
-    def note(step, frame, event, argument):
-        counts[step] += event in ("call", "c_call")
+    def note(frame, event, argument):
+        nonlocal count
+        count += event in ("call", "c_call")
 
     def switch(batch, index):
-        sys.setprofile(partial(note, model.global_step) if model.global_step in counts else None)
+        if model.global_step < _COUNTED_STEP:
+            _forget_deepspeeds_debug_names()
+        sys.setprofile(note if model.global_step == _COUNTED_STEP else None)
         return batch
 
     model.on_before_batch_transfer = switch
-    model.on_train_batch_start = lambda *_: -1 if model.global_step > max(counts) else None  # This ends the run.
+    model.on_train_batch_start = lambda *_: -1 if model.global_step > _COUNTED_STEP else None  # This ends the run.
     gc.disable()  # A collection would run the finalizers of earlier runs.
     try:
         fit(engine, device, model, callbacks, units=[models.Half])
     finally:
         sys.setprofile(None)
         gc.enable()
-    return min(counts.values())
+    return count
+
+
+def _forget_deepspeeds_debug_names():
+    """ZeRO-3 makes four more calls a tensor while it has them, and any earlier engine's finalizer may clear them."""
+    if debug := sys.modules.get("deepspeed.utils.debug"):
+        debug.debug_clear_module_and_param_names()
 
 
 def added(device, engine, tensors, make_callbacks=the_four, **options):
