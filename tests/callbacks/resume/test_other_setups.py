@@ -177,11 +177,16 @@ def go_on(engine, path):
     return messages
 
 
-@pytest.mark.parametrize("written_by", FORMATS)
+@pytest.fixture(scope="module", params=FORMATS)
+def checkpoint_of_each_format(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp(request.param) / "three.ckpt"
+    on_ranks(2, write, request.param, path)
+    return path
+
+
 @on_engines(*ENGINES[1:])
-def test_every_format_goes_on_under_every_engine(engine, written_by, tmp_path):
-    write(written_by, tmp_path / "three.ckpt")
-    go_on(engine, tmp_path / "three.ckpt")
+def test_every_format_goes_on_under_every_engine(engine, checkpoint_of_each_format):
+    go_on(engine, checkpoint_of_each_format)
 
 
 @pytest.mark.parametrize("written_by", [name for name in FORMATS if name != "single"])
