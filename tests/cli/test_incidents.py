@@ -113,6 +113,13 @@ def test_a_file_that_is_not_whole(contents, code, message, tmp_path, capsys):
     assert re.search(message, err)
 
 
+def test_a_restart_that_has_lost_no_step(tmp_path, capsys):
+    stop = {"time": "2026-01-05T03:10:00+00:00", "kind": "preemption"}
+    lines = [stop | {"step": step + 5, "run_start": {"time": f"2026-01-0{step}", "step": step}} for step in (1, 6)]
+    (tmp_path / "ballast_incidents.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert "2 incidents in 2 runs: 2 preemption.\nNo lost step is on record." in report(capsys, tmp_path)[1]
+
+
 def test_wrong_paths(tmp_path, capsys):
     assert "does not exist" in report(capsys, tmp_path / "typo")[2]
     assert "in a folder that exists" in report(capsys, tmp_path, "--plot", tmp_path / "typo" / "plot.png")[2]

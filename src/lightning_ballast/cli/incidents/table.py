@@ -31,7 +31,7 @@ def lines(runs: Sequence[Run]) -> Iterator[str]:
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in incidents).most_common())
     yield ""
     yield plain_text(f"{_counted(len(incidents), 'incident')} in {_counted(len(runs), 'run')}: {kinds}.")
-    yield f"Steps lost: {'at least ' * (len(runs) > 1)}{total}."
+    yield f"Steps lost: {'at least ' * (len(runs) > 1)}{total}." if total else "No lost step is on record."
     yield from map(plain_text, _recurring(runs))
     if recordings := [path for incident in incidents for path in incident.items("recording")]:
         yield plain_text(f"The latest recording is {recordings[-1]}")
