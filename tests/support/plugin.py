@@ -42,14 +42,19 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     if arguments.get("engine", "").startswith("single"):
         # With no process group, as users run it: on gloo Lightning never evaluates in inference mode.
-        environment = dict(os.environ)
+        environment = _environment()
         quietly(pyfuncitem.obj, arguments)
         assert not dist.is_initialized()
-        assert dict(os.environ) == environment
+        assert _environment() == environment
     else:
         backend = GLOO_AS_NCCL if pyfuncitem.get_closest_marker("inference_mode") else "gloo"
         pool(marker.args[0], backend).run(quietly, pyfuncitem.obj, arguments)
     return True
+
+
+def _environment():
+    """Older releases of torch set the compiler's cache folder in whichever test compiles first."""
+    return {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
 
 
 def pytest_addoption(parser):
