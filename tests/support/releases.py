@@ -28,3 +28,8 @@ def obstacle_to(engine):
     if engine == "zero2-aligned" and is_before("deepspeed", "0.19.7"):
         return "`parameter_alignment` needs deepspeed 0.19.7"
     return None
+
+
+def as_cases(engines):
+    """Marks the engines that cannot run here. A parameter that is named `engine` needs no such marks."""
+    return [pytest.param(engine, marks=pytest.mark.impossible(reason=obstacle_to(engine))) for engine in engines]

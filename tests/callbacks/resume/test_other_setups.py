@@ -13,6 +13,7 @@ from tests.callbacks.resume.running import run, saving
 from tests.support import plain_recovery
 from tests.support.models import Net
 from tests.support.plugin import on_ranks
+from tests.support.releases import as_cases
 from tests.support.running import (
     ENGINES,
     assert_close,
@@ -177,7 +178,7 @@ def go_on(engine, path):
     return messages
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=as_cases(FORMATS))
 def checkpoint_of_each_format(request, tmp_path_factory):
     path = tmp_path_factory.mktemp(request.param) / "three.ckpt"
     on_ranks(2, write, request.param, path)
@@ -189,7 +190,7 @@ def test_every_format_goes_on_under_every_engine(engine, checkpoint_of_each_form
     go_on(engine, checkpoint_of_each_format)
 
 
-@pytest.mark.parametrize("written_by", [name for name in FORMATS if name != "single"])
+@pytest.mark.parametrize("written_by", as_cases(name for name in FORMATS if name != "single"))
 def test_and_on_one_device_and_three_ranks_when_written_without_the_callback(written_by, tmp_path):
     on_ranks(2, write, written_by, tmp_path / "three.ckpt", False)
     assert any("position in the data is unknown" in message for message in go_on("single", tmp_path / "three.ckpt"))
