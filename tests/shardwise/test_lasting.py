@@ -109,3 +109,38 @@ def test_new_parameters_in_the_places_of_old_ones_are_refused():
 
     with pytest.raises(lb.UnsupportedError, match="joined the model after training had started"):
         fit("single", Regression(), [at_batch(3, exchange), lb.EMA(0.5)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_an_average_follows_weights_that_are_cast_in_mid_run(dtype):
+    def cast(module, optimizer):
+        module.to(dtype)
+        optimizer.load_state_dict(optimizer.state_dict())
+
+    def follow(trainer, module):
+        for name, weight in full_weights(trainer).items():
+            expected[name].lerp_(weight.float(), 0.5)
+
+    ema, expected = lb.EMA(0.5), PlainRun().average
+    fit("single", Regression(), [at_batch(3, cast), ema, at("on_train_batch_end", follow)])
+    assert_close(saved_average(ema), expected)
+
+
+def test_an_averaged_weight_that_changes_its_shape_is_refused_by_name():
+    def shrink(module, optimizer):
+        module.body.spare.data = module.body.spare.data[:1].clone()
+
+    model = Regression()
+    model.body.spare = torch.nn.Parameter(torch.arange(4.0))
+    with pytest.raises(lb.UnsupportedError, match=r"body.spare has changed its shape from \(4,\) to \(1,\).*exclude"):
+        fit("single", model, [at_batch(3, shrink), lb.EMA(0.5)])
+
+
+def test_an_average_follows_a_buffer_that_is_transposed_in_its_own_memory():
+    def transpose(module, optimizer):
+        module.body.table = module.body.table.T
+
+    ema, model, table = lb.EMA(0.5), Regression(batches=4), torch.arange(4.0).view(2, 2)
+    model.body.register_buffer("table", table.clone())
+    fit("single", model, [at_batch(3, transpose), ema])
+    assert_close(saved_average(ema)["body.table"], (table + table.T) / 2)

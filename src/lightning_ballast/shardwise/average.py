@@ -151,11 +151,9 @@ class Average:
             (self._staged_buffers if is_buffer else self._staged_weights)[stage] = read
             if not is_buffer:
                 self._views_of_weights.watch(shard.whereabouts)
-            _blender(self._on_host, is_buffer).add(average, stage.detach, never_moves)
+            _blender(self._on_host, is_buffer).add(shard.name, average, stage.detach, never_moves)
         else:
-            # Only two parameters are cut on a rank, and asking them is cheaper than asking the whole model.
-            is_cut = read is not shard.read and live is shard.parameter
-            _blender(self._beside, is_buffer).add(average, read, live.data_ptr if is_cut else shard.whereabouts)
+            _blender(self._beside, is_buffer).add(shard.name, average, read, shard.whereabouts)
 
 
 def _blender(blenders: dict[bool, Blender], for_buffers: bool) -> Blender:

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.buckets import buckets, slices
-from lightning_ballast.shardwise.lasting import Lasting, never_moves
+from lightning_ballast.shardwise.lasting import Lasting
 
 _Lists = tuple[list[Tensor], list[Tensor]]
 """Averages of one device and dtype, and the live values that they follow."""
+
+_Pairs = dict[str, tuple[Tensor, Callable[[], Tensor]]]
+"""By name, each part of an average, with the function that reads the live values that it follows."""
 
 
 @dataclass
@@ -29,23 +33,19 @@ class Blender:
 
     def __init__(self, *, for_buffers: bool) -> None:
         self._for_buffers = for_buffers
-        self.pairs: list[tuple[Tensor, Callable[[], Tensor]]] = []
-        """Each part of an average, with the function that reads the live values that it follows."""
-        self._sorted = Lasting(partial(_sort, self.pairs, may_go_direct=not for_buffers))
+        self._pairs: _Pairs = {}
+        self._sorted = Lasting(partial(_sort, self._pairs, may_go_direct=not for_buffers))
 
-    def add(self, average: Tensor, read: Callable[[], Tensor], whereabouts: Callable[[], object]) -> None:
-        self.pairs.append((average, read))
-        live = read()
-        # A parameter that the kernel takes as it is needs no watch, since it is no view.
-        is_used_whole = isinstance(live, nn.Parameter) and not self._for_buffers and _go_direct(average, live)
-        self._sorted.watch(never_moves if is_used_whole else whereabouts)
+    def add(self, name: str, average: Tensor, read: Callable[[], Tensor], whereabouts: Callable[[], object]) -> None:
+        self._pairs[name] = average, read
+        self._sorted.watch(whereabouts)
 
     def update(self, weight: float) -> None:
         """Call it with autograd off."""
         pairs = self._sorted.get()
         for averages, lives in pairs.direct:
             torch._foreach_lerp_(averages, lives, weight)
-        for averages, lives in pairs.flat + _in_buckets(pairs.scattered) if pairs.scattered else pairs.flat:
+        for averages, lives in (pairs.flat + _in_buckets(pairs.scattered)) if pairs.scattered else pairs.flat:
             joined = torch.cat(lives).to(averages[0].device).to(averages[0].dtype)
             if self._for_buffers:
                 _lerp_keeping_infinities(averages, joined, weight)
@@ -53,12 +53,17 @@ class Blender:
                 torch._foreach_lerp_(averages, _split_like(joined, averages), weight)
 
 
-def _sort(pairs: list[tuple[Tensor, Callable[[], Tensor]]], *, may_go_direct: bool) -> _Sorted:
+def _sort(pairs: _Pairs, *, may_go_direct: bool) -> _Sorted:
     direct: dict[tuple[torch.device, torch.dtype], _Lists] = {}
     viewable: list[tuple[Tensor, Tensor]] = []
     scattered: list[tuple[Tensor, Tensor]] = []
-    for average, read in pairs:
+    for name, (average, read) in pairs.items():
         live = read()
+        if live.shape != average.shape:
+            raise UnsupportedError(
+                f"{name} has changed its shape from {tuple(average.shape)} to {tuple(live.shape)}, so its average no "
+                "longer fits. Resize it before training starts, or name it in EMA's `exclude`."
+            )
         if may_go_direct and _go_direct(average, live):
             averages, lives = direct.setdefault((average.device, average.dtype), ([], []))
             averages.append(average)

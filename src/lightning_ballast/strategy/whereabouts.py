@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 
 class Addresses:
-    """For the weights."""
+    """The whereabouts of all weights: a call gives the address of each tensor that holds some."""
 
     def __init__(self) -> None:
         self._tensors: dict[int, Tensor] = {}
@@ -23,8 +23,8 @@ class Addresses:
     def watch(self, holder: Tensor, attribute: str | None) -> Callable[[], object]:
         """Returns the `whereabouts` of a shard that lies in `holder`, or in that attribute of it once it has one."""
         held = holder if attribute is None else getattr(holder, attribute, holder)
-        if type(held) not in (Tensor, nn.Parameter) or held.layout != torch.strided:
-            return object  # It has no one address, so it counts as moved each time.
+        if not _has_an_address(held):
+            return object  # Each call gives a new one, so the shard counts as moved each time.
         if attribute is None:
             self._tensors[id(holder)] = holder
         else:
@@ -38,13 +38,14 @@ class Addresses:
 
 
 class BufferSlots:
-    """For the buffers, which a module may also assign anew, reshape or remove."""
+    """The whereabouts of all buffers. It looks in the modules, which may also assign, reshape or remove one."""
 
     def __init__(self) -> None:
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
 
     def watch(self, module: nn.Module, name: str) -> Callable[[], object]:
+        """Returns the `whereabouts` of that buffer's shard."""
         if not isinstance(module._buffers, dict):  # TorchScript keeps them in C++.
             return object
         self._tables.append(module._buffers)
@@ -54,5 +55,13 @@ class BufferSlots:
     def __call__(self) -> object:
         buffers: list[Any] = list(map(dict.get, self._tables, self._names))
         if set(map(type, buffers)) != {Tensor} or set(map(attrgetter("layout"), buffers)) != {torch.strided}:
-            return object()
-        return list(map(Tensor.data_ptr, buffers)), list(map(attrgetter("shape"), buffers))
+            return object()  # It equals no earlier result, so they count as moved.
+        # A transpose has the address of its original, and perhaps its shape too.
+        return [*map(Tensor.data_ptr, buffers), *map(attrgetter("shape"), buffers), *map(Tensor.stride, buffers)]
+
+
+def _has_an_address(tensor: Tensor) -> bool:
+    """A sparse tensor has none, and a subclass that dispatches for itself may only wrap other tensors."""
+    kind = type(tensor)
+    is_ordinary = issubclass(kind, nn.Parameter) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return (kind is Tensor or is_ordinary) and tensor.layout == torch.strided
