@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.everything import STUDENT, TaughtNet
 from tests.support.faulty import NAN, SPIKE, FaultyNet
+from tests.support.models import Block
 from tests.support.regression import PlainRun, Regression
-from tests.support.running import assert_close, at, fit, full_weights, on_engines, rank, saved_average
+from tests.support.running import assert_close, at, fit, full_weights, logged_messages, on_engines, rank, saved_average
 
 
 def move(tensor):
@@ -144,3 +146,38 @@ def test_an_average_follows_a_buffer_that_is_transposed_in_its_own_memory():
     model.body.register_buffer("table", table.clone())
     fit("single", model, [at_batch(3, transpose), ema])
     assert_close(saved_average(ema)["body.table"], (table + table.T) / 2)
+
+
+def warnings_of_replacement(engine, model, callbacks):
+    with logged_messages() as messages:
+        fit(engine, model, callbacks)
+    return [message for message in messages if "were replaced" in message]
+
+
+def test_a_teacher_that_is_replaced_in_mid_run_is_named_once():
+    def replace(module, optimizer):
+        module.teacher = Block().requires_grad_(False).to(module.device)
+
+    (warning,) = warnings_of_replacement("single", TaughtNet(), [at_batch(2, replace), lb.EMATeacher(STUDENT)])
+    assert warning.startswith("teacher.")
+
+
+def test_weights_that_were_loaded_by_assignment_are_named_when_the_average_is_swapped_in():
+    def assign(module, optimizer):
+        last = module.body.net[2]
+        last.load_state_dict(copy.deepcopy(last.state_dict()), assign=True)
+
+    (warning,) = warnings_of_replacement("single", Regression(), [at_batch(3, assign), lb.EMA(0.5)])
+    assert warning.startswith("body.net.2.weight, body.net.2.bias were replaced")
+
+
+def test_pruning_renames_a_weight_and_does_not_replace_it():
+    def halve(module, optimizer):
+        prune.l1_unstructured(module.body.net[2], "weight", 0.5)
+
+    assert not warnings_of_replacement("single", Regression(), [at_batch(3, halve), lb.EMA(0.5)])
+
+
+@on_engines("fsdp1", "fsdp1-no-shard", "fsdp2", "zero3")
+def test_an_engine_that_gathers_its_weights_does_not_replace_them(engine):
+    assert not warnings_of_replacement(engine, TaughtNet(2), [lb.EMA(0.5), lb.EMATeacher(STUDENT)])

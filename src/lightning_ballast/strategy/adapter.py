@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy.model import Members, ShardedModel
+from lightning_ballast.strategy.replacements import Replacements
 from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.updates import Updates
@@ -65,6 +66,7 @@ class Adapter(ShardedModel):
             fence()
         with torch.no_grad():
             self._drop_gathered()
+            self._replacements.warn_once()
             if self._weights_are_offloaded:
                 self.group.wait_for_device()  # Uploads of the old values may still be queued.
             yield
@@ -195,6 +197,10 @@ class Adapter(ShardedModel):
     def units(self) -> list[Unit]:
         """The parts of the model whose forward communicates."""
         return []
+
+    @cached_property
+    def _replacements(self) -> Replacements:
+        return Replacements(self.module, self.parameters)
 
     @cached_property
     def _weights_are_offloaded(self) -> bool:
