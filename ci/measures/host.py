@@ -16,6 +16,7 @@ from ci.measures import models
 from ci.measures.calls import the_four
 from ci.measures.fitting import fit, verdict
 from ci.measures.meter import now
+from lightning_ballast.callbacks.clipping import clippers
 from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
 from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise import gradients
@@ -67,7 +68,13 @@ class Ledger:
         return batch
 
 
+def _always_multiply(multiply_, found, factor):
+    """The CPU passes over a factor of 1. On a GPU the host cannot see the factor, so each step multiplies."""
+    multiply_(found, factor / 2)
+
+
 def _accounts(device, callbacks):
+    """A kernel's account includes torch's work on its arguments, which a GPU's host has to do too."""
     model, ledger = models.many(_STEPS, TENSORS, optimizer="foreach"), Ledger()
     model.on_before_batch_transfer = ledger.begin_step
     optimizer = model.to(device).configure_optimizers()
@@ -76,14 +83,16 @@ def _accounts(device, callbacks):
         for owner, name, account in (
             *((model, name, "model") for name in ("training_step", "backward", "optimizer_zero_grad")),
             (optimizer, "_init_group", "lists"),
-            (import_module("torch.optim.adam"), "adam", "AdamW"),
+            (import_module("torch.optim.adam"), "adam", "update"),
             *((torch, f"_foreach_{name}", "kernels") for name in ("norm", "lerp_", "mul_", "copy_")),
             (gradients, "_flatten_dense_tensors", "kernels"),
+            (torch.linalg, "vector_norm", "kernels"),
         ):
             patches.enter_context(intercepted(owner, name, ledger.booking(account)))
+        patches.enter_context(intercepted(clippers, "multiply_", _always_multiply))
         fit("single", device, model, callbacks)
     # Whoever first reads a gradient pays for its Python object, so the optimizer's listing counts in each run's host.
-    sums = {"host": ("host", "lists"), "AdamW": ("AdamW", "lists"), "kernels": ("kernels",)}
+    sums = {"host": ("host", "lists"), "AdamW": ("update", "lists"), "update": ("update",), "kernels": ("kernels",)}
     steps = ledger.steps[_WARM_UP:]
     return {name: median(sum(step[part] for part in parts) for step in steps) for name, parts in sums.items()}
 
@@ -92,22 +101,27 @@ def _host_times(device):
     with tempfile.TemporaryDirectory() as folder:
         jobs = {"bare": list, "four": the_four, "all": lambda: every_step_callback(folder)}
         rounds = [{job: _accounts(device, make()) for job, make in jobs.items()} for _ in range(_ROUNDS)]
-    # A shared machine changes its speed from run to run, so each time is taken relative to AdamW's in the same run.
-    shares = {job: median(each[job]["host"] / each[job]["AdamW"] for each in rounds) for job in jobs}
-    adamw = min(accounts["AdamW"] for each in rounds for accounts in each.values())
-    kernels = {job: min(each[job]["kernels"] for each in rounds) for job in jobs}
-    return {job: (shares[job] - shares["bare"], kernels[job]) for job in jobs}, adamw
+    # A shared machine changes its speed from run to run, so each time is scaled to the fastest run. The yardstick is
+    # AdamW's update without its listing, which is quicker once a callback has read the gradients.
+    fastest = min(accounts["update"] for each in rounds for accounts in each.values())
+
+    def scaled(job, account):
+        return fastest * median(each[job][account] / each[job]["update"] for each in rounds)
+
+    added = {job: (scaled(job, "host") - scaled("bare", "host"), scaled(job, "kernels")) for job in jobs}
+    return added, scaled("bare", "AdamW")
 
 
 def host(run):
     ((found, adamw),) = run(_host_times, ranks=1)
     for job, what in (("four", "the four"), ("all", "all step callbacks")):
-        share, kernels = found[job]
+        seconds, kernels = found[job]
         yield (
             f"Host time of {what}, {TENSORS:,} tensors",
             "1 ms",
-            verdict(share * adamw, 0.001, f"{1000 * share * adamw:.1f} ms"),
-            f"{share:.2f} times foreach AdamW's {1000 * adamw:.0f} ms; the kernels take {1000 * kernels:.1f} ms",
+            verdict(seconds, 0.001, f"{1000 * seconds:.1f} ms"),
+            f"{seconds / adamw:.2f} times foreach AdamW's {1000 * adamw:.0f} ms; "
+            f"the kernels take {1000 * kernels:.1f} ms",
         )
 
 
