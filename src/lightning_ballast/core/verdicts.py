@@ -78,9 +78,9 @@ class Verdicts:
             parts += [step.packed, *step.vectors.values()] if step.packed is not None else step.vectors.values()
         if not parts:
             return
-        if len(parts) == 1 and step.packed is not None:  # Stacking has made a copy, which may be summed in place.
+        if len(parts) == 1 and parts[0] is steps[0].packed:  # Stacking has made a copy, which may be summed in place.
             if self._group.size > 1:
-                self._group.sum_(step.packed)
+                self._group.sum_(parts[0])
             return
         totals = iter(self._group.sum_(torch.cat(parts)).split(list(map(len, parts))))
         for step in steps:

@@ -113,7 +113,7 @@ class EachTensor:
 
 
 def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> Tensor:
-    """The norms of pieces that cover the tensors."""
+    """The norms of pieces that cover the tensors. Small tensors are joined, and long ones are cut into chunks."""
     sizes = list(map(Tensor.numel, tensors))
     small, norms = tensors, []
     if max(sizes) >= _SMALL:

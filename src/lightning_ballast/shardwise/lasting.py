@@ -15,7 +15,9 @@ class Lasting(Generic[_Made]):
         self._last_seen: list[object] | None = None
 
     def watch(self, whereabouts: Callable[[], object]) -> None:
-        self._watched[whereabouts], self._last_seen = None, None
+        """Adds a `Shard.whereabouts`. One that many shards share is asked only once."""
+        self._watched[whereabouts] = None
+        self._last_seen = None  # What was built does not have the new shard.
 
     def get(self) -> _Made:
         if (seen := [whereabouts() for whereabouts in self._watched]) != self._last_seen:

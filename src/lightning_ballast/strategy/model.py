@@ -38,6 +38,7 @@ class Members:
     replicas: list[int]
     in_model: frozenset[str]
     are_real: bool
+    """Whether none of them is complex."""
     have_elements: bool
     """Whether this rank has some of each."""
 

@@ -25,7 +25,8 @@ class Shard:
     parameter: nn.Parameter | None = None
     """None for a buffer."""
     whereabouts: Callable[[], object] = object
-    """Its result changes whenever `read` may give other memory. Many shards share one, so that it is cheap to ask."""
+    """Its result changes whenever `read` may give other memory. Many shards share one, so that it is cheap to ask.
+    The default, `object`, gives a new result at each call, so nothing that is built from the shard is kept."""
 
     @property
     def trainable(self) -> bool:

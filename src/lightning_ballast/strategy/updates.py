@@ -38,6 +38,7 @@ class Updates:
         self.frozen: frozenset[str] = frozenset()
         self._frozen_parameters: list[Tensor] = []
         self._needing_no_watch: Optimizer | None = None
+        """The last optimizer that was found to be well known throughout, so that the next step need not ask again."""
         self.constant: frozenset[str] = frozenset()
         """The names that are frozen for the whole run."""
         self.may_withhold = False

@@ -1,7 +1,8 @@
 """Tells, in a few calls for the whole model, whether any tensor has moved to other memory.
 
 Engines, optimizers and `Module.to` replace storage. A view that is kept from step to step holds the old memory, so no
-new tensor can have its address.
+new tensor can have its address. A parameter that is kept follows its own storage. A weight that is only reshaped or
+transposed in its own memory does not count as moved.
 """
 
 from collections.abc import Callable
