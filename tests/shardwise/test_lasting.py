@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.everything import STUDENT, TaughtNet
 from tests.support.faulty import NAN, SPIKE, FaultyNet
+from tests.support.models import Block
 from tests.support.regression import PlainRun, Regression
-from tests.support.running import assert_close, at, fit, full_weights, on_engines, rank, saved_average
+from tests.support.running import assert_close, at, fit, full_weights, logged_messages, on_engines, rank, saved_average
 
 
 def move(tensor):
@@ -109,3 +111,73 @@ def test_new_parameters_in_the_places_of_old_ones_are_refused():
 
     with pytest.raises(lb.UnsupportedError, match="joined the model after training had started"):
         fit("single", Regression(), [at_batch(3, exchange), lb.EMA(0.5)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_an_average_follows_weights_that_are_cast_in_mid_run(dtype):
+    def cast(module, optimizer):
+        module.to(dtype)
+        optimizer.load_state_dict(optimizer.state_dict())
+
+    def follow(trainer, module):
+        for name, weight in full_weights(trainer).items():
+            expected[name].lerp_(weight.float(), 0.5)
+
+    ema, expected = lb.EMA(0.5), PlainRun().average
+    fit("single", Regression(), [at_batch(3, cast), ema, at("on_train_batch_end", follow)])
+    assert_close(saved_average(ema), expected)
+
+
+def test_an_averaged_weight_that_changes_its_shape_is_refused_by_name():
+    def shrink(module, optimizer):
+        module.body.spare.data = module.body.spare.data[:1].clone()
+
+    model = Regression()
+    model.body.spare = torch.nn.Parameter(torch.arange(4.0))
+    with pytest.raises(lb.UnsupportedError, match=r"body.spare has changed its shape from \(4,\) to \(1,\).*exclude"):
+        fit("single", model, [at_batch(3, shrink), lb.EMA(0.5)])
+
+
+def test_an_average_follows_a_buffer_that_is_transposed_in_its_own_memory():
+    def transpose(module, optimizer):
+        module.body.table = module.body.table.T
+
+    ema, model, table = lb.EMA(0.5), Regression(batches=4), torch.arange(4.0).view(2, 2)
+    model.body.register_buffer("table", table.clone())
+    fit("single", model, [at_batch(3, transpose), ema])
+    assert_close(saved_average(ema)["body.table"], (table + table.T) / 2)
+
+
+def warnings_of_replacement(engine, model, callbacks):
+    with logged_messages() as messages:
+        fit(engine, model, callbacks)
+    return [message for message in messages if "were replaced" in message]
+
+
+def test_a_teacher_that_is_replaced_in_mid_run_is_named_once():
+    def replace(module, optimizer):
+        module.teacher = Block().requires_grad_(False).to(module.device)
+
+    (warning,) = warnings_of_replacement("single", TaughtNet(), [at_batch(2, replace), lb.EMATeacher(STUDENT)])
+    assert warning.startswith("teacher.")
+
+
+def test_weights_that_were_loaded_by_assignment_are_named_when_the_average_is_swapped_in():
+    def assign(module, optimizer):
+        last = module.body.net[2]
+        last.load_state_dict(copy.deepcopy(last.state_dict()), assign=True)
+
+    (warning,) = warnings_of_replacement("single", Regression(), [at_batch(3, assign), lb.EMA(0.5)])
+    assert warning.startswith("body.net.2.weight, body.net.2.bias were replaced")
+
+
+def test_pruning_renames_a_weight_and_does_not_replace_it():
+    def halve(module, optimizer):
+        prune.l1_unstructured(module.body.net[2], "weight", 0.5)
+
+    assert not warnings_of_replacement("single", Regression(), [at_batch(3, halve), lb.EMA(0.5)])
+
+
+@on_engines("fsdp1", "fsdp1-no-shard", "fsdp2", "zero3")
+def test_an_engine_that_gathers_its_weights_does_not_replace_them(engine):
+    assert not warnings_of_replacement(engine, TaughtNet(2), [lb.EMA(0.5), lb.EMATeacher(STUDENT)])
