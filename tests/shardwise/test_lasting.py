@@ -181,3 +181,41 @@ def test_pruning_renames_a_weight_and_does_not_replace_it():
 @on_engines("fsdp1", "fsdp1-no-shard", "fsdp2", "zero3")
 def test_an_engine_that_gathers_its_weights_does_not_replace_them(engine):
     assert not warnings_of_replacement(engine, TaughtNet(2), [lb.EMA(0.5), lb.EMATeacher(STUDENT)])
+
+
+def observe(module, optimizer):
+    """As `prepare_qat` does when quantization-aware training begins in mid-run."""
+    layer = module.body.net[2]
+    layer.seen = torch.nn.BatchNorm1d(8, affine=False, device=layer.weight.device)
+
+    def pass_through(layer, _, outputs):
+        layer.seen(outputs.detach())
+
+    layer.register_forward_hook(pass_through)
+
+
+def observed_by_a_plain_loop(before, after):
+    plain = PlainRun().train(before)
+    observe(plain.model, None)
+    return plain.train(after).model.body.net[2].seen.state_dict()
+
+
+@on_engines("single", "ddp")
+def test_a_skipped_step_leaves_no_trace_in_a_module_that_joined_in_mid_run(engine):
+    model = Regression(faults={5: NAN})
+    fit(engine, model, [at_batch(3, observe), lb.NonFiniteGuard()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4, 6, 7]))
+
+
+@on_engines("single", "ddp")
+def test_a_rollback_reaches_a_module_that_joined_before_the_restore_point(engine):
+    model = Regression(faults={5: 1e3})
+    fit(engine, model, [at_batch(1, observe), rolling_back()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0], [1, 2, 3, 6, 7]))
+
+
+def test_a_module_that_joined_after_the_restore_point_loses_only_the_bad_forward():
+    model, rollback = Regression(batches=6, faults={5: NAN}), lb.SpikeRollback(patience=0)
+    trainer = fit("single", model, [at_batch(3, observe), rollback], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4]))
+    assert_close(full_weights(trainer), PlainRun().weights)

@@ -114,11 +114,10 @@ class TrainingSteps:
         if batch.verdict is Verdict.APPLY:
             return
         with torch.no_grad():
+            self._forward_state.put_back()  # A restore point lacks the modules that have joined since it was taken.
             if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
                 batch.roll_back()
                 batch.applied.clear()
-            else:
-                self._forward_state.put_back()
 
     def end_batch(self, *, failed: bool = False) -> None:
         """If the run has `failed`, the batch has run and something else has raised, so a checkpoint may follow."""

@@ -39,6 +39,7 @@ class ForwardState:
         return {} if self._structure is None else self._structure.extra_states
 
     def take(self) -> None:
+        self._state = self._state.renewed()
         self._structure, lives, listing = self._state.look()
         if listing is not self._listing:
             self._listing, self._copies = listing, dict(zip(listing.plain, map(Tensor.clone, lives), strict=True))
@@ -70,7 +71,7 @@ class SmallState:
 
     scope: Scope
     optimizers: OptimizerStructures
-    module: ModuleStructure | None = None
+    module: tuple[ModuleState, ModuleStructure] | None = None
     step_history: dict[str, Any] | None = None
     marks: Sequence[Any] = ()
 
@@ -97,7 +98,8 @@ class TrainingState:
         signature: list[Any] = [scope.weights, kinds, sizes_and_dtypes(weights), *listings]
         if not scope.with_the_rest:
             return SmallState(scope, optimizers), tensors, signature
-        module, buffers, listing = self._module.look()
+        self._module = self._module.renewed()
+        structure, buffers, listing = self._module.look()
         tensors += buffers
         signature.append(listing)
         for feature in self._features:
@@ -105,7 +107,8 @@ class TrainingState:
             tensors += large.values()
             signature += [list(large), sizes_and_dtypes(large.values())]
         marks = [feature.mark() for feature in self._features]
-        return SmallState(scope, optimizers, module, updates.step_history(), marks), tensors, signature
+        small = SmallState(scope, optimizers, (self._module, structure), updates.step_history(), marks)
+        return small, tensors, signature
 
     def _views_of(self, names: Collection[str]) -> Lasting[tuple[list[Tensor], list[Any]]]:
         shards = [shard for name, shard in self.adapter.weights.items() if name in names]
@@ -133,7 +136,8 @@ class TrainingState:
         with self.adapter.edit_weights():
             updates.state.rebuild(small.optimizers)
             if small.module is not None:
-                self._module.rebuild(small.module)
+                self._module, structure = small.module  # A module that has joined since keeps its buffers.
+                self._module.rebuild(structure)
                 for feature, mark in zip(self._features, small.marks, strict=True):
                     feature.rewind(mark)
             yield self.shards(small.scope)

@@ -44,11 +44,12 @@ class BufferListing:
 class ModuleState:
     """To copy it, keep the `structure` and the values of the `tensors`. To restore it, `rebuild`, and fill those.
 
-    Each call looks at the modules anew, since a buffer may appear, vanish or change its shape in any forward.
+    Each call looks at the modules anew, since a buffer may appear, vanish or change its shape in any forward. Which
+    modules those are is fixed, so take each copy from the `renewed` state, and restore it through that same one.
     """
 
     def __init__(self, module: nn.Module, excluded: Collection[str] = ()) -> None:
-        self._excluded = excluded
+        self._root, self._excluded = module, excluded
         prefixes: dict[nn.Module, str] = {}
         for path, part in names.named_modules(module):
             prefixes.setdefault(part, f"{path}." if path else "")
@@ -59,6 +60,16 @@ class ModuleState:
         self._attributes = ModuleAttributes(innermost)
         self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
         self._listing = BufferListing(None, {}, {}, {}, are_local=True)
+        self._tables_of_children: list[Any] = [part._modules for part in prefixes if isinstance(part._modules, dict)]
+        self._children = self._present_children()
+
+    def renewed(self) -> "ModuleState":
+        """Itself, unless a submodule has joined or left, as when quantization-aware training adds its observers."""
+        return self if self._present_children() == self._children else ModuleState(self._root, self._excluded)
+
+    def _present_children(self) -> list[int]:
+        """`_prefixes` keeps the original modules alive, so no new one can have the id of one of those."""
+        return list(map(id, chain.from_iterable(map(dict.values, filter(None, self._tables_of_children)))))
 
     def structure(self) -> ModuleStructure:
         return self.look()[0]

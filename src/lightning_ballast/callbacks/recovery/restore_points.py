@@ -47,7 +47,8 @@ class RestorePoints:
     def next_size(self) -> int:
         """The bytes that a snapshot would now take on this rank."""
         state, scope = self._state, self._coverage.everything()
-        self._share = Share(state.shards(scope), state.adapter.group, state.look(scope)[2])
+        signature = state.look(scope)[2]  # It comes first, since it finds the modules that have joined.
+        self._share = Share(state.shards(scope), state.adapter.group, signature)
         return self._share.nbytes
 
     def fence(self) -> None:

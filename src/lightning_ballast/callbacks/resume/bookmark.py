@@ -39,7 +39,7 @@ class Bookmark:
 
     def __init__(self, host: TrainerHost, adapter: Adapter, *, follows_flags: bool) -> None:
         """It `follows_flags` unless a schedule of Ballast's says what trains."""
-        self._host, self._module = host, ModuleState(adapter.module)
+        self._host, self._module = host, adapter.module
         self._parameters = adapter.parameters if follows_flags else {}
         self._first_flags = self._flags()
         self._forward_state, self._metrics = ForwardState(adapter), metrics.RunningMetrics(adapter.module)
@@ -77,7 +77,7 @@ class Bookmark:
                 if flag != first
             },
             "extra_states": pack(self._forward_state.extra_states, "A module's extra state"),
-            "live_buffers": {name: _checksum(value) for name, value in self._module.tensors().items()},
+            "live_buffers": {name: _checksum(value) for name, value in ModuleState(self._module).tensors().items()},
         }
 
     def restore(self, ranks: list[dict[str, Any]], saved_size: int) -> None:
@@ -88,12 +88,13 @@ class Bookmark:
         own = ranks[group.rank if is_own else 0]
         for name in own["changed_flags"].keys() & self._parameters.keys():
             set_requires_grad(self._parameters[name], own["changed_flags"][name])
-        lives = self._module.tensors()
+        lives, owners = ModuleState(self._module).tensors(), with_extra_state(host.module)
         for name, values in own["buffers"].items():
             if name in lives and lives[name].shape == values.shape:
                 lives[name].copy_(values)
         for key, state in unpack(own["extra_states"]).items():
-            with_extra_state(host.module)[key].set_extra_state(state)
+            if key in owners:
+                owners[key].set_extra_state(state)
         if is_own:
             self._metrics.restore([own["metrics"]], group.device)
             host.logged_values.restore([own["logged"]], is_own=True)
