@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_ballast.errors import ConfigurationError
 
-_WRAPPER_PARTS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+WRAPPER_PARTS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 _WILDCARDS = re.compile(r"[*?[\]]")
 
 
@@ -21,7 +21,7 @@ def clean(name: str) -> str:
     >>> clean("body._orig_mod.0._fsdp_wrapped_module.weight")
     'body.0.weight'
     """
-    return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_PARTS)
+    return ".".join(part for part in name.split(".") if part and part not in WRAPPER_PARTS)
 
 
 def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -219,3 +219,32 @@ def test_a_module_that_joined_after_the_restore_point_loses_only_the_bad_forward
     trainer = fit("single", model, [at_batch(3, observe), rollback], limit_val_batches=0)
     assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4]))
     assert_close(full_weights(trainer), PlainRun().weights)
+
+
+def normalised():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.BatchNorm1d(8, affine=False)))
+
+
+@on_engines("single", "ddp", "fsdp2")
+def test_an_average_follows_the_buffers_of_a_module_that_takes_the_place_of_another(engine):
+    def reset(module, optimizer):
+        module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
+
+    plain, name, expected = PlainRun(normalised), "body.net.1.0.running_mean", torch.zeros(8)
+    for number in range(8):
+        if number == 3:
+            reset(plain.model, None)
+        expected.lerp_(plain.train([number]).model.get_buffer(name), 0.5)
+    fit(engine, Regression(normalised), [at_batch(3, reset), ema := lb.EMA(0.5)])
+    assert_close(saved_average(ema)[name], expected)
+
+
+@on_engines("single", "fsdp2")  # DDP itself fails once its last buffer has gone.
+def test_an_average_drops_the_buffers_of_a_module_that_has_left(engine):
+    def remove(module, optimizer):
+        module.body.net[1] = torch.nn.Identity()
+
+    plain = PlainRun(normalised).train([0, 1, 2])
+    remove(plain.model, None)
+    fit(engine, Regression(normalised), [at_batch(3, remove), ema := lb.EMA(0.5)])
+    assert_close(saved_average(ema), plain.train([3, 4, 5, 6, 7]).average)

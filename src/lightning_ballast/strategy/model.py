@@ -62,7 +62,7 @@ class ShardedModel:
                 "Run one forward before `fit`, or in the module's `setup`."
             )
         found = (
-            (f"{path}.{name}", parameter, parameter)
+            (f"{path}.{name}", parameter)
             for path, module in names.named_modules(self.module)
             for name, parameter in module._parameters.items()
             if parameter is not None
@@ -76,17 +76,17 @@ class ShardedModel:
     @property
     def buffers(self) -> dict[str, Shard]:
         """The dense buffers that a checkpoint would store now. A later `read` gives None for one that has gone."""
-        # Modules assign new tensors to their buffers, so each read goes through the module.
+        # Buffers are assigned anew, and so are the modules that hold them, so each read goes by the name.
         found = (
-            (f"{path}.{name}", buffer, (module, name))
+            (f"{path}.{name}", buffer)
             for path, module in names.named_modules(self.module)
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         )
-        slots = BufferSlots()
+        slots = BufferSlots(self.module)
         return {
-            name: Shard(name, *self._locate(partial(getattr, *slot, None)), aliases, None, slots.watch(*slot))
-            for name, aliases, slot in _merge_tied(found)
+            name: Shard(name, *self._locate(partial(slots.read, name)), aliases, None, slots.watch(name))
+            for name, aliases, _ in _merge_tied(found)
         }
 
     @property
@@ -163,10 +163,10 @@ class ShardedModel:
         return [(group, group["params"]) for group in groups.values()]
 
 
-def _merge_tied(found: Iterable[tuple[str, Tensor, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:
-    """From (name, tensor, payload) to (first name, other names, payload), once for each distinct tensor."""
+def _merge_tied(found: Iterable[tuple[str, _Found]]) -> Iterator[tuple[str, tuple[str, ...], _Found]]:
+    """From (name, tensor) to (first name, other names, tensor), once for each distinct tensor."""
     merged: dict[int, tuple[list[str], _Found]] = {}
-    for name, tensor, payload in found:
-        merged.setdefault(id(tensor), ([], payload))[0].append(names.clean(name))
-    for (first, *others), payload in merged.values():
-        yield first, tuple(others), payload
+    for name, tensor in found:
+        merged.setdefault(id(tensor), ([], tensor))[0].append(names.clean(name))
+    for (first, *others), tensor in merged.values():
+        yield first, tuple(others), tensor

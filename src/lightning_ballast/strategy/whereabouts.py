@@ -6,11 +6,14 @@ transposed in its own memory does not count as moved.
 """
 
 from collections.abc import Callable
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lightning_ballast import names
 
 
 class Addresses:
@@ -39,21 +42,52 @@ class Addresses:
 
 
 class BufferSlots:
-    """The whereabouts of all buffers. It looks in the modules, which may also assign, reshape or remove one."""
+    """The whereabouts of all buffers. A module may assign, reshape or remove one, and may itself be replaced."""
 
-    def __init__(self) -> None:
-        self._tables: list[dict[str, Any]] = []
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._paths: list[str] = []
         self._names: list[str] = []
+        self._tables_of_children: list[Any] = []
+        self._children: list[nn.Module] | None = None
 
-    def watch(self, module: nn.Module, name: str) -> Callable[[], object]:
-        """Returns the `whereabouts` of that buffer's shard."""
-        if not isinstance(module._buffers, dict):  # TorchScript keeps them in C++.
-            return object
-        self._tables.append(module._buffers)
-        self._names.append(name)
+    def watch(self, path: str) -> Callable[[], object]:
+        """Returns the `whereabouts` of the shard of the buffer with that clean name."""
+        self._paths.append(path)
+        self._names.append(path.rpartition(".")[2])
+        self._children = None
         return self
 
+    def read(self, path: str) -> Any:
+        """The buffer that has that clean name now, or None."""
+        table, name = self._find(path)[1], path.rpartition(".")[2]
+        return table[name] if table else None
+
+    def _find(self, path: str) -> tuple[list[nn.Module], Any]:
+        """The modules on the way to a buffer, wrappers included, and its table. That is empty if it has gone."""
+        *parts, name = path.split(".")
+        way = [self._root]
+        while parts or name not in way[-1]._buffers:
+            children = way[-1]._modules
+            wrapped = next(filter(children.__contains__, names.WRAPPER_PARTS), None)
+            key = parts.pop(0) if parts and parts[0] in children else wrapped
+            if key is None or (child := children[key]) is None:
+                return way, {}
+            way.append(child)
+        return way, way[-1]._buffers
+
+    def _find_tables(self) -> None:
+        """TorchScript keeps its tables in C++, so its buffers are not found, and count as moved each time."""
+        found = list(map(self._find, self._paths))
+        self._tables = [table if isinstance(table, dict) else {} for _, table in found]
+        around = {id(module): module._modules for way, _ in found for module in way[:-1]}
+        self._tables_of_children = [table for table in around.values() if isinstance(table, dict)]
+        self._children = list(chain.from_iterable(map(dict.values, self._tables_of_children)))
+
     def __call__(self) -> object:
+        before, now = self._children, list(chain.from_iterable(map(dict.values, self._tables_of_children)))
+        if before is None or len(before) != len(now) or any(map(is_not, before, now)):
+            self._find_tables()
         buffers: list[Any] = list(map(dict.get, self._tables, self._names))
         if set(map(type, buffers)) != {Tensor} or set(map(attrgetter("layout"), buffers)) != {torch.strided}:
             return object()  # It equals no earlier result, so they count as moved.
