@@ -30,6 +30,15 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield clean(name), module
 
 
+def renamed(aliases: Mapping[str, str], present: Collection[str]) -> dict[str, str]:
+    """For each name that is not `present`, an alias that is. `aliases` maps the other names of a tensor to its name.
+
+    >>> renamed({"a.weight_orig": "a.weight", "head.weight": "b.weight"}, ["a.weight_orig", "head.weight", "b.weight"])
+    {'a.weight': 'a.weight_orig'}
+    """
+    return {name: alias for alias, name in reversed(list(aliases.items())) if name not in present and alias in present}
+
+
 def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argument: str) -> set[str]:
     """The names in `known` that the patterns select. `known` maps a name to the other names of the same tensor.
 

@@ -248,3 +248,36 @@ def test_an_average_drops_the_buffers_of_a_module_that_has_left(engine):
     remove(plain.model, None)
     fit(engine, Regression(normalised), [at_batch(3, remove), ema := lb.EMA(0.5)])
     assert_close(saved_average(ema), plain.train([3, 4, 5, 6, 7]).average)
+
+
+def rename(module, optimizer=None):
+    """The same parameter is then `bias_orig`. It stays the last one, so the optimizer's state still fits."""
+    prune.identity(module.body.net[2], "bias")
+
+
+def renamed(weights):
+    return {name.replace("2.bias", "2.bias_orig"): value for name, value in weights.items()}
+
+
+@on_engines("single", "ddp")
+def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_exported_and_lent(engine, tmp_path):
+    ema, model, expected = lb.EMA(0.5), Regression(), renamed(PlainRun().train(range(8)).average)
+    model.body.register_buffer("any", torch.ones(1, dtype=torch.long))  # DDP looks for buffers only if it began so.
+    trainer = fit(engine, model, [at_batch(3, rename), ema])
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    exported = lb.load_averaged(tmp_path / "last.ckpt")
+    assert exported.keys() == model.state_dict().keys()
+    assert_close({name: exported[name] for name in expected}, expected)
+    with ema.averaged():
+        assert_close({name: value.detach().cpu() for name, value in model.named_parameters()}, expected)
+
+
+def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_resumed(tmp_path):
+    def rename_and_save(module, optimizer):
+        rename(module)
+        module.trainer.save_checkpoint(tmp_path / "renamed.ckpt")
+
+    fit("single", Regression(), [at_batch(3, rename_and_save), lb.EMA(0.5), lb.ExactResume()])
+    rename(model := Regression())
+    fit("single", model, [ema := lb.EMA(0.5), lb.ExactResume()], ckpt_path=tmp_path / "renamed.ckpt")
+    assert_close(saved_average(ema), renamed(PlainRun().train(range(8)).average))

@@ -1,12 +1,13 @@
 """All that an average carries from one run to the next, and its stored form."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lightning_ballast import names
 from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.shard_files import ShardFiles
@@ -29,7 +30,7 @@ class AverageState:
     """The applied steps since the average began."""
     num_updates: int = 0
     aliases: dict[str, str] = field(default_factory=dict)
-    """From the other names of a tied tensor to the one that it is stored under."""
+    """From the other names of a tied or renamed tensor to the one that it is stored under."""
     average: Average | None = None
     stored: dict[str, Any] | None = None
     """A loaded average, until `bind`: engines load callbacks either before the model is wrapped or after."""
@@ -67,13 +68,15 @@ class AverageState:
         return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}
 
     def bind(self, adapter: Adapter | None, owner: str, checkpoint: Location | None = None) -> Average:
-        """The average, once it is known to fit the adapter's model."""
+        """The average, once it is known to fit the adapter's model, and under that model's names."""
         if adapter is None or (self.is_in_files and (checkpoint is None or _is_no_folder(checkpoint))):
             raise CheckpointError(
                 f"The average of {owner} is in files inside the checkpoint's folder, and not in this state. "
                 "Pass that folder as `ckpt_path`, or make one file of it with `ballast export`."
             )
         shards = adapter.tensors
+        renamed = names.renamed(self.aliases, shards)
+        shards |= {old: replace(shards[new], name=old) for old, new in renamed.items()}
         if self.stored is not None:
             tensors.check_fit(self.stored["shapes"], shards, owner)
             if checkpoint is not None and self.is_in_files:
@@ -84,7 +87,9 @@ class AverageState:
             self.stored = None
         assert self.average is not None
         tensors.check_fit({name: part.layout.shape for name, part in self.average.parts.items()}, shards, owner)
-        return self.average
+        if not renamed:
+            return self.average
+        return Average(self.average.group, {renamed.get(name, name): part for name, part in self.average.parts.items()})
 
     def check_reachable(self, adapter: Adapter) -> None:
         """Refuses a Trainer whose ranks are not those that hold the parts: it would wait for the others for ever."""

@@ -104,17 +104,19 @@ def averaged_weights(
         folder = None if snapshots is None else arguments.location("snapshots", snapshots)
         average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored, sigma_rel, folder)
     keys = {names.clean(key): key for key in stored.keys}
-    if average.readers and keys.keys().isdisjoint(average.readers):
+    renamed = names.renamed(average.aliases, keys)
+    readers = {renamed.get(name, name): read for name, read in average.readers.items()}
+    aliases = {alias: renamed.get(name, name) for alias, name in average.aliases.items()}
+    if readers and keys.keys().isdisjoint(readers):
         raise CheckpointError(
             f"{stored.path} has an average of {names.listed(average.readers)}, which its `state_dict` lacks. "
             "Resume from it with a Trainer, and use `EMA.copy_to`."
         )
-    readers = dict(average.readers)
-    for norm in spectral_norms(average.readers, keys):
+    for norm in spectral_norms(readers, keys):
         live = (stored.read(keys[name]) for name in (norm.left, norm.right))
         left, right = singular_vectors(readers[norm.weight](), *live)
         readers |= {norm.left: left.detach, norm.right: right.detach}
-    averaged = {key: read for name, key in keys.items() if (read := readers.get(average.aliases.get(name, name)))}
+    averaged = {key: read for name, key in keys.items() if (read := readers.get(aliases.get(name, name)))}
     # A checkpoint that keeps only the trainable parameters has dropped statistics that were validated.
     averaged |= {name: read for name, read in readers.items() if name not in keys}
     return AveragedWeights({key: partial(stored.read, key) for key in stored.keys} | averaged, frozenset(averaged))

@@ -34,6 +34,17 @@ class AveragingCallback(SavedCallback):
         if run.host.resumed_from is not None:  # It may be a URL, which `Path` does not keep.
             run.loading_from = locate(run.host.resumed_from)  # type: ignore[assignment]
 
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """Call it on all ranks. The result depends neither on the engine nor on the number of ranks."""
+        for tracker in self._trackers():
+            tracker.note_aliases()
+        return super().state_dict()
+
+    def _trackers(self) -> list[Tracker]:
+        phases = self._run and self._run.phases.get(self)
+        return phases.trackers if isinstance(phases, Averaging) else []
+
     def _load_averages(self, saved: list[Mapping[str, Any]]) -> None:
         """An average in the checkpoint's folder is read now, while that is sure to exist. A refusal changes nothing."""
         run = self._run
@@ -46,9 +57,8 @@ class AveragingCallback(SavedCallback):
                 state.bind(running, self.state_key)
         for track, state in zip(self._tracks, states, strict=True):
             track.state = state
-        if run is not None and isinstance(phases := run.phases.get(self), Averaging):
-            for tracker in phases.trackers:
-                tracker.take_up_state()
+        for tracker in self._trackers():
+            tracker.take_up_state()
 
 
 class Averaging(Phases, Rewindable):

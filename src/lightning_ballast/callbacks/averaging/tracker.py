@@ -43,12 +43,21 @@ class Tracker:
         """Lays the track's average out for this run. Call it on all ranks."""
         state, adapter = self.track.state, self._run.adapter
         state.interrupted = False
-        state.aliases = {alias: name for name, shard in self.candidates.items() for alias in shard.aliases}
         if state.begun:
             state.check_reachable(adapter)
-            average = state.bind(adapter, self._owner)
+            state.average = state.bind(adapter, self._owner)
             if self._run.host.trains:
-                self._follow(average)
+                self._follow(state.average)
+        self.note_aliases()
+
+    def note_aliases(self) -> None:
+        """Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name."""
+        aliases = {alias: name for name, shard in self.candidates.items() for alias in shard.aliases}
+        followed = {id(shard.parameter): name for name, shard in self.candidates.items()}
+        for spelling, parameter in self._run.adapter.module.named_parameters(remove_duplicate=False):
+            if id(parameter) in followed and (present := names.clean(spelling)) not in self.candidates:
+                aliases[present] = followed[id(parameter)]
+        self.track.state.aliases = aliases
 
     def before_forward(self) -> None:
         state = self.track.state
@@ -139,6 +148,7 @@ class Tracker:
     def _release(self) -> None:
         state, failed = self.track.state, self._run.failed
         if state.average is not None:
+            self.note_aliases()
             state.average.release()
             state.interrupted = failed
             # Lightning has just moved the model to the host too. Rank 0 can then export it without the others.
