@@ -281,3 +281,14 @@ def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_resumed(tmp_path
     rename(model := Regression())
     fit("single", model, [ema := lb.EMA(0.5), lb.ExactResume()], ckpt_path=tmp_path / "renamed.ckpt")
     assert_close(saved_average(ema), renamed(PlainRun().train(range(8)).average))
+
+
+def test_a_lazy_module_that_joins_in_mid_run_is_covered_once_it_has_its_shape():
+    def observe_lazily(module, optimizer):
+        observe(module, optimizer)
+        module.body.net[2].seen = torch.nn.LazyBatchNorm1d(affine=False, device=module.device)
+
+    model = Regression(faults={5: NAN})
+    trainer = fit("single", model, [at_batch(3, observe_lazily), lb.NonFiniteGuard()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4, 6, 7]))
+    assert_close(full_weights(trainer), PlainRun().train([0, 1, 2, 3, 4, 6, 7]).weights)

@@ -53,8 +53,10 @@ class ModuleState:
         prefixes: dict[nn.Module, str] = {}
         for path, part in names.named_modules(module):
             prefixes.setdefault(part, f"{path}." if path else "")
-        self._prefixes = list(prefixes.items())
-        self._tables: list[Any] = [part._buffers for part in prefixes]
+        # A lazy module has no values to copy until its first forward.
+        self._lazy = {part for part in prefixes if any(map(nn.parameter.is_lazy, part._buffers.values()))}
+        self._prefixes = [(part, prefix) for part, prefix in prefixes.items() if part not in self._lazy]
+        self._tables: list[Any] = [part._buffers for part, _ in self._prefixes]
         self._are_dicts = all(isinstance(table, dict) for table in self._tables)  # TorchScript's are not.
         innermost = {prefix: part for part, prefix in self._prefixes}  # A wrapper has the name of what it wraps.
         self._attributes = ModuleAttributes(innermost)
@@ -65,7 +67,8 @@ class ModuleState:
 
     def renewed(self) -> "ModuleState":
         """Itself, unless a submodule has joined or left, as when quantization-aware training adds its observers."""
-        return self if self._present_children() == self._children else ModuleState(self._root, self._excluded)
+        is_current = not self._lazy and self._present_children() == self._children
+        return self if is_current else ModuleState(self._root, self._excluded)
 
     def _present_children(self) -> list[int]:
         """`_prefixes` keeps the original modules alive, so no new one can have the id of one of those."""
