@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_ballast.errors import ConfigurationError
 
-_WRAPPER_PARTS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+WRAPPER_PARTS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 _WILDCARDS = re.compile(r"[*?[\]]")
 
 
@@ -21,13 +21,22 @@ def clean(name: str) -> str:
     >>> clean("body._orig_mod.0._fsdp_wrapped_module.weight")
     'body.0.weight'
     """
-    return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_PARTS)
+    return ".".join(part for part in name.split(".") if part and part not in WRAPPER_PARTS)
 
 
 def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Every path to every submodule. A wrapper and the module inside it have the same name."""
     for name, module in root.named_modules(remove_duplicate=False):
         yield clean(name), module
+
+
+def renamed(aliases: Mapping[str, str], present: Collection[str]) -> dict[str, str]:
+    """For each name that is not `present`, an alias that is. `aliases` maps the other names of a tensor to its name.
+
+    >>> renamed({"a.weight_orig": "a.weight", "head.weight": "b.weight"}, ["a.weight_orig", "head.weight", "b.weight"])
+    {'a.weight': 'a.weight_orig'}
+    """
+    return {name: alias for alias, name in reversed(list(aliases.items())) if name not in present and alias in present}
 
 
 def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argument: str) -> set[str]:

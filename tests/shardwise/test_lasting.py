@@ -219,3 +219,76 @@ def test_a_module_that_joined_after_the_restore_point_loses_only_the_bad_forward
     trainer = fit("single", model, [at_batch(3, observe), rollback], limit_val_batches=0)
     assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4]))
     assert_close(full_weights(trainer), PlainRun().weights)
+
+
+def normalised():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.BatchNorm1d(8, affine=False)))
+
+
+@on_engines("single", "ddp", "fsdp2")
+def test_an_average_follows_the_buffers_of_a_module_that_takes_the_place_of_another(engine):
+    def reset(module, optimizer):
+        module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
+
+    plain, name, expected = PlainRun(normalised), "body.net.1.0.running_mean", torch.zeros(8)
+    for number in range(8):
+        if number == 3:
+            reset(plain.model, None)
+        expected.lerp_(plain.train([number]).model.get_buffer(name), 0.5)
+    fit(engine, Regression(normalised), [at_batch(3, reset), ema := lb.EMA(0.5)])
+    assert_close(saved_average(ema)[name], expected)
+
+
+@on_engines("single", "fsdp2")  # DDP itself fails once its last buffer has gone.
+def test_an_average_drops_the_buffers_of_a_module_that_has_left(engine):
+    def remove(module, optimizer):
+        module.body.net[1] = torch.nn.Identity()
+
+    plain = PlainRun(normalised).train([0, 1, 2])
+    remove(plain.model, None)
+    fit(engine, Regression(normalised), [at_batch(3, remove), ema := lb.EMA(0.5)])
+    assert_close(saved_average(ema), plain.train([3, 4, 5, 6, 7]).average)
+
+
+def rename(module, optimizer=None):
+    """The same parameter is then `bias_orig`. It stays the last one, so the optimizer's state still fits."""
+    prune.identity(module.body.net[2], "bias")
+
+
+def renamed(weights):
+    return {name.replace("2.bias", "2.bias_orig"): value for name, value in weights.items()}
+
+
+@on_engines("single", "ddp")
+def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_exported_and_lent(engine, tmp_path):
+    ema, model, expected = lb.EMA(0.5), Regression(), renamed(PlainRun().train(range(8)).average)
+    model.body.register_buffer("any", torch.ones(1, dtype=torch.long))  # DDP looks for buffers only if it began so.
+    trainer = fit(engine, model, [at_batch(3, rename), ema])
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    exported = lb.load_averaged(tmp_path / "last.ckpt")
+    assert exported.keys() == model.state_dict().keys()
+    assert_close({name: exported[name] for name in expected}, expected)
+    with ema.averaged():
+        assert_close({name: value.detach().cpu() for name, value in model.named_parameters()}, expected)
+
+
+def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_resumed(tmp_path):
+    def rename_and_save(module, optimizer):
+        rename(module)
+        module.trainer.save_checkpoint(tmp_path / "renamed.ckpt")
+
+    fit("single", Regression(), [at_batch(3, rename_and_save), lb.EMA(0.5), lb.ExactResume()])
+    rename(model := Regression())
+    fit("single", model, [ema := lb.EMA(0.5), lb.ExactResume()], ckpt_path=tmp_path / "renamed.ckpt")
+    assert_close(saved_average(ema), renamed(PlainRun().train(range(8)).average))
+
+
+def test_a_lazy_module_that_joins_in_mid_run_is_covered_once_it_has_its_shape():
+    def observe_lazily(module, optimizer):
+        observe(module, optimizer)
+        module.body.net[2].seen = torch.nn.LazyBatchNorm1d(affine=False, device=module.device)
+
+    model = Regression(faults={5: NAN})
+    trainer = fit("single", model, [at_batch(3, observe_lazily), lb.NonFiniteGuard()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4, 6, 7]))
+    assert_close(full_weights(trainer), PlainRun().train([0, 1, 2, 3, 4, 6, 7]).weights)
