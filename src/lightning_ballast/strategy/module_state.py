@@ -54,7 +54,7 @@ class ModuleState:
         for path, part in names.named_modules(module):
             prefixes.setdefault(part, f"{path}." if path else "")
         # A lazy module has no values to copy until its first forward.
-        self._lazy = {part for part in prefixes if any(map(nn.parameter.is_lazy, part._buffers.values()))}
+        self._lazy = {part for part in prefixes if any(map(nn.parameter.is_lazy, part.buffers(recurse=False)))}
         self._prefixes = [(part, prefix) for part, prefix in prefixes.items() if part not in self._lazy]
         self._tables: list[Any] = [part._buffers for part, _ in self._prefixes]
         self._are_dicts = all(isinstance(table, dict) for table in self._tables)  # TorchScript's are not.
