@@ -292,3 +292,28 @@ def test_a_lazy_module_that_joins_in_mid_run_is_covered_once_it_has_its_shape():
     trainer = fit("single", model, [at_batch(3, observe_lazily), lb.NonFiniteGuard()], limit_val_batches=0)
     assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4, 6, 7]))
     assert_close(full_weights(trainer), PlainRun().train([0, 1, 2, 3, 4, 6, 7]).weights)
+
+
+@pytest.mark.parametrize("hook", ["on_validation_start", "on_train_epoch_end"])
+def test_buffers_that_leave_after_the_last_update_are_not_lent_or_saved(hook, tmp_path):
+    def remove(module):
+        module.body.net[1] = torch.nn.Identity()
+
+    class Removing(Regression):
+        def on_train_end(self):
+            with ema.averaged():
+                lent.update(copy.deepcopy(self.state_dict()))
+            self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    ema, model, lent = lb.EMA(0.5), Removing(normalised), {}
+    setattr(model, hook, lambda: remove(model))
+    fit("single", model, [ema])
+    average = PlainRun(normalised).train(range(8)).average
+    expected = {name: average[name] for name in model.state_dict()}
+    assert_close({name: value.cpu() for name, value in lent.items()}, expected)
+    assert_close(lb.load_averaged(tmp_path / "last.ckpt"), expected)
+    ema.copy_to(model)
+    assert_close(full_weights(model.trainer), expected)
+    remove(model := Regression(normalised))
+    fit("single", model, [ema := lb.EMA(0.5)], ckpt_path=tmp_path / "last.ckpt")
+    assert_close(saved_average(ema), expected)

@@ -62,9 +62,9 @@ class AverageState:
         if self.average is None:
             stored = self.stored
         elif (save := FolderSave.under_way()) and save.group.size == self.average.group.size:
-            stored = save.add(self.average, folder)
+            stored = save.add(self.average.without_misfits(), folder)
         else:
-            stored = tensors.store(self.average)
+            stored = tensors.store(self.average.without_misfits())
         return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}
 
     def bind(self, adapter: Adapter | None, owner: str, checkpoint: Location | None = None) -> Average:
@@ -86,10 +86,11 @@ class AverageState:
                 self.average = tensors.restore(self.stored, adapter.group, owner)
             self.stored = None
         assert self.average is not None
-        tensors.check_fit({name: part.layout.shape for name, part in self.average.parts.items()}, shards, owner)
+        average = self.average.without_misfits()
+        tensors.check_fit({name: part.layout.shape for name, part in average.parts.items()}, shards, owner)
         if not renamed:
-            return self.average
-        return Average(self.average.group, {renamed.get(name, name): part for name, part in self.average.parts.items()})
+            return average
+        return Average(average.group, {renamed.get(name, name): part for name, part in average.parts.items()})
 
     def check_reachable(self, adapter: Adapter) -> None:
         """Refuses a Trainer whose ranks are not those that hold the parts: it would wait for the others for ever."""

@@ -88,6 +88,12 @@ class Average:
         """The buffers that have vanished or changed their shape, and so can have no average."""
         return self._misfits.get() if self._buffer_shapes else []
 
+    def without_misfits(self) -> "Average":
+        """Itself, or the other parts in an average that follows no model. A buffer may go between two updates."""
+        if not (misfits := self.misfits()):
+            return self
+        return Average(self.group, {name: part for name, part in self.parts.items() if name not in misfits})
+
     def update(self, decay: float) -> None:
         """Call it with autograd off. It needs no other rank."""
         if self._on_host:

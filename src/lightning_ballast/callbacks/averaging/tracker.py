@@ -149,7 +149,10 @@ class Tracker:
         state, failed = self.track.state, self._run.failed
         if state.average is not None:
             self.note_aliases()
-            state.average.release()
+            followed = state.average
+            if not failed:  # Otherwise the ranks' buffers may differ, and their parts must not.
+                state.average = followed.without_misfits()
+            followed.release()
             state.interrupted = failed
             # Lightning has just moved the model to the host too. Rank 0 can then export it without the others.
             if not failed and self.candidates and all(shard.layout.replicated for shard in self.candidates.values()):
