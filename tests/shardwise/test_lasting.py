@@ -317,3 +317,30 @@ def test_buffers_that_leave_after_the_last_update_are_not_lent_or_saved(hook, tm
     remove(model := Regression(normalised))
     fit("single", model, [ema := lb.EMA(0.5)], ckpt_path=tmp_path / "last.ckpt")
     assert_close(saved_average(ema), expected)
+
+
+def test_an_average_still_knows_the_first_name_of_a_weight_after_a_later_run():
+    ema, model = lb.EMA(0.5), Regression()
+    trainer = fit("single", model, [at_batch(3, rename), ema])
+    trainer.validate(model, verbose=False)
+    prune.remove(model.body.net[2], "bias")
+    ema.copy_to(model)
+    assert_close(full_weights(trainer), PlainRun().train(range(8)).average)
+
+
+def test_a_rebuild_finds_a_renamed_weight_in_the_snapshots_from_before_a_resume(tmp_path):
+    def rebuilt(change, folder):
+        def change_and_save(module, optimizer):
+            change(module)
+            module.trainer.save_checkpoint(folder / "middle.ckpt")
+
+        def callbacks():
+            return [lb.PostHocEMA(folder, snapshot_every=1), lb.ExactResume()]
+
+        fit("single", Regression(), [at_batch(5, change_and_save), *callbacks()])
+        change(model := Regression())
+        fit("single", model, callbacks(), ckpt_path=folder / "middle.ckpt").save_checkpoint(folder / "last.ckpt")
+        return lb.load_averaged(folder / "last.ckpt", sigma_rel=0.2)
+
+    expected, found = renamed(rebuilt(lambda module: None, tmp_path / "a")), rebuilt(rename, tmp_path / "b")
+    assert_close({name: found[name] for name in expected}, expected)

@@ -61,7 +61,12 @@ def rebuilt(
     latest = [tracked(saved, stored, owner) for saved in state["averages"].values()]
     first = state["averages"][0]
     steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
-    sources = _snapshots(state, folder or locate(state["folder"]), first["average"], before=steps)
+    aliases = latest[0].aliases
+    described = dict(first["average"])
+    for key in ("shapes", "dtypes"):  # A snapshot of an earlier run may have a weight under its former name.
+        known = described[key]
+        described[key] = {alias: known[name] for alias, name in aliases.items() if name in known} | known
+    sources = _snapshots(state, folder or locate(state["folder"]), described, before=steps)
     sources |= {(steps, exponent(own)): each for own, each in zip(state["sigma_rels"], latest, strict=True)}
     target = steps, exponent(width)
 
@@ -78,16 +83,18 @@ def rebuilt(
 
     def read(name: str) -> Tensor:
         # A weight that the user's own code thawed is not in the early snapshots.
-        profiles = tuple(profile for profile, source in sources.items() if name in source.names())
+        spellings = [*(alias for alias, own in aliases.items() if own == name), name]  # The last that is found counts.
+        found = {profile: each for profile, source in sources.items() for each in spellings if each in source.names()}
+        profiles = tuple(found)
         newest = latest[0].readers[name]()
         total = torch.zeros_like(newest, dtype=torch.promote_types(newest.dtype, torch.float64))
         for profile, weight in zip(profiles, weights(profiles), strict=True):
-            total.add_(sources[profile].whole(name), alpha=weight)
+            total.add_(sources[profile].whole(found[profile]), alpha=weight)
         # Some weights are negative, which must not make a variance so.
         is_usable = total.isfinite() & ((total > 0) if not newest.is_complex() and (newest > 0).all() else True)
         return total.to(newest.dtype).where(is_usable, newest)
 
-    return SavedAverage({name: partial(read, name) for name in latest[0].readers}, latest[0].aliases)
+    return SavedAverage({name: partial(read, name) for name in latest[0].readers}, aliases)
 
 
 def no_update(path: Location) -> CheckpointError:

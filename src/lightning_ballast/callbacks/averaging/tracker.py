@@ -52,12 +52,22 @@ class Tracker:
 
     def note_aliases(self) -> None:
         """Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name."""
-        aliases = {alias: name for name, shard in self.candidates.items() for alias in shard.aliases}
+        aliases = self._former_names()
+        aliases |= {alias: name for name, shard in self.candidates.items() for alias in shard.aliases}
         followed = {id(shard.parameter): name for name, shard in self.candidates.items()}
         for spelling, parameter in self._run.adapter.module.named_parameters(remove_duplicate=False):
             if id(parameter) in followed and (present := names.clean(spelling)) not in self.candidates:
                 aliases[present] = followed[id(parameter)]
         self.track.state.aliases = aliases
+
+    def _former_names(self) -> dict[str, str]:
+        """Snapshots of earlier runs have a weight under those, and `prune.remove` gives it one of them back."""
+        known, weights = self.track.state.aliases, self._run.adapter.weights
+        renamed = names.renamed(known, weights)
+        former = {alias: renamed.get(name, name) for alias, name in known.items()} | renamed
+        taken = {spelling for name, shard in weights.items() for spelling in (name, *shard.aliases)}
+        followed = weights.keys() & self.candidates.keys()
+        return {alias: name for alias, name in former.items() if alias not in taken and name in followed}
 
     def before_forward(self) -> None:
         state = self.track.state
