@@ -1,0 +1,236 @@
+"""Jobs in which submodules join, leave or are replaced in mid-run, or in which a weight gets a new name."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.utils import prune
+
+import lightning_ballast as lb
+from tests.support.everything import STUDENT, TaughtNet
+from tests.support.faulty import NAN
+from tests.support.mid_run import at_batch, rolling_back
+from tests.support.models import Block
+from tests.support.regression import PlainRun, Regression
+from tests.support.running import assert_close, at, fit, full_weights, logged_messages, on_engines, saved_average
+
+
+def warnings_of_replacement(engine, model, callbacks):
+    with logged_messages() as messages:
+        fit(engine, model, callbacks)
+    return [message for message in messages if "were replaced" in message]
+
+
+def test_a_teacher_that_is_replaced_in_mid_run_is_named_once():
+    def replace(module, optimizer):
+        module.teacher = Block().requires_grad_(False).to(module.device)
+
+    (warning,) = warnings_of_replacement("single", TaughtNet(), [at_batch(2, replace), lb.EMATeacher(STUDENT)])
+    assert warning.startswith("teacher.")
+
+
+def test_weights_that_were_loaded_by_assignment_are_named_when_the_average_is_swapped_in():
+    def assign(module, optimizer):
+        last = module.body.net[2]
+        last.load_state_dict(copy.deepcopy(last.state_dict()), assign=True)
+
+    (warning,) = warnings_of_replacement("single", Regression(), [at_batch(3, assign), lb.EMA(0.5)])
+    assert warning.startswith("body.net.2.weight, body.net.2.bias were replaced")
+
+
+def test_pruning_renames_a_weight_and_does_not_replace_it():
+    def halve(module, optimizer):
+        prune.l1_unstructured(module.body.net[2], "weight", 0.5)
+
+    assert not warnings_of_replacement("single", Regression(), [at_batch(3, halve), lb.EMA(0.5)])
+
+
+@on_engines("fsdp1", "fsdp1-no-shard", "fsdp2", "zero3")
+def test_an_engine_that_gathers_its_weights_does_not_replace_them(engine):
+    assert not warnings_of_replacement(engine, TaughtNet(2), [lb.EMA(0.5), lb.EMATeacher(STUDENT)])
+
+
+def observe(module, optimizer):
+    """As `prepare_qat` does when quantization-aware training begins in mid-run."""
+    layer = module.body.net[2]
+    layer.seen = torch.nn.BatchNorm1d(8, affine=False, device=layer.weight.device)
+
+    def pass_through(layer, _, outputs):
+        layer.seen(outputs.detach())
+
+    layer.register_forward_hook(pass_through)
+
+
+def observed_by_a_plain_loop(before, after):
+    plain = PlainRun().train(before)
+    observe(plain.model, None)
+    return plain.train(after).model.body.net[2].seen.state_dict()
+
+
+@on_engines("single", "ddp")
+def test_a_skipped_step_leaves_no_trace_in_a_module_that_joined_in_mid_run(engine):
+    model = Regression(faults={5: NAN})
+    fit(engine, model, [at_batch(3, observe), lb.NonFiniteGuard()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4, 6, 7]))
+
+
+@on_engines("single", "ddp")
+def test_a_rollback_reaches_a_module_that_joined_before_the_restore_point(engine):
+    model = Regression(faults={5: 1e3})
+    fit(engine, model, [at_batch(1, observe), rolling_back()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0], [1, 2, 3, 6, 7]))
+
+
+def test_a_module_that_joined_after_the_restore_point_loses_only_the_bad_forward():
+    model, rollback = Regression(batches=6, faults={5: NAN}), lb.SpikeRollback(patience=0)
+    trainer = fit("single", model, [at_batch(3, observe), rollback], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4]))
+    assert_close(full_weights(trainer), PlainRun().weights)
+
+
+def normalised():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.BatchNorm1d(8, affine=False)))
+
+
+@on_engines("single", "ddp", "fsdp2")
+def test_an_average_follows_the_buffers_of_a_module_that_takes_the_place_of_another(engine):
+    def reset(module, optimizer):
+        module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
+
+    plain, name, expected = PlainRun(normalised), "body.net.1.0.running_mean", torch.zeros(8)
+    for number in range(8):
+        if number == 3:
+            reset(plain.model, None)
+        expected.lerp_(plain.train([number]).model.get_buffer(name), 0.5)
+    fit(engine, Regression(normalised), [at_batch(3, reset), ema := lb.EMA(0.5)])
+    assert_close(saved_average(ema)[name], expected)
+
+
+@on_engines("single", "ddp")
+def test_a_rollback_to_before_a_module_was_replaced_undoes_only_the_bad_batch_in_the_new_one(engine):
+    def reset(module, optimizer):
+        module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
+
+    plain = PlainRun(normalised).train([0, 1, 2])
+    reset(plain.model, None)
+    model = Regression(normalised, batches=6, faults={5: NAN})
+    fit(engine, model, [at_batch(3, reset), lb.SpikeRollback(patience=0)], limit_val_batches=0)
+    assert_close(model.body.net[1].state_dict(), plain.train([3, 4]).model.body.net[1].state_dict())
+    assert_close(model.body.net[0].state_dict(), PlainRun(normalised).model.body.net[0].state_dict())
+
+
+@on_engines("single", "fsdp2")  # DDP itself fails once its last buffer has gone.
+def test_an_average_drops_the_buffers_of_a_module_that_has_left(engine):
+    def remove(module, optimizer):
+        module.body.net[1] = torch.nn.Identity()
+
+    plain = PlainRun(normalised).train([0, 1, 2])
+    remove(plain.model, None)
+    fit(engine, Regression(normalised), [at_batch(3, remove), ema := lb.EMA(0.5)])
+    assert_close(saved_average(ema), plain.train([3, 4, 5, 6, 7]).average)
+
+
+def rename(module, optimizer=None):
+    """The same parameter is then `bias_orig`. It stays the last one, so the optimizer's state still fits."""
+    prune.identity(module.body.net[2], "bias")
+
+
+def renamed(weights):
+    return {name.replace("2.bias", "2.bias_orig"): value for name, value in weights.items()}
+
+
+@on_engines("single", "ddp")
+def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_exported_and_lent(engine, tmp_path):
+    ema, model, expected = lb.EMA(0.5), Regression(), renamed(PlainRun().train(range(8)).average)
+    model.body.register_buffer("any", torch.ones(1, dtype=torch.long))  # DDP looks for buffers only if it began so.
+    trainer = fit(engine, model, [at_batch(3, rename), ema])
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    exported = lb.load_averaged(tmp_path / "last.ckpt")
+    assert exported.keys() == model.state_dict().keys()
+    assert_close({name: exported[name] for name in expected}, expected)
+    with ema.averaged():
+        assert_close({name: value.detach().cpu() for name, value in model.named_parameters()}, expected)
+
+
+def test_the_average_of_a_weight_that_was_renamed_in_mid_run_is_resumed(tmp_path):
+    def rename_and_save(module, optimizer):
+        rename(module)
+        module.trainer.save_checkpoint(tmp_path / "renamed.ckpt")
+
+    fit("single", Regression(), [at_batch(3, rename_and_save), lb.EMA(0.5), lb.ExactResume()])
+    rename(model := Regression())
+    fit("single", model, [ema := lb.EMA(0.5), lb.ExactResume()], ckpt_path=tmp_path / "renamed.ckpt")
+    assert_close(saved_average(ema), renamed(PlainRun().train(range(8)).average))
+
+
+def test_a_lazy_module_that_joins_in_mid_run_is_covered_once_it_has_its_shape():
+    def observe_lazily(module, optimizer):
+        observe(module, optimizer)
+        module.body.net[2].seen = torch.nn.LazyBatchNorm1d(affine=False, device=module.device)
+
+    model = Regression(faults={5: NAN})
+    trainer = fit("single", model, [at_batch(3, observe_lazily), lb.NonFiniteGuard()], limit_val_batches=0)
+    assert_close(model.body.net[2].seen.state_dict(), observed_by_a_plain_loop([0, 1, 2], [3, 4, 6, 7]))
+    assert_close(full_weights(trainer), PlainRun().train([0, 1, 2, 3, 4, 6, 7]).weights)
+
+
+@pytest.mark.parametrize("hook", ["on_validation_start", "on_train_epoch_end"])
+def test_buffers_that_leave_after_the_last_update_are_not_lent_or_saved(hook, tmp_path):
+    def remove(module):
+        module.body.net[1] = torch.nn.Identity()
+
+    class Removing(Regression):
+        def on_train_end(self):
+            with ema.averaged():
+                lent.update(copy.deepcopy(self.state_dict()))
+            self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    ema, model, lent = lb.EMA(0.5), Removing(normalised), {}
+    setattr(model, hook, lambda: remove(model))
+    fit("single", model, [ema])
+    average = PlainRun(normalised).train(range(8)).average
+    expected = {name: average[name] for name in model.state_dict()}
+    assert_close({name: value.cpu() for name, value in lent.items()}, expected)
+    assert_close(lb.load_averaged(tmp_path / "last.ckpt"), expected)
+    ema.copy_to(model)
+    assert_close(full_weights(model.trainer), expected)
+    remove(model := Regression(normalised))
+    fit("single", model, [ema := lb.EMA(0.5)], ckpt_path=tmp_path / "last.ckpt")
+    assert_close(saved_average(ema), expected)
+
+
+def test_an_average_still_knows_the_first_name_of_a_weight_after_a_later_run():
+    ema, model = lb.EMA(0.5), Regression()
+    trainer = fit("single", model, [at_batch(3, rename), ema])
+    trainer.validate(model, verbose=False)
+    prune.remove(model.body.net[2], "bias")
+    ema.copy_to(model)
+    assert_close(full_weights(trainer), PlainRun().train(range(8)).average)
+
+
+def test_a_rebuild_finds_a_renamed_weight_in_the_snapshots_from_before_a_resume(tmp_path):
+    def rebuilt(change, folder):
+        def change_and_save(module, optimizer):
+            change(module)
+            module.trainer.save_checkpoint(folder / "middle.ckpt")
+
+        def callbacks():
+            return [lb.PostHocEMA(folder, snapshot_every=1), lb.ExactResume()]
+
+        fit("single", Regression(), [at_batch(5, change_and_save), *callbacks()])
+        change(model := Regression())
+        fit("single", model, callbacks(), ckpt_path=folder / "middle.ckpt").save_checkpoint(folder / "last.ckpt")
+        return lb.load_averaged(folder / "last.ckpt", sigma_rel=0.2)
+
+    expected, found = renamed(rebuilt(lambda module: None, tmp_path / "a")), rebuilt(rename, tmp_path / "b")
+    assert_close({name: found[name] for name in expected}, expected)
+
+
+@on_engines("ddp", "fsdp2", "zero3")
+def test_ranks_that_share_an_average_agree_on_the_buffers_that_left_after_the_last_update(engine):
+    def remove(trainer, module):
+        module.body.net[1] = torch.nn.Identity()
+
+    ema, average = lb.EMA(0.5), PlainRun(normalised).train(range(8)).average
+    fit(engine, Regression(normalised), [at("on_train_end", remove), ema])
+    assert_close(saved_average(ema), {name: value for name, value in average.items() if ".net.1." not in name})
