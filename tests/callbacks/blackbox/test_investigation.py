@@ -104,6 +104,20 @@ def test_inside_an_activation_checkpoint(engine, reentrant, tmp_path):
     assert findings(found, "module", "stage", "ranks", "reproducible") == [("blocks.2", "backward", [1], True)]
 
 
+@on_engines("single", "ddp")
+def test_beside_hooks_that_expect_an_accumulated_gradient(engine, tmp_path):
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.01, 0.01)
+
+    def clamping():
+        model = Deep(3, {1: "forward"})
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(clamp)
+        return model
+
+    assert findings(investigate(engine, clamping, tmp_path)) == [("blocks.2", "forward", True)]
+
+
 @on_engines("single", "ddp", "fsdp2", "zero2")
 def test_a_compiled_model_is_not_compiled_again(engine, tmp_path):
     graphs = []

@@ -16,6 +16,7 @@ from lightning_ballast.callbacks.blackbox.capture import tensors_in
 from lightning_ballast.graphs import nodes_behind
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.versions.of_torch import without_accumulation_hooks
 
 OUTSIDE_ALL_MODULES = "training_step"
 _MADE_BY = "ballast/module"
@@ -86,6 +87,8 @@ class Trace:
             for node in {node for root in tensors_in(roots) for node in nodes_behind(root)}:
                 if isinstance(getattr(node, "variable", None), nn.Parameter):
                     hooks.enter_context(node.register_prehook(self._take_gradient))
+                    if self._drops_gradients:
+                        hooks.enter_context(without_accumulation_hooks(node.variable))
                 elif self._module is not None:
                     module = node.metadata.get(_MADE_BY, OUTSIDE_ALL_MODULES)
                     hooks.enter_context(node.register_hook(partial(self._after_node, module)))

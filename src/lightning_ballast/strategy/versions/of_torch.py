@@ -35,6 +35,18 @@ def hook_gradient(leaf: Tensor, hook: Callable[[Tensor], None]) -> list[Removabl
     return handles
 
 
+@contextmanager
+def without_accumulation_hooks(leaf: Tensor) -> Iterator[None]:
+    """For a backward that drops the gradient of `leaf`. 2.10 would still call them, and DeepSpeed's would fail."""
+    hooks = leaf._post_accumulate_grad_hooks or {}
+    earlier = dict(hooks)
+    hooks.clear()  # Autograd holds this same dict.
+    try:
+        yield
+    finally:
+        hooks.update(earlier)
+
+
 def writes_to_a_dict_subclass(function: Callable[..., None]) -> Callable[..., None]:
     """2.6 cannot trace such a function, so there it runs between two compiled graphs."""
     return torch.compiler.disable(function) if is_before("torch", "2.7") else function
