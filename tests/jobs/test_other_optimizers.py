@@ -11,6 +11,7 @@ import torch
 
 import lightning_ballast as lb
 from tests.support.regression import Momentum, PlainRun, Regression, adamw
+from tests.support.releases import needs
 from tests.support.running import ENGINES, assert_close, at, fit, full_weights, leftovers, on_engines, saved_average
 
 
@@ -27,17 +28,24 @@ OPTIMIZERS = {
     "Magma": lambda parameters: zoo.Magma(adamw(parameters), mask_prob=1.0),
     "TRAC": lambda parameters: zoo.TRAC(adamw(parameters)),
     "DAdaptAdam": zoo.DAdaptAdam,
-    "SOAP": partial(zoo.SOAP, lr=0.01, precondition_frequency=3),
+    "SOAP": lambda parameters: zoo.SOAP(parameters, lr=0.01, precondition_frequency=3),
+    "StableSPAM": lambda parameters: zoo.StableSPAM(parameters, lr=0.01),
     "AdaShift": partial(zoo.AdaShift, lr=0.01, keep_num=2),
     **{
         name: partial(getattr(zoo, name), lr=0.01)
         for name in (
             *("AdaBelief", "Adan", "AdEMAMix", "AggMo", "ASGD", "CAME", "Lamb", "Lion"),
-            *("MADGRAD", "Ranger", "ScalableShampoo", "StableSPAM"),
+            *("MADGRAD", "Ranger", "ScalableShampoo"),
         )
     },
 }
-every_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+# The oldest numpy admits only a release of that package which lacks these, or whose AdaShift gives NaN.
+RECENT = dict.fromkeys(
+    ["OrthoGrad", "Magma", "SOAP", "StableSPAM", "AdaShift"], needs("pytorch_optimizer", "4.1", "An optimizer")
+)
+every_optimizer = pytest.mark.parametrize(
+    "optimizer", [pytest.param(make, id=name, marks=RECENT.get(name, ())) for name, make in OPTIMIZERS.items()]
+)
 
 
 def going_back():

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import lightning_ballast as lb
 from tests.support import plain
 from tests.support.models import Net, Ramp, filled
-from tests.support.releases import is_before
+from tests.support.releases import needs
 from tests.support.running import (
     assert_close,
     at,
@@ -136,7 +136,7 @@ def test_a_rank_with_no_validation_batches_still_lends_its_part_of_the_average(e
     assert_close(full_weights(trainer)["body.w"], filled(4), 0)
 
 
-@pytest.mark.skipif(is_before("lightning", "2.6"), reason="It has no interval in seconds.")
+@needs("lightning", "2.6", "An interval in seconds")
 @on_engines("ddp")
 def test_ranks_may_validate_at_different_steps_by_their_own_clocks(engine):
     interval = timedelta(microseconds=1) if rank() else timedelta(hours=1)

@@ -85,7 +85,8 @@ from lightning_ballast.testing import Workers
 
 if __name__ == "__main__":
     with Workers(2) as workers:
-        print(*workers.run(os.getpid), flush=True)
+        workers.run(os.getpid)
+        print("started", flush=True)
         workers.run(time.sleep, 60)
 """
 
@@ -93,7 +94,7 @@ if __name__ == "__main__":
 def test_busy_ranks_end_when_their_parent_is_killed(tmp_path):
     (script := tmp_path / "parent.py").write_text(ORPHANING)
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
-        assert len(parent.stdout.readline().split()) == 2
+        assert "started\n" in parent.stdout  # The gloo of torch 2.10 prints lines of its own first.
         time.sleep(0.5)
         parent.kill()
         # The ranks have inherited the pipe, so it ends only when the last of them does.
