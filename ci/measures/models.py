@@ -79,5 +79,16 @@ class Half(nn.Sequential):
     """What FSDP shards separately, so that the engine's own work does not grow with the tensors."""
 
 
-def in_halves(tensors, *, layer=lambda: Small(4, 4)):
+class Splittable(nn.Module):
+    """`Small` around a plain Linear, since the engine "tp" splits no subclass of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return x + 0.01 * self.linear(x)
+
+
+def in_halves(tensors, *, layer=Splittable):
     return Stack([Half(*(layer() for _ in range(tensors // 4))) for _ in range(2)], 4, 2, 99, optimizer="foreach")

@@ -9,6 +9,7 @@ from torch import nn
 
 import lightning_ballast as lb
 from tests.support.regression import PROBE, WIDTH, PlainRun, Regression, adamw, mlp
+from tests.support.releases import needs
 from tests.support.running import assert_close, at, fit, full_weights, logged_messages, on_engines
 
 
@@ -45,7 +46,10 @@ def state_of(module):
     return dict(module.named_buffers()), torch.tensor(module.largest["value"])
 
 
-@on_engines("single", "ddp", "fsdp1", "fsdp2", "zero2", "zero3")
+FSDP1 = pytest.param("fsdp1", marks=needs("torch", "2.7", "A new buffer under an FSDP1 root with no parameters"))
+
+
+@on_engines("single", "ddp", FSDP1, "fsdp2", "zero2", "zero3")
 def test_buffers_that_come_go_and_grow_and_extra_state_are_put_back(engine):
     model = Regression(Odd, batches=13, faults={0: math.nan, 2: 1e3, 5: math.nan, 9: 1e3})
     callbacks = [lb.EMA(0.5), lb.NonFiniteGuard(), lb.SpikeRollback(100, snapshot_every=3, confirm_steps=1)]
