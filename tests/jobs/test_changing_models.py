@@ -92,11 +92,16 @@ def normalised():
     return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.BatchNorm1d(8, affine=False)))
 
 
+def reset(module, optimizer):
+    module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
+
+
+def remove(module, optimizer=None):
+    module.body.net[1] = torch.nn.Identity()
+
+
 @on_engines("single", "ddp", "fsdp2")
 def test_an_average_follows_the_buffers_of_a_module_that_takes_the_place_of_another(engine):
-    def reset(module, optimizer):
-        module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
-
     plain, name, expected = PlainRun(normalised), "body.net.1.0.running_mean", torch.zeros(8)
     for number in range(8):
         if number == 3:
@@ -108,9 +113,6 @@ def test_an_average_follows_the_buffers_of_a_module_that_takes_the_place_of_anot
 
 @on_engines("single", "ddp")
 def test_a_rollback_to_before_a_module_was_replaced_undoes_only_the_bad_batch_in_the_new_one(engine):
-    def reset(module, optimizer):
-        module.body.net[1] = normalised()[1].to(module.body.net[1][0].running_mean.device)
-
     plain = PlainRun(normalised).train([0, 1, 2])
     reset(plain.model, None)
     model = Regression(normalised, batches=6, faults={5: NAN})
@@ -121,9 +123,6 @@ def test_a_rollback_to_before_a_module_was_replaced_undoes_only_the_bad_batch_in
 
 @on_engines("single", "fsdp2")  # DDP itself fails once its last buffer has gone.
 def test_an_average_drops_the_buffers_of_a_module_that_has_left(engine):
-    def remove(module, optimizer):
-        module.body.net[1] = torch.nn.Identity()
-
     plain = PlainRun(normalised).train([0, 1, 2])
     remove(plain.model, None)
     fit(engine, Regression(normalised), [at_batch(3, remove), ema := lb.EMA(0.5)])
@@ -176,9 +175,6 @@ def test_a_lazy_module_that_joins_in_mid_run_is_covered_once_it_has_its_shape():
 
 @pytest.mark.parametrize("hook", ["on_validation_start", "on_train_epoch_end"])
 def test_buffers_that_leave_after_the_last_update_are_not_lent_or_saved(hook, tmp_path):
-    def remove(module):
-        module.body.net[1] = torch.nn.Identity()
-
     class Removing(Regression):
         def on_train_end(self):
             with ema.averaged():
@@ -228,9 +224,6 @@ def test_a_rebuild_finds_a_renamed_weight_in_the_snapshots_from_before_a_resume(
 
 @on_engines("ddp", "fsdp2", "zero3")
 def test_ranks_that_share_an_average_agree_on_the_buffers_that_left_after_the_last_update(engine):
-    def remove(trainer, module):
-        module.body.net[1] = torch.nn.Identity()
-
     ema, average = lb.EMA(0.5), PlainRun(normalised).train(range(8)).average
-    fit(engine, Regression(normalised), [at("on_train_end", remove), ema])
+    fit(engine, Regression(normalised), [at("on_train_end", lambda _, module: remove(module)), ema])
     assert_close(saved_average(ema), {name: value for name, value in average.items() if ".net.1." not in name})

@@ -81,9 +81,13 @@ def rebuilt(
             )
         return found
 
+    other_names: dict[str, list[str]] = {}
+    for alias, name in aliases.items():
+        other_names.setdefault(name, []).append(alias)
+
     def read(name: str) -> Tensor:
         # A weight that the user's own code thawed is not in the early snapshots.
-        spellings = [*(alias for alias, own in aliases.items() if own == name), name]  # The last that is found counts.
+        spellings = [*other_names.get(name, ()), name]  # The last that is found counts.
         found = {profile: each for profile, source in sources.items() for each in spellings if each in source.names()}
         profiles = tuple(found)
         newest = latest[0].readers[name]()

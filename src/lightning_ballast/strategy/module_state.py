@@ -16,6 +16,7 @@ from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
 from lightning_ballast.strategy.module_attributes import AttributeValues, ModuleAttributes
+from lightning_ballast.strategy.whereabouts import Children
 
 _KIND = attrgetter("shape", "dtype", "device", "layout")
 
@@ -62,17 +63,11 @@ class ModuleState:
         self._attributes = ModuleAttributes(innermost)
         self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
         self._listing = BufferListing(None, {}, {}, {}, are_local=True)
-        self._tables_of_children: list[Any] = [part._modules for part in prefixes if isinstance(part._modules, dict)]
-        self._children = self._present_children()
+        self._children = Children(prefixes)
 
     def renewed(self) -> "ModuleState":
         """Itself, unless a submodule has joined or left, as when quantization-aware training adds its observers."""
-        is_current = not self._lazy and self._present_children() == self._children
-        return self if is_current else ModuleState(self._root, self._excluded)
-
-    def _present_children(self) -> list[int]:
-        """`_prefixes` keeps the original modules alive, so no new one can have the id of one of those."""
-        return list(map(id, chain.from_iterable(map(dict.values, filter(None, self._tables_of_children)))))
+        return ModuleState(self._root, self._excluded) if self._lazy or self._children.have_changed() else self
 
     def structure(self) -> ModuleStructure:
         return self.look()[0]

@@ -5,9 +5,9 @@ new tensor can have its address. A parameter that is kept follows its own storag
 transposed in its own memory does not count as moved.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
-from operator import attrgetter, is_not
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -41,6 +41,19 @@ class Addresses:
         return [*map(Tensor.data_ptr, self._tensors.values()), *map(Tensor.data_ptr, held)]
 
 
+class Children:
+    """The direct submodules of some modules, as they were when this was made."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables: list[Any] = [module._modules for module in modules if isinstance(module._modules, dict)]
+        # They are kept alive, so that no new module can have the id of one of them.
+        self._kept = list(chain.from_iterable(map(dict.values, self._tables)))
+        self._ids = list(map(id, self._kept))
+
+    def have_changed(self) -> bool:
+        return list(map(id, chain.from_iterable(map(dict.values, filter(None, self._tables))))) != self._ids
+
+
 class BufferSlots:
     """The whereabouts of all buffers. A module may assign, reshape or remove one, and may itself be replaced."""
 
@@ -48,8 +61,8 @@ class BufferSlots:
         self._root = root
         self._paths: list[str] = []
         self._names: list[str] = []
-        self._tables_of_children: list[Any] = []
-        self._children: list[nn.Module] | None = None
+        self._tables: list[Any] = []
+        self._children: Children | None = None
 
     def watch(self, path: str) -> Callable[[], object]:
         """Returns the `whereabouts` of the shard of the buffer with that clean name."""
@@ -80,13 +93,10 @@ class BufferSlots:
         """TorchScript keeps its tables in C++, so its buffers are not found, and count as moved each time."""
         found = list(map(self._find, self._paths))
         self._tables = [table if isinstance(table, dict) else {} for _, table in found]
-        around = {id(module): module._modules for way, _ in found for module in way[:-1]}
-        self._tables_of_children = [table for table in around.values() if isinstance(table, dict)]
-        self._children = list(chain.from_iterable(map(dict.values, self._tables_of_children)))
+        self._children = Children({id(module): module for way, _ in found for module in way[:-1]}.values())
 
     def __call__(self) -> object:
-        before, now = self._children, list(chain.from_iterable(map(dict.values, self._tables_of_children)))
-        if before is None or len(before) != len(now) or any(map(is_not, before, now)):
+        if self._children is None or self._children.have_changed():
             self._find_tables()
         buffers: list[Any] = list(map(dict.get, self._tables, self._names))
         if set(map(type, buffers)) != {Tensor} or set(map(attrgetter("layout"), buffers)) != {torch.strided}:
