@@ -40,6 +40,7 @@ class LoopHost:
     resumed_from: str | None = None
     metrics: dict[str, Tensor | float] = field(default_factory=dict)
     run_start: dict[str, Any] = field(default_factory=dict)
+    lost_records: set[str] = field(default_factory=set)
 
     trains = True
     steps_by_hand = False

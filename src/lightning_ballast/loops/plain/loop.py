@@ -20,7 +20,7 @@ from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import trains_the_model
 from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError
 from lightning_ballast.loops.lightning import LightningHooks
-from lightning_ballast.loops.plain import saving
+from lightning_ballast.loops.plain import saving, user_state
 from lightning_ballast.loops.plain.checks import check_fabric, checked_callbacks, checked_optimizers
 from lightning_ballast.loops.plain.host import LoopHost, MetricSink
 from lightning_ballast.shardwise.gradients import divide_
@@ -39,7 +39,7 @@ class Loop:
         scaler: The `GradScaler` of a run in float16. The loop scales, unscales and updates it.
         fabric: The Fabric that has set the model up. Its scaler and its loggers are used.
         state: More things to save and load, by name, such as a scheduler. Each needs `state_dict` and
-            `load_state_dict`. Rank 0's values are saved.
+            `load_state_dict`. Each rank gets its own values back.
         max_steps: The planned length, for the callbacks that need it. The loop does not stop by itself.
         log: It is called on rank 0 with a dict of metrics and the step.
         log_every_n_steps: How often `log` gets the metrics of an ordinary step. Incidents reach it at once.
@@ -74,7 +74,7 @@ class Loop:
     ) -> None:
         self._callbacks = checked_callbacks(arguments.as_list(callbacks))
         self._optimizers = arguments.as_list(optimizer)
-        self._state = saving.checked_state(state or {})
+        self._state = user_state.checked(state or {})
         self._fabric = fabric
         check_fabric(model, fabric, scaler)
         if fabric is not None:
@@ -194,7 +194,8 @@ class Loop:
             folder: The path or URL that `save` was given, or None.
 
         Raises:
-            CheckpointError: The folder is damaged, or was saved for another model or optimizer. Nothing changes.
+            CheckpointError: The folder is damaged, or was saved for another model or optimizer, or has `state` that
+                differs between another number of ranks. Nothing changes.
         """
         run = self._between_steps("load")
         if folder is None:

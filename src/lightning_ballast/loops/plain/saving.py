@@ -1,15 +1,12 @@
 """A `Loop`'s checkpoint. Each rank writes its own shards, by clean name, so any engine and world size can load it."""
 
 import copy
-import io
-import pickle
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import lightning
-import torch
 
 from lightning_ballast import names
 from lightning_ballast.checkpoint import tensors
@@ -20,26 +17,16 @@ from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import seal
 from lightning_ballast.core import Run, SavedFeature
-from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError, StorageError
-from lightning_ballast.files import writing
+from lightning_ballast.errors import CheckpointError, StorageError
 from lightning_ballast.locations import Location, remove_folder
 from lightning_ballast.loops.lightning import LightningHooks
-from lightning_ballast.loops.plain import optimizers
+from lightning_ballast.loops.plain import index_files, optimizers, user_state
 from lightning_ballast.loops.plain.host import LoopHost
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
-from lightning_ballast.strategy import Adapter, Group
+from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.module_state import with_extra_state
-
-
-def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    for name, value in state.items():
-        if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-            raise ConfigurationError(
-                f"`state[{name!r}]` must have `state_dict` and `load_state_dict`, as a scheduler has; got {value!r}."
-            )
-    return dict(state)
 
 
 def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
@@ -66,7 +53,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
                 for index, optimizer in enumerate(host.optimizers)
             ],
             "scaler": None if host.scaler is None else host.scaler.state_dict(),
-            "state": {name: value.state_dict() for name, value in state.items()},
+            **user_state.save(state, host.group, folder, f"{folder_save.prefix}state"),
         }
         index = {
             "global_step": host.step,
@@ -75,7 +62,9 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
             "loop": seal(own_state),
         }
         folder_save.write(folder)
-        _write_index(index, folder, host.group)
+        with host.group.failing_together():
+            if host.group.rank == 0:
+                index_files.write(index, folder / INDEX)
     with suppress(OSError):  # The save is whole, and the next one removes what is left.
         for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
             if not earlier.name.startswith(folder_save.prefix):
@@ -95,8 +84,9 @@ class SavedLoop:
                     "average, use `model.load_state_dict(lb.load_averaged(path))` before you wrap the model."
                 )
             check_whole(saved)
-            self._index = _read_index(folder, folder / INDEX)
+            self._index = index_files.read(folder / INDEX)
             self._own = self._index["loop"]
+            self._user_values = user_state.read(state, host.group, folder, self._own)
             self._check_fit(host.make_adapter())
             # Damage that only showed in the middle of the load would leave the model half changed.
             for part in (self._own["model"], *self._own["optimizers"]):
@@ -120,7 +110,7 @@ class SavedLoop:
         if host.scaler is not None and own["scaler"]:
             host.scaler.load_state_dict(own["scaler"])
         for name, value in self._state.items():
-            value.load_state_dict(own["state"][name])
+            value.load_state_dict(self._user_values[name])
         host.step, host.resumed_from = self._index["global_step"], str(self._folder)
 
     def _check_fit(self, adapter: Adapter) -> None:
@@ -128,7 +118,7 @@ class SavedLoop:
         tensors.check_fit(shapes, adapter.tensors, "lb.Loop", way_out="Use the model that it was saved for.")
         lacking = [name for name in adapter.tensors if name not in shapes]
         lacking += [key for key in with_extra_state(adapter.module) if key not in own["model"]["others"]]
-        lacking += [f"`state[{name!r}]`" for name in self._state if name not in own["state"]]
+        lacking += [f"`state[{name!r}]`" for name in self._state if name not in self._user_values]
         if lacking:
             raise CheckpointError(f"{self._folder} lacks {names.listed(lacking)}. Use the set-up that saved it.")
         held = [(type(each).__name__, optimizers.names_by_group(adapter, each)) for each in self._host.optimizers]
@@ -159,29 +149,3 @@ def _model_tensors(adapter: Adapter) -> Average:
         values = shard.read().data
         parts[name] = Part(layouts[name], values if layouts[name] == shard.layout else layouts[name].cut(values))
     return Average(adapter.group, parts)
-
-
-def _write_index(index: dict[str, Any], folder: Location, group: Group) -> None:
-    path = folder / INDEX
-    with group.failing_together():
-        try:
-            if group.rank == 0:
-                with writing(path) as partial:
-                    torch.save(index, partial)
-                    _read_index(folder, partial)  # What cannot be loaded is refused now, and not at the resume.
-        except (OSError, RuntimeError) as error:
-            if isinstance(error, BallastError):
-                raise
-            raise StorageError(f"Cannot write {path}: {error}. Make room there, and save again.") from None
-
-
-def _read_index(folder: Location, file: Location) -> dict[str, Any]:
-    data = file.read_bytes()
-    try:
-        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-        raise CheckpointError(
-            f"The state for {folder} holds {names.listed(kinds)}, which only pickled code could rebuild. Keep to "
-            "tensors and plain containers, or allow the class with `torch.serialization.add_safe_globals`."
-        ) from error

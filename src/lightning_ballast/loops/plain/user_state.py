@@ -1,0 +1,77 @@
+"""What the user has passed as `Loop(state=...)`. Each rank gets its own values back.
+
+Rank 0's lie in the index. Of an entry that differs between the ranks, as a loader's position does, each other rank
+writes its own into a file.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_ballast import names
+from lightning_ballast.checkpoint.checksums import check_file
+from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.locations import Location
+from lightning_ballast.loops.plain import index_files
+from lightning_ballast.shardwise.checksums import checksum
+from lightning_ballast.strategy import Group
+from lightning_ballast.strategy.blanks import local_values
+
+
+def checked(state: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in state.items():
+        if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+            raise ConfigurationError(
+                f"`state[{name!r}]` must have `state_dict` and `load_state_dict`, as a scheduler has; got {value!r}."
+            )
+    return dict(state)
+
+
+def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: str) -> dict[str, Any]:
+    """Call it on all ranks. It writes the other ranks' files, and returns the entries of the index."""
+    with group.failing_together():
+        own = {name: value.state_dict() for name, value in state.items()}
+        fingerprints = {name: _fingerprint(value) for name, value in own.items()} if group.size > 1 else {}
+    first, *others = group.gather_objects(fingerprints)
+    differing = sorted({name for other in others for name in first | other if first.get(name) != other.get(name)})
+    if not differing:
+        return {"state": own}
+    described = {"names": differing, "folder": subfolder, "count": group.size}
+    with group.failing_together():
+        if group.rank > 0:
+            index_files.write({name: own[name] for name in differing if name in own}, _file(folder, described, group))
+    return {"state": own, "state_by_rank": described}
+
+
+def read(state: Mapping[str, Any], group: Group, folder: Location, index: Mapping[str, Any]) -> dict[str, Any]:
+    """This rank's saved values. It needs no other rank."""
+    values, described = index["state"], index.get("state_by_rank")
+    differing = [name for name in described["names"] if name in state] if described else []
+    if described is None or not differing:
+        return values
+    if described["count"] != group.size:
+        entries = names.listed(f"`state[{name!r}]`" for name in differing)
+        raise CheckpointError(
+            f"In {folder}, each of {described['count']} ranks has its own values of {entries}, and this run "
+            f"has {group.size}. Resume on {described['count']} ranks, or take that out of `state` for this load."
+        )
+    if group.rank == 0:
+        return values
+    check_file(file := _file(folder, described, group))
+    return {name: value for name, value in values.items() if name not in differing} | index_files.read(file)
+
+
+def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Location:
+    return folder / described["folder"] / f"rank-{group.rank:05}.pt"
+
+
+def _fingerprint(value: Any) -> str:
+    """It leaves the devices out, since each rank has another."""
+
+    def summary(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.dtype, tensor.shape, int(checksum(local_values(tensor).to_dense().contiguous()))
+
+    return hashlib.sha256(repr(tree_map_only(Tensor, summary, value)).encode()).hexdigest()
