@@ -7,6 +7,7 @@ import torch.distributed as dist
 import lightning_ballast as lb
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.strategy import Group, Layout, gather_batch
+from lightning_ballast.strategy.roll_call import all_present
 from tests.jobs.test_all_together import test_in_shuffled_orders  # noqa: F401
 from tests.support.models import Net
 from tests.support.releases import DEVICE
@@ -43,7 +44,7 @@ def test_the_small_collectives():
     assert issued(group.gather_later, own)() == ranks
     assert issued(group.gather_objects, {"rank": group.rank}) == [{"rank": each} for each in ranks]
     assert issued(group.any, [group.rank == 0, False]) == [True, False]
-    assert group.all_present(10)
+    assert all_present(group, "test", 10)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)

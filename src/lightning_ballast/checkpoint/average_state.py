@@ -18,6 +18,7 @@ from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Group, Shard
+from lightning_ballast.strategy.roll_call import all_present
 
 PEER_SECONDS = 30.0
 _COUNTERS = ("applied_steps", "averaged_steps", "num_updates")
@@ -105,7 +106,7 @@ class AverageState:
         """Call it before a save communicates. It refuses a rank that has failed alone."""
         if not self.interrupted or self.average is None or self.average.replicated:
             return
-        if not self.average.group.all_present(PEER_SECONDS):
+        if not all_present(self.average.group, "average", PEER_SECONDS):
             raise CheckpointError(
                 f"The run has failed on this rank, and the others, which hold the rest of the average, have not come "
                 f"to save it in {PEER_SECONDS:g} s. No checkpoint was written: resume from the last one."

@@ -1,7 +1,6 @@
 """The ranks of a run, and the few collectives that Ballast uses."""
 
-import itertools
-import time
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ballast.errors import BallastError, UnsupportedError
-
-_ROLL_CALLS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -96,30 +93,21 @@ class Group:
         """The host waits too, since it reads the result."""
         self.any([False])
 
-    def all_present(self, seconds: float) -> bool:
-        """Whether every rank calls this in that time. It is no collective, so it cannot hang or meet one."""
-        if not self.has_peers():
-            return True
-        store, call = dist.distributed_c10d._get_default_store(), next(_ROLL_CALLS)
-        keys, deadline = [f"ballast/present/{call}/{rank}" for rank in range(self.size)], time.monotonic() + seconds
-        with suppress(RuntimeError):  # the store's host is gone
-            store.set(keys[self.rank], "")
-            while not (present := store.check(keys)) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            return present
-        return False
-
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raises on every rank what the block raised on any. The block itself must not communicate."""
-        error = None
         try:
             yield
-        except BallastError as caught:
-            error = caught
-        if self.any([error is not None])[0]:
-            errors = self.gather_objects(error)
-            raise error or next(filter(None, errors))
+        except Exception as error:
+            self._first_failure(_sendable(error, self.rank))
+            raise
+        if (failure := self._first_failure(None)) is not None:
+            raise failure
+
+    def _first_failure(self, own: Exception | None) -> Exception | None:
+        if not self.any([own is not None])[0]:
+            return None
+        return next(error for error in self.gather_objects(own) if error is not None)
 
     def has_peers(self) -> bool:
         """Whether a collective has anything to do. It refuses ranks whose process group is gone."""
@@ -129,3 +117,11 @@ class Group:
                 "Use it before the group is destroyed, or load it from a checkpoint."
             )
         return self.size > 1
+
+
+def _sendable(error: Exception, rank: int) -> Exception:
+    """The error itself, or its words if it would not survive the way to another rank."""
+    with suppress(Exception):  # Many exceptions hold a connection, or have a constructor that pickle cannot call.
+        if str(pickle.loads(pickle.dumps(error))) == str(error):
+            return error
+    return BallastError(f"Rank {rank} has failed with {type(error).__name__}: {error}")

@@ -29,6 +29,11 @@ class Noticeboard:
         # One connection serves one request at a time, and the main thread may hang in one. Old torch cannot clone it.
         return cls(store.clone() if hasattr(store, "clone") else store, name)
 
+    @classmethod
+    def on_the_main_connection(cls, name: str) -> "Noticeboard":
+        """For the time after a failure, when a new connection would wait long for a host that has gone."""
+        return cls(dist.distributed_c10d._get_default_store(), name)
+
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
         self.last_answer_at = time.monotonic()

@@ -16,6 +16,7 @@ from lightning_ballast.core import Phases, Run
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.moving import moving_between_engines
 from lightning_ballast.strategy import Group
+from lightning_ballast.strategy.roll_call import all_present
 
 
 class ExactResume(SavedCallback):
@@ -70,7 +71,7 @@ class ExactResume(SavedCallback):
         if self._after_failure is not None:
             own, group = self._after_failure
             # The position in map-style data is the same on all ranks, so one rank's word is worth saving.
-            present = group if group.all_present(PEER_SECONDS) else Group.alone()
+            present = group if all_present(group, "position", PEER_SECONDS) else Group.alone()
             self._saved, self._after_failure = _whole(own, group, present), None
         return {"resume": self._saved}
 
