@@ -23,10 +23,7 @@ def test_a_full_disk_keeps_the_earlier_incidents(engine, tmp_path):
         fit(engine, FaultyRamp(faults={1: NAN, 3: NAN}), [lb.NonFiniteGuard(), *more], default_root_dir=tmp_path)
 
     path = tmp_path / "ballast_incidents.jsonl"
-    with (
-        disk_that_fills_up(on_rank=0, at_step=3, size=lambda: path.stat().st_size + 9) as fill,
-        pytest.raises(lb.StorageError, match=r"Cannot write the incident.*File too large"),
-    ):
+    with disk_that_fills_up(on_rank=0, at_step=3, size=lambda: path.stat().st_size + 9) as fill:
         run(fill)
     run()
     from_all_ranks(None)

@@ -4,11 +4,9 @@ from collections import deque
 
 from typing_extensions import override
 
-from lightning_ballast import log
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.incidents import CURVES, append_line
+from lightning_ballast.core.incidents import CURVES, append_line, keeping_records
 from lightning_ballast.core.phases import Phases, Step
-from lightning_ballast.errors import StorageError
 
 STEPS_AROUND = 30
 
@@ -40,7 +38,5 @@ class Curves(Phases):
         host, points = self._host, list(self._points)
         self._points.clear()
         if points and host.group.rank == 0:
-            try:
+            with keeping_records(host, "The plots of incidents will lack some steps."):
                 append_line(host.log_folder, CURVES, {"run_start": host.run_start, "points": points})
-            except StorageError as error:
-                log.warning(f"{error} The plot of this incident will lack these steps.")

@@ -14,6 +14,8 @@ class Host(Protocol):
 
     run_start: dict[str, Any]
     """When the run began, at which step, and on how many ranks. It tells one restart's incidents from another's."""
+    lost_records: set[str]
+    """The kinds of record that could not be written. Each is warned of once."""
 
     @property
     def module(self) -> nn.Module:

@@ -4,6 +4,8 @@ import json
 import math
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from lightning_ballast import log
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
-from lightning_ballast.errors import StorageError
+from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.locations import Url, locate
 
 INCIDENTS, CURVES = "ballast_incidents", "ballast_curves"
@@ -19,33 +21,32 @@ INCIDENTS, CURVES = "ballast_incidents", "ballast_curves"
 
 
 def report_incident(
-    host: Host,
-    kind: str,
-    message: str,
-    *,
-    step: int,
-    count: int,
-    routine: bool = False,
-    may_be_lost: bool = False,
-    **details: Any,
+    host: Host, kind: str, message: str, *, step: int, count: int, routine: bool = False, **details: Any
 ) -> None:
-    """Call it on all ranks. Unless the line `may_be_lost`, all raise if it cannot be written."""
+    """Call it on all ranks. It never fails for want of a place to write to."""
     (log.info if routine else log.warning)(message)
-    host.log({f"incidents/{kind}": float(count)})
-    try:
-        with host.group.failing_together():
-            if host.group.rank == 0:
-                details["run_start"] = host.run_start
-                write_incident(host.log_folder, kind, message, step=step, count=count, **details)
-    except StorageError as error:
-        if not may_be_lost:
-            raise
-        log.warning(str(error))
+    with keeping_records(host, "The loggers will lack such incidents."):
+        host.log({f"incidents/{kind}": float(count)})
+    if host.group.rank == 0:
+        with keeping_records(host, "Incidents reach only the log until that works again."):
+            write_incident(host.log_folder, kind, message, step=step, count=count, **details, run_start=host.run_start)
+    host.group.wait_for_all()  # An error may follow, and a launcher ends rank 0 as soon as another rank has exited.
 
 
 def report_fault(host: Host, kind: str, message: str, fault: Fault, **details: Any) -> None:
-    """An investigation's recordings may be what has filled the disk, and it must never be why a run ends."""
-    report_incident(host, kind, message, may_be_lost=bool(fault.findings), **fault.fields(), **details)
+    report_incident(host, kind, message, **fault.fields(), **details)
+
+
+@contextmanager
+def keeping_records(host: Host, consequence: str) -> Iterator[None]:
+    """No record is worth a run. If the block fails, the run goes on, with one warning for each `consequence`."""
+    try:
+        yield
+    except Exception as error:  # Each store and each logger has errors of its own.
+        if consequence not in host.lost_records:
+            host.lost_records.add(consequence)
+            cause = str(error) if isinstance(error, BallastError) else f"Cannot keep a record: {error!r}."
+            log.warning(f"{cause} The run goes on. {consequence}")
 
 
 def write_incident(folder: str, kind: str, message: str, *, step: int, count: int, **details: Any) -> None:

@@ -190,13 +190,6 @@ def test_with_two_optimizers_only_the_bad_one_skips(engine):
     assert_close(list(weights.values()), [torch.tensor([-12.0, -16.0]), torch.tensor([-0.9, -1.2])])
 
 
-@on_engines("ddp")
-def test_a_log_folder_that_cannot_be_written_is_an_error_on_every_rank(engine, tmp_path):
-    (tmp_path / "ballast_incidents.jsonl").mkdir(exist_ok=True)
-    with pytest.raises(lb.StorageError, match=r"Cannot write the incident to .*jsonl.*another log folder"):
-        fit(engine, FaultyRamp(faults={1: NAN}), [lb.NonFiniteGuard()], default_root_dir=tmp_path)
-
-
 def test_an_incident_after_a_line_that_was_cut_short_is_whole(tmp_path):
     path = tmp_path / "ballast_incidents.jsonl"
     path.write_text('{"cut')

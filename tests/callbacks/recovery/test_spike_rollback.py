@@ -274,14 +274,13 @@ def test_a_rollback_is_an_incident(engine, tmp_path):
 
 
 @on_engines("ddp")
-def test_a_disk_that_fills_up_on_one_rank_is_an_error_on_all(engine, tmp_path):
-    model = Net()
-    with (
-        disk_that_fills_up(on_rank=1, at_step=1, size=lambda: 64) as fill,
-        pytest.raises(lb.StorageError, match=r"Cannot write a snapshot to .*File too large.*another `folder`"),
-    ):
-        fit(engine, model, [lb.SpikeRollback(folder=tmp_path, **QUICK), fill])
-    assert_close(full_weights(model.trainer), plain_recovery.train(2).weights)
+def test_a_disk_that_fills_up_on_one_rank_keeps_the_restore_point_and_the_run(engine, tmp_path):
+    model, rollback = FaultyRamp(7, faults={5: math.inf}), lb.SpikeRollback(folder=tmp_path, patience=0, **QUICK)
+    with disk_that_fills_up(on_rank=1, at_step=1, size=lambda: 1) as fill, logged_messages() as messages:
+        fit(engine, model, [rollback, fill])
+    assert [float(w[0]) for w in model.seen["train"]] == [0, 1, 2, 3, 4, 5, 0]
+    warnings = [message for message in messages if message.startswith("Cannot write a snapshot")]
+    assert ["File too large" in warning for warning in warnings] == [True] * (rank() == 0)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 
+from lightning_ballast import log
 from lightning_ballast.callbacks.recovery.coverage import Coverage
 from lightning_ballast.callbacks.recovery.snapshot import Share, Snapshot
-from lightning_ballast.callbacks.recovery.vaults import FileVault, Vault
+from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault, Vault
 from lightning_ballast.core import Step
 from lightning_ballast.core.training_state import Scope, TrainingState
+from lightning_ballast.errors import StorageError
 from lightning_ballast.signals import uninterrupted
 
 
@@ -17,6 +19,7 @@ class RestorePoints:
     ) -> None:
         self._state, self._coverage, self._make_vault, self._confirm_steps = state, coverage, make_vault, confirm_steps
         self._spare = make_vault()
+        self._has_warned = False
         self._share: Share | None = None
         self.confirmed = self._take(coverage.everything(), make_vault(), step)
         self._pending: Snapshot | None = None
@@ -40,7 +43,7 @@ class RestorePoints:
         confirmed = self._confirm()
         # One that is still pending is not overwritten, or a long confirmation would never end.
         if snapshot_is_due and self._pending is None:
-            self._pending = self._take(self._coverage.everything(), self._spare, step)
+            self._pending = self._take_if_it_fits(self._coverage.everything(), self._spare, step)
             self._healthy_steps, self._additions_before_pending = 0, len(self._additions)
         return self._confirm() or confirmed
 
@@ -73,7 +76,10 @@ class RestorePoints:
 
     def _add(self, scope: Scope | None) -> None:
         if scope is not None:
-            self._additions.append(self._take(scope, self._make_vault(), self.confirmed.step))
+            step = self.confirmed.step
+            # The restore point would be incomplete without it, so it cannot wait for the disk.
+            addition = self._take_if_it_fits(scope, self._make_vault(), step) or self._take(scope, MemoryVault(), step)
+            self._additions.append(addition)
 
     def _confirm(self) -> bool:
         if self._pending is None or self._healthy_steps < self._confirm_steps:
@@ -82,6 +88,17 @@ class RestorePoints:
         for _ in range(self._additions_before_pending):
             self._additions.pop(0).vault.close()
         return True
+
+    def _take_if_it_fits(self, scope: Scope, vault: Vault, step: int) -> Snapshot | None:
+        """A disk that fills up in mid-run must not end a healthy run."""
+        try:
+            return self._take(scope, vault, step)
+        except StorageError as error:
+            vault.close()
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(f"{error} The run goes on, and until then a rollback goes back further.")
+            return None
 
     def _take(self, scope: Scope, vault: Vault, step: int) -> Snapshot:
         self._may_be_copying = True

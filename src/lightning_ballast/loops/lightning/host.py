@@ -35,6 +35,7 @@ class TrainerHost:
         self.trains = trainer.state.fn == "fit"
         self.batches, self.sections = Batches(trainer), Sections(trainer)
         self.run_start: dict[str, Any] = {}
+        self.lost_records: set[str] = set()
 
     @cached_property
     def loaders(self) -> TrainingLoaders:
