@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from tests.support.releases import obstacle_to
+from tests.support.releases import DEVICE, obstacle_to
+from tests.support.standin import native
 
 _LEFT_OUT = pytest.StashKey[Counter]()
 
@@ -13,9 +14,25 @@ def parameter_of(item, name):
     return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
 
+def device_of(item):
+    """What `on_devices` has chosen for this case, or else the session's own."""
+    return parameter_of(item, "on_device") or DEVICE
+
+
+def _obstacle_to_device(item):
+    device, is_alone = device_of(item), (parameter_of(item, "engine") or "").startswith("single")
+    if device not in ("cpu", "cuda") and item.get_closest_marker("ranks") and not is_alone:
+        return f"no engine runs several ranks on {device}"
+    if device == DEVICE:
+        return None
+    return native.obstacle() if DEVICE == "cpu" else f"it is for {device}"
+
+
 def obstacle_to_test(item):
     reasons = [marker.kwargs["reason"] for marker in item.iter_markers("impossible")]
-    return next(filter(None, [obstacle_to(parameter_of(item, "engine") or ""), *reasons]), None)
+    return next(
+        filter(None, [obstacle_to(parameter_of(item, "engine") or ""), *reasons, _obstacle_to_device(item)]), None
+    )
 
 
 def leave_out(config, items, obstacle):

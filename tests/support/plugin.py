@@ -18,7 +18,8 @@ from hypothesis import settings
 from loguru import logger
 
 from lightning_ballast.testing import Workers
-from tests.support.leaving_out import keep_one_case_of_each, leave_out, obstacle_to_test
+from tests.support.devices import run_on_the_standin
+from tests.support.leaving_out import device_of, keep_one_case_of_each, leave_out, obstacle_to_test
 from tests.support.running import DEVICE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -36,6 +37,9 @@ if "BALLAST_TEST_FOLDER" not in os.environ:  # the ranks inherit it
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
+    if (device := device_of(pyfuncitem)) != DEVICE:
+        run_on_the_standin(device, pyfuncitem)
+        return True
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
@@ -48,7 +52,7 @@ def pytest_pyfunc_call(pyfuncitem):
         assert _environment() == environment
     else:
         backend = GLOO_AS_NCCL if pyfuncitem.get_closest_marker("inference_mode") else "gloo"
-        pool(marker.args[0], backend).run(quietly, pyfuncitem.obj, arguments)
+        pool(marker.args[0], "nccl" if DEVICE == "cuda" else backend).run(quietly, pyfuncitem.obj, arguments)
     return True
 
 

@@ -21,6 +21,7 @@ from lightning_ballast.testing import ENGINES, engine_trainer
 from tests.support import ROOT
 from tests.support.models import Unit
 from tests.support.releases import DEVICE, is_before
+from tests.support.standin.accelerator import unknown_accelerators_trainer
 
 _OFFLOAD = {"strategy_options": {"offload_optimizer": True}}
 VARIANTS = {
@@ -81,9 +82,10 @@ def make_trainer(engine, callbacks=(), *, config=None, loss_scale=None, **option
     defaults["default_root_dir"] = os.environ["BALLAST_TEST_FOLDER"]
     if engine.startswith(("fsdp2", "tp")) and dist.is_initialized() and dist.get_world_size() == 1:
         defaults["inference_mode"] = False  # FSDP2 on one rank fails in it, with or without callbacks.
-    trainer = engine_trainer(
-        engine.split("-")[0], units=[Unit], accelerator=DEVICE, callbacks=list(callbacks), **defaults | options
-    )
+    defaults["accelerator"] = DEVICE
+    if DEVICE == "standin":  # Lightning would put the model of an accelerator that it does not know on the CPU.
+        return unknown_accelerators_trainer(callbacks=list(callbacks), **defaults | options)
+    trainer = engine_trainer(engine.split("-")[0], units=[Unit], callbacks=list(callbacks), **defaults | options)
     trainer.shard_root = engine != "fsdp2-children"
     if loss_scale is not None and not engine.startswith("zero"):
         scaler = trainer.precision_plugin.scaler
@@ -270,6 +272,9 @@ def _whole(parameter):
             flag, parameter.requires_grad = parameter.requires_grad, True  # or DeepSpeed gives None
             whole, parameter.requires_grad = deepspeed.utils.safe_get_full_fp32_param(parameter), flag
         return whole
+    if hasattr(parameter, "ds_id") and DEVICE != "cpu":
+        # DeepSpeed gathers a weight onto the device of its empty placeholder, which Lightning has moved to the host.
+        parameter.data = parameter.data.to(DEVICE)
     with deepspeed.zero.GatheredParameters(parameter):
         return parameter.clone()
 

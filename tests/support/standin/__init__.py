@@ -1,0 +1,74 @@
+"""A second device for the CPU build of torch, with real values. docs/how-it-works/gpu.md says what it can show.
+
+It poses as "cuda", with two cards and NCCL, as "mps", or as "standin", an accelerator that Lightning does not know by
+name. A process has it for good once `install` is called, so a test asks for it with `devices.on_devices`.
+"""
+
+import os
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support import ROOT
+from tests.support.standin import native, posing
+
+NAMES = ("cuda", "mps", "standin")
+_CARDS, _CAPACITY = 2, 2**34
+
+
+def install(name):
+    """Call it before anything uses a device."""
+    if not is_installed():
+        cards = 1 if name == "mps" else _CARDS
+        native.load(name, cards, has_float64=name != "mps")
+        native.library.set_capacity(_CAPACITY)
+        posing.pose_as(name, cards)
+
+
+def is_installed():
+    return native.library is not None
+
+
+def environment(name):
+    """With these variables, each new Python process installs the device when it starts."""
+    path = [Path(__file__).with_name("startup"), ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"BALLAST_TEST_DEVICE": name, "PYTHONPATH": os.pathsep.join(map(str, path))}
+    return variables | {"DS_ACCELERATOR": "cuda" if name == "cuda" else "cpu", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+@contextmanager
+def host_waits():
+    """Counts each time that the host would wait for the device, by the file and the line that cause it."""
+    counts = Counter()
+
+    def count(_cause):
+        frame = sys._getframe().f_back
+        counts[frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"] += 1
+
+    native.library.listen_with(listener := native.Listener(count))
+    try:
+        yield counts
+    finally:
+        native.library.listen_with(None)
+        del listener  # It had to live for as long as the library could call it.
+
+
+@contextmanager
+def with_free_memory(nbytes):
+    """Inside the block, the device runs out of memory beyond that much more than it holds now."""
+    native.library.set_capacity(posing.allocated_bytes() + nbytes)
+    try:
+        yield
+    finally:
+        native.library.set_capacity(_CAPACITY)
+
+
+def contexts():
+    """The cards on which this process would have opened a CUDA context."""
+    return [card for card in range(_CARDS) if native.library.touched_devices() >> card & 1]
+
+
+def pinned_bytes_in_cache():
+    """The pinned memory that was freed since torch's cache was last emptied."""
+    return native.library.pinned_bytes_in_cache()
