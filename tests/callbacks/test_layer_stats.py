@@ -29,7 +29,7 @@ def norm(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors]).double().norm().item()
 
 
-def plain_reports(steps, accumulate=1, loss_divisor=1, clip=math.inf):
+def plain_reports(steps, accumulate=1, clip=math.inf):
     model = torch.nn.ModuleDict({"net": Network()})
     optimizer, reports = make_optimizer("adamw", model), []
     owners = {
@@ -39,7 +39,7 @@ def plain_reports(steps, accumulate=1, loss_divisor=1, clip=math.inf):
     for step in range(steps):
         optimizer.zero_grad()
         for inputs, targets, weight in map(global_batch, range(step * accumulate, (step + 1) * accumulate)):
-            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate / loss_divisor).backward()
+            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate).backward()
         before = {part: [p.detach().clone() for p in held] for part, held in parts.items()}
         report = {f"layer_weight_norm/{part}": norm(held) for part, held in before.items()}
         report |= {f"layer_grad_norm/{part}": norm(p.grad for p in parts[part]) for part in MODULES[1:]}
@@ -56,7 +56,7 @@ def plain_reports(steps, accumulate=1, loss_divisor=1, clip=math.inf):
 def test_it_equals_the_plain_loop_beside_a_clip_and_with_accumulation(engine):
     callbacks = [lb.GradientClip(0.1), lb.LayerStats(2), lb.NonFiniteGuard()]
     fit(engine, Net(8), callbacks, logger=(logger := Reports()), accumulate_grad_batches=2)
-    expected = plain_reports(4, accumulate=2, loss_divisor=2 if "zero" in engine else 1, clip=0.1)
+    expected = plain_reports(4, accumulate=2, clip=0.1)
     assert logger.by_step == {1: expected[1], 3: expected[3]}
 
 

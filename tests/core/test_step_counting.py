@@ -19,7 +19,6 @@ from tests.support.running import (
     full_weights,
     logged_messages,
     on_engines,
-    rank,
     saved_average,
 )
 
@@ -33,11 +32,9 @@ def test_an_epoch_that_is_no_multiple_of_the_accumulation(engine):
     ema, clip = lb.EMA(0.5), lb.GradientClip()
     with logged_messages() as messages:
         trainer = fit(engine, Ramp(5), [ema, clip], accumulate_grad_batches=2, max_epochs=2)
-    real_steps, global_step = (6, 6) if engine == "ddp" else (5, 4)
-    assert (ema.num_updates, clip_steps(clip), trainer.global_step) == (real_steps, real_steps, global_step)
-    assert clip.state_dict()["optimizers"][0]["history"].isfinite().sum() == 1 + real_steps
-    warned = [True] if engine in ZERO and rank() == 0 else []
-    assert ["both divide the loss" in message and "drift" in message for message in messages] == warned
+    assert (ema.num_updates, clip_steps(clip), trainer.global_step) == (6, 6, 6)
+    assert clip.state_dict()["optimizers"][0]["history"].isfinite().sum() == 1 + 6
+    assert not messages
 
 
 @on_engines("ddp", *ZERO)

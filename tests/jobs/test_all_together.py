@@ -66,7 +66,6 @@ def check(engine, folder, *, nans, spikes, windows, order, accumulate=1, resume_
         resumed_at=resume_at,
         clip=True,
         accumulate=accumulate,
-        loss_divisor=accumulate if engine.startswith("zero") else 1,
     )
     assert_close(full_weights(trainer), expected.weights)
     assert_close(trainer.lightning_module.seen["validate"][-1], expected.output(averaged=True))

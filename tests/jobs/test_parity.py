@@ -43,9 +43,8 @@ def without_frozen(make_optimizer):
 
 
 def check_against_plain_loop(engine, *, net=Net, steps=6, optimizer="sgd", tolerance=1e-5, accumulate=1, **options):
-    # Two habits of DeepSpeed's: it divides the loss again, and stage 0 in 16-bit starts with a step on zeros.
-    divisor = accumulate if engine.startswith("zero") else 1
-    habits = {"loss_divisor": divisor, "idle_first_step": engine == "zero0" and tolerance > 1e-5}
+    # DeepSpeed's stage 0 in 16-bit starts with a step on zeros.
+    habits = {"idle_first_step": engine == "zero0" and tolerance > 1e-5}
     expected = plain.train(steps, optimizer=optimizer, threshold=plain.adaptive(), accumulate=accumulate, **habits)
     model, ema, metrics = net(steps * accumulate, optimizer), lb.EMA(0.5), Metrics()
     if habits["idle_first_step"] and is_before("deepspeed", "0.19.1"):  # That would decay the frozen `shift`.
@@ -55,7 +54,7 @@ def check_against_plain_loop(engine, *, net=Net, steps=6, optimizer="sgd", toler
         engine, model, [ema, lb.GradientClip()], logger=metrics, accumulate_grad_batches=accumulate, **options
     )
 
-    assert 0 < sum(expected.clipped) < steps or divisor > 1
+    assert 0 < sum(expected.clipped) < steps
     assert_close(full_weights(trainer), expected.weights, tolerance)
     assert_close(saved_average(ema), expected.average, tolerance)
     assert_close(model.seen["validate"][-1], expected.output(averaged=True), tolerance * (1 if tolerance < 1e-4 else 4))

@@ -91,7 +91,6 @@ def train(
     threshold=None,
     max_value=None,
     accumulate=1,
-    loss_divisor=1,
     idle_first_step=False,
 ):
     model = torch.nn.ModuleDict({"net": Network()})
@@ -109,7 +108,7 @@ def train(
         for number in range(step * accumulate, (step + 1) * accumulate):
             inputs, targets, weight = global_batch(number)
             computing = stale if idle_first_step and step == 0 else model
-            (weight * F.cross_entropy(computing["net"](inputs), targets) / accumulate / loss_divisor).backward()
+            (weight * F.cross_entropy(computing["net"](inputs), targets) / accumulate).backward()
         if idle_first_step and step == 0:
             for master, working in zip(model.parameters(), stale.parameters(), strict=True):
                 master.grad = working.grad

@@ -24,7 +24,6 @@ def train(
     clip=False,
     eval_mode=True,
     accumulate=1,
-    loss_divisor=1,
 ):
     """`frozen` gives the modules and parameters of a step. The EMA has a decay of 0.5, and clipping is adaptive."""
     model = torch.nn.ModuleDict({"net": Network()})
@@ -49,7 +48,7 @@ def train(
         optimizer.zero_grad()
         for number in range(step * accumulate, (step + 1) * accumulate):
             inputs, targets, weight = global_batch(number)
-            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate / loss_divisor).backward()
+            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate).backward()
         if clip:
             limit = 1.5 * statistics.fmean(now["norms"]) + 2 * statistics.pstdev(now["norms"])
             now["norms"].append(min(torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item(), limit))

@@ -34,9 +34,7 @@ class AdaGC:
 
 
 @torch.enable_grad()
-def train(
-    steps, *, frozen=lambda step: (), rate=lambda name, step: 0.01, warmup=0, clip=None, accumulate=1, loss_divisor=1
-):
+def train(steps, *, frozen=lambda step: (), rate=lambda name, step: 0.01, warmup=0, clip=None, accumulate=1):
     """Runs the given steps with SGD, and returns the weights. A rollback is a run that leaves some steps out."""
     model = torch.nn.ModuleDict({"net": Network()})
     named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
@@ -47,7 +45,7 @@ def train(
         optimizer.zero_grad()
         for number in range(step * accumulate, (step + 1) * accumulate):
             inputs, targets, weight = global_batch(number)
-            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate / loss_divisor).backward()
+            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate).backward()
         if clip is not None:
             clip(named)
         for group, (name, parameter) in zip(optimizer.param_groups, named, strict=True):

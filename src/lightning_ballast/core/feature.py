@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 class Feature:
     freezes: ClassVar[bool] = False
     """Whether it changes what trains, and may name parameters in `never_trains`."""
-    corrects_accumulation: ClassVar[bool] = False
-    """Whether an engine that divides an accumulated loss once too often is to be put right."""
     restores_the_loop: ClassVar[bool] = False
     """Whether it decides where a resumed loop goes on, and with that when the schedulers step."""
     finds_faults: ClassVar[bool] = False

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from lightning_ballast import log
@@ -12,8 +11,10 @@ from lightning_ballast.core.curves import Curves
 from lightning_ballast.core.feature import Feature, SavedFeature
 from lightning_ballast.core.flags import FrozenFlags
 from lightning_ballast.core.host import Host
+from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.step import TrainingSteps
+from lightning_ballast.locations import Location
 from lightning_ballast.strategy import Adapter, ShardedModel
 
 
@@ -32,12 +33,13 @@ class Run:
         self.error: BaseException | None = None
         """What a Trainer's run has failed with."""
         self.flags = FrozenFlags()
+        self.notes = RunNotes()
         self.prepared: dict[Feature, Any] = {}
         self.phases: dict[Feature, Phases] = {}
         self.phases_of_the_host: list[Phases] = []
         self.loaded: set[Feature] = set()
         """The features that have been given a state in this run."""
-        self.loading_from: Path | None = None
+        self.loading_from: Location | None = None
         """The checkpoint whose states are being handed out. An average may lie in files inside it."""
         self.moved_step_history: dict[str, Any] | None = None
         """After a move from another engine, it holds in place of the one that the features have loaded."""
@@ -115,9 +117,7 @@ class Run:
         return True
 
     def _start_updates(self, adapter: Adapter) -> None:
-        if any(feature.corrects_accumulation for feature in self.features) and not self.host.steps_by_hand:
-            self.cleanup.enter_context(adapter.dividing_the_loss_once())
-        adapter.check_training(self.host.epoch_length)
+        adapter.check_training()
         updates = adapter.updates
         if self._holding_back or any(isinstance(each, Phases) and each.judges for each in self.features):
             updates.constant = self.never_trained(adapter)

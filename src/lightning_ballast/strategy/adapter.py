@@ -129,13 +129,11 @@ class Adapter(ShardedModel):
                 gradients.add(name, self._local_gradient(parameter), replicas)
         return gradients
 
-    def check_training(self, epoch_length: float) -> None:
-        """Refuses, or warns of, settings that matter only when training. The length is in batches."""
+    def check_training(self) -> None:
+        """Refuses settings that matter only when training."""
 
-    @contextmanager
-    def dividing_the_loss_once(self) -> Iterator[None]:
-        """Inside the block, the engine leaves the division by the accumulation count to the loop."""
-        yield
+    def drop_unfinished_step(self) -> None:
+        """Forgets the gradients of a step that will never be taken, where `zero_grad` leaves some in the engine."""
 
     def set_loss_scale(self, state: Mapping[str, Any]) -> None:
         """Takes what it can use of a loss scaler's state in torch's form, if this engine scales the loss."""

@@ -46,10 +46,7 @@ def frozen(step):
 
 
 def check_against_plain_loop(engine, optimizer="adamw", accumulate=1, tolerance=1e-5, **options):
-    divisor = accumulate if engine.startswith("zero") else 1
-    expected = plain_recovery.train(
-        7, optimizer=optimizer, frozen=frozen, clip=True, accumulate=accumulate, loss_divisor=divisor
-    )
+    expected = plain_recovery.train(7, optimizer=optimizer, frozen=frozen, clip=True, accumulate=accumulate)
     model, callbacks = Net(7 * accumulate, optimizer), [lb.LayerFreezer(SCHEDULE), lb.GradientClip(), lb.EMA(0.5)]
     options |= {"accumulate_grad_batches": accumulate, "val_check_interval": 2 * accumulate}
     trainer = fit(engine, model, callbacks, num_sanity_val_steps=1, **options)

@@ -75,7 +75,7 @@ def test_a_fused_optimizer_with_a_scaler(engine):
 def test_one_bad_micro_batch_costs_its_whole_step(engine):
     model = FaultyNet(8, faults={2: NAN, 5: NAN})
     trainer = fit(engine, model, [lb.NonFiniteGuard()], accumulate_grad_batches=2)
-    expected = plain_recovery.train(4, skipped=(1, 2), accumulate=2, loss_divisor=2 if "zero" in engine else 1)
+    expected = plain_recovery.train(4, skipped=(1, 2), accumulate=2)
     assert_close(full_weights(trainer), expected.weights)
 
 

@@ -93,7 +93,7 @@ def test_the_run_equals_the_plain_loop_on_its_global_batches(engine):
     assert_close(weights, {name: value.detach() for name, value in plain.named_parameters()})
     assert [epoch["rows"] for epoch in model.epochs] == [sorted([*range(ROWS)] * (1 + (engine == "tp")))] * 2
     assert steps[0] != steps[3]
-    assert sum("second time" in message for message in messages) == (engine.startswith("zero") and rank() == 0)
+    assert not [message for message in messages if "divided" in message]
     drawn = from_all_ranks([batch["drawn"] for batch in model.history])
     assert len({number for own in drawn for three in own for number in three}) == 36 * (
         1 if engine == "tp" else len(drawn)

@@ -12,12 +12,15 @@ from torch.optim import Optimizer
 
 from lightning_ballast.checkpoint.marks import check_finished
 from lightning_ballast.core import Batch, Feature, Run
+from lightning_ballast.locations import locate
 from lightning_ballast.loops.lightning import wrapping
+from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale
 from lightning_ballast.loops.lightning.adapters import check_strategy
 from lightning_ballast.loops.lightning.evaluation import Evaluations
 from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
 from lightning_ballast.loops.lightning.host import TrainerHost
 from lightning_ballast.loops.lightning.raw_steps import RawSteps
+from lightning_ballast.loops.lightning.run_notes import taking_notes
 from lightning_ballast.loops.lightning.saves import take_part_in_saves
 from lightning_ballast.loops.lightning.sections import Section
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
@@ -48,6 +51,9 @@ class Driver:
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(refusing_scrambled_loads(trainer))
         take_part_in_saves(trainer)
+        if self.host.trains:
+            run.cleanup.enter_context(taking_notes(trainer, run))
+            run.cleanup.enter_context(accumulating_as_ddp(trainer, run))
         run.prepare()
         if self.host.trains and self._freezes:  # It ends early, so no other patch of the same method may lie on top.
             run.cleanup.enter_context(self._wrapping)
@@ -64,15 +70,17 @@ class Driver:
 
     def see_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if (path := self.host.resumed_from) is not None:
-            self.run.loading_from = Path(path)
+            self.run.loading_from = place = locate(path)
             with self.host.group.failing_together():
-                check_finished(Path(path))
+                if isinstance(place, Path):  # A store has been asked before the load.
+                    check_finished(place)
         for feature in self.run.features:
             feature.see_checkpoint(self.run, checkpoint)
 
     def start(self) -> None:
         """Call it when a loop starts: only then is the checkpoint loaded on every engine."""
         if not self.run.started and self.host.trains:
+            self.run.cleanup.enter_context(keeping_the_scale(self.trainer, self.run.notes.loss_divisor))
             self.run.cleanup.enter_context(self._patching_the_step())
         self.run.start()
 

@@ -13,6 +13,7 @@ from lightning_ballast.loops.lightning.driver import Driver
 from lightning_ballast.loops.lightning.failures import explain_failure
 from lightning_ballast.loops.lightning.full_checkpoints import make_contiguous
 from lightning_ballast.loops.lightning.packages import EitherCallback
+from lightning_ballast.loops.lightning.run_notes import add_notes
 
 _STEP_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
@@ -102,6 +103,7 @@ class LightningHooks(Feature, EitherCallback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if _leader(_members(trainer)) is self:
             make_contiguous(trainer, checkpoint)
+            add_notes(trainer, checkpoint)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

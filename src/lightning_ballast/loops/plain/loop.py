@@ -16,6 +16,7 @@ from typing_extensions import Self
 
 from lightning_ballast import arguments, log
 from lightning_ballast.core import Run
+from lightning_ballast.core.rates import base_rates
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import trains_the_model
 from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError
@@ -90,6 +91,7 @@ class Loop:
             arguments.whole_number("log_every_n_steps", log_every_n_steps, at_least=1),
             math.inf if max_steps is None else arguments.whole_number("max_steps", max_steps, at_least=1),
         )
+        self._configured_rates = base_rates(self._host.optimizers)
         self._run: Run | None = None
         self._backwards = 0
         self._is_stepping = self._half_updated = False
@@ -210,6 +212,7 @@ class Loop:
     def _starting_a_run(self) -> Iterator[Run]:
         """The block may load a checkpoint."""
         run = self._run = Run(self._host, self._callbacks)
+        run.notes.configured_rates = [self._configured_rates]
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
             run.prepare()

@@ -66,7 +66,7 @@ class DDPAdapter(Adapter):
         return {table.weight for table in tables if table.sparse}
 
     @override
-    def check_training(self, epoch_length: float) -> None:
+    def check_training(self) -> None:
         _ = self._left_out  # Asking the reducer takes memory for all gradients, which is free now.
 
     @override

@@ -48,7 +48,7 @@ class FSDP1Adapter(Adapter):
         }
 
     @override
-    def check_training(self, epoch_length: float) -> None:
+    def check_training(self) -> None:
         is_hybrid = any(_replication_group(unit) for unit in self._units)
         if is_hybrid and self.setup.saves_folders:
             log.warning(

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast import log
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter
 from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates
@@ -24,7 +23,6 @@ class DeepSpeedAdapter(Adapter):
     """Stage 0 in fp32, and stages 0 to 2 outside `fit`: the parameters are their own masters."""
 
     _updates_class = DeepSpeedUpdates
-    _divides_the_loss = True
     _needs: tuple[str, ...] = ()
     """The attributes of the optimizer wrapper that the adapter reads."""
 
@@ -46,37 +44,6 @@ class DeepSpeedAdapter(Adapter):
 
         before = applied_steps()
         return lambda _: applied_steps() > before
-
-    @override
-    def check_training(self, epoch_length: float) -> None:
-        count = self._engine.gradient_accumulation_steps()
-        if count == 1:
-            return
-        messages = []
-        if self._divides_the_loss:
-            messages.append(
-                f"With accumulate_grad_batches={count}, Lightning and DeepSpeed both divide the loss, so gradients are "
-                f"1/{count} of DDP's. Norms and clip thresholds describe the gradients that the optimizer receives."
-            )
-        if isinstance(epoch_length, int) and epoch_length % count:
-            messages.append(
-                f"An epoch has {epoch_length} batches, which is no multiple of {count}: DeepSpeed's steps will "
-                "drift from `global_step`, and it will not resume exactly. Set `limit_train_batches` to a multiple."
-            )
-        if messages:
-            log.warning(" ".join(messages))
-
-    @override
-    @contextmanager
-    def dividing_the_loss_once(self) -> Iterator[None]:
-        def backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return stock(*args, **kwargs | {"scale_wrt_gas": False})
-
-        if (count := self._engine.gradient_accumulation_steps()) > 1:
-            log.info(f"DeepSpeed would divide the loss by {count} a second time. It does not here, to equal DDP.")
-        self._divides_the_loss = False
-        with intercepted(self._engine, "backward", backward):
-            yield
 
     @override
     @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
 from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, Zero12Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
@@ -21,7 +22,7 @@ from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
-from lightning_ballast.strategy.versions import of_deepspeed
+from lightning_ballast.strategy.versions import of_deepspeed, require
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,22 @@ class Zero12Adapter(_PartitionedAdapter):
                 gradients.tensors += map(by_start.__getitem__, map(attrgetter("start"), windows))
         gradients.replicas = [1] * len(gradients.names)
         return gradients
+
+    @override
+    def drop_unfinished_step(self) -> None:
+        """Stage 2 keeps running sums, and its way of dropping them differs by release. An overflow takes that way."""
+        wrapper = self._wrapper
+        require(wrapper, "all_grad_tensors", "check_grad_overflow", "check_overflow", "_update_scale")
+        checks, wrapper.check_grad_overflow = wrapper.check_grad_overflow, True
+        try:
+            with (
+                intercepted(wrapper, "check_overflow", lambda *_, **__: setattr(wrapper, "overflow", True)),
+                intercepted(wrapper, "_update_scale", lambda *_, **__: None),
+            ):
+                wrapper.step()
+        finally:
+            wrapper.check_grad_overflow, wrapper.overflow = checks, False
+        wrapper.all_grad_tensors.clear()
 
     @override
     def watch_usage(self) -> Usage:

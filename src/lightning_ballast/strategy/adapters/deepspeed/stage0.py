@@ -21,14 +21,13 @@ class HalfStage0Adapter(DeepSpeedAdapter):
     _needs = ("fp16_groups", "fp32_groups")
 
     @override
-    def check_training(self, epoch_length: float) -> None:
+    def check_training(self) -> None:
         if self._engine.fp16_enabled() and self._engine.loss_scale() != 1:
             raise UnsupportedError(
                 "DeepSpeed's stage 0 in fp16 divides the gradients by a loss scale that it never applied, so its "
                 "updates are far too small. Use stage 1 or higher, bf16, or `DeepSpeedStrategy(loss_scale=1)`."
             )
         of_deepspeed.warn_if_frozen_weights_decay(self._wrapper)
-        super().check_training(epoch_length)
 
     @cached_property
     def _masters(self) -> dict[nn.Parameter, Tensor]:

@@ -1,0 +1,82 @@
+"""Makes DeepSpeed accumulate as DDP does.
+
+Left alone, Lightning and DeepSpeed both divide the loss by the number of batches in a step. Each also counts those
+batches by itself, and only Lightning starts again with an epoch, so their steps drift apart at an epoch's end.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast import log
+from lightning_ballast.core import Run
+from lightning_ballast.loops.lightning.adapters import engine_of
+from lightning_ballast.patching import intercepted
+from lightning_ballast.strategy.versions import require
+
+
+@contextmanager
+def accumulating_as_ddp(trainer: Trainer, run: Run) -> Iterator[None]:
+    """Enter it in the `setup` hook, so that it holds for the Tuner's trial runs too."""
+    loop = trainer.fit_loop.epoch_loop
+    with ExitStack() as patches:
+        if engine_of(trainer) == "DeepSpeed":
+            require(loop, "_should_accumulate", "_accumulated_batches_reached", "_num_ready_batches_reached")
+            steps = _LightningsSteps(trainer, run)
+            patches.enter_context(intercepted(loop, "_should_accumulate", steps.should_accumulate))
+            patches.enter_context(intercepted(loop.automatic_optimization, "run", steps.run_batch))
+            patches.enter_context(intercepted(trainer.precision_plugin, "backward", _without_second_division))
+        yield
+
+
+def divisor_without_notes(checkpoint: Mapping[str, Any]) -> int:
+    """The second division in a run that left no notes. In earlier releases, `ExactResume` alone removed it."""
+    if "ballast.ExactResume" in checkpoint.get("callbacks", {}):
+        return 1
+    return int(checkpoint.get("ds_config", {}).get("gradient_accumulation_steps", 1))
+
+
+def keeping_the_scale(trainer: Trainer, divisor: int) -> AbstractContextManager[None]:
+    """The optimizer's moments, the clipping limits and the learning rate all belong to the scale that a run had."""
+    if divisor == 1:
+        return nullcontext()
+    log.warning(
+        f"This run began while Lightning and DeepSpeed both divided the loss by {divisor}. It keeps that scale, so "
+        f"its gradients stay 1/{divisor} of DDP's. For the full scale, start a new run from its weights."
+    )
+
+    def divided(backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        backward(loss / divisor, *args, **kwargs)
+
+    return intercepted(trainer.precision_plugin, "backward", divided)
+
+
+class _LightningsSteps:
+    """Lightning alone decides where a step ends, and tells the engine before each batch."""
+
+    def __init__(self, trainer: Trainer, run: Run) -> None:
+        self._trainer: Any = trainer
+        self._loop, self._run = trainer.fit_loop.epoch_loop, run
+        self._is_inside_a_step = False
+
+    def should_accumulate(self, _: Callable[[], bool]) -> bool:
+        return not (self._loop._accumulated_batches_reached() or self._loop._num_ready_batches_reached())
+
+    def run_batch(self, run: Callable[..., Any], optimizer: Optimizer, batch_index: int, *rest: Any) -> Any:
+        if self._is_inside_a_step and batch_index % self._trainer.accumulate_grad_batches == 0:
+            self._run.adapter.drop_unfinished_step()  # The epoch has ended before its announced length.
+        self._is_inside_a_step = self._loop._should_accumulate()
+        engine = self._trainer.strategy.model
+        engine.set_gradient_accumulation_boundary(not self._is_inside_a_step)
+        try:
+            return run(optimizer, batch_index, *rest)
+        finally:
+            engine.set_gradient_accumulation_boundary(None)
+
+
+def _without_second_division(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    backward(*args, **kwargs | {"scale_wrt_gas": False})
