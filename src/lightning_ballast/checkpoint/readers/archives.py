@@ -1,11 +1,13 @@
 """The zip archive that `torch.save` writes. Each of its records has a CRC-32, which `torch.load` does not check."""
 
+import mmap
 import struct
 import tempfile
 import zipfile
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +20,8 @@ from lightning_ballast.locations import Location
 _ZIP_START = b"PK\x03\x04"
 _CHUNK = 8 << 20
 _ALIGNMENT = 64
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+"""Python names this flag of Linux only from 3.13 on."""
 
 
 class ChecksumError(Exception):
@@ -58,7 +62,7 @@ def check_archive(file: BinaryIO, share: slice = slice(None)) -> None:
 class Archive:
     """Hands out storages before their values are read. Pass a tensor to `fetch` before you use it.
 
-    A file on this machine is mapped. Any other gets a sparse temporary file, which holds what has been fetched.
+    A file on this machine is mapped if it can be. Any other gets a sparse temporary file, for what has been fetched.
     """
 
     def __init__(self, archive: zipfile.ZipFile, source: Location | None) -> None:
@@ -67,11 +71,12 @@ class Archive:
         self._records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
         self._unfetched: dict[int, tuple[zipfile.ZipInfo, Tensor]] = {}
         """By the address of the storage."""
-        self.is_mapped = isinstance(source, Path) and not any(each.compress_type for each in archive.infolist())
-        self._used = 0
+        is_compressed = any(each.compress_type for each in archive.infolist())
+        mapped = _mapped(source) if isinstance(source, Path) and not is_compressed else None
+        self.is_mapped, self._used = mapped is not None, 0
         size = sum(record.file_size + _ALIGNMENT for record in archive.infolist())
-        if isinstance(source, Path) and self.is_mapped:
-            self._bytes = torch.from_file(str(source), False, source.stat().st_size, dtype=torch.uint8)
+        if mapped is not None:
+            self._bytes = mapped
         elif source is None:
             self._bytes = torch.empty(size, dtype=torch.uint8)
         else:
@@ -121,6 +126,16 @@ class Archive:
         if not header.startswith(_ZIP_START):
             raise _mismatch(record)
         return end + sum(struct.unpack("<HH", header[-4:]))
+
+
+def _mapped(path: Path) -> Tensor | None:
+    """The mapping is private, so that no write to a tensor reaches the file. None if the system grants none."""
+    with suppress(RuntimeError):  # torch's mapping holds no descriptor, and a folder may have thousands of files.
+        return torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
+    # Linux refuses one that is larger than the memory, unless it need not reserve room for writes to all of it.
+    with suppress(OSError), path.open("rb") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE), dtype=torch.uint8)
+    return None
 
 
 def _chunks(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> Iterator[bytes]:
