@@ -113,7 +113,8 @@ def location(name: str, value: Any) -> Location:
     if isinstance(found := locate(value if "://" in str(value) else os.fspath(value)), Url):
         return found
     if re.match(r"[a-z][a-z0-9]+:/", str(found)):
-        raise ConfigurationError(f"`{name}` is {value!r}, which `Path` has made of a URL. Give the URL as a string.")
+        meant = str(found).replace(":/", "://", 1)  # Only in this form are its secrets recognised.
+        raise ConfigurationError(f"`{name}` is a `Path`, which spoils the URL {meant}. Give the URL as a string.")
     return found.expanduser()
 
 

@@ -4,9 +4,14 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from lightning_ballast.redaction import redacted
+
 
 class BallastError(Exception):
-    """The base of every error that Ballast raises on purpose."""
+    """The base of every error that Ballast raises on purpose. Its message has no secret of a URL."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigurationError(BallastError, ValueError):

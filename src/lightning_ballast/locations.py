@@ -3,17 +3,20 @@
 import errno
 import io
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from glob import has_magic
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import fsspec
 
 from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
+from lightning_ballast.redaction import is_redacted, redacted, without_secrets_of
 
 _READ_AHEAD = 64 << 10
 """Small tensors and the headers of an archive lie side by side, so one request serves many."""
@@ -25,6 +28,8 @@ class Url:
 
     fsspec's own `exists` and `isfile` answer False for a store that is down, and a job would then start afresh. Here
     only a missing file counts as missing, and any other failure is a `StorageError`.
+
+    `str` gives the URL as it works, with its secrets. The log and the errors redact those.
     """
 
     text: str
@@ -32,16 +37,21 @@ class Url:
     def __str__(self) -> str:
         return self.text
 
+    def __repr__(self) -> str:
+        return f"Url({redacted(self.text)!r})"
+
     def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.text}/{name}")
+        place, query = _split_query(self.text)
+        return Url(f"{place}/{name}{query}")
 
     @property
     def name(self) -> str:
-        return self.text.rpartition("/")[2]
+        return _split_query(self.text)[0].rpartition("/")[2]
 
     @property
     def parent(self) -> "Url":
-        return Url(self.text.rpartition("/")[0])
+        place, query = _split_query(self.text)
+        return Url(place.rpartition("/")[0] + query)
 
     def resolve(self) -> "Url":
         return self
@@ -114,8 +124,17 @@ class Url:
     def rmdir(self) -> None:
         """In a bucket, a folder has gone with its last file."""
         if self.is_dir():
-            with self._store("remove") as (store, key):
+            with self._store("remove") as (store, key), suppress(FileNotFoundError):
                 store.rmdir(key)
+
+    def replace(self, target: "Url") -> None:
+        """Moves a file inside its store. Unless a store can rename, its `mv` would take the name for a pattern."""
+        with self._store("move") as (store, key), target._store("write") as (_, new_key):
+            if store.async_impl or type(store).mv is fsspec.AbstractFileSystem.mv:
+                store.cp_file(key, new_key)
+                store.rm_file(key)
+            else:
+                store.mv(key, new_key)
 
     def _write(self, put: Callable[[Any, str], None]) -> None:
         with self._store("write") as (store, key):
@@ -142,19 +161,20 @@ class Url:
 
     @contextmanager
     def _store(self, action: str, *, afresh: bool = True) -> Iterator[tuple[Any, str]]:
-        try:
-            store, key = _store_of(self.text)
-            if afresh:  # fsspec remembers listings, and other ranks have written since.
-                store.invalidate_cache()
-            yield store, key
-        except (BallastError, FileNotFoundError):
-            raise
-        except Exception as error:  # Each store has errors of its own.
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-            way_out = "Check that the store is up, and that its credentials allow this."
-            if action == "download" and getattr(error, "errno", None) == errno.ENOSPC:
-                way_out = "Set TMPDIR to a disk that has room."
-            raise StorageError(f"Cannot {action} {self}: {cause}. {way_out}") from error
+        with hiding_secrets(self):
+            try:
+                store, key = _store_of(self.text)
+                if afresh:  # fsspec remembers listings, and other ranks have written since.
+                    store.invalidate_cache()
+                yield store, key
+            except (BallastError, FileNotFoundError):
+                raise
+            except Exception as error:  # Each store has errors of its own.
+                cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+                way_out = "Check that the store is up, and that its credentials allow this."
+                if action == "download" and getattr(error, "errno", None) == errno.ENOSPC:
+                    way_out = "Set TMPDIR to a disk that has room."
+                raise StorageError(f"Cannot {action} {self}: {cause}. {way_out}") from error
 
 
 Location = Path | Url
@@ -165,28 +185,68 @@ def locate(path: object) -> Location:
     return Url(str(path).rstrip("/")) if "://" in str(path) else Path(str(path))
 
 
+def exists(place: Location) -> bool:
+    """What cannot be reached is an error. From Python 3.14 on, the methods of `Path` would take it for missing."""
+    return place.exists() if isinstance(place, Url) else bool(_mode(place))
+
+
+def is_file(place: Location) -> bool:
+    return place.is_file() if isinstance(place, Url) else stat.S_ISREG(_mode(place))
+
+
+def is_folder(place: Location) -> bool:
+    return place.is_dir() if isinstance(place, Url) else stat.S_ISDIR(_mode(place))
+
+
 def entries(folder: Location) -> dict[Location, bool]:
     """What lies directly in a folder, and whether each is a folder. A missing folder is empty."""
     if isinstance(folder, Url):
         return dict(folder.entries().items())
-    return {entry: entry.is_dir() for entry in folder.iterdir()} if folder.is_dir() else {}
+    with _reaching(folder):
+        return {entry: is_folder(entry) for entry in folder.iterdir()}
+    return {}
 
 
 def files_below(folder: Location) -> Iterator[tuple[str, Location]]:
     """Each file in a folder or below it, with its relative name."""
-    for entry, is_folder in sorted(entries(folder).items()):
-        if is_folder:
+    for entry, has_entries in sorted(entries(folder).items()):
+        if has_entries:
             yield from ((f"{entry.name}/{name}", file) for name, file in files_below(entry))
         else:
             yield entry.name, entry
 
 
 def remove_folder(folder: Location) -> None:
+    """fsspec's `rm` needs few requests, but it would take a name such as `gpus=[0,1]` for a pattern."""
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
         return
     with folder._store("remove") as (store, key), suppress(FileNotFoundError):
-        store.rm(key, recursive=True)
+        if not has_magic(key):
+            store.rm(key, recursive=True)
+        elif folder.is_dir():
+            for entry, has_entries in folder.entries().items():
+                remove_folder(entry) if has_entries else entry.unlink()
+            with suppress(StorageError):  # A bucket may keep an empty object that stands for the folder.
+                folder.rmdir()
+
+
+@contextmanager
+def hiding_secrets(place: Location) -> Iterator[None]:
+    """A store's errors may quote the URL's secrets anywhere, and then just a redacted message gets out."""
+    try:
+        yield
+    except Exception as error:
+        url, said = str(place), " ".join(f"{each} {each!r}" for each in _chain(error))
+        if redacted(url) == url or without_secrets_of(url, said) == said:
+            raise
+        is_known = isinstance(error, BallastError | FileNotFoundError)
+        message = str(error) if is_known else f"Cannot use {url}: {error!r}"
+        hidden = (type(error) if is_known else StorageError)(without_secrets_of(url, message))
+        try:
+            raise hidden from None
+        finally:
+            hidden.__context__ = None
 
 
 class Ranges:
@@ -247,7 +307,44 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    for each in chain:
+        chain += [cause for cause in (each.__cause__, each.__context__) if cause is not None and cause not in chain]
+    return chain
+
+
+def _mode(path: Path) -> int:
+    with _reaching(path):
+        return path.stat().st_mode
+    return 0
+
+
+@contextmanager
+def _reaching(path: Path) -> Iterator[None]:
+    """The block just ends if nothing is there, which goes for a link in a circle too."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise StorageError(f"Cannot reach {path}: {error.strerror}. Check its disk and its permissions.") from error
+
+
+def _split_query(url: str) -> tuple[str, str]:
+    """To a bucket, a question mark is part of a name. To the web and to most other stores it starts a query."""
+    place, mark, query = url.partition("?")
+    if mark and not place.rpartition("::")[2].startswith(("http://", "https://")):
+        with suppress(ImportError, ValueError):  # The first request will say that there is no such store.
+            if mark in fsspec.core.strip_protocol(url.rpartition("::")[2]):
+                return url, ""
+    return (place.rstrip("/"), mark + query) if mark else (url, "")
+
+
 def _store_of(url: str) -> tuple[Any, str]:
+    if is_redacted(url):
+        raise ConfigurationError(f"{url} was stored without its password or token. Give the whole URL.")
     try:
         return fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Messages go to loguru, from rank 0 alone. The sinks are the user's."""
+"""Messages go to loguru, from rank 0 alone. The sinks are the user's, and get no secret of a URL."""
 
 import sys
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from lightning.pytorch.utilities import rank_zero_only
 from loguru import logger
 from tqdm import tqdm
+
+from lightning_ballast.redaction import redacted
 
 
 def info(message: str) -> None:
@@ -19,7 +21,7 @@ def warning(message: str) -> None:
 
 def error_on_this_rank(message: str) -> None:
     """For what one rank has found out, when rank 0 may be gone."""
-    logger.opt(depth=1).error(message)
+    logger.opt(depth=1).error(redacted(message))
 
 
 @contextmanager
@@ -37,4 +39,4 @@ def _emit(level: str, message: str) -> None:
     if getattr(rank_zero_only, "rank", 0) == 0:
         # A progress bar makes way for the message. tqdm's lock is shared with other processes, which may have died.
         with tqdm.external_write_mode(sys.stderr, nolock=True):
-            logger.opt(depth=2).log(level, message)
+            logger.opt(depth=2).log(level, redacted(message))

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.bucket import new_bucket, s3_server
+from tests.support.store import empty_store
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,9 @@ def endpoint():
 @pytest.fixture
 def bucket(endpoint):
     return new_bucket(endpoint)
+
+
+@pytest.fixture
+def store():
+    with empty_store() as empty:
+        yield empty

@@ -13,7 +13,7 @@ from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import CheckpointError, UnsupportedError
-from lightning_ballast.locations import Location
+from lightning_ballast.locations import Location, is_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
@@ -116,7 +116,7 @@ class AverageState:
 
 def _is_no_folder(checkpoint: Location) -> bool:
     """A store is not asked, since a request could fail on one rank alone."""
-    return isinstance(checkpoint, Path) and not checkpoint.is_dir()
+    return isinstance(checkpoint, Path) and not is_folder(checkpoint)
 
 
 def _read_own_parts(files: ShardFiles, shards: dict[str, Shard], group: Group) -> Average:

@@ -2,14 +2,14 @@
 
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.pickles import readable
-from lightning_ballast.locations import Location, files_below
+from lightning_ballast.locations import Location, files_below, is_file
 from lightning_ballast.strategy.versions import importing
 
 
 def check_engine_files(path: Location, rank: int = 0, ranks: int = 1) -> None:
     """Checks one rank's share of what torch has written. Files that lie on another node are not missed."""
     share = slice(rank, None, ranks)
-    if path.is_file():
+    if is_file(path):
         check_file(path, share)
         return
     files = dict(files_below(path))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_ballast import arguments, log
+from lightning_ballast import arguments, locations, log
 from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.checkpoint.reading import PathLike, check_whole
-from lightning_ballast.errors import CheckpointError, NotResumableError, UnfinishedCheckpointError
+from lightning_ballast.errors import CheckpointError, NotResumableError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.locations import Location, Url, entries
 
 # A number with a point is a metric, such as `loss_step=0.31`.
@@ -35,11 +35,11 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
     Raises:
         CheckpointError: One cannot be read for another reason. It may be the newest, so the job must not go on
             without it.
-        StorageError: The store cannot be reached.
+        StorageError: The folder or its store cannot be reached.
     """
     search = _Search(root := arguments.location("folder", folder))
     while newest := search.newest():
-        path = max(newest, key=lambda path: (_modified(path, path.is_dir()), str(path)))
+        path = max(newest, key=lambda path: (_modified(path, locations.is_folder(path)), str(path)))
         if search.is_whole(path, verify=verify):
             return path if isinstance(root, Path) else str(path)  # type: ignore[return-value]
     return None
@@ -120,8 +120,11 @@ def _checkpoints_below(folder: Location) -> Iterator[tuple[Location, bool]]:
     yield from ((path, is_folder) for path, is_folder in inside if path.name.endswith(".ckpt"))
     for path, is_folder in inside:
         if is_folder and not (path.name.endswith(".ckpt") or _SNAPSHOT.fullmatch(path.name) or _is_link(path)):
-            with suppress(PermissionError):  # A disk's root has such a folder, `lost+found`.
+            try:
                 yield from _checkpoints_below(path)
+            except StorageError as error:  # A disk's root has a folder that no user may read, `lost+found`.
+                if not (isinstance(path, Path) and isinstance(error.__cause__, PermissionError)):
+                    raise
 
 
 def _is_link(path: Location) -> bool:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from lightning_ballast.errors import StorageError, UnfinishedCheckpointError
-from lightning_ballast.locations import Location, Url
+from lightning_ballast.locations import Location, Url, exists, is_file
 
 MARK = "ballast-save-unfinished"
 
 
 def mark_unfinished(folder: Location) -> None:
-    if folder.is_file():
+    if is_file(folder):
         if isinstance(folder, Path):  # The engine will replace it with a folder, which has no old files.
             return
         folder.unlink()
@@ -30,7 +30,7 @@ def mark_finished(folder: Location) -> None:
 
 
 def check_finished(folder: Location) -> None:
-    if (folder / MARK).exists():
+    if exists(folder / MARK):
         raise UnfinishedCheckpointError(
             f"The save of {folder} did not finish, as its file {MARK!r} shows, so it may mix two steps. "
             "Use an earlier checkpoint, such as `lb.latest_checkpoint` finds."

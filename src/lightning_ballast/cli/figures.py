@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ballast.errors import ConfigurationError, StorageError
+from lightning_ballast.locations import is_folder
 
 
 def check_can_draw(path: Path, flag: str) -> None:
@@ -12,7 +13,7 @@ def check_can_draw(path: Path, flag: str) -> None:
         raise ConfigurationError(
             f"{flag} draws with matplotlib, which is not installed. Install Ballast's extra `[plot]`."
         )
-    if path.is_dir() or not path.parent.is_dir():
+    if is_folder(path) or not is_folder(path.parent):
         raise ConfigurationError(f"Cannot write --plot {path}. Give the name of a file in a folder that exists.")
 
 

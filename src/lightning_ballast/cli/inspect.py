@@ -16,6 +16,7 @@ from lightning_ballast.checkpoint.reading import (
     open_checkpoint,
 )
 from lightning_ballast.errors import CheckpointError
+from lightning_ballast.redaction import redacted
 
 _MOST_VALUES = 6
 _INTERNAL = ("aliases", "optimizer_notes", "streak")
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     if not (states or holder or options.verify):
         raise CheckpointError(f"{stored.path} was saved with none of Ballast's callbacks. There is nothing to show.")
     epoch = f", epoch {stored.contents['epoch']}" if "epoch" in stored.contents else ""
-    print(f"{stored.path}: {stored.kind}, step {stored.contents.get('global_step')}{epoch}")
+    print(f"{redacted(str(stored.path))}: {stored.kind}, step {stored.contents.get('global_step')}{epoch}")
     for callback, state in states.items():
         print(callback, *_lines(state, "  "), sep="\n")
     if holder:
@@ -79,9 +80,9 @@ def _brief(value: Any) -> str:
     if isinstance(value, Tensor):
         value = value[~value.isnan()].tolist()  # a history that is not full is padded with NaN
     if not isinstance(value, list | Mapping):
-        return str(value)
+        return redacted(str(value))
     if not all(isinstance(item, float) for item in value):
-        return names.listed(map(str, value))
+        return names.listed(redacted(str(item)) for item in value)
     if len(value) <= _MOST_VALUES:
         return ", ".join(f"{item:.6g}" for item in value) or "none"
     return f"{len(value):,} values from {min(value):.6g} to {max(value):.6g}, the last {list(value)[-1]:.6g}"

@@ -16,7 +16,7 @@ from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, by
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import writing
-from lightning_ballast.locations import Location, Url
+from lightning_ballast.locations import Location, Url, is_file
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.reruns import Counters, as_a_trainer_takes_it, with_an_idle_trainer
 
@@ -122,7 +122,7 @@ def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any =
 
 
 def _read(path: Location) -> dict[str, Any]:
-    if not path.is_file():
+    if not is_file(path):
         where = "" if isinstance(path, Url) else " It lies on the node of the rank in its name."
         raise CheckpointError(f"There is no recording at {path}.{where} Only the newest `max_recordings` are kept.")
     data = path.read_bytes()

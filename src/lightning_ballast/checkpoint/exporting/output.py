@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors
 
+from lightning_ballast import locations
 from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
 from lightning_ballast.files import replacing
 from lightning_ballast.locations import Location, Url, entries
@@ -20,10 +21,10 @@ def check_output(out: Location, source: Location, *, is_folder: bool, force: boo
             f"Cannot tell the format of {out}. Give a name that ends in .safetensors or .ckpt, or give the name of a "
             "folder together with `config` (--config) or `adapter_config` (--adapter-config)."
         )
-    if (out.is_file() if is_folder else out.is_dir()) or out.resolve() == source.resolve():
+    if (locations.is_file(out) if is_folder else locations.is_folder(out)) or out.resolve() == source.resolve():
         kind = "file" if is_folder else "folder"
         raise ConfigurationError(f"{out} is a {kind}, or the checkpoint itself. Give another name.")
-    if not force and (entries(out) if is_folder else out.exists()):
+    if not force and (entries(out) if is_folder else locations.exists(out)):
         raise ConfigurationError(f"{out} exists. Give another name, or pass --force (`force=True`) to overwrite it.")
 
 
@@ -31,7 +32,7 @@ def check_output(out: Location, source: Location, *, is_folder: bool, force: boo
 def staging(out: Location) -> Iterator[Path]:
     """A temporary folder. For a local export it lies on the same disk, from where a file moves in one step."""
     try:
-        beside = None if isinstance(out, Url) else out if out.is_dir() else out.parent
+        beside = None if isinstance(out, Url) else out if locations.is_folder(out) else out.parent
         with tempfile.TemporaryDirectory(dir=beside, prefix=".ballast-") as folder:
             yield Path(folder)
     except BallastError:

@@ -8,7 +8,7 @@ from lightning_ballast.checkpoint.readers.deepspeed_folder import read_deepspeed
 from lightning_ballast.checkpoint.readers.pickles import Opaque, open_file, readable
 from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer, small_entries
 from lightning_ballast.errors import NotResumableError, UnfinishedCheckpointError
-from lightning_ballast.locations import Location
+from lightning_ballast.locations import Location, exists, is_file
 from lightning_ballast.strategy.loading import Unread, read_all
 from lightning_ballast.strategy.versions import importing
 
@@ -16,21 +16,21 @@ __all__ = ["Opaque", "SavedCheckpoint", "open_file", "read_checkpoint"]
 
 
 def read_checkpoint(path: Location) -> SavedCheckpoint:
-    stored = _read_file(path) if path.is_file() else _read_folder(path)
+    stored = _read_file(path) if is_file(path) else _read_folder(path)
     if "pytorch-lightning_version" not in stored.contents:
         raise NotResumableError(f"{path} is no Lightning checkpoint. Give one that a Trainer saved.")
     return stored
 
 
 def _read_folder(path: Location) -> SavedCheckpoint:
-    if not path.exists():
+    if not exists(path):
         raise UnfinishedCheckpointError(f"{path} does not exist. Give the path of a checkpoint file or folder.")
     check_finished(path)
-    if (path / loop_folder.INDEX).is_file():
+    if is_file(path / loop_folder.INDEX):
         return loop_folder.read_loop_folder(path)
-    if (path / "latest").is_file():
+    if is_file(path / "latest"):
         return read_deepspeed(path)
-    if (path / "meta.pt").is_file():
+    if is_file(path / "meta.pt"):
         return _read_shards(path)
     raise UnfinishedCheckpointError(
         f"{path} has neither 'meta.pt' nor 'latest', so it is no FSDP or DeepSpeed checkpoint, or its save did "

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from lightning_ballast import names
 from lightning_ballast.core.incidents import CURVES, INCIDENTS
 from lightning_ballast.errors import StorageError
-from lightning_ballast.locations import Location, entries
+from lightning_ballast.locations import Location, entries, exists, is_file
+from lightning_ballast.redaction import redacted
 
 _DEPTH = 4
 """How far below the given folder a logger's may lie, as in `lightning_logs/version_3`."""
@@ -84,9 +85,9 @@ def read_history(place: Location) -> History:
     """`place` is a folder, or an incident file."""
     history = History()
     try:
-        if not place.exists():
+        if not exists(place):
             raise StorageError(f"{place} does not exist. Give the run's log folder, or a folder above it.")
-        files = [(INCIDENTS, place), *_files(place.parent, 0, CURVES)] if place.is_file() else _find(place)
+        files = [(INCIDENTS, place), *_files(place.parent, 0, CURVES)] if is_file(place) else _find(place)
         runs = _runs([file for name, file in files if name == INCIDENTS], history.problems)
         for file in (file for name, file in files if name == CURVES):
             for line in _lines(file, history.problems, points=list):
@@ -109,7 +110,7 @@ def plain_text(text: object) -> str:
     >>> print(plain_text("a\x1b[2J\nb"))
     a\x1b[2J\nb
     """
-    if (shown := str(text)).isprintable():
+    if (shown := redacted(str(text))).isprintable():
         return shown
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in shown)
 

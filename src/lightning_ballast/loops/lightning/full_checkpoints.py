@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_iter, tree_map_only
 from lightning_ballast.checkpoint.readers import open_file
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError
-from lightning_ballast.locations import Location, locate
+from lightning_ballast.locations import Location, is_file, locate
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.loads import checking_loads
+from lightning_ballast.loops.lightning.removals import removing_by_name
+from lightning_ballast.loops.lightning.secrets import keeping_secrets
 from lightning_ballast.patching import intercepted
 
 _BROADCAST = ("state_dict", "optimizer_states")
@@ -33,19 +35,21 @@ def make_contiguous(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 @contextmanager
 def refusing_scrambled_loads(trainer: Trainer) -> Iterator[None]:
-    """Enters `checking_loads`, and adds a check for files that were saved without Ballast or with `weights_only`."""
+    """Enters the patches of loads and removals, and checks files that were saved without Ballast or as weights only."""
     strategy = trainer.strategy
 
     def check_and_load(load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         file = locate(strategy.broadcast(path))
         with group_of(trainer).failing_together():
-            if file.is_file():
+            if is_file(file):
                 _check(file, strategy.root_device)
         return load(path, *args, **kwargs)
 
     scrambles = is_a(strategy, "ModelParallelStrategy") and trainer.world_size > 1
     with (
         checking_loads(trainer),
+        keeping_secrets(trainer),
+        removing_by_name(trainer),
         intercepted(strategy, "load_checkpoint", check_and_load) if scrambles else nullcontext(),
     ):
         yield

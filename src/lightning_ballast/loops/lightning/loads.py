@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from glob import has_magic
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning_ballast.checkpoint.checksums import check_engine_files, check_file
 from lightning_ballast.checkpoint.marks import check_finished
 from lightning_ballast.errors import CheckpointError
-from lightning_ballast.locations import Location, Url, files_below, locate
+from lightning_ballast.locations import Location, Url, exists, files_below, hiding_secrets, is_file, is_folder, locate
 from lightning_ballast.loops.lightning.adapters import engine_of, group_of
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted
@@ -26,16 +27,18 @@ def checking_loads(trainer: Trainer) -> AbstractContextManager[None]:
     def load(stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         group, source = group_of(trainer), locate(path)
         if is_left_to_the_plugin(trainer, source):
-            return stock(path, *args, **kwargs)
+            with hiding_secrets(source):
+                return stock(path, *args, **kwargs)
         if isinstance(source, Url) and engine_of(trainer) != "plain":
             with _local_copy(trainer, source) as copy:
                 contents = stock(copy, *args, **kwargs)
         else:
             with group.failing_together():
-                if source.is_dir():
+                if is_folder(source):
                     check_finished(source)
                 check_engine_files(source, group.rank, group.size)
-            contents = stock(path, *args, **kwargs)
+            with hiding_secrets(source), _under_a_plain_name(trainer, path) as name:
+                contents = stock(name, *args, **kwargs)
         check_same_step(group, path, contents)
         return contents
 
@@ -71,10 +74,13 @@ def intercepting_resumes(trainer: Trainer, around: Callable[..., Any]) -> Iterat
 
 def is_left_to_the_plugin(trainer: Trainer, path: Location) -> bool:
     """Lightning downloads from the web by itself, and a user's `CheckpointIO` may have its own client and format."""
-    plugin = trainer.strategy.checkpoint_io
-    is_stock = type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
     is_on_the_web = str(path).startswith(("http://", "https://"))
-    return engine_of(trainer) == "plain" and (is_on_the_web or not is_stock)
+    return engine_of(trainer) == "plain" and (is_on_the_web or not has_stock_plugin(trainer))
+
+
+def has_stock_plugin(trainer: Trainer) -> bool:
+    plugin = trainer.strategy.checkpoint_io
+    return type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
 
 
 def check_same_step(group: Group, path: object, contents: Mapping[str, Any]) -> None:
@@ -86,28 +92,39 @@ def check_same_step(group: Group, path: object, contents: Mapping[str, Any]) -> 
 
 
 @contextmanager
+def _under_a_plain_name(trainer: Trainer, path: Any) -> Iterator[Any]:
+    """DeepSpeed finds its files with `glob`, so for `gpus=[0,1]` it would load those of the run `gpus=1`."""
+    if engine_of(trainer) == "DeepSpeed" and trainer.strategy.broadcast(has_magic(str(path)) and exists(Path(path))):
+        with local_stand_in(trainer) as link:
+            link.symlink_to(Path(path).absolute())
+            yield link
+    else:
+        yield path
+
+
+@contextmanager
 def _local_copy(trainer: Trainer, url: Url) -> Iterator[Path]:
     """Gives a path to load from. Of a folder, it has what this rank will read."""
     group = group_of(trainer)
     with local_stand_in(trainer) as copy, ExitStack() as patches:
         with group.failing_together():
-            if not url.exists():
+            if not exists(url):
                 raise CheckpointError(f"{url} does not exist. Give the URL of a checkpoint file or folder.")
-            if is_folder := url.is_dir():
+            if has_files := is_folder(url):
                 check_finished(url)
                 if engine_of(trainer) == "DeepSpeed":
                     _download_own_partitions(trainer, url, copy)
                 else:
                     patches.enter_context(_fetching_own_pieces(url, copy))
-        yield copy if is_folder else _download_once_a_node(group, url, copy)
+        yield copy if has_files else _download_once_a_node(group, url, copy)
         group.wait_for_all()  # Another rank may still be reading this one's copy.
 
 
 def _download_once_a_node(group: Group, url: Url, own: Path) -> Path:
     node = socket.gethostname()
     offers = group.gather_objects((node, own))
-    shared = next(path for host, path in offers if host == node and path.parent.is_dir())
     with group.failing_together():
+        shared = next(path for host, path in offers if host == node and is_folder(path.parent))
         if shared == own:
             _download(url, own)
     return shared
@@ -131,7 +148,7 @@ def _fetching_own_pieces(url: Url, copy: Path) -> AbstractContextManager[None]:
     with importing("sharded checkpoints"):
         from lightning_ballast.checkpoint.readers.shard_folder import ShardFolder
     for name in ("meta.pt", ".metadata"):
-        if not (url / name).is_file():
+        if not is_file(url / name):
             raise CheckpointError(
                 f"{url} has no {name!r}, so it is no sharded checkpoint. To load another engine's, add `ExactResume`."
             )

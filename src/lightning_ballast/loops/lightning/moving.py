@@ -15,7 +15,7 @@ from lightning_ballast.checkpoint.readers.deepspeed_folder import deepspeed_engi
 from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError
-from lightning_ballast.locations import Location, Url, locate
+from lightning_ballast.locations import Location, Url, exists, locate
 from lightning_ballast.loops.lightning.adapters import engine_of
 from lightning_ballast.loops.lightning.loads import check_same_step, intercepting_resumes, is_left_to_the_plugin
 from lightning_ballast.patching import intercepted
@@ -87,7 +87,7 @@ class _Mover:
     def _open_if_foreign(self, path: Location) -> SavedCheckpoint | None:
         if isinstance(path, Url) and is_left_to_the_plugin(self._trainer, path):
             return None
-        if not path.exists():  # Lightning says so.
+        if not exists(path):  # Lightning says so.
             return None
         try:
             saved = read_checkpoint(path)

@@ -14,9 +14,10 @@ from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.core import Feature
 from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import writing
-from lightning_ballast.locations import Url, locate
+from lightning_ballast.locations import Url, exists, hiding_secrets, locate
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
+from lightning_ballast.loops.lightning.secrets import redact_checkpoint
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted, patch_for_good
 from lightning_ballast.strategy import Group
@@ -33,9 +34,9 @@ def take_part_in_saves(trainer: Trainer) -> None:
 
 def unused_path(group: Group, folder: str, stem: str) -> str:
     """A path for a checkpoint that replaces none. Call it on all ranks."""
-    paths = (f"{folder.rstrip('/')}/{stem}{f'-v{version}' if version else ''}.ckpt" for version in count())
+    paths = (locate(folder) / f"{stem}{f'-v{version}' if version else ''}.ckpt" for version in count())
     with group.failing_together():
-        own = next(path for path in paths if not locate(path).exists()) if group.rank == 0 else None
+        own = next(str(path) for path in paths if not exists(path)) if group.rank == 0 else None
     return group.gather_objects(own)[0]
 
 
@@ -60,6 +61,7 @@ def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: A
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
         checkpoint.update(additions)
+        redact_checkpoint(trainer, checkpoint)
 
         def engine_save(target: Any) -> None:
             stock(checkpoint, target, *args, **kwargs)
@@ -107,5 +109,5 @@ def _upload_file(trainer: Trainer, engine_save: Callable[[Any], None], url: Url)
         except Exception as error:  # Each store has errors of its own.
             raise StorageError(f"Cannot save {url}: {error!r}. Check the store, and the room in TMPDIR.") from error
 
-    with group_of(trainer).failing_together(), intercepted(plugin, "save_checkpoint", upload):
+    with group_of(trainer).failing_together(), hiding_secrets(url), intercepted(plugin, "save_checkpoint", upload):
         engine_save(str(url))

@@ -18,7 +18,7 @@ from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import seal
 from lightning_ballast.core import Run, SavedFeature
 from lightning_ballast.errors import CheckpointError, StorageError
-from lightning_ballast.locations import Location, remove_folder
+from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.loops.plain import index_files, optimizers, user_state
 from lightning_ballast.loops.plain.host import LoopHost
@@ -35,7 +35,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
     folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
     folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
     with host.group.failing_together():
-        if folder.is_file():
+        if is_file(folder):
             raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
     with ExitStack() as blocks:
         for feature in run.features:

@@ -1,0 +1,55 @@
+"""A URL's password and its query string are secrets. Whatever Ballast says or stores has `***` in their place."""
+
+import re
+from urllib.parse import unquote
+
+HIDDEN = "***"
+
+# A colon may also start a port, or the next link of a chain. People paste passwords with a bare slash or `@` in them.
+_PASSWORD = re.compile(r"(://[^/:\[\s]*:)(?!\d*(?:[/\s]|$)|:\w+://)([^/\n]*|[^@\s]*)(?=@)")
+# A question mark with no `name=` after it is part of a folder's name. A sentence's punctuation is no part of the query.
+_QUERY = re.compile(r"(\?)([\w.%-]+=[^\s'\"]*?)(?=[.,:;)]*(?:[\s'\"]|$))")
+_SERVER = re.compile(r"://[^/?]*")
+
+
+def redacted(text: str) -> str:
+    """Takes a URL, or any text with URLs in it.
+
+    >>> redacted("Cannot read sftp://me:hunter2@host/run, nor https://host/a.ckpt?sig=abc&se=2030.")
+    'Cannot read sftp://me:***@host/run, nor https://host/a.ckpt?***.'
+    """
+    before, marker, rest = text.partition("://")
+    return before + _QUERY.sub(rf"\1{HIDDEN}", _PASSWORD.sub(rf"\1{HIDDEN}", marker + rest))
+
+
+def is_redacted(url: str) -> bool:
+    return f":{HIDDEN}@" in url or f"?{HIDDEN}" in url
+
+
+def without_secrets_of(url: str, text: str) -> str:
+    """For what a store says, which may quote a password or a token by itself."""
+    password, query = _secrets(url)
+    secrets = {password, *password.split("/"), *(field.partition("=")[2] for field in query.split("&"))}
+    for secret in sorted(filter(None, secrets | set(map(unquote, secrets))), key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", HIDDEN, redacted(text))
+    return text
+
+
+def with_secrets_of(url: str, stored: str) -> str:
+    """Puts the secrets of `url` back into a redacted URL, if both name the same user on the same server."""
+    if _server(url) != _server(stored):
+        return stored
+    password, query = _secrets(url)
+    if password:
+        stored = stored.replace(f":{HIDDEN}@", f":{password}@")
+    return stored.replace(f"?{HIDDEN}", f"?{query}") if query else stored
+
+
+def _secrets(url: str) -> tuple[str, str]:
+    password, query = (pattern.search(url) if "://" in url else None for pattern in (_PASSWORD, _QUERY))
+    return password[2] if password else "", query[2] if query else ""
+
+
+def _server(url: str) -> str:
+    found = _SERVER.search(shown := redacted(url))
+    return shown[: found.end()] if found else ""
