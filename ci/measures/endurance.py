@@ -142,7 +142,8 @@ def posthoc(folder):
         return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten()).item()
 
     live, direct = loss(dict(model.state_dict())), loss(lb.load_averaged(path))
-    curve = {width / 100: loss(lb.load_averaged(path, sigma_rel=width / 100)) for width in range(2, 23)}
+    widths = [width / 100 for width in range(2, 23)]  # The narrowest is 9% off with these snapshots.
+    curve = {width: loss(lb.load_averaged(path, sigma_rel=width, max_misfit=0.1)) for width in widths}
     best = min(curve, key=curve.get)
     assert math.isfinite(curve[best])
     print(f"live {live:.4f}; best {curve[best]:.4f} at {best}; at 0.15 rebuilt {curve[0.15]:.5f}, tracked {direct:.5f}")

@@ -233,7 +233,7 @@ def test_a_store_that_cannot_be_used_is_an_error_and_no_fresh_start(bucket):
 @on_engines("fsdp2")
 def test_snapshots_in_a_bucket_rebuild_what_local_ones_do(engine, bucket, tmp_path):
     def rebuilt(folder):
-        for steps, start in ((3, None), (5, f"{folder}/step=2.ckpt")):  # The resume undoes the snapshot of step 3.
+        for steps, start in ((3, None), (5, f"{folder}/step=2.ckpt")):  # Each run has a snapshot of step 3.
             saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
             callbacks = [lb.PostHocEMA(f"{folder}/posthoc", snapshot_every=1), saver]
             fit(engine, Net(steps), callbacks, sharded_checkpoint=True, enable_checkpointing=True, ckpt_path=start)
@@ -242,7 +242,7 @@ def test_snapshots_in_a_bucket_rebuild_what_local_ones_do(engine, bucket, tmp_pa
     with bucket.reachable() as store:
         assert_close(rebuilt(bucket.url), rebuilt(tmp_path), 0)
         store.invalidate_cache()
-        assert len(store.find(f"{bucket.url}/posthoc")) == 5 * 2 * 2
+        assert len(store.find(f"{bucket.url}/posthoc")) == (3 + 3) * 2 * 2
 
 
 def test_no_incident_is_lost(bucket):

@@ -1,9 +1,8 @@
 """A full disk costs nothing that was written before."""
 
 import json
-
-import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+import re
+import resource
 
 import lightning_ballast as lb
 from tests.support.disk import disk_that_fills_up
@@ -11,8 +10,10 @@ from tests.support.faulty import NAN, FaultyRamp
 from tests.support.models import Ramp, filled
 from tests.support.running import (
     assert_close,
+    at,
     fit,
     from_all_ranks,
+    logged_messages,
     on_engines,
 )
 
@@ -33,12 +34,22 @@ def test_a_full_disk_keeps_the_earlier_incidents(engine, tmp_path):
 
 @on_engines("fsdp2")
 def test_a_full_disk_keeps_the_earlier_posthoc_snapshots(engine, tmp_path):
-    saver = ModelCheckpoint(tmp_path, "last", every_n_train_steps=2)
-    callbacks = [lb.PostHocEMA(tmp_path / "snapshots", 0.1, snapshot_every=1), saver]
-    with (
-        disk_that_fills_up(on_rank=1, at_step=2, size=lambda: 64) as fill,
-        pytest.raises(lb.StorageError, match=r"Cannot write the average to .*step-0+3.*File too large"),
-    ):
-        fit(engine, Ramp(), [*callbacks, fill], enable_checkpointing=True, sharded_checkpoint=True)
-    assert sorted(file.name for file in tmp_path.glob("snapshots/*/rank-00001*")) == ["rank-00001.safetensors"] * 2
-    assert_close(lb.load_averaged(tmp_path / "last.ckpt", sigma_rel=0.1)["body.w"], filled(2 - 0.5**7.9372))
+    """One rank has no room for the snapshots of steps 3 and 4."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def make_room(trainer, _):
+        if trainer.global_step == 4:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    callbacks = [lb.PostHocEMA(tmp_path / "snapshots", 0.1, snapshot_every=1), at("on_train_batch_start", make_room)]
+    with disk_that_fills_up(on_rank=1, at_step=2, size=lambda: 64) as fill, logged_messages() as messages:
+        trainer = fit(engine, Ramp(6), [*callbacks, fill], sharded_checkpoint=True)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    (warning,) = from_all_ranks(messages)[0]
+    assert re.search(r"Cannot write the average to .*step-0+3.*File too large.*The run goes on", warning)
+    steps = sorted(int(file.parent.name.split("-")[2]) for file in tmp_path.glob("snapshots/*/*"))
+    assert steps == [1, 1, 2, 2, 5, 5, 6, 6]
+    average = 0
+    for step in range(1, 7):
+        average = step + (1 - 1 / step) ** 7.9372 * (average - step)
+    assert_close(lb.load_averaged(tmp_path / "last.ckpt", sigma_rel=0.1)["body.w"], filled(average))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lightning_ballast import arguments, names
-from lightning_ballast.checkpoint import stored_averages
+from lightning_ballast.checkpoint import posthoc, stored_averages
 from lightning_ballast.checkpoint.checksums import check_engine_files
 from lightning_ballast.checkpoint.foreign import ForeignAverage
 from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoint
@@ -94,7 +94,7 @@ class AveragedWeights:
 
 
 def averaged_weights(
-    stored: SavedCheckpoint, name: str | None, sigma_rel: float | None, snapshots: PathLike | None
+    stored: SavedCheckpoint, name: str | None, sigma_rel: float | None, snapshots: PathLike | None, max_misfit: float
 ) -> AveragedWeights:
     if (sigma_rel is None and snapshots is not None) or (sigma_rel is not None and name is not None):
         raise ConfigurationError("`name` picks an EMA, and `sigma_rel` and `snapshots` a PostHocEMA. Give one kind.")
@@ -102,7 +102,8 @@ def averaged_weights(
         average = _average_of(stored, name)
     else:
         folder = None if snapshots is None else arguments.location("snapshots", snapshots)
-        average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored, sigma_rel, folder)
+        wish = posthoc.Wish(sigma_rel, folder, arguments.number("max_misfit", max_misfit, above=0))
+        average = posthoc.rebuilt(state_of(stored, "PostHocEMA"), stored, wish)
     keys = {names.clean(key): key for key in stored.keys}
     renamed = names.renamed(average.aliases, keys)
     readers = {renamed.get(name, name): read for name, read in average.readers.items()}

@@ -52,7 +52,7 @@ def write(average: Average, root: Location, described: Mapping[str, Any]) -> Non
         raise
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise StorageError(f"Cannot write the average to {path}: {cause}. Make room there, and save again.") from None
+        raise StorageError(f"Cannot write the average to {path}: {cause}. Make room there.") from None
 
 
 class ShardFiles:

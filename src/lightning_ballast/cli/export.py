@@ -4,6 +4,8 @@ import argparse
 from typing import Any
 
 from lightning_ballast.checkpoint.exporting import DTYPES, save_averaged
+from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
+from lightning_ballast.redaction import redacted
 
 
 def add_command(commands: Any) -> None:
@@ -16,6 +18,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--name", help="of one EMA among several (default: the one that evaluates)")
     parser.add_argument("--sigma-rel", metavar="X", help="rebuild the average of this width from a PostHocEMA")
     parser.add_argument("--snapshots", metavar="FOLDER", help="that callback's folder, if it has moved")
+    parser.add_argument("--max-misfit", metavar="X", default=MAX_MISFIT, help="of a rebuild (default: %(default)s)")
     parser.add_argument("--force", action="store_true", help="overwrite OUT")
     folder = parser.add_argument_group("a folder for from_pretrained")
     folder.add_argument("--config", metavar="MODEL", help="the folder or model name that has the model's config")
@@ -28,4 +31,4 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     written = save_averaged(**{name: value for name, value in vars(options).items() if name != "run"})
-    print(f"Wrote {written.tensors:,} tensors of step {written.step} to {options.destination}.")
+    print(f"Wrote {written.tensors:,} tensors of step {written.step} to {redacted(options.destination)}.")

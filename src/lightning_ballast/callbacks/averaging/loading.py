@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ballast import names
+from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
 from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
 from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.classes import is_a
@@ -26,6 +27,7 @@ def load_averaged(
     name: str | None = None,
     sigma_rel: float | None = None,
     snapshots: PathLike | None = None,
+    max_misfit: float = MAX_MISFIT,
 ) -> dict[str, Any]:
     """The whole `state_dict` of the unwrapped model, with the average in it, for a strict `load_state_dict`.
 
@@ -39,18 +41,20 @@ def load_averaged(
         name: That of one `EMA` among several. By default, the one that evaluates.
         sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
         snapshots: That callback's folder, if it has moved.
+        max_misfit: The share by which a rebuild may weight the steps otherwise than that width does.
 
     Returns:
         A value for each key of the model's `state_dict`.
 
     Raises:
-        CheckpointError: The checkpoint is damaged, holds no such average, or does not fit `into`. Nothing changes.
+        CheckpointError: The checkpoint is damaged, cannot give that average, or does not fit `into`.
+            Nothing changes.
         ConfigurationError: The arguments ask for both an `EMA` and a `PostHocEMA`.
         StorageError: The store cannot be reached.
     """
 
     def read() -> dict[str, Any]:
-        readers = averaged_weights(open_checkpoint(path), name, sigma_rel, snapshots).readers
+        readers = averaged_weights(open_checkpoint(path), name, sigma_rel, snapshots, max_misfit).readers
         values = ((names.clean(key), read()) for key, read in readers.items())
         return {key: value.clone() if isinstance(value, Tensor) else value for key, value in values}
 

@@ -2,7 +2,7 @@
 
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -10,18 +10,20 @@ from typing import Any, Literal
 import torch
 from typing_extensions import override
 
-from lightning_ballast import arguments, log
+from lightning_ballast import arguments
 from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, select
 from lightning_ballast.callbacks.averaging.tracker import Track
 from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, Phases, Run, Step
+from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
-from lightning_ballast.locations import Location, Url, locate
+from lightning_ballast.locations import Location, Url
+from lightning_ballast.redaction import redacted
 from lightning_ballast.rules import PowerDecay
-from lightning_ballast.shardwise.average import AverageLocation
-from lightning_ballast.strategy import Group, Shard
+from lightning_ballast.shardwise.average import Average, AverageLocation
+from lightning_ballast.strategy import Shard
 
 
 class PostHocEMA(AveragingCallback):
@@ -30,7 +32,7 @@ class PostHocEMA(AveragingCallback):
     From those, `lb.load_averaged(path, sigma_rel=...)` and `ballast export --sigma-rel` rebuild any other width.
 
     Args:
-        folder: The path or URL where each rank writes its own files. Give each run its own.
+        folder: The path or URL where each rank writes its own files. Runs and their branches may share it.
         sigma_rels: The widths that are tracked, as shares of the run.
         snapshot_every: The applied steps between snapshots. Some tens in a run are enough.
         every_n_steps: Update on every n-th applied step. `snapshot_every` must be a multiple of it.
@@ -40,10 +42,15 @@ class PostHocEMA(AveragingCallback):
         exclude: Those among them that keep their live values.
 
     Raises:
-        StorageError: `folder` cannot be written, at the start or when a snapshot is due.
+        StorageError: `folder` cannot be written at the start. A snapshot that fails later is left out.
     """
 
     checkpoint_key = "ballast.PostHocEMA"
+    _earlier_folders: Sequence[str] = ()
+    _initial_values: Sequence[dict[str, Any]] = ()
+    """Where the values are with which some weights began to train, after the first snapshot."""
+    _unsaved: frozenset[str] = frozenset()
+    """The subfolders that were written since the state was last taken, which no checkpoint can know of."""
 
     def __init__(
         self,
@@ -87,6 +94,7 @@ class PostHocEMA(AveragingCallback):
         continues = self in run.loaded or (host.resumed_from is None and host.step > 0)
         if not (continues and self._run_id):
             self._run_id, self._snapshots = host.group.gather_objects(uuid.uuid4().hex[:8])[0], []
+            self._earlier_folders = self._initial_values = ()
             for track in self._tracks:
                 track.state = AverageState()
         return _Recording(
@@ -95,12 +103,15 @@ class PostHocEMA(AveragingCallback):
 
     @override
     def _save(self) -> dict[str, Any]:
+        self._unsaved = frozenset()
         return {
-            "folder": str(self.folder),
+            "folder": redacted(str(self.folder)),
+            "earlier_folders": list(self._earlier_folders),
             "run_id": self._run_id,
             "sigma_rels": list(self.sigma_rels),
             "every_n_steps": self._tracks[0].every_n_steps,
             "snapshots": self._snapshots,
+            "initial_values": list(self._initial_values),
             "averages": {i: track.state.save(f"{self.state_key}.{i}") for i, track in enumerate(self._tracks)},
         }
 
@@ -114,10 +125,9 @@ class PostHocEMA(AveragingCallback):
             )
         self._load_averages(list(state["averages"].values()))
         self._run_id, self._snapshots = state["run_id"], state["snapshots"]
-        if self._snapshots and locate(state["folder"]) != self.folder:
-            log.warning(
-                f"PostHocEMA's earlier snapshots were written to {state['folder']}. Move them to {self.folder}."
-            )
+        self._initial_values = state.get("initial_values", ())
+        folders = map(redacted, (state["folder"], *state.get("earlier_folders", ())) if self._snapshots else ())
+        self._earlier_folders = [each for each in dict.fromkeys(folders) if each != redacted(str(self.folder))]
 
 
 def _check_writable(folder: Location) -> None:
@@ -136,18 +146,23 @@ def _check_writable(folder: Location) -> None:
 class _Recording(Averaging):
     def __init__(self, owner: PostHocEMA, run: Run, candidates: dict[str, Shard]) -> None:
         super().__init__(owner, run, candidates)
-        self._owner, self._group = owner, run.host.group
+        self._owner, self._host, self._group = owner, run.host, run.host.group
         self._snapshot_is_due = False
-        self._drop_later_snapshots()
 
     @override
     def before_update(self, step: Step) -> None:
-        """What will thaw is in the early snapshots too, since a rebuild mixes all of them."""
+        """A rebuild mixes all snapshots, so it needs the early value of a weight that begins to train late."""
+        first = self.trackers[0]
+        waiting = first.waiting
         super().before_update(step)
         updates = step.adapter.updates
         if thawing := updates.frozen - updates.constant:
             for tracker in self.trackers:
                 tracker.begin([shard for shard in tracker.waiting if shard.name in thawing])
+        if len(first.waiting) < len(waiting) and self._owner._snapshots and (average := first.track.state.average):
+            begun = {shard.name: average.parts[shard.name] for shard in waiting if shard.name in average.parts}
+            if written := self._write({"initial": Average(average.group, begun)}):
+                self._owner._initial_values = [*self._owner._initial_values, written["initial"]]
 
     @override
     def record(self, batch: Batch) -> None:
@@ -158,40 +173,51 @@ class _Recording(Averaging):
     def end_batch(self, batch: Batch) -> None:
         if not self._snapshot_is_due:
             return
-        self._snapshot_is_due, owner, written = False, self._owner, []
-        save_id = self._group.gather_objects(uuid.uuid4().hex[:8])[0]
-        with self._group.failing_together():
-            for track, width in zip(owner._tracks, owner.sigma_rels, strict=True):
-                if (average := track.state.average) is not None:
-                    folder = f"{owner._run_id}-step-{self._steps:09}-width-{width}"
-                    described = shard_files.describe(average, folder, save_id)
-                    shard_files.write(average, owner.folder, described)
-                    # The newest average has the shapes, and a copy for each snapshot would swell the checkpoint.
-                    written.append({"steps": self._steps, "sigma_rel": width, "files": described["files"]})
-        owner._snapshots = [*owner._snapshots, *written]
+        self._snapshot_is_due, owner = False, self._owner
+        averages = {width: track.state.average for width, track in zip(owner.sigma_rels, owner._tracks, strict=True)}
+        written = self._write({width: average for width, average in averages.items() if average is not None})
+        owner._snapshots = [*owner._snapshots, *({**each, "sigma_rel": width} for width, each in written.items())]
 
     @override
     def rewind(self, mark: Any) -> None:
+        """The snapshots of undone steps leave this run's list. Their files stay if a checkpoint may list them."""
         super().rewind(mark)
-        self._owner._snapshots = [each for each in self._owner._snapshots if each["steps"] <= self._steps]
-        self._drop_later_snapshots()
+        owner, steps = self._owner, self._steps
+        for each in (*owner._snapshots, *owner._initial_values):
+            if each["steps"] > steps and each["files"]["folder"] in owner._unsaved:
+                self._remove(each)
+        owner._snapshots = [each for each in owner._snapshots if each["steps"] <= steps]
+        owner._initial_values = [each for each in owner._initial_values if each["steps"] <= steps]
 
     @property
     def _steps(self) -> int:
         return self.trackers[0].track.state.averaged_steps
 
-    def _drop_later_snapshots(self) -> None:
-        """They belong to steps that were undone. Each rank removes its own files, since disks may not be shared."""
-        kept, group = {snapshot["files"]["folder"] for snapshot in self._owner._snapshots}, self._group
-        with suppress(StorageError):  # What stays is never read, since the state does not list it.
-            for folder in self._owner.folder.glob(f"{self._owner._run_id}-step-*"):
-                if folder.name not in kept:
-                    _remove_own_files(folder, group)
+    def _write(self, averages: Mapping[Any, Average]) -> dict[Any, dict[str, Any]]:
+        """Returns what the state lists for each, or nothing if any rank has failed. Call it on all ranks."""
+        owner, save_id = self._owner, self._group.gather_objects(uuid.uuid4().hex[:8])[0]
+        # With the save's id in its name, no folder is ever written twice, whatever branch comes to the same step.
+        described = {
+            width: shard_files.describe(
+                average, f"{owner._run_id}-step-{self._steps:09}-width-{width}-{save_id}", save_id
+            )
+            for width, average in averages.items()
+        }
+        # The newest average has the shapes, and a copy for each snapshot would swell the checkpoint.
+        listed = {width: {"steps": self._steps, "files": each["files"]} for width, each in described.items()}
+        with keeping_records(self._host, "PostHocEMA leaves this snapshot out, and will try each later one."):
+            with self._group.failing_together():
+                for width, average in averages.items():
+                    shard_files.write(average, owner.folder, described[width])
+            owner._unsaved |= {each["files"]["folder"] for each in listed.values()}
+            return listed
+        for each in listed.values():
+            self._remove(each)
+        return {}
 
-
-def _remove_own_files(snapshot: Location, group: Group) -> None:
-    with suppress(OSError):  # Another rank may have been faster, or not be done.
-        for file in snapshot.glob("rank-*"):
-            if int(Path(file.name).stem.removeprefix("rank-")) % group.size == group.rank:
-                file.unlink()
-        snapshot.rmdir()
+    def _remove(self, snapshot: Mapping[str, Any]) -> None:
+        """Each rank removes its own file, since disks may not be shared."""
+        file = shard_files.file_of(self._owner.folder, snapshot, self._group.rank)
+        with suppress(OSError):  # The store may be down, or another rank may not be done.
+            file.unlink(missing_ok=True)
+            file.parent.rmdir()

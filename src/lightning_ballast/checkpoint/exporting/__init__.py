@@ -9,6 +9,7 @@ from lightning_ballast import arguments, log, names
 from lightning_ballast.checkpoint.exporting import files, pretrained
 from lightning_ballast.checkpoint.exporting.output import check_output
 from lightning_ballast.checkpoint.exporting.weights import Selection
+from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
 from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
 from lightning_ballast.errors import ConfigurationError
 
@@ -32,6 +33,7 @@ def save_averaged(
     name: str | None = None,
     sigma_rel: float | None = None,
     snapshots: PathLike | None = None,
+    max_misfit: float = MAX_MISFIT,
     config: Any = None,
     model_class: str | type | None = None,
     adapter_config: Any = None,
@@ -50,6 +52,7 @@ def save_averaged(
         name: That of one `EMA` among several. By default, the one that evaluates.
         sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
         snapshots: That callback's folder, if it has moved.
+        max_misfit: The share by which a rebuild may weight the steps otherwise than that width does.
         config: A transformers config, or the folder or model name that has it.
         model_class: A class of transformers, or its name. By default, the architecture that the config names.
         adapter_config: A peft config, or the folder that has it. The export then holds the adapter alone.
@@ -75,7 +78,7 @@ def save_averaged(
         raise ConfigurationError("`model_class` (--model-class) needs the model's config as `config` (--config).")
     check_output(out, source, is_folder=is_folder, force=arguments.flag("force", force))
     stored = open_checkpoint(checkpoint)
-    weights = Selection(averaged_weights(stored, name, sigma_rel, snapshots), module, dtype)
+    weights = Selection(averaged_weights(stored, name, sigma_rel, snapshots, max_misfit), module, dtype)
     if is_folder:
         recipe = pretrained.Recipe(config, model_class, adapter_config, merge, max_shard_size)
         count = pretrained.write(weights, out, recipe)
