@@ -17,7 +17,7 @@ from lightning_ballast.locations import Location
 
 _TRAINING_STATE = frozenset(
     {"callbacks", "loop", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
-    | {"ema_state_dict", "_ema_state_dict_ready"}
+    | {"ema_state_dict", "_ema_state_dict_ready", "ballast_run", "ds_config"}
 )
 
 

@@ -32,6 +32,9 @@ def read_deepspeed(path: Location) -> SavedCheckpoint:
         files = _Files(folder)
         state, module = files.state, files.state["module"]
         contents = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}
+        # A resume needs the accumulation, to tell whether the loss was divided twice.
+        accumulation = state["ds_config"].get("gradient_accumulation_steps", 1)
+        contents["ds_config"] = {"gradient_accumulation_steps": accumulation}
         files.first.fetch(small_entries(contents))
         # Of a tied weight that `exclude_frozen_parameters` has dropped, stage 3 leaves an empty twin behind.
         first_names = (files.is_stage_3 and state.get("shared_params")) or {}

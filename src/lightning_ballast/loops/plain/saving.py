@@ -16,7 +16,10 @@ from lightning_ballast.checkpoint.readers.loop_folder import INDEX
 from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import seal
+from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run, SavedFeature
+from lightning_ballast.core.notes import RunNotes
+from lightning_ballast.core.rates import notice_new_rates
 from lightning_ballast.errors import CheckpointError, StorageError
 from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.loops.lightning import LightningHooks
@@ -59,6 +62,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
             "global_step": host.step,
             "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
             "callbacks": callbacks,
+            **run.notes.entry(),
             "loop": seal(own_state),
         }
         folder_save.write(folder)
@@ -85,7 +89,7 @@ class SavedLoop:
                 )
             check_whole(saved)
             self._index = index_files.read(folder / INDEX)
-            self._own = self._index["loop"]
+            self._own, self._notes = self._index["loop"], RunNotes.of(self._index)
             self._user_values = user_state.read(state, host.group, folder, self._own)
             self._check_fit(host.make_adapter())
             # Damage that only showed in the middle of the load would leave the model half changed.
@@ -112,6 +116,8 @@ class SavedLoop:
         for name, value in self._state.items():
             value.load_state_dict(self._user_values[name])
         host.step, host.resumed_from = self._index["global_step"], str(self._folder)
+        has_plateaus = any(is_a(value, "ReduceLROnPlateau") for value in self._state.values())
+        notice_new_rates(run, self._notes, moves_without_a_trace=has_plateaus, where="after `loop.load`")
 
     def _check_fit(self, adapter: Adapter) -> None:
         own, shapes = self._own, self._own["model"]["tensors"]["shapes"]
@@ -130,7 +136,7 @@ class SavedLoop:
             )
 
     def _load_callbacks(self, run: Run) -> None:
-        run.loading_from = self._folder  # type: ignore[assignment]
+        run.loading_from = self._folder
         for feature in _callbacks(run):
             if (state := self._index["callbacks"].get(feature.state_key)) is not None:
                 feature.load_state_dict(copy.deepcopy(state))
