@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from tests.support.models import Ramp
-from tests.support.running import assert_close, fit, leftovers, logged_messages, make_trainer, on_engines
+from tests.support.running import assert_close, fit, leftovers, make_trainer, on_engines
 
 Pair = namedtuple("Pair", "x label")
 
@@ -195,12 +195,18 @@ def test_the_transform_outside_a_trainer():
     assert lb.OneHotDecoder(dim=0)(torch.tensor([[1.0, 5.0], [2.0, 5.0]])).tolist() == [[0, 1], [1, 0]]
 
 
-def test_another_scale_than_the_checkpoints_is_a_warning():
-    normalizer = lb.InputNormalizer({"x": 3})
-    with logged_messages() as messages:
-        normalizer.load_state_dict(lb.InputNormalizer({"x": 2}).state_dict())
-    assert ["another scaling of 'x'" in message for message in messages] == [True]
-    assert normalizer.transform["x"].std == 3
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [({"x": 3, "y": "fit"}, "x"), ({"y": "fit"}, "x"), ({"x": 2, "y": "fit", "z": 2}, "z")],
+    ids=["changed", "removed", "added"],
+)
+def test_another_scaling_than_the_checkpoints_is_refused(fields, named):
+    state, normalizer = lb.InputNormalizer({"x": 2, "y": 5}).state_dict(), lb.InputNormalizer(fields)
+    with pytest.raises(lb.CheckpointError, match=f"another scaling of '{named}' than.*load_from_checkpoint"):
+        normalizer.load_state_dict(state)
+    assert "y" not in normalizer.state_dict()["fields"]
+    (way_out := lb.InputNormalizer({"x": "fit", "y": 5})).load_state_dict(state)
+    assert way_out.transform["x"].std == 2
 
 
 @pytest.mark.parametrize(

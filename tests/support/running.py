@@ -17,6 +17,7 @@ from loguru import logger
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from lightning_ballast.shardwise import shipping
 from lightning_ballast.testing import ENGINES, engine_trainer
 from tests.support import ROOT
 from tests.support.models import Unit
@@ -125,7 +126,13 @@ def collectives_added_to_a_step():
 
 
 def full_weights(trainer):
-    """Whole parameters, on the host."""
+    """The whole parameters that training would go on from, on the host."""
+    with shipping.showing_live_weights(trainer.lightning_module, None):
+        return held_weights(trainer)
+
+
+def held_weights(trainer):
+    """Those that the module holds, which after `fit` may be an average."""
     return weights_of(trainer.lightning_module, trainer.strategy.model)
 
 

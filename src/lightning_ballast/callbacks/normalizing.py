@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_ballast import arguments, log
+from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.core import LastModel, Run
-from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.errors import CheckpointError, ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.transforms import BatchScaler, FieldScaler
 from lightning_ballast.transforms.fields import replaced
@@ -94,11 +94,16 @@ class InputNormalizer(SavedCallback):
     @override
     def _load(self, state: dict[str, Any]) -> None:
         saved = BatchScaler.from_state(state, self.state_key)
-        for path in saved.paths:
-            if path in self._specs and self._specs[path].needs_data:
-                self._scalers[path] = saved[path]
-            elif path not in self._specs or not _same(saved[path], self._scalers[path]):
-                log.warning(f"The checkpoint's model was trained with another scaling of {path!r} than it now gets.")
+        fitted = {path: saved[path] for path in saved.paths if path in self._specs and self._specs[path].needs_data}
+        before = {path: saved[path] for path in saved.paths if path not in fitted}
+        now = {path: self._scalers[path] for path, spec in self._specs.items() if not spec.needs_data}
+        if differing := [path for path in before | now if not _same(before.get(path), now.get(path))]:
+            raise CheckpointError(
+                f"The checkpoint's model was trained with another scaling of {names.listed(map(repr, differing))} than "
+                'it would now get. Give InputNormalizer the same fields, where "fit" takes the checkpoint\'s values. '
+                "To change it on purpose, load the weights with `load_from_checkpoint`, and pass no `ckpt_path`."
+            )
+        self._scalers |= fitted
         if self._run is not None:
             self._run.prepared[self].on_device = None
         else:
@@ -198,5 +203,7 @@ class _Scaling:
         log.info(f"InputNormalizer has fitted {fitted} to the training data.")
 
 
-def _same(first: FieldScaler, second: FieldScaler) -> bool:
+def _same(first: FieldScaler | None, second: FieldScaler | None) -> bool:
+    if first is None or second is None:
+        return False
     return first.dim == second.dim and torch.equal(first.mean, second.mean) and torch.equal(first.std, second.std)

@@ -1,6 +1,6 @@
 """All that an average carries from one run to the next, and its stored form."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,19 @@ class AverageState:
             return average
         return Average(average.group, {renamed.get(name, name): part for name, part in average.parts.items()})
 
+    def forget(self, spellings: Collection[str]) -> list[str]:
+        """These tensors' averages start afresh, from their live values. Returns those that had one."""
+        dropped = {self.aliases.get(spelling, spelling) for spelling in spellings}
+        held = self.stored["shapes"] if self.stored is not None else self.average.parts if self.average else {}
+        if not (dropped := dropped & held.keys()):
+            return []
+        if self.stored is not None:
+            by_name = self.stored.keys() & {"shapes", "dtypes", "tensors"}
+            self.stored = self.stored | {key: _without(self.stored[key], dropped) for key in by_name}
+        elif self.average is not None:
+            self.average = Average(self.average.group, _without(self.average.parts, dropped))
+        return sorted(dropped)
+
     def check_reachable(self, adapter: Adapter) -> None:
         """Refuses a Trainer whose ranks are not those that hold the parts: it would wait for the others for ever."""
         average = self.average
@@ -112,6 +125,10 @@ class AverageState:
                 f"to save it in {PEER_SECONDS:g} s. No checkpoint was written: resume from the last one."
             )
         self.interrupted = False
+
+
+def _without(by_name: Mapping[str, Any], dropped: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in by_name.items() if name not in dropped}
 
 
 def _is_no_folder(checkpoint: Location) -> bool:

@@ -45,6 +45,9 @@ class Feature:
         """A Trainer validates, tests and predicts inside this block."""
         return nullcontext()
 
+    def finish(self, run: "Run") -> None:
+        """Comes when a Trainer's run has done its work, also if it had none and never started."""
+
     def showing_live_weights(self) -> AbstractContextManager[None]:
         """The model is saved inside this block."""
         return nullcontext()

@@ -15,6 +15,7 @@ from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.locations import Location
+from lightning_ballast.shardwise import shipping
 from lightning_ballast.strategy import Adapter, ShardedModel
 
 
@@ -41,6 +42,8 @@ class Run:
         """The features that have been given a state in this run."""
         self.loading_from: Location | None = None
         """The checkpoint whose states are being handed out. An average may lie in files inside it."""
+        self.edited: set[str] = set()
+        """The tensors that the user's hooks have changed while the checkpoint was loaded."""
         self.moved_step_history: dict[str, Any] | None = None
         """After a move from another engine, it holds in place of the one that the features have loaded."""
         self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
@@ -64,6 +67,8 @@ class Run:
         return TrainingSteps(self.host, self.adapter, phases)
 
     def prepare(self) -> None:
+        if self.host.trains:
+            shipping.take_back(self.host.module, self.host.group)
         for feature in self.features:
             self.prepared[feature] = feature.prepare(self)
 

@@ -5,6 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from lightning_ballast.strategy.blanks import is_plain
+
 _WORDS = {1: torch.uint8, 2: torch.int16}
 _COLUMNS = 1024
 _CHUNK = 2**22
@@ -24,6 +26,13 @@ def checksum(tensor: Tensor) -> Tensor:
     for chunk in words[:in_rows].split(_CHUNK) if in_rows else ():
         total += (chunk.view(-1, _COLUMNS).sum(0, dtype=torch.int64) * factors).sum()
     return total
+
+
+def fingerprint(value: object) -> tuple[object, ...] | None:
+    """It tells whether a tensor has changed, on whichever device. What is no plain dense tensor gives None."""
+    if not isinstance(value, Tensor) or type(value.data) is not Tensor or value.is_meta or not is_plain(value):
+        return None
+    return value.dtype, value.shape, int(checksum(value.data.contiguous()))
 
 
 @cache

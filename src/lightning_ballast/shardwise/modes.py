@@ -40,6 +40,11 @@ class DerivingLayers:
         """Whether a weight lies inside one of them, so that a change of mode may round it."""
         return bool(self._paths) and not self._paths.isdisjoint(("", *names.paths_to(name)))
 
+    def settle(self) -> None:
+        """Has those in training mode undo what they have derived. Lightning sets that flag without calling `train`."""
+        self._modes = {part: part.training for part in self._before}
+        self._call_train({layer: True for layer in self._layers if layer.training})
+
     def forget(self) -> None:
         """Has them undo what they have derived."""
         self._modes = {part: part.training for part in self._before}

@@ -46,7 +46,9 @@ class Swap:
         """What changed while the average was in. Coming out undoes that too."""
         shards = adapter.tensors
         vectors = [name for each in spectral_norms(average.parts, shards) for name in (each.left, each.right)]
-        self._replaced = {name: shards[name] for name in (*average.parts, *vectors)}
+        self.replaced = {name: shards[name] for name in (*average.parts, *vectors)}
+        self.folded: dict[str, Shard] = {}
+        """The other weights that a layer may fold the average into, when its mode changes."""
         self._layers = DerivingLayers(adapter.module, ())
         self._live: _HostCopies | None = None
         self._sample = Sample((), adapter.group.device)
@@ -72,12 +74,18 @@ class Swap:
         if self._live is not None:
             self._leave(keep_average=False)
 
+    def keep(self, kept: Collection[str]) -> None:
+        """These tensors stay as they are now, when the others come out."""
+        reads = {shard.read for name, shard in self.replaced.items() if name in kept}
+        if self._live is not None:
+            self._live = [(read, copy) for read, copy in self._live if read not in reads]
+
     def _enter(self, write_average: Callable[[], None]) -> None:
-        adapter, replaced = self.adapter, self._replaced
+        adapter, replaced = self.adapter, self.replaced
         with uninterrupted():
             self._layers = layers = DerivingLayers(adapter.module, replaced)
-            folded = [shard for name, shard in adapter.weights.items() if name not in replaced and layers.hold(name)]
-            self._live = self._copies([*replaced.values(), *folded])
+            self.folded = {name: s for name, s in adapter.weights.items() if name not in replaced and layers.hold(name)}
+            self._live = self._copies([*replaced.values(), *self.folded.values()])
             layers.forget()
             write_average()
             layers.derive()
@@ -89,7 +97,7 @@ class Swap:
             live, self._live = self._live or [], None
             self.written.update(self._sample.changed())
             self._layers.forget()
-            averaged = self._copies(self._replaced.values()) if keep_average else []
+            averaged = self._copies(self.replaced.values()) if keep_average else []
             self._put_back(live)
             self._layers.go_back()
             _refresh(self.adapter)

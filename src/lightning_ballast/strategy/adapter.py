@@ -19,7 +19,7 @@ from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy.model import Members, ShardedModel
 from lightning_ballast.strategy.replacements import Replacements
 from lightning_ballast.strategy.setup import Setup
-from lightning_ballast.strategy.shard import Gradients
+from lightning_ballast.strategy.shard import Gradients, Shard
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import of_torch, require
@@ -87,6 +87,11 @@ class Adapter(ShardedModel):
                 f"The weights cannot be exchanged inside `{step}`, where this engine holds gathered copies of them. "
                 "Do it between batches: under a Trainer, in `on_train_batch_end` or `on_validation_batch_end`."
             )
+
+    def working_values(self, shards: Mapping[str, Shard]) -> dict[str, Tensor]:
+        """This rank's values that a write of the user's reaches. They are the masters, unless those lie apart."""
+        self._drop_gathered()
+        return {name: self._working_values(shard) for name, shard in shards.items()}
 
     def gathered_copies(self) -> list[Tensor]:
         """Working copies of the weights that one rank cannot rebuild from its own masters."""
@@ -204,6 +209,9 @@ class Adapter(ShardedModel):
     def _weights_are_offloaded(self) -> bool:
         """Whether the engine keeps weights in host memory, and uploads them without making the host wait."""
         return any(shard.read().is_cpu for shard in self.weights.values())
+
+    def _working_values(self, shard: Shard) -> Tensor:
+        return shard.read()
 
     def _refresh_working_copies(self, communicate: bool) -> None:
         """Brings the tensors that the forward uses in line with the masters."""

@@ -109,9 +109,14 @@ class Group:
             return None
         return next(error for error in self.gather_objects(own) if error is not None)
 
+    @property
+    def is_alive(self) -> bool:
+        """False once the process group of several ranks has been destroyed."""
+        return self.size == 1 or (dist.is_initialized() and dist.get_world_size() == self.size)
+
     def has_peers(self) -> bool:
         """Whether a collective has anything to do. It refuses ranks whose process group is gone."""
-        if self.size > 1 and not (dist.is_initialized() and dist.get_world_size() == self.size):
+        if not self.is_alive:
             raise UnsupportedError(
                 f"This state is spread over {self.size} ranks, and their process group is gone. "
                 "Use it before the group is destroyed, or load it from a checkpoint."

@@ -160,7 +160,7 @@ def test_accumulation_makes_one_update_a_step(engine):
 @on_engines()
 def test_buffers(engine, policy, number):
     model = RampWithBuffers()
-    fit(engine, model, [lb.EMA(0.5, buffers=policy)], val_check_interval=2)
+    fit(engine, model, [lb.EMA(0.5, buffers=policy, after_fit="live")], val_check_interval=2)
     assert_close(model.seen["validate"][-1], torch.tensor([3.0625, number, 4, -torch.inf, 7, 4]), 0)
     assert model.number.item() == 4
 

@@ -5,7 +5,7 @@ import torch
 
 import lightning_ballast as lb
 from tests.support.models import Ramp, filled
-from tests.support.running import assert_close, at, fit, logged_messages
+from tests.support.running import assert_close, at, fit, full_weights, logged_messages
 
 
 @pytest.mark.parametrize(("exclude", "final", "warnings"), [((), 1, 1), ("temperature", 0.25, 0)])
@@ -22,8 +22,9 @@ def test_a_write_to_an_averaged_buffer_in_validation_is_undone_with_a_warning(ex
 def test_a_buffer_that_grows_in_validation_does_not_cost_the_live_weights():
     model = Ramp()
     model.register_buffer("cache", torch.ones(2))
-    fit("single", model, [lb.EMA(0.5), at("on_validation_epoch_end", lambda _, m: setattr(m, "cache", filled(7)))])
-    assert_close([model.body.w.data, model.cache], [filled(4), filled(7)], 0)
+    grow = at("on_validation_epoch_end", lambda _, module: setattr(module, "cache", filled(7)))
+    trainer = fit("single", model, [lb.EMA(0.5), grow])
+    assert_close([full_weights(trainer)["body.w"], model.cache], [filled(4), filled(7)], 0)
 
 
 def test_a_sparse_buffer_stays_live():

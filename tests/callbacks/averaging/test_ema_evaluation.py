@@ -119,7 +119,7 @@ def test_a_weights_only_checkpoint_is_evaluated_as_it_is_with_one_warning(engine
     fit(engine, model, [ema, saver], enable_checkpointing=True)
     with logged_messages() as messages:
         make_trainer(engine, [ema]).test(model, ckpt_path=tmp_path / "step=3.ckpt", verbose=False)
-    assert_close(model.seen["test"], [filled(3)], 0)
+    assert_close(model.seen["test"], [filled(2.125)], 0)
     assert ["weights only" in message for message in messages] == ([True] if rank() == 0 else [])
 
 
@@ -213,7 +213,7 @@ def test_the_context_manager_works_in_a_hook_that_runs_before_ballasts_own(engin
 
 @on_engines()
 def test_the_context_manager_and_copy_to_after_fit(engine):
-    model, ema, expected = Net(), lb.EMA(0.5), plain.train(6)
+    model, ema, expected = Net(), lb.EMA(0.5, after_fit="live"), plain.train(6)
     averaged = {name: expected.average.get(name, live) for name, live in expected.weights.items()}
     trainer = fit(engine, model, [ema])
     if engine in ("zero1", "zero2"):
@@ -270,7 +270,7 @@ def test_the_average_inside_a_training_step_is_right_or_refused(engine):
 
 
 def test_a_trainer_cannot_start_inside_the_context():
-    model, ema = Ramp(), lb.EMA(0.5)
+    model, ema = Ramp(), lb.EMA(0.5, after_fit="live")
     trainer = fit("single", model, [ema])
     with ema.averaged():
         with pytest.raises(lb.UnsupportedError, match="evaluates with the average by itself"):
@@ -312,7 +312,7 @@ def test_rank_0_exports_alone_after_a_test_from_a_checkpoint(engine, tmp_path):
 
 
 def test_the_average_inside_the_users_own_autocast():
-    model, ema = Ramp(), lb.EMA(0.5)
+    model, ema = Ramp(), lb.EMA(0.5, after_fit="live")
     fit("single", model, [ema])
 
     def output():

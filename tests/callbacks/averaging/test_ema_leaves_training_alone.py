@@ -130,7 +130,7 @@ def test_they_derive_them_from_the_average(engine, name):
 
 
 def test_a_change_of_mode_inside_averaged_holds_for_the_live_weights_too():
-    model, ema = Retraining(lora), lb.EMA(0.5)
+    model, ema = Retraining(lora), lb.EMA(0.5, after_fit="live")
     fit("single", model, [ema], limit_val_batches=0)
     live = model.body(PROBE).detach()
     with ema.averaged():
@@ -191,6 +191,15 @@ class SwitchingModule(Regression):
 def test_a_schedule_free_optimizer_switches_the_live_weights(engine, tmp_path):
     check(engine, partial(SwitchingModule, optimizer=schedule_free), tmp_path)
     check(engine, partial(Regression, optimizer=schedule_free), tmp_path, lambda: [SwitchingCallback()])
+
+
+def test_a_schedule_free_optimizer_that_is_switched_after_fit_leaves_the_average_alone():
+    trainers = [fit("single", SwitchingModule(optimizer=schedule_free), callbacks) for callbacks in ([], [lb.EMA(0.5)])]
+    for trainer in trainers:
+        trainer.optimizers[0].eval()
+    model = trainers[1].lightning_module
+    assert_close(model.body.eval()(PROBE).detach(), model.seen["validate"][-1], 0)
+    assert_close(*map(full_weights, trainers), 0)
 
 
 @on_engines("single", "ddp", "fsdp2", "zero2", "zero3")
@@ -257,7 +266,7 @@ def test_stock_pruning_ranks_by_the_live_weights():
         pruning = ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
         return full_weights(fit("single", Regression(), [pruning, *callbacks], max_epochs=3))
 
-    assert_close(pruned(lb.EMA(0.9)), pruned(), 0)
+    assert_close(pruned(lb.EMA(0.9, after_fit="live")), pruned(), 0)
 
 
 def with_norms():

@@ -19,7 +19,6 @@ from tests.support.running import (
     leftovers,
     logged_messages,
     on_engines,
-    rank,
     saved_average,
 )
 
@@ -28,7 +27,7 @@ from tests.support.running import (
 def test_a_weights_only_checkpoint_holds_the_average_that_ranked_it(engine, tmp_path):
     saver = ModelCheckpoint(tmp_path, "best", monitor="score", mode="min", save_weights_only=True)
     during = at("on_validation_batch_end", lambda trainer, _: trainer.save_checkpoint(tmp_path / "during.ckpt", True))
-    model, callbacks = Ramp(), [lb.EMA(0.5, weights_only="average"), saver, during]
+    model, callbacks = Ramp(), [lb.EMA(0.5), saver, during]
     options = {"enable_checkpointing": True, "val_check_interval": 2, "sharded_checkpoint": engine == "fsdp2"}
     trainer = fit(engine, model, callbacks, **options)
     trainer.save_checkpoint(tmp_path / "after.ckpt", weights_only=True)
@@ -56,12 +55,17 @@ def test_such_a_checkpoint_is_tested_inspected_and_exported(tmp_path, capsys):
     assert_close(safetensors.torch.load_file(tmp_path / "a.safetensors"), {"w": filled(3.0625)}, 0)
 
 
-@on_engines("single", "ddp")
-def test_by_default_the_first_weights_only_save_warns(engine, tmp_path):
-    saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_weights_only=True)
+@pytest.mark.parametrize(
+    ("first", "second", "value"),
+    [({}, {}, 3.0625), ({"weights_only": "live"}, {}, 4), ({}, {"weights_only": "average"}, 3.66796875)],
+    ids=["by-default", "live", "the-other"],
+)
+def test_what_a_weights_only_checkpoint_holds_beside_a_second_average(first, second, value, tmp_path):
+    callbacks = [lb.EMA(0.5, **first), lb.EMA(0.25, name="other", evaluate=False, **second)]
     with logged_messages() as messages:
-        fit(engine, Ramp(), [lb.EMA(0.5), lb.EMA(0.1, name="other", evaluate=False), saver], enable_checkpointing=True)
-    assert ['weights_only="average"' in message for message in messages] == [True] * (rank() == 0)
+        fit("single", Ramp(), callbacks).save_checkpoint(tmp_path / "a.ckpt", weights_only=True)
+    assert_close(Ramp.load_from_checkpoint(tmp_path / "a.ckpt").body.w.data, filled(value), 0)
+    assert not messages
 
 
 def test_only_one_average_fits_a_weights_only_checkpoint():

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_ballast import names
+from lightning_ballast import log, names
 from lightning_ballast.callbacks.averaging.tracker import Track, Tracker
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
@@ -40,6 +40,16 @@ class AveragingCallback(SavedCallback):
         for tracker in self._trackers():
             tracker.note_aliases()
         return super().state_dict()
+
+    def _forget_edited(self, run: Run) -> None:
+        """An average of the old values would hide what the user has changed in the checkpoint."""
+        if self in run.loaded and (
+            dropped := {name for track in self._tracks for name in track.state.forget(run.edited)}
+        ):
+            log.info(
+                f"`on_load_checkpoint` has changed {names.listed(sorted(dropped))}, so {type(self).__name__} averages "
+                "from the new values on."
+            )
 
     def _trackers(self) -> list[Tracker]:
         phases = self._run and self._run.phases.get(self)

@@ -20,7 +20,8 @@ from lightning_ballast.core import Batch, Feature, LastModel, Phases, Run, Step
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning.saves import saving_inside
 from lightning_ballast.loops.models import adapter_outside_a_run, users_model
-from lightning_ballast.rules import ConstantDecay, DecayRule
+from lightning_ballast.rules import ConstantDecay, DecayRule, WarmupDecay
+from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average, AverageLocation
 from lightning_ballast.shardwise.placement import PLACEMENTS
 from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
@@ -35,7 +36,8 @@ class EMA(AveragingCallback):
     Each rank updates its own part, in fp32 or wider, with no communication.
 
     Args:
-        decay: The share of the old average that one step keeps, or a rule from `lightning_ballast.rules`.
+        decay: The share of the old average that one step keeps, or a rule from `lightning_ballast.rules`. By default
+            it warms up to 0.999, so that the initial weights are soon forgotten.
         every_n_steps: Update on every n-th applied step. The decay is raised to the n-th power to keep the horizon.
         start_step: The average starts from the weights after this many applied steps.
         device: Where to keep the average, such as "cpu". By default it lies beside the weights.
@@ -46,21 +48,26 @@ class EMA(AveragingCallback):
         exclude: Those among them that keep their live values.
         name: Tells this one from other `EMA` callbacks, in checkpoints and in `load_averaged`.
         evaluate: Whether validation, test and predict use this average. It may be True for one `EMA` alone.
-        weights_only: What a weights-only checkpoint holds: the "live" weights, or this "average".
+        weights_only: What a weights-only checkpoint holds: the "live" weights, or this "average". By default it holds
+            the average that evaluates.
+        after_fit: What the module holds when a Trainer returns: the "average" that evaluates, or the "live" weights.
 
     Examples:
         >>> EMA(0.99, exclude=["discriminator"]).rule
         ConstantDecay(decay=0.99)
+        >>> EMA().rule
+        WarmupDecay(decay=0.999)
     """
 
     checkpoint_key = "ballast.EMA"
 
-    weights_only = "live"
-    _has_warned_of_writes = _has_warned_of_lag = _has_warned_of_lost_average = False
+    weights_only: str | None = None
+    after_fit = "average"
+    _has_warned_of_writes = _has_warned_of_lag = False
 
     def __init__(
         self,
-        decay: float | DecayRule = 0.999,
+        decay: float | DecayRule | None = None,
         *,
         every_n_steps: arguments.Count = 1,
         start_step: arguments.Count = 0,
@@ -72,8 +79,10 @@ class EMA(AveragingCallback):
         exclude: str | list[str] | tuple[str, ...] = (),
         name: str | None = None,
         evaluate: bool = True,
-        weights_only: Literal["live", "average"] = "live",
+        weights_only: Literal["live", "average"] | None = None,
+        after_fit: Literal["average", "live"] = "average",
     ) -> None:
+        decay = WarmupDecay() if decay is None else decay
         self.rule = decay if isinstance(decay, DecayRule) else ConstantDecay(decay)
         self.every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, at_least=1)
         self.start_step = arguments.whole_number("start_step", start_step, at_least=0)
@@ -82,7 +91,9 @@ class EMA(AveragingCallback):
         self.exclude = arguments.patterns("exclude", exclude)
         self.name = None if name is None else arguments.text("name", name)
         self.evaluate = arguments.flag("evaluate", evaluate)
-        self.weights_only = arguments.choice("weights_only", weights_only, ("live", "average"))
+        if weights_only is not None:
+            self.weights_only = arguments.choice("weights_only", weights_only, ("live", "average"))
+        self.after_fit = arguments.choice("after_fit", after_fit, ("average", "live"))
         location = AverageLocation(
             arguments.choice("placement", placement, PLACEMENTS),
             None if device is None else arguments.device("device", device),
@@ -157,6 +168,7 @@ class EMA(AveragingCallback):
             if source is not None and source is not adapter.module:
                 _copy_the_rest(self._adapter_for(source), adapter, average, self.state_key)
             overwrite(adapter, average)
+            shipping.keep_for_good(adapter.module)
 
     @override
     def prepare(self, run: Run) -> None:
@@ -171,6 +183,8 @@ class EMA(AveragingCallback):
                 f'{len(holders)} EMA callbacks have `weights_only="average"`, and a weights-only checkpoint holds one '
                 "set of weights. Give it to one of them."
             )
+        if self.evaluate and self._model.module is run.host.module:  # `finish` leaves the average there again.
+            shipping.take_back(run.host.module, run.host.group)
         run.cleanup.callback(setattr, self, "_foreign", None)
         run.cleanup.callback(self._end_swap)
 
@@ -187,8 +201,9 @@ class EMA(AveragingCallback):
         host, (track,) = run.host, self._tracks
         candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
         outcome = "The average starts afresh." if host.trains else "The live weights are used."
-        if self.weights_only == "average" and host.resumed_from is not None and not host.trains:
-            outcome = "The checkpoint's own weights are used."  # They may be the average.
+        if host.resumed_from is not None and not host.trains:
+            outcome = "The checkpoint's own weights are used."
+        self._forget_edited(run)
         foreign, self._foreign = self._foreign, None
         if foreign is not None:
             track.state = foreign.adopt(run.adapter, candidates.__contains__, host.step, self.start_step)
@@ -198,7 +213,7 @@ class EMA(AveragingCallback):
         elif self._model.is_other_than(host.module):
             log.warning(f"EMA was last used with another model, whose average it now drops. {outcome}")
             track.state = AverageState()
-        elif self.evaluate and not host.trains and not self.num_updates:
+        elif self.evaluate and not host.trains and not self.num_updates and not shipping.is_shipped(host.module):
             log.warning(f"EMA has made no update yet. {outcome}")
         phases = _Following(self, run, candidates)
         self._model = LastModel(host.module, host.group)
@@ -212,6 +227,20 @@ class EMA(AveragingCallback):
         return self.averaged(run.host.module)
 
     @override
+    def finish(self, run: Run) -> None:
+        self._finish_batch()
+        module = run.host.module
+        if not (self.evaluate and self.after_fit == "average" and self.num_updates):
+            return
+        if not run.started:  # A finished run was started again, and had nothing left to do.
+            if self._model.is_other_than(module) or (run.host.resumed_from is not None and self not in run.loaded):
+                return
+            self._forget_edited(run)
+            self._model = LastModel(module, run.host.group)
+        if not self._warn_if_lagging():
+            shipping.ship(run.adapter, self._state.bind(run.adapter, self.state_key), self._state.forget)
+
+    @override
     def showing_live_weights(self) -> AbstractContextManager[None]:
         return self._swap.suspended() if self._swap else nullcontext()
 
@@ -219,9 +248,8 @@ class EMA(AveragingCallback):
     @contextmanager
     def saving_weights_only(self, module: nn.Module, features: Sequence[Feature]) -> Iterator[dict[str, Any]]:
         self._finish_batch()
-        if self.weights_only == "live" or not self.num_updates:
-            if self.evaluate and self.num_updates and not _saving_their_average(features):
-                self._warn_of_lost_average()
+        is_chosen = self.weights_only is None and self.evaluate and not _saving_their_average(features)
+        if not (self.num_updates and (self.weights_only == "average" or (is_chosen and not self._warn_if_lagging()))):
             yield {}
             return
         self._state.check_peers()
@@ -265,26 +293,23 @@ class EMA(AveragingCallback):
                 "undone now. To keep such writes, name them in `exclude`, or use `buffers='copy'` for buffers."
             )
 
-    def _warn_of_lost_average(self) -> None:
-        if not self._has_warned_of_lost_average:
-            self._has_warned_of_lost_average = True
-            log.warning(
-                "This weights-only checkpoint holds the live weights, and not the average that is validated. To save "
-                'the average in it, pass `EMA(weights_only="average")`.'
-            )
-
-    def _warn_if_lagging(self) -> None:
-        if self._has_warned_of_lag or self.start_step or not self.num_updates:
-            return
+    def _warn_if_lagging(self) -> bool:
+        """Tells whether the average is still mostly the initial weights, and warns the first time."""
+        if self.start_step or not self.num_updates:
+            return False
         share, stride = 1.0, self.every_n_steps
         for steps in range(stride, self._state.averaged_steps + 1, stride):
             if (share := share * self.rule.over(stride, steps)) <= 0.5:
-                return
-        self._has_warned_of_lag = True
-        log.warning(
-            f"After {self._state.averaged_steps} steps, {share:.0%} of the average is still the initial weights, so it "
-            "may score far worse than the live model. For a short run, use `EMA(lb.rules.WarmupDecay(0.999))`."
-        )
+                return False
+        if not self._has_warned_of_lag:
+            self._has_warned_of_lag = True
+            log.warning(
+                f"After {self._state.averaged_steps} steps, {share:.0%} of the average is still the initial weights, "
+                "so it may score far worse than the live model. While that is more than half, `fit` leaves the live "
+                "weights in the module, and by default in weights-only checkpoints. For a short run, use `EMA()`, "
+                "whose decay warms up."
+            )
+        return True
 
     def _finish_batch(self) -> None:
         if self._run is not None:

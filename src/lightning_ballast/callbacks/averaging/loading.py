@@ -12,6 +12,7 @@ from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.loops.models import adapter_outside_a_run, users_model
+from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.swap import overwrite
 from lightning_ballast.shardwise.transfer import Part
@@ -69,6 +70,7 @@ def load_averaged(
         weights = read()
         tensors = _fitting(weights, adapter, path)
     _write(weights, tensors, adapter)
+    shipping.keep_for_good(adapter.module)
     return weights
 
 

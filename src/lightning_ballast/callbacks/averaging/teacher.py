@@ -101,6 +101,10 @@ class EMATeacher(AveragingCallback):
             track.state = AverageState(steps, steps, average=Average(adapter.group, parts))
             if from_student:
                 _move_buffers(adapter.buffers, self._pair(adapter.buffers, strict=False), 1.0)
+        elif edited := {name: own for name, own in weights.items() if run.edited & {own.name, *own.aliases}}:
+            track.state.forget(edited)
+            parts = {name: Part(own.layout, own.read().data) for name, own in edited.items()}
+            track.state.average = Average(adapter.group, track.state.bind(adapter, self.state_key).parts | parts)
         return _Teaching(self, run, weights, buffers)
 
     @override

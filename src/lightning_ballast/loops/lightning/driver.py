@@ -16,6 +16,8 @@ from lightning_ballast.locations import locate
 from lightning_ballast.loops.lightning import wrapping
 from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale
 from lightning_ballast.loops.lightning.adapters import check_strategy
+from lightning_ballast.loops.lightning.edits import noticing_edits
+from lightning_ballast.loops.lightning.endings import finishing
 from lightning_ballast.loops.lightning.evaluation import Evaluations
 from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
 from lightning_ballast.loops.lightning.host import TrainerHost
@@ -50,6 +52,8 @@ class Driver:
         trainer, run = self.trainer, self.run
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(refusing_scrambled_loads(trainer))
+        run.cleanup.enter_context(noticing_edits(trainer, run))
+        run.cleanup.enter_context(finishing(trainer, run))
         take_part_in_saves(trainer)
         if self.host.trains:
             run.cleanup.enter_context(taking_notes(trainer, run))

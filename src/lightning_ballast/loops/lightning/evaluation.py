@@ -11,10 +11,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.core import Run
+from lightning_ballast.loops.lightning.packages import is_users
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.optimizers import with_wrapped
-
-_LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_ballast.")
 
 
 class Evaluations:
@@ -72,17 +71,13 @@ class Evaluations:
                     blocks.enter_context(feature.showing_live_weights())
                 return switch(*args, **kwargs)
 
-        strategy = self._trainer.strategy
-        optimizers = [member for optimizer in strategy.optimizers for member in with_wrapped(optimizer)]
-        for optimizer in (*optimizers, *strategy._lightning_optimizers):
-            for method in ("eval", "train"):
-                if hasattr(type(optimizer), method):
-                    self._open.enter_context(intercepted(optimizer, method, on_live_weights))
+        for optimizer, method in optimizer_switches(self._trainer):
+            self._open.enter_context(intercepted(optimizer, method, on_live_weights))
 
     def _end(self, stage: str, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The blocks end as early as they may, so that a checkpoint seldom needs the weights exchanged twice more."""
         module, hook = self._run.host.module, f"on_{stage}_end"
-        callbacks = [callback for callback in self._trainer.callbacks if _is_users(getattr(callback, hook))]
+        callbacks = [callback for callback in self._trainer.callbacks if is_users(getattr(callback, hook))]
 
         def call_and_close(last_hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             patches.close()
@@ -90,7 +85,7 @@ class Evaluations:
             self.close()
 
         with ExitStack() as patches:
-            if _is_users(getattr(module, f"on_{stage}_start")) and _is_users(getattr(module, hook)):
+            if is_users(getattr(module, f"on_{stage}_start")) and is_users(getattr(module, hook)):
                 pass  # The module's end hook comes last of all, and may undo what its start hook has done.
             elif callbacks:
                 patches.enter_context(intercepted(callbacks[-1], hook, call_and_close))
@@ -100,5 +95,11 @@ class Evaluations:
         self.close()
 
 
-def _is_users(hook: Any) -> bool:
-    return not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
+def optimizer_switches(trainer: Trainer) -> list[tuple[object, str]]:
+    """Each optimizer that has an `eval` or a `train`, with that method's name."""
+    strategy = trainer.strategy
+    optimizers = [member for optimizer in strategy.optimizers for member in with_wrapped(optimizer)]
+    every = (*optimizers, *strategy._lightning_optimizers)
+    return [
+        (optimizer, method) for optimizer in every for method in ("eval", "train") if hasattr(type(optimizer), method)
+    ]

@@ -31,3 +31,9 @@ def overrides(module: object, method: str) -> bool:
     """Whether a module or a data module has its own version of one of Lightning's methods."""
     definer = next(cls for cls in type(module).__mro__ if method in vars(cls))
     return not definer.__module__.startswith(("lightning.pytorch.core", "pytorch_lightning.core"))
+
+
+def is_users(hook: Any) -> bool:
+    """Whether a hook comes from neither Lightning nor Ballast."""
+    libraries = ("lightning.", "pytorch_lightning.", "lightning_ballast.")
+    return not str(getattr(hook, "__module__", "")).startswith(libraries)

@@ -20,6 +20,7 @@ from lightning_ballast.loops.lightning.packages import trainer_of
 from lightning_ballast.loops.lightning.secrets import redact_checkpoint
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted, patch_for_good
+from lightning_ballast.shardwise import shipping
 from lightning_ballast.strategy import Group
 
 
@@ -74,6 +75,8 @@ def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: A
             engine_save(path)
 
     with ExitStack() as blocks:
+        if trainer.lightning_module is not None:  # Lightning explains a save that has no model.
+            blocks.enter_context(shipping.showing_live_weights(trainer.lightning_module, folder_save.group))
         features = [each for each in trainer.callbacks if isinstance(each, Feature)]  # type: ignore[attr-defined]
         for feature in features if weights_only else ():
             additions |= blocks.enter_context(feature.saving_weights_only(trainer.lightning_module, features))

@@ -16,7 +16,7 @@ from lightning_ballast.checkpoint.checksums import check_file
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.locations import Location
 from lightning_ballast.loops.plain import index_files
-from lightning_ballast.shardwise.checksums import checksum
+from lightning_ballast.shardwise.checksums import fingerprint
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.blanks import local_values
 
@@ -34,7 +34,7 @@ def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: st
     """Call it on all ranks. It writes the other ranks' files, and returns the entries of the index."""
     with group.failing_together():
         own = {name: value.state_dict() for name, value in state.items()}
-        fingerprints = {name: _fingerprint(value) for name, value in own.items()} if group.size > 1 else {}
+        fingerprints = {name: _digest(value) for name, value in own.items()} if group.size > 1 else {}
     first, *others = group.gather_objects(fingerprints)
     differing = sorted({name for other in others for name in first | other if first.get(name) != other.get(name)})
     if not differing:
@@ -68,10 +68,7 @@ def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Locat
     return folder / described["folder"] / f"rank-{group.rank:05}.pt"
 
 
-def _fingerprint(value: Any) -> str:
+def _digest(value: Any) -> str:
     """It leaves the devices out, since each rank has another."""
-
-    def summary(tensor: Tensor) -> tuple[Any, ...]:
-        return tensor.dtype, tensor.shape, int(checksum(local_values(tensor).to_dense().contiguous()))
-
-    return hashlib.sha256(repr(tree_map_only(Tensor, summary, value)).encode()).hexdigest()
+    summary = tree_map_only(Tensor, lambda tensor: fingerprint(local_values(tensor).to_dense().contiguous()), value)
+    return hashlib.sha256(repr(summary).encode()).hexdigest()

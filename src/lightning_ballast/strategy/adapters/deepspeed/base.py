@@ -15,6 +15,7 @@ from lightning_ballast.strategy.adapter import Adapter
 from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates
 from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.shard import Shard
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.versions import require
 
@@ -70,6 +71,10 @@ class DeepSpeedAdapter(Adapter):
     @cached_property
     def updates(self) -> Updates:
         return self._updates_class(self, self._engine, self._windows)
+
+    @override
+    def _working_values(self, shard: Shard) -> Tensor:
+        return shard.read() if shard.parameter is None else getattr(shard.parameter, "ds_tensor", shard.parameter)
 
     def _windows(self) -> Windows:
         held = (parameter for group in self._wrapper.param_groups for parameter in group["params"])

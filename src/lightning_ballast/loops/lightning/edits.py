@@ -1,0 +1,64 @@
+"""Finds the tensors that the user's `on_load_checkpoint` hooks change. A job with no such hook pays nothing."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_ballast import names
+from lightning_ballast.core import Run
+from lightning_ballast.loops.lightning.packages import is_users
+from lightning_ballast.patching import intercepted
+from lightning_ballast.shardwise.checksums import fingerprint
+from lightning_ballast.strategy.versions import require
+
+
+@contextmanager
+def noticing_edits(trainer: Trainer, run: Run) -> Iterator[None]:
+    """Adds their names to `run.edited`, on all ranks alike."""
+    connector = trainer._checkpoint_connector
+    require(connector, "restore_model", "restore_callbacks", "_loaded_checkpoint")
+
+    def in_the_checkpoint() -> dict[str, Any]:
+        return _fingerprints(connector._loaded_checkpoint.get("state_dict", {}))
+
+    def in_the_model() -> dict[str, Any]:
+        adapter = run.host.make_adapter()
+        return _fingerprints(adapter.working_values(adapter.tensors))
+
+    def compare(look: Callable[[], dict[str, Any]], call_hooks: Callable[[], None]) -> None:
+        before = look()
+        call_hooks()
+        after = look()
+        # A key that the hook adds is no edit: it may undo what `on_save_checkpoint` has renamed or left out.
+        edited = {name for name, earlier in before.items() if after.get(name) != earlier}
+        run.edited.update(*run.host.group.gather_objects(edited))
+
+    def restore_model(stock: Callable[[], None]) -> None:
+        if not (connector._loaded_checkpoint and is_users(run.host.module.on_load_checkpoint)):
+            return stock()
+        # The engines that shard have put the weights into the model by now, and have left none in the checkpoint.
+        return compare(in_the_checkpoint if "state_dict" in connector._loaded_checkpoint else in_the_model, stock)
+
+    def restore_callbacks(stock: Callable[[], None]) -> None:
+        hooks = (callback.on_load_checkpoint for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        return compare(in_the_model, stock) if connector._loaded_checkpoint and any(map(is_users, hooks)) else stock()
+
+    with (
+        intercepted(connector, "restore_model", restore_model),
+        intercepted(connector, "restore_callbacks", restore_callbacks),
+    ):
+        yield
+
+
+def _fingerprints(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {names.clean(key): fingerprint(_widened(value)) for key, value in values.items()}
+
+
+def _widened(value: Any) -> Any:
+    """A hook that only undoes a cast to 16 bits changes no value."""
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.detach().float() if is_half else value
