@@ -60,9 +60,9 @@ def test_a_checkpoint_saved_during_validation_holds_the_live_weights(engine, tmp
 
 
 @on_engines("single", "ddp", "fsdp1", "fsdp2")
-def test_so_does_a_weights_only_one(engine, tmp_path):
+def test_so_does_a_weights_only_one_if_asked(engine, tmp_path):
     saver = save_at_step_two("on_validation_epoch_end", tmp_path / "weights.ckpt", weights_only=True)
-    fit(engine, Ramp(), [lb.EMA(0.5), saver], val_check_interval=2)
+    fit(engine, Ramp(), [lb.EMA(0.5, weights_only="live"), saver], val_check_interval=2)
     assert_close(torch.load(tmp_path / "weights.ckpt")["state_dict"]["body.w"], filled(2), 0)
 
 

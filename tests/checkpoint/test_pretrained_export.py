@@ -60,7 +60,7 @@ def base(tmp_path_factory):
 
 def train(model, folder, **options):
     module = FineTuned(model, **options)
-    fit("single", module, [lb.EMA(0.5)]).save_checkpoint(folder / "a.ckpt")
+    fit("single", module, [lb.EMA(0.5, after_fit="live")]).save_checkpoint(folder / "a.ckpt")
     assert abs(loss_of(model) - module.validated) > 1e-4  # The live weights would not pass.
     return pytest.approx(module.validated, abs=1e-5)
 

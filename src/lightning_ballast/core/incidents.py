@@ -15,6 +15,7 @@ from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
 from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.locations import Url, locate
+from lightning_ballast.redaction import redacted
 
 INCIDENTS, CURVES = "ballast_incidents", "ballast_curves"
 """Each names a file of JSON lines, less its suffix. In a bucket it names a folder with one file for each line."""
@@ -57,7 +58,7 @@ def write_incident(folder: str, kind: str, message: str, *, step: int, count: in
 
 
 def append_line(log_folder: str, name: str, record: dict[str, Any]) -> None:
-    folder, data = locate(log_folder), f"{json.dumps(_without_nan(record), allow_nan=False)}\n".encode()
+    folder, data = locate(log_folder), f"{json.dumps(_fit_to_write(record), allow_nan=False)}\n".encode()
     path = folder / f"{name}.jsonl"
     try:
         if isinstance(path, Url):  # A bucket cannot append, and rewriting one file could lose another job's line.
@@ -83,10 +84,12 @@ def _append(path: Path, data: bytes) -> None:
         file.write(b"\n" * is_cut + data)
 
 
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+def _fit_to_write(value: Any) -> Any:
+    """JSON has no NaN and no infinity, and a URL may hold a password."""
+    if isinstance(value, str):
+        return redacted(value)
     if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
+        return {key: _fit_to_write(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_without_nan, value))
+        return list(map(_fit_to_write, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -124,6 +124,8 @@ def test_they_derive_them_from_the_average(engine, name):
     model, plain = Retraining(NETWORKS[name]), PlainRun(NETWORKS[name]).train(range(8))
     trainer = fit(engine, model, [lb.EMA(0.5)], val_check_interval=2)
     without = fit(engine, Retraining(NETWORKS[name]), val_check_interval=2)
+    for each in (trainer, without):
+        each.lightning_module.train()  # The last validation has left loralib's weights merged.
     assert_close(full_weights(trainer), full_weights(without), 0)
     plain.model.load_state_dict(plain.average)
     assert_close(model.seen["validate"][-1], plain.model["body"].eval()(PROBE).detach())

@@ -32,7 +32,7 @@ class AveragingCallback(SavedCallback):
     @override
     def see_checkpoint(self, run: Run, checkpoint: dict[str, Any]) -> None:
         if run.host.resumed_from is not None:  # It may be a URL, which `Path` does not keep.
-            run.loading_from = locate(run.host.resumed_from)  # type: ignore[assignment]
+            run.loading_from = locate(run.host.resumed_from)
 
     @override
     def state_dict(self) -> dict[str, Any]:
