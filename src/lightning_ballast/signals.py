@@ -1,14 +1,22 @@
-"""Keeps a signal from cutting an edit of the weights in half."""
+"""Keeps a signal from cutting an edit of the weights in half, and changes handlers without wiping those set in C.
 
+A signal has two handlers. The system calls one in C, which is usually Python's own, and that calls the one that
+`signal.getsignal` shows. `faulthandler.register`, profilers and JVMs replace only the first. `signal.signal` sets both.
+"""
+
+import ctypes
+import inspect
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from itertools import compress
 from types import FrameType
 from typing import Any
+
+Handler = Callable[[int, FrameType | None], Any]
 
 _signal = import_module("_signal")
 """The functions of `signal` try to turn each handler into an enum, which takes ten times as long as their work."""
@@ -16,6 +24,42 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _LONGEST_WAIT = 5.0
 """A signal that comes again after this many seconds goes through. Launchers send one twice within moments."""
+
+_sigaction: Any = ctypes.PyDLL(None).sigaction if hasattr(signal, "pthread_sigmask") else lambda *_: None
+"""Windows has neither function, and no `faulthandler.register`."""
+_Action = ctypes.c_void_p * 64
+"""It has room for any system's `struct sigaction`, which begins with the handler's address."""
+
+
+def is_handled_only_in_c(number: int) -> bool:
+    _sigaction(number, None, action := _Action())
+    return not callable(signal.getsignal(number)) and (action[0] or 0) not in (signal.SIG_DFL, signal.SIG_IGN)
+
+
+@contextmanager
+def handled_by(handler: Handler, number: int) -> Iterator[None]:
+    """Inside the block, `handler` gets the signal. Both earlier handlers come back afterwards."""
+    earlier = signal.getsignal(number)
+    _sigaction(number, None, action := _Action())
+    if callable(earlier):
+        _replace_pythons_handler(number, handler)
+    else:
+        signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, earlier or signal.SIG_DFL)
+        _sigaction(number, action, None)
+
+
+@contextmanager
+def blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """A process that is started inside the block inherits the mask, so none of these signals can end it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class HeldSignals:
@@ -34,7 +78,7 @@ class HeldSignals:
         self._handlers = dict(compress(zip(_SIGNALS, found, strict=True), map(callable, found)))
         try:
             for number in self._handlers:
-                _signal.signal(number, self._stand_in)
+                _replace_pythons_handler(number, self._stand_in)
         except BaseException:
             self.release()
             raise
@@ -42,10 +86,13 @@ class HeldSignals:
     def release(self) -> None:
         self._is_holding = False
         for number, handler in self._handlers.items():
-            if (present := _signal.signal(number, handler)) is not self._stand_in:  # Someone has set another since.
-                _signal.signal(number, present)
+            if _signal.getsignal(number) is self._stand_in:  # Otherwise someone has set another since.
+                _replace_pythons_handler(number, handler)
         for number in list(self._arrivals):
-            signal.raise_signal(number)
+            if callable(handler := signal.getsignal(number)):  # A handler in C has seen the signal already.
+                handler(number, inspect.currentframe())
+            else:
+                signal.raise_signal(number)
 
     def _hold_back(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
@@ -62,3 +109,11 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         signals.release()
+
+
+def _replace_pythons_handler(number: int, handler: Handler) -> None:
+    _sigaction(number, None, action := _Action())
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
