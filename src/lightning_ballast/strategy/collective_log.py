@@ -11,6 +11,11 @@ import torch.distributed as dist
 _KEPT = 64
 
 
+def ranks() -> int:
+    """How many take part in those of the default process group."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def counts() -> dict[str, int]:
     """How many this rank has begun, in each of its process groups."""
     found = {}

@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.loops.lightning.launchers import check_launcher
 from lightning_ballast.loops.lightning.versions import check_lightning
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
 from lightning_ballast.strategy.choose import check_deepspeed_config
@@ -25,6 +26,7 @@ def check_strategy(trainer: Trainer) -> None:
         raise UnsupportedError(
             f"Ballast does not know where {type(strategy).__name__} keeps weights and gradients. {_WAY_OUT}"
         )
+    check_launcher(trainer)
     check_torch()
     check_lightning(trainer)
     if is_a(strategy, "DeepSpeedStrategy"):
