@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -15,28 +16,29 @@ class Noticeboard:
     store has gone, and may block for good if the store's host has stopped.
     """
 
-    def __init__(self, store: Any, name: str) -> None:
+    def __init__(self, store: Any, name: str, now: Callable[[], float] = time.monotonic) -> None:
+        self.now = now
         self._store = dist.PrefixStore(f"ballast/{name}", store)
         self.timeout: float = store.timeout.total_seconds()
         """The process group's, in seconds."""
-        self.last_answer_at = time.monotonic()
+        self.last_answer_at = self.now()
 
     @classmethod
-    def of(cls, group: Group, name: str) -> "Noticeboard":
+    def of(cls, group: Group, name: str, now: Callable[[], float] = time.monotonic) -> "Noticeboard":
         if not group.has_peers():
-            return cls(dist.HashStore(), name)
+            return cls(dist.HashStore(), name, now)
         store = dist.distributed_c10d._get_default_store()
         # One connection serves one request at a time, and the main thread may hang in one. Old torch cannot clone it.
-        return cls(store.clone() if hasattr(store, "clone") else store, name)
+        return cls(store.clone() if hasattr(store, "clone") else store, name, now)
 
     @classmethod
-    def on_the_main_connection(cls, name: str) -> "Noticeboard":
+    def on_the_main_connection(cls, name: str, now: Callable[[], float] = time.monotonic) -> "Noticeboard":
         """For the time after a failure, when a new connection would wait long for a host that has gone."""
         return cls(dist.distributed_c10d._get_default_store(), name)
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
-        self.last_answer_at = time.monotonic()
+        self.last_answer_at = self.now()
 
     def read(self, key: str) -> Any:
         """It gives None where nothing has been posted."""
@@ -48,12 +50,12 @@ class Noticeboard:
 
     def count(self, key: str, more: int = 0) -> int:
         total = self._store.add(key, more)
-        self.last_answer_at = time.monotonic()
+        self.last_answer_at = self.now()
         return total
 
     def _swap(self, key: str, old: str, new: str) -> Any:
         value = self._store.compare_set(key, old, new)
-        self.last_answer_at = time.monotonic()
+        self.last_answer_at = self.now()
         return json.loads(value)
 
 

@@ -9,8 +9,11 @@ import sys
 import time
 
 import pytest
+from loguru import logger
 
 import lightning_ballast as lb
+from lightning_ballast.callbacks.watchdog import monitor
+from lightning_ballast.core.clock import ALARM_SIGNAL
 from lightning_ballast.testing import RankFailure
 from tests.support import ROOT
 from tests.support.killing import die
@@ -106,6 +109,23 @@ def test_ranks_that_log_different_keys_are_in_different_collectives(tmp_path):
     assert "same keys with `sync_dist`" in incident["message"]
 
 
+def hang_with_no_way_to_tell(folder, obstacle):
+    monitor._SECONDS_TO_WRITE = 1
+    if obstacle == "disk":
+        os.mkfifo(folder / "pipe")
+        monitor.write_incident = lambda *_, **__: (folder / "pipe").open("w")  # It waits for a reader.
+    else:
+        logger.add(lambda _: sleep_for_ever(), level="ERROR")
+    hang("single", folder, "forward", 0)
+
+
+@pytest.mark.parametrize("obstacle", ["disk", "log"])
+def test_a_record_that_hangs_too_keeps_no_rank_alive(obstacle, tmp_path):
+    with pytest.raises(RankFailure, match="died with exit code 76"):
+        on_ranks(1, hang_with_no_way_to_tell, tmp_path, obstacle)
+    assert (tmp_path / "ballast_incidents.jsonl").exists() == (obstacle == "log")
+
+
 def launched(folder, engine, action, victim):
     """Lightning starts the ranks, and rank 0 holds the store. Returns rank 0's exit code and all output."""
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -136,7 +156,7 @@ def test_a_rank_that_cannot_answer(action, victim, cause, tmp_path):
 
 def test_one_process_that_holds_the_gil_ends_with_its_stack(tmp_path):
     code, output = launched(tmp_path, "single", hold_the_gil, 0)
-    assert (code, "in hold_the_gil" in output) == (1, True)
+    assert (code, "in hold_the_gil" in output) == (-ALARM_SIGNAL, True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from lightning_ballast import log
@@ -16,27 +17,29 @@ from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, Finding, No
 from lightning_ballast.callbacks.watchdog.inquiries import Inquiries
 from lightning_ballast.callbacks.watchdog.pulse import Pulse
 from lightning_ballast.core import Host
+from lightning_ballast.core.clock import RunningClock
 from lightning_ballast.core.incidents import write_incident
-from lightning_ballast.errors import StorageError
 from lightning_ballast.strategy import collective_log
 from lightning_ballast.strategy.noticeboard import Noticeboard, store_lives_in_rank_0
 
 EXIT_CODE = 76
 _COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_DEBUGGER_FILES = ("/pdb.py",)
 _SECONDS_TO_WRITE = 30
 """A disk that hangs may be the cause of it all, and must not keep the rank alive."""
+_SECONDS_TO_EXIT = 10
 
 
 class Monitor:
-    def __init__(self, host: Host, pulse: Pulse) -> None:
+    def __init__(self, host: Host, pulse: Pulse, clock: RunningClock) -> None:
         """Make it on all ranks, in the thread that trains."""
-        self._host, self._group, self.pulse = host, host.group, pulse
+        self._host, self._group, self.pulse, self._now = host, host.group, pulse, clock.now
         rank, size = self._group.rank, self._group.size
         name, self._folder = self._group.gather_objects((uuid.uuid4().hex, host.log_folder) if rank == 0 else None)[0]
-        self._board = Noticeboard.of(self._group, f"watchdog/{name}")
+        self._board = Noticeboard.of(self._group, f"watchdog/{name}", clock.now)
         self._inquiries = Inquiries(self._board, rank, size, self._report)
         is_shared = size > 1 and "://" not in self._folder
-        self._backstop = Backstop(Path(self._folder, "ballast_stacks") if is_shared else None, rank)
+        self._backstop = Backstop(clock, Path(self._folder, "ballast_stacks") if is_shared else None, rank)
         self._tick = min(1.0, pulse.shortest_limit / 5)
         self._answer_seconds = 3 + size / 256
         self._watched_thread = threading.get_ident()
@@ -49,6 +52,7 @@ class Monitor:
             threading.Thread(target=job, name=f"ballast-watchdog{job.__name__}", daemon=True)
             for job in (self._keep_time, self._talk)
         ]
+        self._set_backstop()
         for thread in self._threads:
             thread.start()
 
@@ -93,13 +97,16 @@ class Monitor:
 
     @property
     def _store_answers(self) -> bool:
-        return time.monotonic() - self._board.last_answer_at < 2 * self._answer_seconds
+        return self._now() - self._board.last_answer_at < 2 * self._answer_seconds
 
     def _keep_time(self) -> None:
         while not self._stop.wait(self._tick) and not self._is_ending.locked():
             self._set_backstop()
-            if self.pulse.seconds > self.pulse.limit / 2 and _is_compiling():
-                self.pulse.note_compiling()
+            if self.pulse.seconds > self.pulse.limit / 2:
+                if _is_running(_COMPILER_FILES):
+                    self.pulse.note_compiling()
+                if _is_running(_DEBUGGER_FILES, function="interaction"):
+                    self.pulse.start_anew()
             if self._is_in_trouble and not self._store_answers:
                 self._end_without_the_store()
 
@@ -116,7 +123,7 @@ class Monitor:
 
     def _may_ask_again(self) -> bool:
         """The last inquiry must have had time to end."""
-        return time.monotonic() - self._inquiries.answered_at > 2 * self._answer_seconds
+        return self._now() - self._inquiries.answered_at > 2 * self._answer_seconds
 
     def _judge(self, reports: dict[int, Report], silent: dict[int, Note]) -> None:
         dumps = {rank: stack for rank in silent if (stack := self._backstop.stack_of(rank))}
@@ -140,23 +147,22 @@ class Monitor:
         if not self._is_ending.acquire(blocking=False):
             return
         raises_by_itself = self._error is not None  # A later error is only that of a peer that has left first.
-        self._backstop.set(lambda: _SECONDS_TO_WRITE)
+        store_answers = self._store_answers
+        self._backstop.set(lambda: _SECONDS_TO_WRITE + _SECONDS_TO_EXIT)
         if finding is not None and stacks is not None:
-            self._write(finding, stacks)
-            if self._store_answers:
+            message = f"Step {finding.step}: the run hangs. {finding.message}"
+            _attempt(_SECONDS_TO_WRITE, *(partial(job, message, finding, stacks) for job in (_log, self._write)))
+            if store_answers:
                 with suppress(RuntimeError):
                     self._inquiries.end()
         time.sleep(2 * self._tick)  # The store may live in this process, and all ranks are to hear of the end.
         if raises_by_itself:
             self._has_reported.set()
             return
-        self._backstop.close()
+        _attempt(_SECONDS_TO_EXIT / 4, self._backstop.remove_file)
         os._exit(EXIT_CODE)
 
-    def _write(self, finding: Finding, stacks: dict[int, str]) -> None:
-        message = f"Step {finding.step}: the run hangs. {finding.message}"
-        shown = next((rank for rank in finding.ranks if rank in stacks), None)
-        log.error_on_this_rank(message + ("" if shown is None else f" The stack of rank {shown}:\n{stacks[shown]}"))
+    def _write(self, message: str, finding: Finding, stacks: dict[int, str]) -> None:
         try:
             write_incident(
                 self._folder,
@@ -171,8 +177,8 @@ class Monitor:
                 stacks=dict(sorted(stacks.items())),
                 run_start=self._host.run_start,
             )
-        except StorageError as error:
-            log.error_on_this_rank(str(error))
+        except Exception as error:  # Each store has errors of its own.
+            log.error_on_this_rank(f"The incident of this hang is lost. {error}")
 
     def _report(self) -> Report:
         pulse, error = self.pulse, self._error
@@ -216,7 +222,22 @@ class Monitor:
                 self._inquiries.leave_note(note)
 
 
-def _is_compiling() -> bool:
-    """A backward may be compiled in another thread."""
-    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_code.co_filename.endswith(_COMPILER_FILES) for frame in frames)
+def _log(message: str, finding: Finding, stacks: dict[int, str]) -> None:
+    shown = next((rank for rank in finding.ranks if rank in stacks), None)
+    log.error_on_this_rank(message + ("" if shown is None else f" The stack of rank {shown}:\n{stacks[shown]}"))
+
+
+def _attempt(seconds: float, *jobs: Callable[[], None]) -> None:
+    """Each job gets a thread, so one that fails or hangs holds up neither the others nor the end of the rank."""
+    threads = [threading.Thread(target=job, name="ballast-watchdog-record", daemon=True) for job in jobs]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _is_running(files: tuple[str, ...], function: str | None = None) -> bool:
+    """It looks at all threads, since a backward may be compiled in another."""
+    codes = (frame.f_code for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(Path(code.co_filename).as_posix().endswith(files) and function in (None, code.co_name) for code in codes)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 
 _TOLERANCE = 5
 """An activity may take this many times as long as it ever has."""
@@ -15,12 +16,14 @@ _WARM_UP_BEATS = 25
 class Pulse:
     """The main thread writes it, and the watchdog's threads read it."""
 
-    def __init__(self, timeout: float | None, floor: float, longest: dict[str, float]) -> None:
+    def __init__(
+        self, timeout: float | None, floor: float, longest: dict[str, float], now: Callable[[], float] = time.monotonic
+    ) -> None:
         """It keeps each activity's longest stretch in `longest`."""
-        self._timeout, self._floor, self._longest = timeout, floor, longest
+        self._timeout, self._floor, self._longest, self._now = timeout, floor, longest, now
         self.activity = self.phase = "start-up"
         self.pauses = 0
-        self._beat_at = self._compiled_at = time.monotonic()
+        self._beat_at = self._compiled_at = self._now()
         self._beats: Counter[str] = Counter()
         self._finished: set[str] = set()
         """The activities that have run to their end in this process."""
@@ -40,28 +43,32 @@ class Pulse:
     @property
     def seconds(self) -> float:
         """The time since the last progress."""
-        return time.monotonic() - self._beat_at
+        return self._now() - self._beat_at
 
     @property
     def seconds_left(self) -> float:
         """A compile puts the end off, but not beyond the limit of a start-up."""
         limit, beat_at = self.limit, self._beat_at
         end = min(max(beat_at, self._compiled_at) + limit, beat_at + max(limit, self._limit_of("start-up")))
-        return end - time.monotonic()
+        return end - self._now()
 
     def beat(self, activity: str, phase: str) -> None:
         # A longer wait was excused by a compile or by another rank, and says nothing about this activity.
         if self._longest.get(self.activity, 0) < (seconds := self.seconds) <= self.limit < math.inf:
             self._longest[self.activity] = seconds
         self._beats[self.activity] += 1
-        self._beat_at = time.monotonic()
+        self._beat_at = self._now()
         if activity != self.activity:
             self._finished.add(self.activity)
         self.activity, self.phase = activity, phase
 
+    def start_anew(self) -> None:
+        """The time so far counts neither against the limit nor towards the activity's longest stretch."""
+        self._beat_at = self._now()
+
     def note_compiling(self) -> None:
         """A compile may come at any step, and may take as long as a start-up."""
-        self._compiled_at = time.monotonic()
+        self._compiled_at = self._now()
 
     def _limit_of(self, activity: str) -> float:
         floor = self._floor * _FLOORS.get(activity, 2)

@@ -12,6 +12,7 @@ from lightning_ballast.callbacks.watchdog.monitor import EXIT_CODE, Monitor
 from lightning_ballast.callbacks.watchdog.pulse import Pulse
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Run
+from lightning_ballast.core.clock import running_clock
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.activities import Activities
 
@@ -20,6 +21,7 @@ class Watchdog(SavedCallback):
     """When no rank makes progress in `fit`, it writes a "hang" incident, and ends every rank with the exit code 76.
 
     The incident names the ranks that the others wait for, and has each rank's stack. Restarting is the launcher's job.
+    The time for which the job is suspended does not count.
 
     Args:
         timeout: The seconds that any stretch of the run may take, such as a forward, a save or the start-up. With
@@ -47,7 +49,8 @@ class Watchdog(SavedCallback):
         host = typing.cast(TrainerHost, run.host)
         if not host.trains:
             return None
-        monitor = Monitor(host, Pulse(self.timeout, self.floor, self._longest))
+        clock = run.cleanup.enter_context(running_clock())
+        monitor = Monitor(host, Pulse(self.timeout, self.floor, self._longest, clock.now), clock)
         run.cleanup.callback(lambda: monitor.close(run.error))
         run.cleanup.enter_context(Activities(host.trainer, monitor.beat).reported(host.sections))
         return monitor
