@@ -32,8 +32,11 @@ MailProg=/bin/true
 ReturnToService=2
 SchedulerParameters=sched_interval=2,bf_interval=2
 SlurmdParameters=config_overrides
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
-PartitionName=all Nodes=ALL Default=YES
+PartitionName=all Nodes=ALL Default=YES GraceTime=120 PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 SCRIPT = """#!/bin/bash
 #SBATCH --nodes=1 --ntasks-per-node=2 --requeue --open-mode=append --time={minutes}
@@ -74,11 +77,24 @@ def cluster(folder):
         for command in (munged, ["slurmctld", "-D"], ["slurmd", "-D"]):
             daemons.callback(daemons.enter_context(subprocess.Popen(command, stdout=log, stderr=log)).terminate)
             wait_until((folder / "munge.socket").exists, 20)
-        wait_until(lambda: output_of("sinfo", "--noheader", "--format=%T") == "idle", 60)
+        wait_until(lambda: output_of("sinfo", "--noheader", "--partition=all", "--format=%T") == "idle", 60)
         yield
 
 
-def run_job(folder, scenario, *, minutes=10, signals=False, with_preemption=True):
+def warn(job):
+    output_of("scancel", "--signal=USR1", job)
+
+
+def preempt(_):
+    output_of("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+
+def warn_and_cancel(job):
+    warn(job)
+    output_of("scancel", job)
+
+
+def run_job(folder, scenario, *, minutes=10, disturb=None, with_preemption=True, state="COMPLETED"):
     """Returns how often SLURM has restarted it."""
     folder.mkdir()
     command = [sys.executable, *launched_job.command("ddp", folder, scenario, with_preemption=with_preemption)]
@@ -89,11 +105,11 @@ def run_job(folder, scenario, *, minutes=10, signals=False, with_preemption=True
         return output_of("squeue", "--noheader", "--states=all", f"--Format={name}", f"--jobs={job}")
 
     try:
-        if signals:
+        if disturb:
             wait_until((folder / "step=4.ckpt").exists)
-            output_of("scancel", "--signal=USR1", job)
+            disturb(job)
         wait_until(lambda: field("State") in ("COMPLETED", "FAILED", "TIMEOUT", "CANCELLED"))
-        assert field("State") == "COMPLETED", (folder / "output").read_text()[-8000:]
+        assert field("State") == state, (folder / "output").read_text()[-8000:]
         return int(field("RestartCnt"))
     finally:
         output_of("scancel", job)
@@ -103,7 +119,8 @@ def check(folder):
     whole, stock = folder / "whole", folder / "auto-requeue"
     assert run_job(whole, "healthy") == 0
     for name, cause, options in [
-        ("signal", "SIGUSR1", {"signals": True}),
+        ("signal", "SIGUSR1", {"disturb": warn}),
+        ("preemption", "SIGTERM", {"disturb": preempt}),
         ("time-limit", "The time limit", {"minutes": 1}),
     ]:
         assert run_job(folder / name, "slow", **options) == 1
@@ -111,7 +128,10 @@ def check(folder):
         assert cause in stop["message"]
         assert_same(launched_job.result(folder / name), launched_job.result(whole), 0)
         print(f"{name}: requeued at step {stop['step']}, and equal to the bit", flush=True)
-    assert run_job(stock, "slow", signals=True, with_preemption=False) == 1
+    assert run_job(folder / "cancelled", "slow", disturb=warn_and_cancel, state="CANCELLED") == 0
+    assert [kind for kind, _ in launched_job.stops(folder / "cancelled")] == ["preemption"]
+    print("cancelled: saved, and not requeued", flush=True)
+    assert run_job(stock, "slow", disturb=warn, with_preemption=False) == 1
     assert_same(launched_job.result(stock), launched_job.result(whole), 0)
     print(f"Lightning's own auto-requeue: equal to the bit, on {output_of('sinfo', '--version')}")
 

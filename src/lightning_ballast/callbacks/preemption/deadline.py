@@ -1,7 +1,7 @@
 """Tells when there is only just time left for one more step and a save."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _SAFETY_FACTOR = 2
@@ -14,9 +14,10 @@ _LONGEST_GUESS = 300.0
 
 
 class Deadline:
-    def __init__(self, end: float) -> None:
-        """`end` is a time as `time.time` gives it."""
-        self._end = end
+    def __init__(self, ends_before: Callable[[float], bool], now: Callable[[], float]) -> None:
+        """`ends_before` takes a time as `time.time` gives it. `now` times the work, and leaves out suspensions."""
+        self._ends_before, self._now = ends_before, now
+        self._is_near = False
         self._last_asked: float | None = None
         self._longest_gap = self._longest_save = self._guessed_save = 0.0
 
@@ -26,15 +27,16 @@ class Deadline:
 
     @contextmanager
     def timing_a_save(self) -> Iterator[None]:
-        start = time.monotonic()
+        start = self._now()
         yield
-        self._longest_save = max(self._longest_save, time.monotonic() - start)
+        self._longest_save = max(self._longest_save, self._now() - start)
 
     def is_near(self) -> bool:
         """Ask at each chance to stop. The wait for the next chance is learned from the gaps between the questions."""
-        now = time.monotonic()
+        now = self._now()
         if self._last_asked is not None:
             self._longest_gap = max(self._longest_gap, now - self._last_asked)
         self._last_asked = now
         needed = self._longest_gap + (self._longest_save or self._guessed_save)
-        return time.time() + _SAFETY_FACTOR * needed + _SECONDS_TO_EXIT >= self._end
+        self._is_near = self._is_near or self._ends_before(time.time() + _SAFETY_FACTOR * needed + _SECONDS_TO_EXIT)
+        return self._is_near

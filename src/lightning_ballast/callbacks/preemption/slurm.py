@@ -1,41 +1,125 @@
-"""What `Preemption` asks of SLURM. Outside a job, neither function does anything."""
+"""What `Preemption` asks of SLURM."""
 
+import math
 import os
+import re
+import signal
 import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from lightning_ballast import log
+from lightning_ballast.signals import blocked
 
-_COMMAND_SECONDS = 60
-
-
-def end_time() -> float | None:
-    """The job's end, as `time.time` would give it. SLURM has put that in the environment only since 23.02."""
-    if (job := _job()) is None:
-        return None
-    text = os.environ.get("SLURM_JOB_END_TIME") or _run(
-        ["squeue", "--noheader", "--format=%e", f"--jobs={job}"], "To stop in time, pass `time_limit`."
-    )
-    return float(text) if text.isdigit() else None
+_POLL_SECONDS = 300.0
+_QUESTION_SECONDS, _LAST_QUESTION_SECONDS, _REQUEUE_SECONDS = 20, 5, 60
+_FAILURES = (OSError, subprocess.SubprocessError, ValueError)
 
 
-def requeue() -> None:
-    if (job := _job()) is not None:
-        _run(["scontrol", "requeue", job], "The checkpoint is whole, so submit the job again.")
+@dataclass(frozen=True)
+class _Status:
+    state: str
+    reason: str
+    end: float
+    was_preempted: bool
 
 
-def _job() -> str | None:
+def is_in_a_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+class EndTime:
+    """The job's end, as `time.time` would give it. A new time limit, a suspension or a preemption moves it."""
+
+    def __init__(self) -> None:
+        # The variable exists since SLURM 23.02, and keeps the value that it had at the start.
+        text = os.environ.get("SLURM_JOB_END_TIME", "")
+        self._end = float(text) if text.isdecimal() else math.inf
+        if self._end == math.inf:
+            try:
+                self._end = _status(_QUESTION_SECONDS).end
+            except _FAILURES as error:
+                log.warning(f"`squeue` failed: {_cause(error)}. To stop in time, pass `time_limit`.")
+
+    def comes_before(self, moment: float) -> bool:
+        """It asks SLURM only if the last answer says yes, so no ordinary step waits for the controller."""
+        if self._end <= moment:
+            self._update(_LAST_QUESTION_SECONDS)
+        return self._end <= moment
+
+    @contextmanager
+    def kept_current(self) -> Iterator[None]:
+        """Only an end that comes closer needs this."""
+        stop = threading.Event()
+
+        def poll() -> None:
+            while not stop.wait(_POLL_SECONDS):
+                self._update(_QUESTION_SECONDS)
+
+        (thread := threading.Thread(target=poll, name="ballast-slurm", daemon=True)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(1)
+
+    def _update(self, seconds: float) -> None:
+        with suppress(*_FAILURES):  # The last answer holds.
+            self._end = _status(seconds).end
+
+
+def requeue(*, after_sigterm: bool) -> None:
+    """Puts the job back in the queue, unless it was cancelled, or will get there anyway."""
+    try:
+        is_wanted = _needs_a_requeue(_status(_QUESTION_SECONDS), after_sigterm=after_sigterm)
+    except _FAILURES:
+        is_wanted = not after_sigterm
+    try:
+        if is_wanted:
+            _run(["scontrol", "requeue", _job()], _REQUEUE_SECONDS)
+    except _FAILURES as error:
+        log.warning(
+            f"`scontrol requeue {_job()}` failed: {_cause(error)}. The checkpoint is whole, so submit the job again."
+        )
+
+
+def _needs_a_requeue(status: _Status, *, after_sigterm: bool) -> bool:
+    """SIGTERM alone does not tell a cancelled job from a preempted one, and `scontrol` would requeue either."""
+    if status.state != "RUNNING":  # It was cancelled, has been requeued already, or has run out of time.
+        return status.reason == "TimeLimit"
+    # Before 24.05, a preempted job that exits within its grace time just counts as ended.
+    return not after_sigterm or (status.was_preempted and _version() < (24, 5))
+
+
+def _status(seconds: float) -> _Status:
+    fields = "--Format=State:|,Reason:|,EndTime:|,PreemptTime:|"
+    answer = _run(["squeue", "--noheader", "--states=all", fields, f"--jobs={_job()}"], seconds)
+    state, reason, end, preempted, *_ = (field.strip() for field in answer.split("|"))
+    return _Status(state, reason, float(end) if end.isdecimal() else math.inf, preempted.isdecimal())
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", _run(["squeue", "--version"], _QUESTION_SECONDS))))
+
+
+def _job() -> str:
     """The plain id of one task in an array stands for the whole array."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ.get("SLURM_JOB_ID")
+    return os.environ["SLURM_JOB_ID"]
 
 
-def _run(command: list[str], way_out: str) -> str:
-    environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
-    try:
+def _run(command: list[str], seconds: float) -> str:
+    # Variables such as SQUEUE_PARTITION are the user's filters, and could hide the job.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    environment["SLURM_TIME_FORMAT"] = "%s"
+    with blocked({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}):  # SLURM signals every process of the job.
         return subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=_COMMAND_SECONDS, check=True
-        ).stdout.strip()
-    except (OSError, subprocess.SubprocessError) as error:
-        log.warning(f"`{' '.join(command)}` failed: {str(getattr(error, 'stderr', '') or error).strip()}. {way_out}")
-        return ""
+            command, env=environment, capture_output=True, text=True, timeout=seconds, check=True
+        ).stdout
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "stderr", "") or error).strip()

@@ -1,9 +1,12 @@
 """Saves and stops when the job is about to be ended."""
 
+import math
 import signal
 import threading
 import time
 import typing
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -11,10 +14,12 @@ from pathlib import Path
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.preemption import slurm
+from lightning_ballast.callbacks.preemption import handlers, slurm
 from lightning_ballast.callbacks.preemption.deadline import Deadline
+from lightning_ballast.callbacks.preemption.handlers import EarlierHandlers
 from lightning_ballast.callbacks.preemption.workers import shielding_loader_workers
 from lightning_ballast.core import Run
+from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import Preempted, StorageError
 from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
@@ -25,7 +30,7 @@ _TIME_LIMIT = "The time limit"
 
 
 class Preemption(LightningHooks):
-    """On SIGTERM or SIGUSR1 to any rank, or when time is running out, all ranks save one checkpoint and exit.
+    """On a signal to any rank, or when time is running out, all ranks save one checkpoint and exit.
 
     That happens at the next step boundary or validation batch. The checkpoint has a new name, and the exit code is 75.
     With `ExactResume`, the continued run equals the uninterrupted one.
@@ -34,7 +39,10 @@ class Preemption(LightningHooks):
         dirpath: The folder or URL for the checkpoint. Resume with `ckpt_path=lb.latest_checkpoint(dirpath)`.
         time_limit: The seconds, from the making of this callback, by which the run must have saved and stopped. Under
             SLURM, the job's end time counts too.
-        requeue: Whether a SLURM job puts itself back in the queue, after SIGUSR1 or at its time limit.
+        requeue: Whether a SLURM job that was not cancelled puts itself back in the queue. With None it does, unless
+            the Trainer has `SLURMEnvironment(auto_requeue=False)`.
+        signals: The signals to stop on, by name or number. With None they are SIGTERM, SIGUSR1, SIGUSR2 and the
+            `requeue_signal` of a `SLURMEnvironment`. A handler that one of them had before `fit` runs after the save.
 
     Raises:
         Preempted: On all ranks, once the checkpoint is whole. It is a `SystemExit`.
@@ -44,14 +52,21 @@ class Preemption(LightningHooks):
     EXIT_CODE = 75
     """It is EX_TEMPFAIL of sysexits.h, which asks for another try."""
     needs_a_trainer = True
+    signals: tuple[str, ...] | None = None
 
     def __init__(
-        self, dirpath: str | Path, *, time_limit: float | timedelta | None = None, requeue: bool = True
+        self,
+        dirpath: str | Path,
+        *,
+        time_limit: float | timedelta | None = None,
+        requeue: bool | None = None,
+        signals: int | str | Sequence[int | str] | None = None,
     ) -> None:
         self.dirpath = arguments.location("dirpath", dirpath)
         seconds = time_limit.total_seconds() if isinstance(time_limit, timedelta) else time_limit
         self.time_limit = None if seconds is None else arguments.number("time_limit", seconds, above=0)
-        self.requeue = arguments.flag("requeue", requeue)
+        self.requeue = None if requeue is None else arguments.flag("requeue", requeue)
+        self.signals = None if signals is None else handlers.checked_names(signals)
         self._made_at = time.time()
 
     @override
@@ -59,31 +74,44 @@ class Preemption(LightningHooks):
         host = typing.cast(TrainerHost, run.host)
         if not host.trains:
             return None
-        self._catch_signals(run, host)
+        signals = handlers.default_names(host.safe_points) if self.signals is None else self.signals
+        earlier = self._catch(signals, run, host)
         with host.group.failing_together():
             self._make_folder()
-        host.safe_points.respond = partial(self._stop, host)
-        ends = [self.time_limit and self._made_at + self.time_limit, host.group.rank == 0 and slurm.end_time()]
-        if (end := min(filter(None, ends), default=None)) is None:
-            return None
-        deadline = Deadline(end)
-        host.safe_points.before_asking = lambda: host.safe_points.request(_TIME_LIMIT) if deadline.is_near() else None
-        run.cleanup.enter_context(saving_inside(host.module, deadline.timing_a_save))
-        return deadline
+        host.safe_points.respond = partial(self._respond, host, {*signals, _TIME_LIMIT}, earlier)
+        return self._watch_the_time(run, host)
 
     @override
     def start(self, run: Run) -> None:
         if (deadline := run.prepared[self]) is not None:
             deadline.guess_saving_time(sum(shard.layout.numel for shard in run.adapter.weights.values()))
 
-    def _catch_signals(self, run: Run, host: TrainerHost) -> None:
+    def _catch(self, signals: Sequence[str], run: Run, host: TrainerHost) -> EarlierHandlers:
+        earlier = EarlierHandlers()
         if threading.current_thread() is not threading.main_thread():
             log.warning("`fit` runs outside the main thread, where no signal arrives. Only a time limit will stop it.")
-            return
-        signals = {signal.SIGTERM, signal.SIGUSR1, host.safe_points.requeue_signal}
-        for number in signals:
-            run.cleanup.enter_context(host.safe_points.catching(number))
-        run.cleanup.enter_context(shielding_loader_workers(signals))
+            return earlier
+        if self.signals is None:
+            signals = list(handlers.unclaimed(signals, host.safe_points))
+        run.cleanup.enter_context(earlier.put_off(signals, host.safe_points, run))
+        run.cleanup.enter_context(shielding_loader_workers(frozenset(signal.Signals[name] for name in signals)))
+        return earlier
+
+    def _watch_the_time(self, run: Run, host: TrainerHost) -> Deadline | None:
+        own_end = math.inf if self.time_limit is None else self._made_at + self.time_limit
+        jobs_end = slurm.EndTime() if host.group.rank == 0 and slurm.is_in_a_job() else None
+        if jobs_end is not None:
+            run.cleanup.enter_context(jobs_end.kept_current())
+        elif self.time_limit is None:
+            return None
+
+        def ends_before(moment: float) -> bool:
+            return own_end <= moment or (jobs_end is not None and jobs_end.comes_before(moment))
+
+        deadline = Deadline(ends_before, run.cleanup.enter_context(running_clock()).now)
+        host.safe_points.before_asking = lambda: host.safe_points.request(_TIME_LIMIT) if deadline.is_near() else None
+        run.cleanup.enter_context(saving_inside(host.module, deadline.timing_a_save))
+        return deadline
 
     def _make_folder(self) -> None:
         """A wrong path must not wait to be found until the job has seconds left."""
@@ -96,7 +124,29 @@ class Preemption(LightningHooks):
                 f"Cannot make the folder {self.dirpath}: {error.strerror or error}. Give Preemption another `dirpath`."
             ) from None
 
-    def _stop(self, host: TrainerHost, requests: Requests) -> None:
+    def _respond(self, host: TrainerHost, own_reasons: set[str], earlier: EarlierHandlers, requests: Requests) -> None:
+        if own_reasons.isdisjoint(requests):
+            host.safe_points.respond_as_lightning_would(requests)
+            return
+        path, is_over = self._save_and_report(host, requests)
+        reasons = {*requests, *host.safe_points.take_requests()}  # The job may have been cancelled during the save.
+        earlier.make_due(reasons)
+        if is_over:  # A restart would have nothing to do, and would skip the hooks at the end of training.
+            return
+        host.safe_points.let_ranks_exit_apart()
+        host.group.wait_for_all()
+        try:
+            earlier.run()  # A handler that raises or exits has decided whether the job comes back.
+            wants_requeue = host.safe_points.allows_requeue if self.requeue is None else self.requeue
+            if wants_requeue and host.group.rank == 0 and slurm.is_in_a_job():
+                slurm.requeue(after_sigterm="SIGTERM" in reasons)
+        finally:
+            with suppress(RuntimeError):  # A handler may have ended its rank on the spot.
+                host.group.wait_for_all()  # A launcher ends all ranks as soon as one has left.
+        raise Preempted(self.EXIT_CODE, path)
+
+    def _save_and_report(self, host: TrainerHost, requests: Requests) -> tuple[str, bool]:
+        """Returns the checkpoint's path, and whether training is complete."""
         if host.safe_points.is_in_a_trial:  # A restart must not go on from a trial's weights.
             path, is_over, outcome = "", False, "The Tuner's trial is not saved. The run stops."
         else:
@@ -118,11 +168,4 @@ class Preemption(LightningHooks):
             ranks=sorted({rank for ranks in requests.values() for rank in ranks}),
             checkpoint=path,
         )
-        if is_over:  # A restart would have nothing to do, and would skip the hooks at the end of training.
-            return
-        # SIGTERM means that the job was cancelled, or that SLURM will requeue it by itself.
-        if self.requeue and "SIGTERM" not in requests and host.group.rank == 0:
-            slurm.requeue()
-        host.safe_points.let_ranks_exit_apart()
-        host.group.wait_for_all()  # A launcher ends all ranks as soon as one has left.
-        raise Preempted(self.EXIT_CODE, path)
+        return path, is_over

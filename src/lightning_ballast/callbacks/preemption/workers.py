@@ -5,49 +5,95 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import partial
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from importlib import import_module
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_ballast.patching import intercepted, intercepted_in_class
+from lightning_ballast.signals import blocked
+
+_SHIELDED: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+
 
 @contextmanager
-def shielding_loader_workers(signals: Collection[int]) -> Iterator[None]:
-    """It covers the workers that start inside the block, so the user's loaders need no change."""
-    stock_start = BaseProcess.start
-
-    def start(process: Any) -> None:
-        if getattr(process._target, "__name__", "") != "_worker_loop":  # torch's and torchdata's both have this name.
-            stock_start(process)
-            return
-        process._target = partial(_shielded, process._target, signals, os.getpid())
-        # The worker inherits the mask, which covers its start. A fork server would pass it on to all its children.
-        has_server = (process._start_method or multiprocessing.get_start_method()) == "forkserver"
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if has_server else signals)
-        try:
-            stock_start(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    if hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who has sent a signal.
-        BaseProcess.start = start  # type: ignore[method-assign,assignment]
-    try:
+def shielding_loader_workers(signals: frozenset[int]) -> Iterator[None]:
+    """It covers every loader that is used inside the block, so the user's loaders need no change."""
+    with ExitStack() as patches:
+        if signals and hasattr(signal, "sigwaitinfo"):  # macOS and Windows cannot tell who has sent a signal.
+            patches.enter_context(intercepted_in_class(BaseProcess, "start", partial(_start, signals)))
+            patches.enter_context(intercepted_in_class(DataLoader, "__iter__", _iterate))
         yield
-    finally:
-        BaseProcess.start = stock_start  # type: ignore[method-assign]
 
 
-def _shielded(work: Callable[..., None], signals: Collection[int], rank_pid: int, *args: Any, **kwargs: Any) -> None:
+def _start(signals: frozenset[int], stock: Callable[[Any], None], process: Any) -> None:
+    if getattr(process._target, "__name__", "") != "_worker_loop":  # torch's and torchdata's both have this name.
+        stock(process)
+        return
+    process._target = partial(_shielded, process._target, signals, os.getpid())
+    with ExitStack() as starting:
+        if (process._start_method or multiprocessing.get_start_method()) == "forkserver":
+            starting.enter_context(_from_a_server_of_their_own(signals))
+        starting.enter_context(blocked(signals))  # The worker inherits the mask, which covers its start.
+        stock(process)
+    _SHIELDED.add(process)
+
+
+@contextmanager
+def _from_a_server_of_their_own(signals: frozenset[int]) -> Iterator[None]:
+    """A worker leaves when its fork server dies, so the server must block the signals too.
+
+    The shared server may be running already, and would pass its mask on to processes that are no workers.
+    """
+    shared, own = import_module("multiprocessing.forkserver"), _fork_server(signals, os.getpid())
+    own.set_forkserver_preload(shared._forkserver._preload_modules)
+    import_module("multiprocessing.resource_tracker").ensure_running()  # Its start would unblock SIGTERM.
+    with intercepted(shared, "connect_to_new_process", lambda _, fds: own.connect_to_new_process(fds)):
+        yield
+
+
+@cache
+def _fork_server(signals: frozenset[int], rank_pid: int) -> Any:
+    """Like the shared one, it starts on first use, and ends after the rank and its workers."""
+    return import_module("multiprocessing.forkserver").ForkServer()
+
+
+def _iterate(stock: Callable[[Any], Any], loader: Any) -> Any:
+    """Persistent workers may date from a look at the loader before `fit`. Shielded ones take their place."""
+    earlier = getattr(loader, "_iterator", None)
+    if not all(worker in _SHIELDED for worker in getattr(earlier, "_workers", ())):
+        loader._iterator._shutdown_workers()
+        generator = loader.generator or torch.default_generator
+        state = generator.get_state()
+        loader._iterator = loader._get_iterator()
+        generator.set_state(state)  # The order of the samples stays what it would have been.
+    return stock(loader)
+
+
+def _shielded(work: Callable[..., None], signals: frozenset[int], rank_pid: int, *args: Any, **kwargs: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=_obey_only, args=(rank_pid, signals), daemon=True).start()
+    if os.getppid() != rank_pid:  # torch watches only the parent, and a fork server in turn waits for its children.
+        threading.Thread(target=_exit_with_the_rank, daemon=True).start()
     # The programs that a dataset starts inherit the mask, so SIGTERM would not end them, and the dataset would wait.
     subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
     work(*args, **kwargs)
 
 
-def _obey_only(rank_pid: int, signals: Collection[int]) -> None:
+def _obey_only(rank_pid: int, signals: frozenset[int]) -> None:
     """The rank itself ends a worker with SIGTERM, and then waits for it."""
     while (arrived := signal.sigwaitinfo(signals)).si_pid != rank_pid or arrived.si_signo != signal.SIGTERM:
         pass
     os._exit(0)
+
+
+def _exit_with_the_rank() -> None:
+    if (rank := multiprocessing.parent_process()) is not None:
+        rank.join()
+        os._exit(0)

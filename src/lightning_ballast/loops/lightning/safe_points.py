@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
@@ -20,6 +21,7 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, Step
 from lightning_ballast.loops.lightning.adapters import group_of
 from lightning_ballast.patching import intercepted
+from lightning_ballast.signals import Handler, handled_by
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.versions import require
 
@@ -35,7 +37,7 @@ class SafePoints(Phases):
         self._trainer: Any = trainer
         self._connector: Any = trainer._signal_connector
         require(self._connector, "_sigterm_notifier_fn", "_slurm_sigusr_handler_fn", "_original_handlers")
-        self.respond: Callable[[Requests], None] = self._respond_as_lightning_would
+        self.respond: Callable[[Requests], None] = self.respond_as_lightning_would
         """It is called on all ranks together."""
         self.before_asking: Callable[[], None] = lambda: None
         """It may make a request."""
@@ -58,10 +60,20 @@ class SafePoints(Phases):
         return self._run.features[0] not in self._trainer.callbacks
 
     @property
-    def requeue_signal(self) -> signal.Signals:
-        """The user may have told Lightning of another one than SIGUSR1."""
-        environment = self._trainer._accelerator_connector.cluster_environment
-        return signal.Signals(getattr(environment, "requeue_signal", None) or signal.SIGUSR1)
+    def requeue_signal(self) -> signal.Signals | None:
+        """That of Lightning's `SLURMEnvironment`, if there is one."""
+        number = getattr(self._environment, "requeue_signal", None)
+        return None if number is None else signal.Signals(number)
+
+    @property
+    def allows_requeue(self) -> bool:
+        return getattr(self._environment, "auto_requeue", True)
+
+    @property
+    def lightnings_signals(self) -> list[str]:
+        """Those for which Lightning sets a handler, even over one that was set in C."""
+        requeue = self.requeue_signal
+        return ["SIGTERM", requeue.name] if requeue is not None and self.allows_requeue else ["SIGTERM"]
 
     def let_ranks_exit_apart(self) -> None:
         """Lightning's launcher would kill rank 0 within seconds of another rank's exit with a code other than 0."""
@@ -71,22 +83,35 @@ class SafePoints(Phases):
                 thread._child_processes = []
 
     @contextmanager
-    def catching(self, number: signal.Signals) -> Iterator[None]:
-        """Makes a signal a request from now on, and not only once Lightning has loaded its checkpoint."""
-
-        def note(*args: Any) -> None:
-            self.request(number.name)
-            if callable(earlier):
-                earlier(*args)
-
-        earlier = signal.getsignal(number) or signal.SIG_DFL
-        signal.signal(number, note)
-        try:
+    def catching(self, number: signal.Signals, handler: Handler) -> Iterator[None]:
+        """The handler is in effect from now on, and not only once Lightning has loaded its checkpoint."""
+        with handled_by(handler, number), ExitStack() as afterwards:
+            # After an exception, Lightning would later put this handler back.
+            afterwards.callback(lambda: self._connector._original_handlers.pop(number, None))
+            if number == signal.SIGTERM and is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher"):
+                # The parent of spawned ranks has no handler, and torch has them interrupted with SIGINT when it dies.
+                set_signal_for_the_parents_death = vars(torch.multiprocessing)["_prctl_pr_set_pdeathsig"]
+                set_signal_for_the_parents_death(signal.SIGTERM)
+                afterwards.callback(set_signal_for_the_parents_death, signal.SIGINT)
             yield
-        finally:
-            signal.signal(number, earlier)
-            if number in self._connector._original_handlers:  # After an exception, Lightning restores these later.
-                self._connector._original_handlers[number] = earlier
+
+    def take_requests(self) -> Requests:
+        """Call it on all ranks. It gives the requests that have come since the last call."""
+        own, self._own_requests = self._own_requests, set()
+        requests: Requests = {}
+        for rank, reasons in enumerate(self._group.gather_objects(sorted(own))):
+            for reason in reasons:
+                requests.setdefault(reason, []).append(rank)
+        return requests
+
+    def respond_as_lightning_would(self, requests: Requests) -> None:
+        connector = self._connector
+        if requests.keys() - {"SIGTERM"}:
+            type(connector)._slurm_sigusr_handler_fn(connector, self.requeue_signal, None)
+        if "SIGTERM" in requests:
+            connector.received_sigterm = True
+            package = type(connector).__module__.partition(".trainer.")[0]
+            raise import_module(f"{package}.utilities.exceptions").SIGTERMException
 
     @contextmanager
     def in_effect(self, run: Run) -> Iterator[None]:
@@ -120,6 +145,10 @@ class SafePoints(Phases):
     def after_update(self, step: Step) -> None:
         if self._rides_on_steps:
             self._carrier = step
+
+    @property
+    def _environment(self) -> Any:
+        return self._trainer._accelerator_connector.cluster_environment
 
     @cached_property
     def _group(self) -> Group:
@@ -179,24 +208,9 @@ class SafePoints(Phases):
             self._evaluate_in_step = sum(occupied) == 1 and place != "end"
 
     def _respond_if_agreed(self) -> None:
-        if not self._is_agreed:
-            return
-        own, self._own_requests = self._own_requests, set()
-        self._is_agreed, self._carrier = False, None
-        requests: Requests = {}
-        for rank, reasons in enumerate(self._group.gather_objects(sorted(own))):
-            for reason in reasons:
-                requests.setdefault(reason, []).append(rank)
-        self.respond(requests)
+        if self._is_agreed:
+            self._is_agreed, self._carrier = False, None
+            self.respond(self.take_requests())
 
     def _note_requeue(self, _: Any, number: int, frame: Any) -> None:
         self.request(signal.Signals(number).name)
-
-    def _respond_as_lightning_would(self, requests: Requests) -> None:
-        connector = self._connector
-        if requests.keys() - {"SIGTERM"}:
-            type(connector)._slurm_sigusr_handler_fn(connector, self.requeue_signal, None)
-        if "SIGTERM" in requests:
-            connector.received_sigterm = True
-            package = type(connector).__module__.partition(".trainer.")[0]
-            raise import_module(f"{package}.utilities.exceptions").SIGTERMException
