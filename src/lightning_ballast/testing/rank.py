@@ -58,8 +58,9 @@ def serve(
         "WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "0",  # nothing listens: the ranks meet through a file
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
+    if sys.platform != "win32":  # There, gloo does not find the loopback device by a name.
+        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
     def join() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // max(ranks, 2)))

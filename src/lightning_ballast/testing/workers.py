@@ -116,8 +116,10 @@ class Workers:
 
     def _start(self) -> None:
         # The fork server imports torch once, so that replacing the ranks takes a moment and not several seconds.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__package__, "torch._dynamo"])
+        context: Any = multiprocessing.get_context("spawn")
+        if "forkserver" in multiprocessing.get_all_start_methods():  # Windows has none.
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload([__package__, "torch._dynamo"])
         self._folder = tempfile.TemporaryDirectory(prefix="ballast-ranks-")
         folder = Path(self._folder.name)
         for rank in range(self.ranks):

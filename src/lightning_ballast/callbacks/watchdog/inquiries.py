@@ -72,7 +72,7 @@ class Inquiries:
 
     def _note_of(self, rank: int) -> Note:
         """A rank that holds the GIL cannot put its deadline off after a suspension, so the reader does that."""
-        written_at, note = self._board.read(f"note/{rank}") or (None, None)
+        written_at, note = self._board.read(f"note/{rank}") or (0.0, None)
         self._notice_a_suspension()
         if isinstance(note, float):
             return note + sum(seconds for middle, seconds in self._suspensions if middle > written_at)

@@ -1,7 +1,6 @@
 """What each rank of the demo runs."""
 
 import logging
-import os
 import signal
 import warnings
 from dataclasses import dataclass
@@ -77,7 +76,7 @@ class _Sigterm(Callback):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if (trainer.global_step, trainer.global_rank) == (self._steps_before, trainer.world_size - 1):
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)  # On Windows, `os.kill` would end the process at once.
 
 
 def keep_quiet() -> None:
