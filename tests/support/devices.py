@@ -51,7 +51,8 @@ def _start(name):
 
 def _run_alone(path, nodeid):
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:
-        options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--rootdir={ROOT}", f"--basetemp={folder}"]
+        options = ["-q", "--tb=short", f"--rootdir={ROOT}", f"--basetemp={folder}", "-p", "no:cacheprovider"]
+        options += ["-p", "no:unraisableexception"]  # It would run the garbage collector five times for each test.
         code = pytest.main([path, *options], plugins=[_Only(nodeid)])
     return code, output.getvalue()
 

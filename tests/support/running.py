@@ -84,7 +84,9 @@ def make_trainer(engine, callbacks=(), *, config=None, loss_scale=None, **option
     if engine.startswith(("fsdp2", "tp")) and dist.is_initialized() and dist.get_world_size() == 1:
         defaults["inference_mode"] = False  # FSDP2 on one rank fails in it, with or without callbacks.
     defaults["accelerator"] = DEVICE
-    if DEVICE == "standin":  # Lightning would put the model of an accelerator that it does not know on the CPU.
+    if (
+        options.get("accelerator", DEVICE) == "standin"
+    ):  # Lightning would put the model of an accelerator that it does not know on the CPU.
         return unknown_accelerators_trainer(callbacks=list(callbacks), **defaults | options)
     trainer = engine_trainer(engine.split("-")[0], units=[Unit], callbacks=list(callbacks), **defaults | options)
     trainer.shard_root = engine != "fsdp2-children"

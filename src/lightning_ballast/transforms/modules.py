@@ -1,13 +1,13 @@
 """The transforms."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
+from typing_extensions import Self, override
 
-from lightning_ballast import arguments
+from lightning_ballast import arguments, devices
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.transforms.fields import replaced
 
@@ -55,6 +55,14 @@ class FieldScaler(nn.Module):
         """Undoes the scaling of `x`."""
         mean, std, dtype = self._fitted_to(x)
         return (x.to(mean.dtype) * std + mean).to(dtype)
+
+    @override
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`Module.to` comes here, and would fail to move float64 to a device that has none."""
+        destination = fn(self.mean.new_empty(0, dtype=torch.float32)).device
+        if self.mean.dtype is torch.float64 and devices.widest_float(destination) is not torch.float64:
+            self.mean, self.std = self.mean.float(), self.std.float()
+        return super()._apply(fn, recurse)
 
     def _fitted_to(self, x: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
         dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.get_default_dtype()
@@ -140,7 +148,7 @@ class OneHotDecoder(nn.Module):
 def _numbers(what: str, value: Any) -> Tensor:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not arguments.is_list(value):
-        return torch.tensor(arguments.number(what, value), dtype=torch.float64)
+        return torch.tensor(arguments.number(what, value), dtype=torch.float64, device="cpu")
     if not len(value):
         raise ConfigurationError(f"The {what} is an empty list. Give one number, or one for each feature.")
-    return torch.tensor([arguments.number(what, item) for item in value], dtype=torch.float64)
+    return torch.tensor([arguments.number(what, item) for item in value], dtype=torch.float64, device="cpu")

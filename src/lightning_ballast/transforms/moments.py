@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from lightning_ballast.errors import ConfigurationError
@@ -18,7 +17,7 @@ class Moments:
     @classmethod
     def of(cls, values: Tensor, dim: int | None, name: str) -> "Moments":
         """With no `dim`, or no dimension but the batch's, all values are one feature."""
-        wide = values.detach().to("cpu", torch.float64)
+        wide = values.detach().cpu().double()  # In two steps, since MPS refuses the cast.
         if dim is None or wide.ndim < 2:
             rows = wide.reshape(-1, 1)
         elif -wide.ndim <= dim < wide.ndim:

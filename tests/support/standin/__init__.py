@@ -69,6 +69,6 @@ def contexts():
     return [card for card in range(_CARDS) if native.library.touched_devices() >> card & 1]
 
 
-def pinned_bytes_in_cache():
-    """The pinned memory that was freed since torch's cache was last emptied."""
-    return native.library.pinned_bytes_in_cache()
+def pinned_bytes():
+    """The pinned memory that is in use, or that was freed since torch's cache was last emptied."""
+    return native.library.pinned_bytes()

@@ -53,7 +53,7 @@ def load(name, cards, *, has_float64):
     path = str(build())
     torch.ops.load_library(path)
     library = ctypes.CDLL(path)
-    library.get_capacity.restype = library.pinned_bytes_in_cache.restype = ctypes.c_int64
+    library.get_capacity.restype = library.pinned_bytes.restype = ctypes.c_int64
     library.set_capacity.argtypes = [ctypes.c_int64]
     library.was_seeded_since_last_asked.restype = ctypes.c_bool
     with _without_warnings():  # torch warns that the kernels of the collectives are replaced.

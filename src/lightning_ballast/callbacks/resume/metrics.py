@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_ballast import names
+from lightning_ballast.devices import moved_to
 from lightning_ballast.strategy.versions import require
 
 
@@ -52,7 +53,7 @@ class RunningMetrics:
                     setattr(metric, key, [_moved(item, home) for value in values for item in value])
                 else:
                     merged = values[0] if len(values) == 1 or reduction is None else reduction(torch.stack(values))
-                    setattr(metric, key, merged.to(device, copy=True))
+                    setattr(metric, key, moved_to(device, merged, copy=True))
 
 
 def export(taken: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -74,4 +75,4 @@ def _exported(value: Any) -> Any:
 
 
 def _moved(item: Any, device: torch.device | str) -> Any:
-    return item.detach().to(device) if isinstance(item, Tensor) else item
+    return moved_to(device, item.detach()) if isinstance(item, Tensor) else item

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_ballast.devices import moved_to
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import require
 
@@ -46,7 +47,8 @@ class LoggedValues:
         """Takes this rank's own values, or its share of those of all ranks if their number has changed."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
         for name, value in saved_ranks[0]["monitored"].items():
-            trainer._logger_connector._callback_metrics[name] = value.to(device) if isinstance(value, Tensor) else value
+            monitored = moved_to(device, value) if isinstance(value, Tensor) else value
+            trainer._logger_connector._callback_metrics[name] = monitored
         results = self._loop._results
         if saved_ranks[0]["sums"]:  # Lightning would take the next batch for an epoch's first, and clear the sums.
             trainer._logger_connector._first_loop_iter = False
@@ -63,9 +65,8 @@ class LoggedValues:
             alike = [each for rank in saved_ranks for each in rank["sums"] if each["settings"] == settings]
             for state in saved["values"]:
                 values = torch.stack([each["values"][state] for each in alike])
-                setattr(
-                    item, state, (values[0] if is_own else _share(values, settings["reduce_fx"], shares)).to(device)
-                )
+                own = values[0] if is_own else _share(values, settings["reduce_fx"], shares)
+                setattr(item, state, moved_to(device, own))
 
     def adopting_new_settings(self) -> AbstractContextManager[None]:
         """Lightning refuses a key that is logged with two settings, and `sync_dist` is off in one process."""

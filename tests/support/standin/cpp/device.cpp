@@ -20,7 +20,12 @@ TORCH_LIBRARY(standin, m) {
 extern "C" {
 void listen_with(void (*function)(const char*)) { listener = function; }
 int touched_devices() { return touched; }
-int64_t pinned_bytes_in_cache() { return pinned_in_cache; }
+int64_t pinned_bytes() {
+  Lock lock(mutex);
+  int64_t total = pinned_in_cache;
+  for (auto [start, size] : pinned) total += size;
+  return total;
+}
 void empty_pinned_cache() { pinned_in_cache = 0; }
 int64_t get_capacity() { return capacity; }
 void set_capacity(int64_t bytes) { capacity = bytes; }
