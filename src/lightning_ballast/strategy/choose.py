@@ -3,6 +3,9 @@
 An adapter is imported only when its engine runs, so that a change in one engine cannot break the others.
 """
 
+from typing import Any, cast
+
+import torch
 from torch import nn
 
 from lightning_ballast.classes import is_a
@@ -39,6 +42,17 @@ def check_deepspeed_config(config: dict[str, object]) -> None:
     with importing("DeepSpeed"):
         from lightning_ballast.strategy.adapters.deepspeed.settings import check_config
     check_config(config)
+
+
+def computing_device(wrapped: nn.Module) -> torch.device:
+    """The engine communicates there, so each backend serves it. Offloaded weights lie on the host instead."""
+    if units := fsdp1_units(wrapped):
+        return cast(torch.device, units[0].compute_device)
+    weights: list[Any] = list(wrapped.parameters())
+    sharded = next((weight for weight in weights if is_a(weight, "DTensor")), None)
+    if sharded is None or (kind := sharded.device_mesh.device_type) == sharded.device.type:
+        return (weights[0] if sharded is None else sharded).device
+    return torch.device(kind, torch.get_device_module(kind).current_device())  # FSDP2 takes the current card too.
 
 
 def fsdp1_units(module: nn.Module) -> list[nn.Module]:

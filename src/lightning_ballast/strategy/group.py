@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_ballast import devices
 from lightning_ballast.errors import BallastError, UnsupportedError
 
 
@@ -21,22 +22,20 @@ class Group:
     rank: int
     size: int
     device: torch.device
-    """Where a tensor must be to take part in a collective."""
+    """Where the model computes, and so where a tensor must be to take part in a collective."""
 
     @classmethod
     def alone(cls, device: torch.device | str = "cpu") -> "Group":
         return cls(0, 1, torch.device(device))
 
     @classmethod
-    def of_this_job(cls, weights_device: torch.device) -> "Group":
-        """The ranks of torch's default process group. NCCL needs a GPU, even if the weights are offloaded."""
-        on_gpu = weights_device.type == "cpu" and dist.get_backend() == "nccl"
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else weights_device
+    def of_this_job(cls, device: torch.device) -> "Group":
+        """The ranks of torch's default process group."""
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
     @cached_property
     def statistics_dtype(self) -> torch.dtype:
-        return torch.float32 if self.device.type == "mps" else torch.float64
+        return devices.widest_float(self.device)
 
     @cached_property
     def zero_and_one(self) -> tuple[Tensor, ...]:
@@ -74,13 +73,14 @@ class Group:
         if self.device.type != "cuda":
             return self.gather(tensor).tolist
         gathered = self.gather(tensor.pin_memory()).to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream().record_event()
+        arrived = torch.cuda.current_stream(self.device).record_event()
         return lambda: arrived.synchronize() or gathered.tolist()
 
     def gather_objects(self, small: Any) -> list[Any]:
         gathered = [small] * self.size
         if self.has_peers():
-            dist.all_gather_object(gathered, small)
+            with devices.as_current(self.device):  # NCCL sends the bytes from the current card.
+                dist.all_gather_object(gathered, small)
         return gathered
 
     def any(self, flags: list[bool]) -> list[bool]:

@@ -13,7 +13,7 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.models import engines_model, users_model
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
-from lightning_ballast.strategy.choose import fsdp1_units, has_dtensors
+from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors
 from lightning_ballast.strategy.versions.of_torch import check_torch
 
 MetricSink = Callable[[dict[str, float], int], None]
@@ -61,7 +61,7 @@ class LoopHost:
                 "Wrap the whole model, or give each part its own `Loop`."
             )
         is_distributed = wrapped is not self.module or has_dtensors(wrapped) or bool(fsdp1_units(wrapped))
-        self.group = Group.of_this_job(first.device) if is_distributed else Group.alone(first.device)
+        self.group = Group.of_this_job(computing_device(wrapped)) if is_distributed else Group.alone(first.device)
 
     @property
     def logged_step(self) -> int:
