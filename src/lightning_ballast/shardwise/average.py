@@ -101,18 +101,17 @@ class Average:
         for blender in self._beside.values():
             blender.update(1 - decay)
         if self._on_host:
-            # The next forward writes to the buffers, so those are copied on the device first.
-            buffers = self._staged_buffers
-            sources = self._views_of_weights.get() + [read().clone() for read in buffers.values()]
-            self._offload.start([*self._staged_weights, *buffers], sources, partial(self._update_on_host, 1 - decay))
+            weights, buffers = self._views_of_weights.get(), _read_all(self._staged_buffers)
+            self._offload.start(
+                [*self._staged_weights, *self._staged_buffers],
+                weights + buffers,
+                partial(self._update_on_host, 1 - decay),
+                never_cloned=range(len(weights), len(weights) + len(buffers)),
+            )
 
     def _update_on_host(self, weight: float) -> None:
         for blender in self._on_host.values():
             blender.update(weight)
-
-    def fence(self) -> None:
-        """Call before the weights next change."""
-        self._offload.fence()
 
     def collect(self, layouts: Mapping[str, Layout]) -> dict[str, Part]:
         """A copy in host memory, laid out as asked. Call it on all ranks, unless the average is replicated."""
@@ -139,6 +138,10 @@ class Average:
         self._views_of_weights = Lasting(partial(_read_all, self._staged_weights))
         self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
         self._misfits = Lasting(partial(_misfits, self._buffer_shapes))
+
+    def give_back_pinned_memory(self) -> None:
+        """That of the tensors which it has let go of."""
+        self._offload.close()
 
     def __reduce__(self) -> tuple[type["Average"], tuple[Group, dict[str, Part]]]:
         return Average, (self.group, self.parts)

@@ -1,63 +1,110 @@
-"""Copies from the accelerator to the host beside the next step."""
+"""Copies from the accelerator to the host beside the next step.
 
-from collections.abc import Callable
+Any code may write to a weight at any time, and a write through `.data` leaves no mark. So a copy that runs beside
+other kernels never reads the weight itself, but a clone that was made in the device's spare memory. What does not fit
+there is copied in the order of the current stream, ahead of all later kernels. The host waits for neither.
+"""
+
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import compress
-from operator import attrgetter, methodcaller, not_
+from contextlib import suppress
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from lightning_ballast.strategy.versions import of_torch
+
+_Events = dict[torch.device, torch.cuda.Event]
+
 
 class Offload:
-    """One batch of copies at a time, on a side stream, with the work that follows on a thread.
+    """One batch of copies at a time, with the work that follows on a thread.
 
-    The sources must not change until `fence` has been called, and the targets are not ready until `wait` has.
+    The sources may change as soon as `start` has returned. The targets are not ready until `wait` has.
     """
 
     def __init__(self) -> None:
-        self._stream: torch.cuda.Stream | None = None
-        self._copied: torch.cuda.Event | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._copied: _Events = {}
         self._work: Future[None] | None = None
-        self._targets: list[Tensor] | None = None
-        self._are_on_cuda: list[bool] = []
 
-    def start(self, targets: list[Tensor], sources: list[Tensor], then: Callable[[], None] | None = None) -> None:
-        """Sources on the host are copied at once. Those for the same list of targets must lie where they did before."""
+    def start(
+        self,
+        targets: list[Tensor],
+        sources: list[Tensor],
+        then: Callable[[], None] | None = None,
+        *,
+        never_cloned: Collection[int] = (),
+    ) -> None:
+        """Sources that are not on CUDA are copied at once. `never_cloned` holds positions in the lists."""
         self.wait()
-        if targets is not self._targets:
-            self._targets, self._are_on_cuda = targets, list(map(attrgetter("is_cuda"), sources))
-        are_on_cuda = self._are_on_cuda
-        if on_host := list(compress(sources, map(not_, are_on_cuda))):
-            torch._foreach_copy_(list(compress(targets, map(not_, are_on_cuda))), on_host)
-        if on_cuda := list(compress(sources, are_on_cuda)):
-            self._stream = stream = self._stream or torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                torch._foreach_copy_(list(compress(targets, are_on_cuda)), on_cuda, non_blocking=True)
-            list(map(methodcaller("record_stream", stream), on_cuda))  # Some may be temporaries.
-            self._copied = stream.record_event(torch.cuda.Event(blocking=True))
+        positions: dict[torch.device, list[int]] = {}
+        for position, device in enumerate(map(attrgetter("device"), sources)):
+            positions.setdefault(device, []).append(position)
+        for device, chosen in positions.items():
+            if device.type == "cuda":
+                clones = _cloned({i: sources[i] for i in chosen if i not in never_cloned}, device)
+                in_order = [i for i in chosen if i not in clones]
+                _copy([targets[i] for i in in_order], [sources[i] for i in in_order], non_blocking=True)
+                self._copy_beside([targets[i] for i in clones], list(clones.values()), device)
+            else:
+                _copy([targets[i] for i in chosen], [sources[i] for i in chosen], non_blocking=False)
         if then is not None:
             thread = ThreadPoolExecutor(1, "ballast-offload")
-            self._work = thread.submit(_after, self._copied, self._stream.device if self._stream else None, then)
+            self._work = thread.submit(_after, self._copied, then)
             thread.shutdown(wait=False)
 
-    def fence(self) -> None:
-        """Later kernels wait for the copies. The host does not."""
-        if self._copied is not None:
-            torch.cuda.current_stream().wait_event(self._copied)
-
     def wait(self) -> None:
-        copied, work, self._copied, self._work = self._copied, self._work, None, None
+        copied, work, self._copied, self._work = self._copied, self._work, {}, None
         if work is not None:
             work.result()
-        elif copied is not None:
-            copied.synchronize()
+        else:
+            for event in copied.values():
+                event.synchronize()
+
+    def close(self) -> None:
+        """Call it when the targets have been freed. torch would keep their pinned memory until the process ends."""
+        self.wait()
+        if self._streams:
+            self._streams = {}
+            of_torch.empty_pinned_cache()
+
+    def _copy_beside(self, targets: list[Tensor], clones: list[Tensor], device: torch.device) -> None:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        stream = self._streams[device]
+        with torch.cuda.device(device):  # The end of `stream` would otherwise open a context on the current card.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                _copy(targets, clones, non_blocking=True)
+            self._copied[device] = stream.record_event(torch.cuda.Event(blocking=True))
+        # They are freed now. If the next step runs short of memory, torch waits for the copies and takes theirs.
+        for clone in clones:
+            clone.record_stream(stream)
 
 
-def _after(copied: torch.cuda.Event | None, device: torch.device | None, then: Callable[[], None]) -> None:
-    if copied is not None:
-        torch.cuda.set_device(device)  # a new thread starts on GPU 0, and would make a context there
-        copied.synchronize()
+def _cloned(sources: dict[int, Tensor], device: torch.device) -> dict[int, Tensor]:
+    """As many as fit in half of the memory that the run has not needed even at its peak."""
+    free, _ = torch.cuda.mem_get_info(device)
+    room = (free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)) // 2
+    clones = {}
+    with suppress(torch.OutOfMemoryError):  # The free memory may be in pieces, or another process may take it.
+        for position, source in sources.items():
+            if source.nbytes <= room:
+                clones[position] = source.detach().clone()
+                room -= source.nbytes
+    return clones
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor], *, non_blocking: bool) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
+
+
+def _after(copied: _Events, then: Callable[[], None]) -> None:
+    for device, event in copied.items():
+        torch.cuda.set_device(device)  # A new thread starts on card 0, and would open a context there.
+        event.synchronize()
     with torch.no_grad():
         then()

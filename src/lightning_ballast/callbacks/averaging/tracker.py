@@ -36,7 +36,6 @@ class Tracker:
         """A weight is its own average until it first trains, so it needs no memory until then."""
         self._modules_of_buffers = _modules_around(candidates, run.adapter.weights)
         run.cleanup.callback(self._release)
-        run.adapter.fences.append(self._fence)
         self.take_up_state()
 
     def take_up_state(self) -> None:
@@ -81,7 +80,6 @@ class Tracker:
     def before_update(self, step: Step) -> None:
         if self.track.state.average is None:
             return
-        self._fence()
         if self.waiting and self._may_begin():
             held, frozen = step.names, step.adapter.updates.frozen
             self.begin([s for s in self.waiting if s.trainable and s.name in held and s.name not in frozen])
@@ -126,10 +124,6 @@ class Tracker:
             self.track.state.average.keep_only([shard for shard in self.candidates.values() if shard.name in averaged])
             self.waiting = [shard for shard in self.candidates.values() if shard.name not in averaged]
 
-    def _fence(self) -> None:
-        if self.track.state.average is not None:
-            self.track.state.average.fence()
-
     def _follow(self, average: Average) -> None:
         """Makes the average ready for updates."""
         shards, location = self.candidates.values(), self.track.location
@@ -167,6 +161,7 @@ class Tracker:
             # Lightning has just moved the model to the host too. Rank 0 can then export it without the others.
             if not failed and self.candidates and all(shard.layout.replicated for shard in self.candidates.values()):
                 state.average.replicate_on_host()
+            followed.give_back_pinned_memory()
 
 
 def _modules_around(shards: dict[str, Shard], weights: dict[str, Shard]) -> dict[str, str]:

@@ -167,7 +167,6 @@ class _RollingBack(Phases, Rewindable):
         state, coverage = TrainingState(run.adapter, features, self._excluded), Coverage(run, self._excluded)
         points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host.step)
         run.cleanup.callback(points.close)
-        run.adapter.fences.append(points.fence)
         return points
 
     @property

@@ -29,7 +29,6 @@ class Share:
         self._cuts = [
             (index, self.layouts[key]) for index, key in own if key in self.layouts and self.layouts[key].ranges
         ]
-        self._buffers = [index for index, key in own if key.startswith("buffer/")]
         self.nbytes = sum(tensor.nbytes for tensor in self.of([shard.read() for shard in shards.values()]))
 
     def of(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -37,8 +36,6 @@ class Share:
         own = list(map(tensors.__getitem__, self._positions))
         for index, layout in self._cuts:
             own[index] = layout.cut(own[index].data)
-        for index in self._buffers:  # A vault may still be copying during the next forward, which writes to buffers.
-            own[index] = own[index].clone() if own[index].is_cuda else own[index]
         return own
 
 

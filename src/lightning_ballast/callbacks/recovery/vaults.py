@@ -39,6 +39,7 @@ class MemoryVault(Vault):
         self._copies: dict[str, Tensor] = {}
         self._keys: list[str] = []
         self._targets: list[Tensor] = []
+        self._buffers: set[int] = set()
         self._offload = Offload()
 
     @override
@@ -52,11 +53,8 @@ class MemoryVault(Vault):
                     copy = torch.empty_like(tensor.data, device="cpu", pin_memory=tensor.is_cuda)
                 self._copies[key] = copy
             self._targets = list(self._copies.values())
-        self._offload.start(self._targets, tensors)
-
-    @override
-    def fence(self) -> None:
-        self._offload.fence()
+            self._buffers = {position for position, key in enumerate(keys) if key.startswith("buffer/")}
+        self._offload.start(self._targets, tensors, never_cloned=self._buffers)
 
     @override
     def read(self, key: str) -> Tensor:
@@ -66,7 +64,8 @@ class MemoryVault(Vault):
     @override
     def close(self) -> None:
         self._offload.wait()
-        self._copies, self._keys, self._targets, self._offload = {}, [], [], Offload()
+        self._copies, self._keys, self._targets = {}, [], []
+        self._offload.close()
 
 
 class FileVault(Vault):

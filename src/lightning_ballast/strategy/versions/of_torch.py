@@ -74,6 +74,14 @@ def keeping_frozen(module: nn.Module) -> Iterator[None]:
         module.get_parameter(name).requires_grad_(False)
 
 
+def empty_pinned_cache() -> None:
+    """Gives back the pinned memory that torch keeps for reuse. Older releases have only a private name for it."""
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
+    else:
+        torch._C._host_emptyCache()
+
+
 def check_fsdp2_runs_on_cpu() -> None:
     """In 2.6 the CPU's streams cannot record an event. In 2.7 and 2.8, gloo gives a sum where FSDP2 wants a mean."""
     if is_before("torch", "2.9"):
