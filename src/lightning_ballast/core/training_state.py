@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -17,22 +18,25 @@ from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.lasting import Lasting
 from lightning_ballast.strategy import Adapter, Layout, Shard
 from lightning_ballast.strategy.blanks import kinds_of, sizes_and_dtypes
+from lightning_ballast.strategy.large_buffers import BufferCopy, is_large
 from lightning_ballast.strategy.module_state import BufferListing, ModuleState, ModuleStructure
 from lightning_ballast.strategy.optimizer_state import OptimizerStructures
 
 
 class ForwardState:
-    """A copy of what a forward may change, which is the buffers and the extra state. It lies beside them."""
+    """A copy of what a forward may change, which is the buffers and the extra state."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._state = ModuleState(adapter.module)
+        self._state, self._large_buffers = ModuleState(adapter.module), adapter.large_buffers
         self._structure: ModuleStructure | None = None
-        self._copies: dict[str, Tensor] = {}
         self._listing: BufferListing | None = None
+        self._small: dict[str, Tensor] = {}
+        """These copies lie beside their buffers."""
+        self._large: dict[str, BufferCopy] = {}
 
     @property
     def buffers(self) -> dict[str, Tensor]:
-        return self._copies
+        return self._small | {name: copy.values for name, copy in self._large.items()}
 
     @property
     def extra_states(self) -> dict[str, Any]:
@@ -42,16 +46,30 @@ class ForwardState:
         self._state = self._state.renewed()
         self._structure, lives, listing = self._state.look()
         if listing is not self._listing:
-            self._listing, self._copies = listing, dict(zip(listing.plain, map(Tensor.clone, lives), strict=True))
-            self._copier = foreach.Copier(list(self._copies.values()), lives)
-        elif lives:
-            self._copier.copy_(lives)
+            self._sort(listing, lives)
+        elif self._small:
+            self._copier.copy_(list(compress(lives, self._are_small)))
+        self._large = {}
+        if self._large_positions:
+            self._large = self._large_buffers.copies_of({name: lives[i] for name, i in self._large_positions.items()})
 
     def put_back(self) -> None:
         if self._structure is not None:
             self._state.rebuild(self._structure)
             lives = self._state.tensors()
-            foreach.copy_((lives[name], copy) for name, copy in self._copies.items())
+            foreach.copy_((lives[name], copy) for name, copy in self._small.items())
+            self._large_buffers.put_back({name: lives[name] for name in self._large}, self._large)
+
+    def forget(self) -> None:
+        """Call it once the copy is not needed, or the next one of a large buffer has to move it to the host."""
+        self._structure, self._large = None, {}
+
+    def _sort(self, listing: BufferListing, lives: list[Tensor]) -> None:
+        self._are_small = [not is_large(live) for live in lives]
+        self._large_positions = {name: i for i, name in enumerate(listing.plain) if not self._are_small[i]}
+        small = dict(compress(zip(listing.plain, lives, strict=True), self._are_small))
+        self._listing, self._small = listing, {name: live.clone() for name, live in small.items()}
+        self._copier = foreach.Copier(list(self._small.values()), list(small.values()))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.group import Group
+from lightning_ballast.strategy.large_buffers import LargeBuffers
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.shard import Shard
@@ -49,6 +50,8 @@ class ShardedModel:
     def __init__(self, module: nn.Module, group: Group) -> None:
         self.module = module
         self.group = group
+        self.large_buffers = LargeBuffers()
+        """The copies of them that the features share."""
         self._optimized: WeakKeyDictionary[Optimizer, Members] = WeakKeyDictionary()
 
     @cached_property

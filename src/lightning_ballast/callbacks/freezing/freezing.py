@@ -50,7 +50,7 @@ class Freezing(Phases, Rewindable):
         self._announced = self._warned_of_modes = self._warned_of_flags = False
         self._modes: dict[nn.Module, bool] = {}
         """The modules that are kept in evaluation mode, each with the mode that it will thaw into."""
-        self._buffers = FrozenBuffers()
+        self._buffers = FrozenBuffers(run.adapter)
         self._model_was_training = run.host.module.training
         run.cleanup.callback(self._restore_modes)
 
@@ -104,7 +104,7 @@ class Freezing(Phases, Rewindable):
         if self._warmup is not None:
             self._warmup.follow_flags()
         self._applied = None  # The buffers are about to change, so the next batch copies them anew.
-        self._buffers = FrozenBuffers()
+        self._buffers = FrozenBuffers(self._run.adapter)
 
     def _take_decisions(self) -> None:
         if self.manual is not None:
@@ -147,7 +147,7 @@ class Freezing(Phases, Rewindable):
             self._warmup.follow_flags()
         if self._eval_mode:
             self._keep_in_eval([module for name in frozen for module in self._plan.parts.modules.get(name, ())])
-            self._buffers = FrozenBuffers(shard for name, shard in adapter.buffers.items() if name in frozen)
+            self._buffers = FrozenBuffers(adapter, frozen)
 
     def _check_something_trains(self, frozen: frozenset[str]) -> None:
         self._trainable.update(name for name, shard in self._run.adapter.weights.items() if shard.trainable)
