@@ -103,7 +103,7 @@ class _Investigating(Phases):
             if min(self._batches_seen, counters.batch) < 2:
                 self._randomness.find_generators()
             self._batches_seen += 1
-            state = self._randomness.state()
+            state = self._randomness.state_for_a_batch()
             self._captures.add(Capture(args, counters, state, batch.losses, batch.samples))
         return training_step(*args)
 

@@ -76,6 +76,19 @@ class Randomness:
             for name, value in vars(part).items()
             if isinstance(value, generators.GENERATORS)
         }
+        rnns = [part for part in self._module.modules() if isinstance(part, nn.RNNBase)]
+        self._has_cudnn_dropout = self._device.type == "cuda" and any(rnn.dropout for rnn in rnns)
+
+    def state_for_a_batch(self) -> dict[str, Any]:
+        """The `state`, from which all of the coming batch's random numbers follow.
+
+        cuDNN keeps a state of its own for the dropout inside an RNN, which no one can read or put back. torch derives
+        it anew after each `set_rng_state`, so with that call before each batch, a second run repeats the first.
+        """
+        state = self.state()
+        if self._has_cudnn_dropout:
+            torch.cuda.set_rng_state(state["cuda"], self._device)
+        return state
 
     def state(self) -> dict[str, Any]:
         own = {name: generators.state_of(generator) for name, generator in self._own.items()}

@@ -103,7 +103,8 @@ def with_an_idle_trainer(
     batches = settings.pop("num_training_batches", math.inf)
     trainer = package.Trainer(
         strategy=package.strategies.SingleDeviceStrategy(module.device),
-        accelerator=module.device.type,
+        # The strategy alone says where tensors go, so any accelerator serves for a device that Lightning lacks.
+        accelerator=module.device.type if module.device.type in package.accelerators.AcceleratorRegistry else "cpu",
         devices=1,
         logger=False,
         enable_checkpointing=False,
