@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.strategy.choose import has_dtensors
@@ -41,6 +42,18 @@ class AutoParallelStrategy(ModelParallelStrategy):
             super().setup(trainer)
         finally:
             del module.configure_model
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """On CUDA an optimizer takes foreach kernels by default, which refuse a mix of split and whole tensors.
+
+        It is checked at each step, since a checkpoint brings its own settings.
+        """
+        for group in optimizer.param_groups:
+            is_mixed = len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1
+            if is_mixed and group.get("foreach", False) is None:
+                group["foreach"] = False
+        return super().optimizer_step(optimizer, *args, **kwargs)
 
 
 def _split_linear_layers(module: nn.Module, mesh: DeviceMesh) -> None:
