@@ -19,7 +19,7 @@ from tests.support.leaving_out import (
     parameter_of,
     pytest_terminal_summary,  # noqa: F401
 )
-from tests.support.plugin import pytest_sessionfinish  # noqa: F401
+from tests.support.plugin import pytest_configure, pytest_sessionfinish  # noqa: F401
 from tests.support.releases import DEVICE
 from tests_gpu.support.arrangements import NCCL, SHARED_CARD, failure_on_a_shared_card, lacks_deepspeed
 
@@ -28,11 +28,12 @@ FIRST = ("test_collectives.py", "test_streams.py", "test_kernels.py", "test_host
 
 def pytest_addoption(parser):
     parser.addoption("--seconds", type=float, default=float("inf"), help="start no test after this time")
+    parser.addoption("--sample", action="store_true", help="run one case of each test, with the engines in turn")
 
 
 def pytest_sessionstart():
     if DEVICE == "cuda" and not torch.cuda.is_available():
-        pytest.exit("There is no CUDA device. `ci/gpu --rehearse` runs these tests on the CPU.", returncode=2)
+        pytest.exit("There is no CUDA device. `ci/gpu --rehearse` runs these tests on a stand-in.", returncode=2)
 
 
 @pytest.fixture(autouse=True, params=[SHARED_CARD, NCCL], ids=lambda arrangement: arrangement.name)
@@ -47,15 +48,28 @@ def has_ranks(item):
 def obstacle(item):
     if lacks_deepspeed(parameter_of(item, "engine") or ""):
         return "DeepSpeed is not installed"
-    if DEVICE == "cpu" and parameter_of(item, "engine") == "fsdp1" and parameter_of(item, "sharded"):
-        return "with this backend, torch asks CUDA for the device of an empty FSDP1 shard"
     return obstacle_to_test(item)
+
+
+def sample_of(items):
+    """Of each test, the case under NCCL whose engine has had the fewest turns so far."""
+    cases, turns, kept = {}, Counter(), set()
+    for item in items:
+        if parameter_of(item, "arrangement") is NCCL:
+            cases.setdefault(item.originalname, []).append(item)
+    for of_one_test in cases.values():
+        kept.add(item := min(of_one_test, key=lambda item: turns[parameter_of(item, "engine")]))
+        turns[parameter_of(item, "engine")] += 1
+    return kept
 
 
 def pytest_collection_modifyitems(config, items):
     """What only CUDA shows comes first. The shared scenarios then take turns, so that each runs before time is up."""
     items[:] = [item for item in items if has_ranks(item) or parameter_of(item, "arrangement") is NCCL]
     leave_out(config, items, obstacle)
+    if config.getoption("sample"):
+        kept = sample_of(items)
+        leave_out(config, items, lambda item: None if item in kept else "`--sample` runs one case of each test")
     turns, places = Counter(), {}
     for item in items:
         scenario = item.originalname, parameter_of(item, "arrangement")

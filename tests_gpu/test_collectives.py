@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import lightning_ballast as lb
 from lightning_ballast.shardwise.transfer import Part, deliver
@@ -10,7 +9,6 @@ from lightning_ballast.strategy import Group, Layout, gather_batch
 from lightning_ballast.strategy.roll_call import all_present
 from tests.jobs.test_all_together import test_in_shuffled_orders  # noqa: F401
 from tests.support.models import Net
-from tests.support.releases import DEVICE
 from tests.support.running import (
     assert_close,
     at,
@@ -18,13 +16,11 @@ from tests.support.running import (
     collectives_so_far,
     fit,
     on_engines,
-    rank,
 )
 
 
 def all_ranks():
-    device = torch.device("cuda", torch.cuda.current_device()) if DEVICE == "cuda" else torch.device("cpu")
-    return Group(rank(), dist.get_world_size(), device)
+    return Group.of_this_job(torch.device("cuda", torch.cuda.current_device()))
 
 
 def issued(collective, *arguments):

@@ -6,13 +6,16 @@ import lightning_ballast as lb
 from ci.measures.compiled_optimizers import Compiled, check
 from tests.strategy.test_refusals import test_deepspeeds_decoupled_checkpoint_writers  # noqa: F401
 from tests.support.running import at, fit, on_engines
+from tests_gpu.support.device import needs_a_real_gpu
 
 
+@needs_a_real_gpu("FusedAdam")
 @on_engines("zero2", "zero3")
 def test_fused_adam_equals_the_plain_loop(engine):
     check("FusedAdam", engine, "32-true")
 
 
+@needs_a_real_gpu("FusedAdam")
 @on_engines("zero2", "zero3")
 def test_a_freeze_makes_fused_adam_copy_nothing(engine):
     def clones(*callbacks):

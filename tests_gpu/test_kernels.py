@@ -6,9 +6,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.profiler import ProfilerActivity, profile
 
 import lightning_ballast as lb
+from lightning_ballast.devices import widest_float
 from lightning_ballast.shardwise import foreach
 from tests.jobs.test_parity import check_against_plain_loop
 from tests.shardwise.test_memory_formats import test_a_channels_last_model_keeps_its_format_across_a_resume  # noqa: F401
+from tests.support import standin
 from tests.support.convolutions import Convolutions
 from tests.support.releases import DEVICE
 from tests.support.running import assert_close, at, fit, on_engines
@@ -40,17 +42,17 @@ def fallbacks_in_a_resumed_step(depth, rule, precision, folder):
 @pytest.mark.parametrize("rule", [1e-3, lb.rules.ByValue(1e-3)], ids=str)
 def test_no_foreach_call_falls_back_to_one_kernel_for_each_tensor(rule, precision, tmp_path):
     shallow, deep = (fallbacks_in_a_resumed_step(depth, rule, precision, tmp_path) for depth in (2, 8))
-    # The CPU has no other way than one call for each tensor, so a rehearsal shows that this measure sees it.
-    assert (len(deep) == len(shallow)) == (DEVICE == "cuda"), sorted(set(deep))
+    # The stand-in has no other way than one call for each tensor, so a rehearsal shows that this measure sees it.
+    assert (len(deep) == len(shallow)) != standin.is_installed(), sorted(set(deep))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2**-10), (torch.bfloat16, 2**-7)], ids=str)
 @pytest.mark.parametrize("factor", [0.3, 1e-8])
 def test_a_factor_keeps_the_precision_of_16_bit_gradients(dtype, tolerance, factor):
     gradients = [torch.tensor([40_000.0, -30_000.0], dtype=dtype, device=DEVICE) for _ in range(2)]
-    expected = gradients[0].double() * factor
-    foreach.multiply_(gradients, torch.tensor(factor, dtype=torch.float64, device=DEVICE))
-    assert_close([gradient / expected for gradient in gradients], [torch.ones(2)] * 2, tolerance)
+    expected = gradients[0].cpu().double() * factor
+    foreach.multiply_(gradients, torch.tensor(factor, dtype=widest_float(torch.device(DEVICE)), device=DEVICE))
+    assert_close([gradient.cpu() / expected for gradient in gradients], [torch.ones(2)] * 2, tolerance)
 
 
 @on_engines("single", "ddp", "fsdp1", "fsdp2")

@@ -31,13 +31,13 @@ class OffloadedNet(Net):
         return self
 
     def fsdp2_options(self):
-        return {"offload_policy": CPUOffloadPolicy(pin_memory=DEVICE == "cuda")}
+        return {"offload_policy": CPUOffloadPolicy()}
 
 
 # The rate limiter would make the host wait, and so hide the race.
 FSDP1_OFFLOAD = {"strategy_options": {"cpu_offload": True, "limit_all_gathers": False}}
 OFFLOADED = [
-    pytest.param("fsdp1", FSDP1_OFFLOAD, marks=needs_cuda, id="fsdp1"),
+    pytest.param("fsdp1", FSDP1_OFFLOAD, id="fsdp1"),
     pytest.param("fsdp2", {}, id="fsdp2"),
     pytest.param("zero3-offload-all", {}, id="zero3"),
 ]
@@ -82,7 +82,7 @@ def test_a_gather_waits_for_an_edit_that_is_still_queued(engine):
         adapter, x = adapter_for(trainer), torch.ones(5, device=trainer.strategy.root_device)
         shards = [(adapter.weights[f"net.blocks.0.{name}"], full) for name, full in edited.state_dict().items()]
         writes = [(shard, shard.layout.cut(full).to(shard.read().device)) for shard, full in shards]
-        if engine == "fsdp2" and DEVICE == "cuda":
+        if engine == "fsdp2":
             module.set_post_optim_event(torch.cuda.current_stream().record_event())
         with adapter.edit_weights():
             stall()
@@ -140,17 +140,16 @@ def test_an_average_in_host_memory(engine, pin_memory):
 @needs_cuda
 @on_engines("single", "ddp", "fsdp2")
 def test_no_step_overtakes_a_slow_copy_to_the_host(engine):
-    start = Offload.start
+    copy_beside = Offload._copy_beside
 
-    def late_start(offload, *args):
-        offload._stream = offload._stream or torch.cuda.Stream()
-        with torch.cuda.stream(offload._stream):
+    def late_copy(offload, targets, clones, device):
+        with torch.cuda.stream(offload._streams.setdefault(device, torch.cuda.Stream())):
             stall()
-        start(offload, *args)
+        copy_beside(offload, targets, clones, device)
 
     ema, rollback = lb.EMA(0.5, device="cpu"), lb.SpikeRollback(500, snapshot_every=2, confirm_steps=1)
     for callback, rolled_back in ((ema, []), (rollback, [5])):  # apart, or one's wait would cover for the other
-        with patch.object(Offload, "start", late_start):
+        with patch.object(Offload, "_copy_beside", late_copy):
             trainer = fit(engine, FaultyNet(7, faults=dict.fromkeys(rolled_back, SPIKE)), [callback])
         assert_close(full_weights(trainer), plain_recovery.train(7, rolled_back=rolled_back).weights)
     assert_close(saved_average(ema), plain_recovery.train(7).average)

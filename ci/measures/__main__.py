@@ -59,7 +59,7 @@ class Runner:
 def parse():
     parser = argparse.ArgumentParser(prog="ci/benchmarks")
     parser.add_argument("--cuda", action="store_true")
-    parser.add_argument("--rehearse", action="store_true", help="run the GPU's measures on the CPU, with tiny models")
+    parser.add_argument("--rehearse", action="store_true", help="run the GPU's measures with tiny models")
     parser.add_argument("--seconds", type=float, default=math.inf, help="leave out what does not finish in this time")
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
     options = parser.parse_args()

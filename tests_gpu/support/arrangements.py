@@ -1,4 +1,4 @@
-"""The two ways in which ranks are laid on the GPUs. One card is enough for both, and the CPU rehearses both."""
+"""The two ways in which ranks are laid on the GPUs. One card is enough for both."""
 
 import re
 import tempfile
@@ -34,7 +34,7 @@ class Arrangement:
 SHARED_CARD = Arrangement("shared-card", 2, GLOO_AS_NCCL, nodes=2)
 """NCCL refuses two ranks on one card, and gloo does not. Here the engines really shard, and the ranks really differ."""
 
-NCCL = Arrangement("nccl", min(max(torch.cuda.device_count(), 1), 2), "nccl" if DEVICE == "cuda" else GLOO_AS_NCCL, 1)
+NCCL = Arrangement("nccl", min(max(torch.cuda.device_count(), 1), 2), "nccl", 1)
 """A rank for each card, up to two."""
 
 
@@ -53,10 +53,10 @@ def lacks_deepspeed(engine):
 def failure_on_a_shared_card(engine, *, saving):
     """Why the engine itself cannot run there, with no callback, or None. gloo lacks some collectives for CUDA.
 
-    DDP and the CPU need none of those. If they fail, the fault is in these tests, and nothing is excused. Nor is a
+    DDP needs none of those. If it fails, the fault is in these tests, and nothing is excused. Nor is a
     wrong result or a hang.
     """
-    if DEVICE == "cpu" or _failure_without_callbacks("ddp", False):
+    if _failure_without_callbacks("ddp", False):
         return None
     return _failure_without_callbacks(engine, saving)
 
