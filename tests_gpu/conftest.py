@@ -24,6 +24,7 @@ from tests.support.releases import DEVICE
 from tests_gpu.support.arrangements import NCCL, SHARED_CARD, failure_on_a_shared_card, lacks_deepspeed
 
 FIRST = ("test_collectives.py", "test_streams.py", "test_kernels.py", "test_host_waits.py", "test_deepspeed.py")
+WITH_FLOAT64_BATCHES = ("test_fitted_statistics_are_those_of_the_whole_data_and_are_saved",)
 
 
 def pytest_addoption(parser):
@@ -48,6 +49,8 @@ def has_ranks(item):
 def obstacle(item):
     if lacks_deepspeed(parameter_of(item, "engine") or ""):
         return "DeepSpeed is not installed"
+    if DEVICE == "mps" and item.originalname in WITH_FLOAT64_BATCHES:
+        return "its batches are in float64, which MPS lacks"
     return obstacle_to_test(item)
 
 

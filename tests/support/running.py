@@ -275,15 +275,16 @@ def _whole(parameter):
         return parameter
     import deepspeed
 
+    if hasattr(parameter, "ds_id") and parameter.device.type != DEVICE:
+        # DeepSpeed gathers a weight onto the device of its placeholder, which Lightning has moved to the host.
+        with torch.inference_mode(parameter.is_inference()):
+            parameter.data = parameter.data.to(DEVICE)
     optimizer = getattr(parameter, "_z3_optimizer", None)
     if optimizer is not None and any(parameter is held for group in optimizer.fp16_groups for held in group):
         with torch.inference_mode(parameter.is_inference()):  # A gather in inference mode has made it such a tensor.
             flag, parameter.requires_grad = parameter.requires_grad, True  # or DeepSpeed gives None
             whole, parameter.requires_grad = deepspeed.utils.safe_get_full_fp32_param(parameter), flag
         return whole
-    if hasattr(parameter, "ds_id") and DEVICE != "cpu":
-        # DeepSpeed gathers a weight onto the device of its empty placeholder, which Lightning has moved to the host.
-        parameter.data = parameter.data.to(DEVICE)
     with deepspeed.zero.GatheredParameters(parameter):
         return parameter.clone()
 

@@ -72,7 +72,8 @@ def engine_trainer(
             strategy = _torch_strategy(engine, world, on_cpu, units, sharded_checkpoint, settings)
     if options.get("precision") == "16-mixed" and not engine.startswith("zero"):
         del options["precision"]
-        options["plugins"] = [*options.get("plugins", []), _scaled_fp16(engine, "cpu" if on_cpu else "cuda")]
+        device = options["accelerator"] if options["accelerator"] in ("cpu", "mps") else "cuda"
+        options["plugins"] = [*options.get("plugins", []), _scaled_fp16(engine, device)]
     return Trainer(strategy=strategy, **options)
 
 
