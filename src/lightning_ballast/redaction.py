@@ -9,6 +9,7 @@ HIDDEN = "***"
 _PASSWORD = re.compile(r"(://[^/:\[\s]*:)(?!\d*(?:[/\s]|$)|:\w+://)([^/\n]*|[^@\s]*)(?=@)")
 # A question mark with no `name=` after it is part of a folder's name. A sentence's punctuation is no part of the query.
 _QUERY = re.compile(r"(\?)([\w.%-]+=[^\s'\"]*?)(?=[.,:;)]*(?:[\s'\"]|$))")
+_CREDENTIAL = re.compile(r"(^|&)[^=&]*(auth|code|credential|key|pass|pwd|secret|sig|token)[^=&]*=", re.IGNORECASE)
 _SERVER = re.compile(r"://[^/?]*")
 
 
@@ -20,6 +21,12 @@ def redacted(text: str) -> str:
     """
     before, marker, rest = text.partition("://")
     return before + _QUERY.sub(rf"\1{HIDDEN}", _PASSWORD.sub(rf"\1{HIDDEN}", marker + rest))
+
+
+def has_credentials(url: str) -> bool:
+    """For a URL of the user's own, which may need a harmless query, such as `?id=5`, to work."""
+    password, query = _secrets(url)
+    return bool(password or _CREDENTIAL.search(query))
 
 
 def is_redacted(url: str) -> bool:

@@ -1,11 +1,17 @@
 """`from_pretrained` reads an export, and the model then has the loss that was validated."""
 
 import json
+import re
+import shutil
 import sys
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
+import fsspec
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from lightning.pytorch import LightningModule
@@ -13,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import lightning_ballast as lb
 from lightning_ballast.cli import main
-from tests.support.running import assert_close, fit, logged_messages
+from tests.support.running import assert_close, fit
 
 TOKENS = torch.arange(48).view(4, 12) * 7 % 50
 ADAPTERS = {
@@ -130,12 +136,12 @@ def test_a_classifier_with_a_changed_config_and_trained_biases(tmp_path):
     assert loss_of(classifier.from_pretrained(tmp_path / "out")) == validated
 
 
-def test_a_merge_into_float32_is_not_rounded_to_a_16_bit_base(base, tmp_path):
+def test_a_merge_is_not_rounded_to_a_16_bit_base(base, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
     model = peft.get_peft_model(model, adapter := peft.LoraConfig(**ADAPTERS["lora"]))
     fit("single", module := FineTuned(model), [lb.EMA(0.5)]).save_checkpoint(tmp_path / "a.ckpt")
     adapter.save_pretrained(tmp_path / "adapter")
-    assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge", "--dtype", "float32") == 0
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge") == 0
     lb.load_averaged(tmp_path / "a.ckpt", into=module)
     expected = model.float().merge_and_unload().state_dict()
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)
@@ -160,13 +166,99 @@ def test_configs_may_be_objects_and_the_folder_may_lie_in_a_bucket(base, bucket,
     assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == validated
 
 
-def test_weights_that_trained_outside_the_adapter_are_named(base, tmp_path):
+@pytest.mark.parametrize(
+    "callbacks", [[lb.EMA(0.5)], [lb.EMA(0.5, include="*.lora_A")], []], ids=["averaged", "left out", "live"]
+)
+@pytest.mark.parametrize("layer", ["ln_f", "wte"])
+def test_an_adapter_whose_base_has_trained_is_refused(base, callbacks, layer, tmp_path, capsys):
     model = with_adapter(base, tmp_path)
-    model.base_model.model.transformer.ln_f.requires_grad_(True)
+    model.base_model.model.transformer.get_submodule(layer).requires_grad_(True)
+    fit("single", module := FineTuned(model), callbacks).save_checkpoint(tmp_path / "a.ckpt")
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter") == 1
+    assert re.search(rf"{layer}\.weight.*--merge", capsys.readouterr().err) and not (tmp_path / "out").exists()
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter", "--merge") == 0
+    assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == pytest.approx(module.validated, abs=1e-5)
+
+
+def test_embeddings_that_peft_saves_with_the_adapter_may_have_trained(base, tmp_path):
+    def resized():
+        (model := AutoModelForCausalLM.from_pretrained(base)).resize_token_embeddings(52, mean_resizing=False)
+        return model
+
+    model = peft.get_peft_model(resized(), adapter := peft.LoraConfig(**ADAPTERS["lora"]))
+    model.get_input_embeddings().requires_grad_(True)
+    validated = train(model, tmp_path)
+    lb.save_averaged(tmp_path / "a.ckpt", tmp_path / "out", module="model", config=model.config, adapter_config=adapter)
+    assert loss_of(peft.PeftModel.from_pretrained(resized(), tmp_path / "out")) == validated
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_adapter_is_refused_once_the_statistics_of_its_base_have_moved(training, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "base")
+    model = transformers.AutoModel.from_pretrained(tmp_path / "base")
+    module = FineTuned(peft.get_peft_model(model, adapter := peft.LoraConfig(target_modules=["convolution"], r=1)))
+    module.training_step = lambda *_: module.model(torch.rand(2, 3, 16, 16)).pooler_output.sum()
+    fit("single", module.train(training)).save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(lb.ConfigurationError, match="running_mean") if training else nullcontext():
+        lb.save_averaged(tmp_path / "a.ckpt", tmp_path / "out", module="model", adapter_config=adapter)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_live_adapter_of_a_run_without_ballast_needs_its_base_to_compare_with(base, dtype, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(shutil.copytree(base, tmp_path / "base"), dtype=dtype)
+    model = peft.get_peft_model(model, adapter := peft.LoraConfig(**ADAPTERS["lora"]))
+    fit("single", module := FineTuned(model)).save_checkpoint(tmp_path / "a.ckpt")
+    adapter.save_pretrained(tmp_path / "adapter")
+    assert export(tmp_path, "--adapter-config", tmp_path / "adapter") == 0
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=dtype), tmp_path / "out")
+    assert loss_of(adapted) == module.validated
+    (tmp_path / "base" / "model.safetensors").unlink()
+    with pytest.raises(lb.ConfigurationError, match="nothing shows whether it has trained"):
+        lb.save_averaged(tmp_path / "a.ckpt", tmp_path / "other", module="model", adapter_config=adapter)
+
+
+def test_the_generation_config_is_kept(base, tmp_path):
+    def stop_tokens(checkpoint, config):
+        lb.save_averaged(tmp_path / checkpoint, tmp_path / "out", module="model", config=config, force=True)
+        return transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
+
+    chat, bare = shutil.copytree(base, tmp_path / "chat"), tmp_path / "bare"
+    transformers.GenerationConfig(eos_token_id=[0, 9]).save_pretrained(chat)
+    (model := AutoModelForCausalLM.from_pretrained(chat)).config.save_pretrained(bare)
+    fit("single", FineTuned(model)).save_checkpoint(tmp_path / "plain.ckpt")
+    model.generation_config.eos_token_id = [0, 9, 11]
     train(model, tmp_path)
-    with logged_messages() as messages:
-        assert export(tmp_path, "--adapter-config", tmp_path / "adapter") == 0
-    assert "ln_f.weight" in messages[0] and "--merge" in messages[0]
+    assert [stop_tokens("a.ckpt", config) for config in (chat, model.config, bare)] == [[0, 9, 11]] * 3
+    assert [stop_tokens("plain.ckpt", config) for config in (chat, model.config)] == [[0, 9]] * 2
+    with pytest.raises(lb.ConfigurationError, match="would lose its stop tokens"):
+        stop_tokens("plain.ckpt", bare)
+    transformers.GenerationConfig(eos_token_id=5).save_pretrained(bare)
+    assert [stop_tokens(checkpoint, bare) for checkpoint in ("a.ckpt", "plain.ckpt")] == [5, 5]
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+def test_force_removes_nothing_until_the_new_files_are_whole(base, place, bucket, tmp_path):
+    train(AutoModelForCausalLM.from_pretrained(base), tmp_path)
+    out = f"{bucket.url if place == 'bucket' else tmp_path}/lr=[1]"
+    save = partial(lb.save_averaged, tmp_path / "a.ckpt", out, module="model", config=base, force=True)
+
+    def contents():
+        store, key = fsspec.core.url_to_fs(out)
+        store.invalidate_cache()
+        return {name.rpartition("/")[2]: store.cat_file(name) for name in store.find(key)}
+
+    with bucket.reachable():
+        save(max_shard_size="100KB")
+        before = contents()
+        bucket.fail("PUT", "-config.json", how="refused")
+        with mock.patch("os.fsync", side_effect=[None, OSError(28, "No space")]), pytest.raises(lb.StorageError):
+            save(dtype="bfloat16")
+        assert contents() == before
+        bucket.recover()
+        save(dtype="bfloat16")
+        assert sorted(after := contents()) == ["config.json", "generation_config.json", "model.safetensors"]
+    assert {each.dtype for each in safetensors.torch.load(after["model.safetensors"]).values()} == {torch.bfloat16}
 
 
 def test_what_does_not_fit_is_refused_and_nothing_is_written(base, tmp_path, monkeypatch):

@@ -168,8 +168,6 @@ def newer(source, path):
         (lambda source, path: path.write_text("hello"), "torch did not save it"),
         (lambda source, path: torch.save(Network().state_dict(), path), "no Lightning checkpoint"),
         (lambda source, path: torch.save([1], path), "no Lightning checkpoint"),
-        (lambda source, path: fit("single", Ramp()).save_checkpoint(path, weights_only=True), "weights only"),
-        (lambda source, path: fit("single", Ramp()).save_checkpoint(path), "no state of `lb.EMA`"),
         (newer, "format version 99.*Upgrade"),
     ],
 )

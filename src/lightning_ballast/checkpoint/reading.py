@@ -65,8 +65,7 @@ def ballast_states(stored: SavedCheckpoint) -> dict[str, Mapping[str, Any]]:
     """By the callback's name."""
     if not isinstance(callbacks := stored.contents.get("callbacks"), Mapping):
         raise CheckpointError(
-            f"{stored.path} holds weights only, and no callback's state. Save with `save_weights_only=False`, or "
-            'keep the average in such a file with `EMA(weights_only="average")`.'
+            f"{stored.path} holds weights only, and no callback's state. Save with `save_weights_only=False`."
         )
     states = {key: state for key, state in callbacks.items() if isinstance(key, str) and key.startswith(PREFIX)}
     for key, state in states.items():
@@ -85,12 +84,30 @@ def state_of(stored: SavedCheckpoint, callback: str) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class AveragedWeights:
-    """A checkpoint's `state_dict` with the average in it. Nothing is read until a reader is called."""
+    """A checkpoint's `state_dict` with the average in it, if any. Nothing is read until a reader is called."""
 
     readers: dict[str, Callable[[], Any]]
     """Under the checkpoint's own keys. Tensors may be mapped from its files."""
     averaged: frozenset[str]
     """The keys that have an average."""
+
+
+def has_an_average(stored: SavedCheckpoint) -> bool:
+    kinds = {key.partition(".")[0] for key in ballast_states(stored)} if "callbacks" in stored.contents else set()
+    is_elsewhere = stored.contents.get(AVERAGE_IN_STATE_DICT) or ForeignAverage.find(stored.contents)
+    return bool(is_elsewhere or kinds & {"EMA", "PostHocEMA"})
+
+
+def live_weights(stored: SavedCheckpoint) -> AveragedWeights:
+    """The weights that training would go on from."""
+    if holder := stored.contents.get(AVERAGE_IN_STATE_DICT):
+        raise CheckpointError(
+            f"{stored.path} holds only the average of {holder.removeprefix(PREFIX)}, and no live weights. Export it "
+            "without `live` (--live), or give a full checkpoint."
+        )
+    if (foreign := ForeignAverage.find(stored.contents)) and foreign.live is not None:
+        return AveragedWeights({key: partial(stored.fetch, value) for key, value in foreign.live.items()}, frozenset())
+    return AveragedWeights({key: partial(stored.read_master or stored.read, key) for key in stored.keys}, frozenset())
 
 
 def averaged_weights(
@@ -133,7 +150,9 @@ def _average_of(stored: SavedCheckpoint, name: str | None) -> SavedAverage:
         values = foreign.average or {}
         return SavedAverage({names.clean(key): partial(stored.fetch, value) for key, value in values.items()}, {})
     if not ours and "PostHocEMA" in ballast_states(stored):
-        raise CheckpointError(f"{stored.path} has a PostHocEMA and no EMA. Give a width as `sigma_rel` (--sigma-rel).")
+        raise CheckpointError(
+            f"{stored.path} has a PostHocEMA and no EMA. Give a width as `sigma_rel` (--sigma-rel), or export --live."
+        )
     usual = [key for key, state in ours.items() if state.get("evaluates", True) or len(ours) == 1]
     if ours and not usual and not name:
         choices = names.listed(key.partition(".")[2] for key in ours)

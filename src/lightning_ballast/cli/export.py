@@ -1,4 +1,4 @@
-"""`ballast export`: writes a checkpoint's averaged weights as a file or a folder of their own."""
+"""`ballast export`: writes a checkpoint's weights as a file or a folder of their own."""
 
 import argparse
 from typing import Any
@@ -9,12 +9,15 @@ from lightning_ballast.redaction import redacted
 
 
 def add_command(commands: Any) -> None:
-    summary = "write a checkpoint's averaged weights as safetensors, as a .ckpt, or as a folder for from_pretrained"
+    summary = (
+        "write a checkpoint's averaged or live weights as safetensors, as a .ckpt, or as a folder for from_pretrained"
+    )
     parser = commands.add_parser("export", help=summary, description=summary)
     parser.add_argument("checkpoint", metavar="CKPT", help="the path or URL of one file, or of a folder")
     parser.add_argument("destination", metavar="OUT", help="a name that ends in .safetensors or .ckpt, or a folder")
     parser.add_argument("--module", metavar="NAME", help="only this submodule, with names that start inside it")
-    parser.add_argument("--dtype", choices=DTYPES, help="of all floats (default: the average is in float32)")
+    parser.add_argument("--dtype", choices=DTYPES, help="of all floats (default: float32 for an average or a merge)")
+    parser.add_argument("--live", action="store_true", help="the live weights (default: the average, if there is one)")
     parser.add_argument("--name", help="of one EMA among several (default: the one that evaluates)")
     parser.add_argument("--sigma-rel", metavar="X", help="rebuild the average of this width from a PostHocEMA")
     parser.add_argument("--snapshots", metavar="FOLDER", help="that callback's folder, if it has moved")
@@ -31,4 +34,5 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     written = save_averaged(**{name: value for name, value in vars(options).items() if name != "run"})
-    print(f"Wrote {written.tensors:,} tensors of step {written.step} to {redacted(options.destination)}.")
+    kind = "the live weights" if written.live else "the average"
+    print(f"Wrote {kind}, {written.tensors:,} tensors of step {written.step}, to {redacted(options.destination)}.")

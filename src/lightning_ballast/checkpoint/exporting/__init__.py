@@ -1,4 +1,4 @@
-"""Writes a checkpoint's averaged weights in a form that needs no Ballast."""
+"""Writes a checkpoint's weights in a form that needs no Ballast."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +9,15 @@ from lightning_ballast import arguments, log, names
 from lightning_ballast.checkpoint.exporting import files, pretrained
 from lightning_ballast.checkpoint.exporting.output import check_output
 from lightning_ballast.checkpoint.exporting.weights import Selection
+from lightning_ballast.checkpoint.generation import recorded_generation
 from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
-from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
+from lightning_ballast.checkpoint.reading import (
+    PathLike,
+    averaged_weights,
+    has_an_average,
+    live_weights,
+    open_checkpoint,
+)
 from lightning_ballast.errors import ConfigurationError
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -22,6 +29,7 @@ class Export:
 
     tensors: int
     step: int | None
+    live: bool = False
 
 
 def save_averaged(
@@ -30,6 +38,7 @@ def save_averaged(
     *,
     module: str | None = None,
     dtype: str | torch.dtype | None = None,
+    live: bool = False,
     name: str | None = None,
     sigma_rel: float | None = None,
     snapshots: PathLike | None = None,
@@ -43,12 +52,15 @@ def save_averaged(
 ) -> Export:
     """Does what `ballast export` does. Call it in one process.
 
+    It writes the average, or the live weights if the checkpoint has none.
+
     Args:
         checkpoint: The path or URL of one file, or of a folder of FSDP, DeepSpeed or `Loop`.
         destination: A path or URL that ends in .safetensors, or in .ckpt for `load_from_checkpoint`. With `config`
             or `adapter_config` it is a folder for `from_pretrained`.
         module: Export only this submodule, with names that start inside it.
-        dtype: That of all floats. By default the average is in float32.
+        dtype: That of all floats. By default an average and a merge are in float32.
+        live: Write the live weights, even if there is an average.
         name: That of one `EMA` among several. By default, the one that evaluates.
         sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
         snapshots: That callback's folder, if it has moved.
@@ -61,10 +73,10 @@ def save_averaged(
         force: Overwrite `destination`.
 
     Returns:
-        The number of `tensors` that were written, and their `step`.
+        The number of `tensors` that were written, their `step`, and whether they are the `live` weights.
 
     Raises:
-        CheckpointError: The checkpoint is damaged, or holds no such average.
+        CheckpointError: The checkpoint is damaged, or does not hold the weights that were asked for.
         ConfigurationError: `destination` exists, or an argument does not fit the checkpoint.
         StorageError: `destination` cannot be written, or a store cannot be reached.
     """
@@ -76,11 +88,18 @@ def save_averaged(
         raise ConfigurationError("`merge` (--merge) needs the adapter's config as `adapter_config` (--adapter-config).")
     if model_class is not None and not is_folder:
         raise ConfigurationError("`model_class` (--model-class) needs the model's config as `config` (--config).")
+    picks_an_average = any(each is not None for each in (name, sigma_rel, snapshots))
+    if arguments.flag("live", live) and picks_an_average:
+        raise ConfigurationError("`name`, `sigma_rel` and `snapshots` pick an average. Give none with `live` (--live).")
     check_output(out, source, is_folder=is_folder, force=arguments.flag("force", force))
     stored = open_checkpoint(checkpoint)
-    weights = Selection(averaged_weights(stored, name, sigma_rel, snapshots, max_misfit), module, dtype)
+    live = live or not (picks_an_average or has_an_average(stored))
+    chosen = live_weights(stored) if live else averaged_weights(stored, name, sigma_rel, snapshots, max_misfit)
+    # In a 16-bit base, a merge would round much of what the adapter has learned away.
+    weights = Selection(chosen, module, dtype or (torch.float32 if merge else None))
     if is_folder:
-        recipe = pretrained.Recipe(config, model_class, adapter_config, merge, max_shard_size)
+        generation = recorded_generation(stored.contents, module)
+        recipe = pretrained.Recipe(config, model_class, adapter_config, merge, max_shard_size, generation)
         count = pretrained.write(weights, out, recipe)
     elif out.name.endswith(".safetensors"):
         count = files.write_safetensors(weights, out)
@@ -88,7 +107,8 @@ def save_averaged(
         count, left_out = files.write_checkpoint(weights, out, stored)
         if left_out:
             log.warning(
-                f"The export has left out {names.listed(left_out)}, which only pickled code could rebuild. "
+                f"The export has left out {names.listed(left_out)}, which only pickled code could rebuild, or which "
+                "hold a URL's secret. "
                 "Pass such hyperparameters to `load_from_checkpoint`."
             )
-    return Export(count, stored.contents.get("global_step"))
+    return Export(count, stored.contents.get("global_step"), live)

@@ -14,6 +14,7 @@ from lightning_ballast.checkpoint.readers import Opaque, SavedCheckpoint
 from lightning_ballast.checkpoint.reading import PREFIX
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.locations import Location
+from lightning_ballast.redaction import has_credentials
 
 _TRAINING_STATE = frozenset(
     {"callbacks", "loop", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
@@ -30,7 +31,7 @@ def write_safetensors(weights: Selection, out: Location) -> int:
                 f"safetensors holds dense tensors only, and not {names.listed(other)}. Export a .ckpt."
             )
         safetensors.torch.save_file(values, folder / "export", {"format": "pt"})
-        publish(folder / "export", out)
+        publish({out: folder / "export"})
     return len(values)
 
 
@@ -40,7 +41,7 @@ def write_checkpoint(weights: Selection, out: Location, stored: SavedCheckpoint)
     with staging(out) as folder:
         with (folder / "export").open("wb") as file:
             torch.save(entries | {"state_dict": weights.spool(folder)}, file)
-        publish(folder / "export", out)
+        publish({out: folder / "export"})
     return len(weights.keys), left_out
 
 
@@ -49,8 +50,8 @@ def _lightning_entries(stored: SavedCheckpoint) -> tuple[dict[str, Any], list[st
     left_out: list[str] = []
 
     def plain(entries: Mapping[str, Any]) -> dict[str, Any]:
-        left_out.extend(key for key, value in entries.items() if _has_opaque(value))
-        return {key: value for key, value in entries.items() if not _has_opaque(value)}
+        left_out.extend(key for key, value in entries.items() if _must_stay_out(value))
+        return {key: value for key, value in entries.items() if not _must_stay_out(value)}
 
     entries = {key: value for key, value in stored.contents.items() if key not in _TRAINING_STATE}
     if isinstance(entries.get("hyper_parameters"), Mapping):
@@ -61,9 +62,9 @@ def _lightning_entries(stored: SavedCheckpoint) -> tuple[dict[str, Any], list[st
     return stored.fetch(entries), left_out
 
 
-def _has_opaque(value: Any) -> bool:
+def _must_stay_out(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return any(map(_has_opaque, (*value, *value.values())))
+        return any(map(_must_stay_out, (*value, *value.values())))
     if isinstance(value, list | tuple | set):
-        return any(map(_has_opaque, value))
-    return isinstance(value, Opaque) or callable(value)
+        return any(map(_must_stay_out, value))
+    return has_credentials(value) if isinstance(value, str) else isinstance(value, Opaque) or callable(value)

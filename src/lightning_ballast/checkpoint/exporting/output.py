@@ -1,9 +1,11 @@
 """The destination of an export, which appears whole or not at all."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors
 
@@ -11,6 +13,7 @@ from lightning_ballast import locations
 from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
 from lightning_ballast.files import replacing
 from lightning_ballast.locations import Location, Url, entries
+from lightning_ballast.signals import uninterrupted
 
 _SUFFIXES = (".safetensors", ".ckpt")
 
@@ -47,7 +50,36 @@ def staging(out: Location) -> Iterator[Path]:
         ) from None
 
 
-def publish(staged: Path, out: Location) -> None:
+def publish(files: Mapping[Location, Path], outdated: Sequence[Location] = ()) -> None:
+    """Puts the staged files in place, in their order. Nothing is removed or replaced until all lie whole beside it."""
+    if not outdated and not any(map(locations.exists, files)):
+        for out, staged in files.items():
+            _put(staged, out)
+        return
+    prefix = f".ballast-{uuid.uuid4().hex[:8]}-"
+    waiting: dict[Location, Any] = {out: out.parent / f"{prefix}{out.name}" for out in files}
+    try:
+        for out, staged in files.items():
+            _put(staged, waiting[out])
+    except BaseException:
+        with suppress(OSError):
+            for file in waiting.values():
+                file.unlink(missing_ok=True)
+        raise
+    try:
+        with uninterrupted():
+            for file in outdated:
+                file.unlink()
+            for out, file in waiting.items():
+                file.replace(out)
+    except OSError as error:
+        raise StorageError(
+            f"The export is whole, but not all of it is in place: {str(error).rstrip('.')}. Export again, or take "
+            f"{prefix!r} off the names of the files in {next(iter(files)).parent}."
+        ) from error
+
+
+def _put(staged: Path, out: Location) -> None:
     if isinstance(out, Url):
         out.upload(staged)
         return

@@ -1,9 +1,9 @@
-"""An export for `from_pretrained`. The model is built without weights and given the average, and saves itself."""
+"""An export for `from_pretrained`. The model is built without weights and given the exported ones, and saves itself."""
 
 import copy
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,8 @@ from typing import Any
 import safetensors
 import torch
 
-from lightning_ballast import log, names
+from lightning_ballast import names
+from lightning_ballast.checkpoint.exporting import base_model
 from lightning_ballast.checkpoint.exporting.output import publish, staging
 from lightning_ballast.checkpoint.exporting.weights import Selection
 from lightning_ballast.errors import ConfigurationError
@@ -35,6 +36,8 @@ class Recipe:
     adapter_config: Any
     merge: bool
     max_shard_size: int | str
+    generation: Mapping[str, str] | None
+    """The generation config that the checkpoint has recorded."""
 
     def __post_init__(self) -> None:
         size = self.max_shard_size
@@ -48,7 +51,7 @@ def write(weights: Selection, out: Location, recipe: Recipe) -> int:
     with staging(out) as folder:
         model.load(folder)
         model.save(staged := folder / "export")
-        count = sum(map(_tensors_in, staged.glob("*.safetensors")))
+        count = len(_keys_in(staged))
         _publish_folder(staged, out)
     return count
 
@@ -73,8 +76,21 @@ class _Model:
             self._keys = {_PEFT_PREFIX + name: key for name, key in self._keys.items()}  # `add_adapter` made it.
         with torch.device("meta"):
             base = getattr(self._class, "from_config", self._class)(self._config)
-        self._ties_of_base = _ties_in(base)
+        self._ties_of_base, self._prefix_of_base = _ties_in(base), f"{base.base_model_prefix}."
+        tensors_of_base = base.state_dict(keep_vars=True)
+        self._bases = (self._config.name_or_path, getattr(self._adapter, "base_model_name_or_path", None))
+        self._generation = None
+        if base.can_generate() and not self._is_adapter_alone:
+            self._generation = base_model.generation_config(self._source, self._bases, recipe.generation)
         self._model = self._with_adapter(base, is_blank=True)
+        # A tied weight is stored under its first name.
+        own_names = {id(tensor): name for name, tensor in reversed(tensors_of_base.items())}
+        self._frozen_in_base = {
+            name: own_names[id(tensor)]
+            for name, tensor in self._model.state_dict(keep_vars=True).items()
+            if id(tensor) in own_names and tensor.is_floating_point() and not tensor.requires_grad
+        }
+        """From the model's keys to the base's own, for the weights and buffers that the adapter does not train."""
         self._check_names()
         if recipe.merge and self._missing(self._model.state_dict()):  # The checkpoint has only what trains.
             self._model = self._with_adapter(self._pretrained_base(), is_blank=False)
@@ -98,7 +114,6 @@ class _Model:
     def save(self, folder: Path) -> None:
         model, recipe = self._model, self._recipe
         if self._is_adapter_alone:
-            self._warn_of_trained_base()
             # The file has the user's own settings, which building the model has changed.
             self._adapter.base_model_name_or_path = self._adapter.base_model_name_or_path or self._config.name_or_path
             model.peft_config["default"] = self._adapter
@@ -106,6 +121,7 @@ class _Model:
             # With `bias="all"`, peft would also take frozen biases, which have not been read.
             read = {name: value for name, value in model.state_dict().items() if not getattr(value, "is_meta", False)}
             model.save_pretrained(folder, state_dict=read, save_embedding_layers="auto" if has_embeddings else False)
+            self._check_base(exported=_keys_in(folder))
             return
         if recipe.merge:
             config = copy.deepcopy(self._config)
@@ -113,10 +129,9 @@ class _Model:
             model.config = config  # peft finds the weights untied, and notes that even if they are still equal.
             model = model.to(self._weights.dtype) if self._weights.dtype else model
         _tie_again(model, self._ties_of_base)
-        if model.can_generate() and isinstance(self._source, str | os.PathLike):
-            with suppress(OSError):  # Many models have none, and get the default.
-                model.generation_config = _library("transformers").GenerationConfig.from_pretrained(self._source)
         model.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
+        if self._generation is not None:  # transformers would refuse to save some settings that it loads.
+            (folder / base_model.GENERATION_CONFIG).write_text(self._generation, "utf-8")
 
     def _pretrained_base(self) -> Any:
         load = partial(self._class.from_pretrained, config=self._config, dtype=torch.float32)
@@ -170,11 +185,33 @@ class _Model:
         present = {name for tied in _ties_in(self._model) if not self._keys.keys().isdisjoint(tied) for name in tied}
         return [name for name in wanted if name not in self._keys and name not in present]
 
-    def _warn_of_trained_base(self) -> None:
-        if trained := [name for name in self._frozen() if self._keys.get(name) in self._weights.averaged]:
-            log.warning(
-                f"{names.listed(trained, 3)} have trained outside the adapter, so the adapter alone will not score as "
-                "validated. Export with `merge` (--merge)."
+    def _check_base(self, exported: Collection[str]) -> None:
+        """An adapter's file is loaded into the pretrained base, so the checkpoint's base must still be that."""
+        frozen = self._frozen_in_base
+        taken_along = {own for name, own in frozen.items() if name in exported}
+        left_behind = {name: own for name, own in frozen.items() if name in self._keys and own not in taken_along}
+        pretrained = base_model.base_weights(self._bases) if left_behind else {}
+        if left_behind and not pretrained and not self._weights.averaged:
+            raise ConfigurationError(
+                "The base model's weights are not on this machine, so nothing shows whether it has trained too. Give "
+                "their folder as `config` (--config), or export with `merge` (--merge)."
+            )
+        # PiSSA and its like take their start out of the layers that they wrap.
+        edits_layers = getattr(self._adapter, "init_lora_weights", True) not in (True, False, "gaussian")
+
+        def has_trained(name: str, own: str) -> bool:
+            spellings = (own, own.removeprefix(self._prefix_of_base), self._prefix_of_base + own)
+            read = next(filter(None, map(pretrained.get, spellings)), None)
+            if read is not None and not (edits_layers and ".base_layer." in name):
+                value, original = self._weights.read(self._keys[name]), read()
+                if value.shape == original.shape:
+                    return base_model.has_moved(value, original)
+            return self._keys[name] in self._weights.averaged
+
+        if trained := [own for name, own in left_behind.items() if has_trained(name, own)]:
+            raise ConfigurationError(
+                f"{names.listed(dict.fromkeys(trained), 3)} have changed outside the adapter, so the adapter alone "
+                "would not be the model that was validated. Export with `merge` (--merge)."
             )
 
     def _misfit(self, fault: str) -> ConfigurationError:
@@ -250,15 +287,17 @@ def _loading(argument: str, value: Any) -> Iterator[None]:
         ) from error
 
 
-def _tensors_in(path: Path) -> int:
-    with safetensors.safe_open(path, "pt") as file:
-        return len(file.keys())
+def _keys_in(folder: Path) -> set[str]:
+    keys: set[str] = set()
+    for path in folder.glob("*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            keys.update(file.keys())
+    return keys
 
 
 def _publish_folder(staged: Path, out: Location) -> None:
     """No folder loads without its config, so that goes first and comes last. Other files, as a tokenizer's, stay."""
-    for earlier in sorted(entries(out), key=lambda file: file.name not in _CONFIGS):
-        if earlier.name in _CONFIGS or _WEIGHT_FILE.fullmatch(earlier.name):
-            earlier.unlink()
-    for file in sorted(staged.iterdir(), key=lambda file: file.name in _CONFIGS):
-        publish(file, out / file.name)
+    files = {out / file.name: file for file in sorted(staged.iterdir(), key=lambda file: file.name in _CONFIGS)}
+    earlier = entries(out)
+    configs = [file for file in earlier if file.name in _CONFIGS]
+    publish(files, configs + [file for file in earlier if _WEIGHT_FILE.fullmatch(file.name) and file not in files])

@@ -26,11 +26,15 @@ class Selection:
         self.keys, self.dtype = list(self._readers), dtype
         self.averaged = {new for key, new in renamed.items() if key in weights.averaged}
 
+    def read(self, key: str) -> Any:
+        """As it is stored."""
+        return self._readers[key]()
+
     def spool(self, folder: Path, keys: Iterable[str] | None = None, *, cast: bool = True) -> dict[str, Any]:
         """Each tensor is mapped from a file in `folder`. The writers want all at once, and these take no memory."""
         wanted, dtype = self.keys if keys is None else list(keys), self.dtype if cast else None
         progress = tqdm(wanted, "Reading", unit=" tensors", delay=PROGRESS_AFTER_SECONDS, leave=False, disable=None)
-        return {key: _spooled(_cast(self._readers[key](), dtype), folder / uuid.uuid4().hex) for key in progress}
+        return {key: _spooled(_cast(self.read(key), dtype), folder / uuid.uuid4().hex) for key in progress}
 
 
 def _inside(keys: list[str], module: str | None) -> dict[str, str]:

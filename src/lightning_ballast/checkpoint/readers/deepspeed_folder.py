@@ -53,6 +53,7 @@ def read_deepspeed(path: Location) -> SavedCheckpoint:
             files.loss_scale,
             shapes,
             files.first.fetch,
+            files.read_master,
         )
 
 
@@ -94,6 +95,17 @@ class _Files:
             shape, files = self.state["frozen_param_shapes"][name], [self._open(rank, "model") for rank in self._ranks]
             pieces: list[Tensor] = [file.fetch(file.contents["frozen_param_fragments"][name]) for file in files]
             return torch.cat(pieces)[: math.prod(shape)].view(shape)
+
+    def read_master(self, key: str) -> Any:
+        """The master counts only if the model's own value is its rounding. Otherwise that was written to later."""
+        value, name = self.read(key), (self.state.get("shared_params") or {}).get(key, key)
+        is_partitioned = len(matching(self._names, "*zero_pp_rank_*_optim_states.pt")) == len(self._ranks)
+        has_master = is_partitioned and any(name in group for group in self.state["param_shapes"] or ())
+        if not has_master or value.dtype not in (torch.float16, torch.bfloat16):
+            return value
+        with readable(self._folder.parent):
+            master = self._partitions.master(name)
+        return master if torch.equal(master.to(value.dtype), value) else value
 
     def optimizers(self) -> list[SavedOptimizer]:
         with readable(self._folder.parent):

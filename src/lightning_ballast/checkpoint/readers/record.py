@@ -56,6 +56,8 @@ class SavedCheckpoint:
     """For the entries that `read` would have to put together."""
     fetch: Callable[[Any], Any] = lambda value: value
     """Reads and checks the tensors in a part of `contents`, and returns that part."""
+    read_master: Callable[[str], Any] | None = None
+    """As `read`, for an engine that keeps fp32 masters beside a 16-bit `state_dict`."""
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self.shapes[key] if key in self.shapes else self.read(key).shape)

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
+from lightning_ballast.checkpoint.generation import generation_entries
 from lightning_ballast.core import Feature
 from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import writing
@@ -61,7 +62,7 @@ def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: A
     folder_save, additions = FolderSave(group_of(trainer)), dict[str, Any]()
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
-        checkpoint.update(additions)
+        checkpoint.update(additions, **generation_entries(trainer.lightning_module))
         redact_checkpoint(trainer, checkpoint)
 
         def engine_save(target: Any) -> None:

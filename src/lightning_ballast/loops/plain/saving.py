@@ -11,6 +11,7 @@ import lightning
 from lightning_ballast import names
 from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.folder_saves import FolderSave
+from lightning_ballast.checkpoint.generation import generation_entries
 from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.checkpoint.readers.loop_folder import INDEX
 from lightning_ballast.checkpoint.reading import check_whole
@@ -62,6 +63,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
             "global_step": host.step,
             "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
             "callbacks": callbacks,
+            **generation_entries(adapter.module),
             **run.notes.entry(),
             "loop": seal(own_state),
         }
