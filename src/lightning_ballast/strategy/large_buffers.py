@@ -7,6 +7,7 @@ not. The copy of such a buffer waits in host memory, since any forward may be th
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 from operator import attrgetter
 
 import torch
@@ -82,9 +83,12 @@ def _changed(buffers: Mapping[str, Tensor], copies: Mapping[str, BufferCopy]) ->
     for names in comparable.values():
         earlier = [copies[name].fingerprint for name in names]
         are_equal = (torch.cat([piece for name in names for piece in pieces[name]]) == torch.cat(earlier)).cpu()
-        for name, flags in zip(names, are_equal.split(list(map(Tensor.numel, earlier))), strict=True):
-            if flags.all():
-                del pieces[name]
+        if are_equal.all():  # Usually none has changed, and this spares a call for each.
+            unchanged = names
+        else:
+            unchanged = list(compress(names, map(Tensor.all, are_equal.split(list(map(Tensor.numel, earlier))))))
+        for name in unchanged:
+            del pieces[name]
     return {name: torch.cat(sums) for name, sums in pieces.items()}
 
 
@@ -98,9 +102,10 @@ def _sums_of(buffer: Tensor) -> list[Tensor]:
     A version counter would miss a write through `.data`, and many a kernel's.
     """
     in_memory_order = buffer if buffer.is_contiguous() else buffer.permute(buffer.dim_order())
-    raw = in_memory_order.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    raw = in_memory_order.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
     if raw.storage_offset() % 8:  # Words must be aligned.
         raw = raw.clone()
     in_rows = raw.numel() - raw.numel() % (8 * _COLUMNS)
-    table = raw[:in_rows].view(torch.int64).view(-1, _COLUMNS)
-    return [table.sum(0), table.sum(1), raw[in_rows:].long()]
+    rows, rest = raw.tensor_split([in_rows])
+    table = rows.view(torch.int64).view(-1, _COLUMNS)
+    return [table.sum(0), table.sum(1), rest.long()]
