@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, bytes_in, copied, with_tensors
 from lightning_ballast.classes import is_a
+from lightning_ballast.devices import moved_to
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import writing
 from lightning_ballast.locations import Location, Url, is_file
@@ -149,7 +150,7 @@ def _fitted(batch: Any, module: nn.Module, device: torch.device, autocast: str |
     weights = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     dtype = None if autocast else next(weights, None)
     halves = (torch.float16, torch.bfloat16)
-    return with_tensors(batch, lambda tensor: tensor.to(device, dtype if tensor.dtype in halves else None))
+    return with_tensors(batch, lambda tensor: moved_to(device, tensor.to(dtype if tensor.dtype in halves else None)))
 
 
 def _with_plain_mappings(value: Any, replaced: set[type]) -> Any:
