@@ -68,14 +68,12 @@ class _Rebuild:
         self._sources |= {
             (self._steps, exponent(own)): each for own, each in zip(state["sigma_rels"], latest, strict=True)
         }
-        self._initial_values = list(filter(None, map(self._open, state.get("initial_values", ()))))
+        self._initial_values = [(each["steps"], self._open(each)) for each in state.get("initial_values", ())]
+        self._edits = state.get("edits", {})
         self._weights = cache(self._fit)
 
     def read(self, name: str) -> Tensor:
-        # What the user's own code thawed is not in the early snapshots. Until then it was its own average.
-        initial = next(filter(None, (self._reader(name, each) for each in self._initial_values)), None)
-        readers = {profile: self._reader(name, source) or initial for profile, source in self._sources.items()}
-        found = {profile: read for profile, read in readers.items() if read is not None}
+        found = self._readers(name)
         newest = self.newest.whole(name)
         total = torch.zeros_like(newest, dtype=torch.promote_types(newest.dtype, torch.float64))
         for read, weight in zip(found.values(), self._weights(tuple(found)), strict=True):
@@ -83,6 +81,17 @@ class _Rebuild:
         # Some weights are negative, which must not make a variance so.
         is_usable = total.isfinite() & ((total > 0) if not newest.is_complex() and (newest > 0).all() else True)
         return total.to(newest.dtype).where(is_usable, newest)
+
+    def _readers(self, name: str) -> dict[Profile, partial[Any]]:
+        """Before a tensor began to train, or the user last changed it, its initial value stands for each average."""
+        edited = max(self._edits.get(each, -1) for each in (name, *self._other_names.get(name, ())))
+        initials = (self._reader(name, files) for steps, files in self._initial_values if files and steps >= edited)
+        initial = next(filter(None, initials), None)
+        readers = {
+            (steps, power): (self._reader(name, source) if steps > min(edited, self._steps - 1) else None) or initial
+            for (steps, power), source in self._sources.items()
+        }
+        return {profile: read for profile, read in readers.items() if read is not None}
 
     def _reader(self, name: str, source: _Source) -> partial[Any] | None:
         spellings = (name, *reversed(self._other_names.get(name, ())))

@@ -195,6 +195,21 @@ def test_a_late_thaw_is_rebuilt_as_well_as_the_rest(engine, tmp_path):
         lb.load_averaged(path, sigma_rel=0.2)
 
 
+@on_engines("single", "ddp")
+def test_a_rebuild_forgets_what_a_tensor_was_before_the_user_edited_it(engine, tmp_path):
+    def run(model, **options):
+        model.register_buffer("running_shift", filled(1))
+        fit(engine, model, [lb.PostHocEMA(tmp_path, snapshot_every=2)], **options).save_checkpoint(tmp_path / "a.ckpt")
+        from_all_ranks(None)
+        return tmp_path / "a.ckpt"
+
+    edited = Ramp(20)
+    edited.on_load_checkpoint = lambda checkpoint: [each.fill_(-50) for each in checkpoint["state_dict"].values()]
+    rebuilt = lb.load_averaged(run(edited, max_epochs=2, ckpt_path=run(Ramp(20))), sigma_rel=0.2)
+    expected = power_average([-50] * 20 + list(range(-49, -29)), 0.2)
+    assert_close((rebuilt["body.w"], rebuilt["running_shift"]), (filled(expected), filled(-50)), 0.05)
+
+
 def test_with_no_ema_a_width_must_be_given(tmp_path):
     fit("single", Ramp(), [lb.PostHocEMA(tmp_path)]).save_checkpoint(tmp_path / "last.ckpt")
     with pytest.raises(lb.CheckpointError, match="Give a width as `sigma_rel`"):

@@ -13,7 +13,6 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.locations import locate
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy import Adapter, Shard
 from lightning_ballast.strategy.blanks import is_plain
@@ -30,26 +29,21 @@ class AveragingCallback(SavedCallback):
         return sum(track.state.average.local_bytes for track in self._tracks if track.state.average)
 
     @override
-    def see_checkpoint(self, run: Run, checkpoint: dict[str, Any]) -> None:
-        if run.host.resumed_from is not None:  # It may be a URL, which `Path` does not keep.
-            run.loading_from = locate(run.host.resumed_from)
-
-    @override
     def state_dict(self) -> dict[str, Any]:
         """Call it on all ranks. The result depends neither on the engine nor on the number of ranks."""
         for tracker in self._trackers():
             tracker.note_aliases()
         return super().state_dict()
 
-    def _forget_edited(self, run: Run) -> None:
-        """An average of the old values would hide what the user has changed in the checkpoint."""
-        if self in run.loaded and (
-            dropped := {name for track in self._tracks for name in track.state.forget(run.edited)}
-        ):
+    def _forget_edited(self, run: Run) -> set[str]:
+        """An average of the old values would hide what the user has changed in the checkpoint. Returns the names."""
+        tracks = self._tracks if self in run.loaded else []
+        if dropped := {name for track in tracks for name in track.state.forget(run.edited)}:
             log.info(
                 f"`on_load_checkpoint` has changed {names.listed(sorted(dropped))}, so {type(self).__name__} averages "
                 "from the new values on."
             )
+        return dropped
 
     def _trackers(self) -> list[Tracker]:
         phases = self._run and self._run.phases.get(self)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -49,6 +50,8 @@ class PostHocEMA(AveragingCallback):
     _earlier_folders: Sequence[str] = ()
     _initial_values: Sequence[dict[str, Any]] = ()
     """Where the values are with which some weights began to train, after the first snapshot."""
+    _edits: Mapping[str, int] = MappingProxyType({})
+    """The step at which the user last changed a tensor in a checkpoint. No snapshot up to there counts for it."""
     _unsaved: frozenset[str] = frozenset()
     """The subfolders that were written since the state was last taken, which no checkpoint can know of."""
 
@@ -94,12 +97,13 @@ class PostHocEMA(AveragingCallback):
         continues = self in run.loaded or (host.resumed_from is None and host.step > 0)
         if not (continues and self._run_id):
             self._run_id, self._snapshots = host.group.gather_objects(uuid.uuid4().hex[:8])[0], []
-            self._earlier_folders = self._initial_values = ()
+            self._earlier_folders, self._initial_values, self._edits = (), (), {}
             for track in self._tracks:
                 track.state = AverageState()
-        return _Recording(
-            self, run, select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
-        )
+        edited = self._forget_edited(run)
+        self._edits = {**self._edits, **dict.fromkeys(edited, self._tracks[0].state.averaged_steps)}
+        candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
+        return _Recording(self, run, candidates, edited)
 
     @override
     def _save(self) -> dict[str, Any]:
@@ -112,6 +116,7 @@ class PostHocEMA(AveragingCallback):
             "every_n_steps": self._tracks[0].every_n_steps,
             "snapshots": self._snapshots,
             "initial_values": list(self._initial_values),
+            "edits": dict(self._edits),
             "averages": {i: track.state.save(f"{self.state_key}.{i}") for i, track in enumerate(self._tracks)},
         }
 
@@ -125,7 +130,7 @@ class PostHocEMA(AveragingCallback):
             )
         self._load_averages(list(state["averages"].values()))
         self._run_id, self._snapshots = state["run_id"], state["snapshots"]
-        self._initial_values = state.get("initial_values", ())
+        self._initial_values, self._edits = state.get("initial_values", ()), state.get("edits", {})
         folders = map(redacted, (state["folder"], *state.get("earlier_folders", ())) if self._snapshots else ())
         self._earlier_folders = [each for each in dict.fromkeys(folders) if each != redacted(str(self.folder))]
 
@@ -144,10 +149,12 @@ def _check_writable(folder: Location) -> None:
 
 
 class _Recording(Averaging):
-    def __init__(self, owner: PostHocEMA, run: Run, candidates: dict[str, Shard]) -> None:
+    def __init__(self, owner: PostHocEMA, run: Run, candidates: dict[str, Shard], edited: set[str]) -> None:
         super().__init__(owner, run, candidates)
         self._owner, self._host, self._group = owner, run.host, run.host.group
         self._snapshot_is_due = False
+        self._edited = edited
+        """An edited buffer has begun anew by now, and a weight will with its first update."""
 
     @override
     def before_update(self, step: Step) -> None:
@@ -159,10 +166,9 @@ class _Recording(Averaging):
         if thawing := updates.frozen - updates.constant:
             for tracker in self.trackers:
                 tracker.begin([shard for shard in tracker.waiting if shard.name in thawing])
-        if len(first.waiting) < len(waiting) and self._owner._snapshots and (average := first.track.state.average):
-            begun = {shard.name: average.parts[shard.name] for shard in waiting if shard.name in average.parts}
-            if written := self._write({"initial": Average(average.group, begun)}):
-                self._owner._initial_values = [*self._owner._initial_values, written["initial"]]
+        if len(first.waiting) < len(waiting) or self._edited:
+            self._write_initial_values({shard.name for shard in waiting} | self._edited)
+            self._edited = set()
 
     @override
     def record(self, batch: Batch) -> None:
@@ -192,6 +198,13 @@ class _Recording(Averaging):
     @property
     def _steps(self) -> int:
         return self.trackers[0].track.state.averaged_steps
+
+    def _write_initial_values(self, names: set[str]) -> None:
+        owner, average = self._owner, self.trackers[0].track.state.average
+        if owner._snapshots and average is not None:
+            begun = {name: part for name, part in average.parts.items() if name in names}
+            written = self._write({"initial": Average(average.group, begun)}) if begun else {}
+            owner._initial_values = [*owner._initial_values, *written.values()]
 
     def _write(self, averages: Mapping[Any, Average]) -> dict[Any, dict[str, Any]]:
         """Returns what the state lists for each, or nothing if any rank has failed. Call it on all ranks."""
