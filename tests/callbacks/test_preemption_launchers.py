@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
-from lightning_ballast.callbacks.preemption import slurm
+from lightning_ballast.core import slurm
 from tests.support.models import Ramp
 from tests.support.running import at, fit, from_all_ranks, on_engines, rank
 from tests.support.signalling import from_outside, in_a_slurm_job, in_sessions, set_slurm_status, signalling
@@ -125,6 +125,24 @@ def test_slurm_is_asked_why_the_job_ends(number, status, version, requeues, tmp_
     with in_a_slurm_job(tmp_path, version) as calls:
         preempt(tmp_path, number, at("on_save_checkpoint", lambda *_: set_slurm_status(tmp_path, **status)))
         assert calls() == ["requeue 7"] * requeues
+
+
+def cancelling(folder, hook, step):
+    return [at(hook, lambda *_: set_slurm_status(folder, "COMPLETING")), signalling(hook, step)]
+
+
+def test_no_handler_brings_back_a_job_that_was_cancelled_during_the_save(tmp_path):
+    with in_a_slurm_job(tmp_path) as calls, handling(signal.SIGUSR2, lambda *_: os.system("scontrol requeue 7")):
+        preempt(tmp_path, signal.SIGUSR2, *cancelling(tmp_path, "on_save_checkpoint", 2))
+        assert calls() == []
+
+
+def test_nor_does_lightnings_auto_requeue_which_any_callback_delays(tmp_path):
+    senders = [signalling("on_train_batch_start", 1, signal.SIGUSR1), *cancelling(tmp_path, "on_after_backward", 1)]
+    with in_a_slurm_job(tmp_path, NTASKS=1, PROCID=0, LOCALID=0, NODEID=0) as calls:
+        with pytest.raises(SIGTERMException):
+            fit("single", Ramp(), [lb.GradientClip(), *senders], default_root_dir=tmp_path)
+        assert (calls(), torch.load(tmp_path / "hpc_ckpt_1.ckpt")["global_step"]) == ([], 2)
 
 
 @pytest.mark.parametrize("is_cancelled", [True, False])

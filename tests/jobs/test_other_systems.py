@@ -1,6 +1,5 @@
 """On a system with Windows' few signals and no fork, each feature works or is refused by name."""
 
-import pkgutil
 import subprocess
 import sys
 import time
@@ -8,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from lightning_ballast.testing import Workers
@@ -17,16 +17,23 @@ from tests.support.running import assert_same, at, fit, full_weights
 from tests.support.signalling import signalling
 
 
+class WithoutWorkers(ShuffledNet):
+    def train_dataloader(self):
+        return DataLoader(super().train_dataloader().dataset, 2, shuffle=True)
+
+
 def train(folder, *more, start=None):
     callbacks = every_callback(freeze=[3, 6], rollback={}, posthoc={"folder": folder / "posthoc", "snapshot_every": 3})
     callbacks += [lb.ExactResume(0), lb.Watchdog(), lb.Preemption(folder, time_limit=600), *more]
-    return full_weights(fit("single", ShuffledNet(8), callbacks, ckpt_path=start, default_root_dir=folder))
+    return full_weights(fit("single", WithoutWorkers(4), callbacks, ckpt_path=start, default_root_dir=folder))
 
 
 def use_everything(folder):
-    for module in pkgutil.walk_packages(lb.__path__, "lightning_ballast."):
-        if "deepspeed" not in module.name:
-            import_module(module.name)
+    package = Path(lb.__file__).parent
+    for file in package.rglob("*.py"):
+        parts = file.relative_to(package.parent).with_suffix("").parts
+        if "deepspeed" not in parts:
+            import_module(".".join(parts).removesuffix(".__init__"))
     with pytest.raises(lb.Preempted) as stop:
         train(folder / "stopped", signalling("on_after_backward", 4))
     assert_same(train(folder / "stopped", start=stop.value.checkpoint), train(folder / "whole"), 0)
@@ -35,7 +42,7 @@ def use_everything(folder):
     with Workers(1) as workers:
         assert workers.run(sum, [1, 2]) == [3]
     hanging = at("on_before_backward", lambda *_: time.sleep(1000))
-    fit("single", ShuffledNet(8), [lb.Watchdog(timeout=1), hanging], default_root_dir=folder / "hung")
+    fit("single", WithoutWorkers(4), [lb.Watchdog(timeout=1), hanging], default_root_dir=folder / "hung")
 
 
 @pytest.mark.slow

@@ -8,7 +8,9 @@ import signal
 import sys
 
 import lightning.pytorch.trainer.connectors.signal_connector as connector
-import torch._dynamo  # noqa: F401 - torch tells the system by its name, so it must have been imported by now.
+import psutil  # noqa: F401
+import torch._dynamo
+import torch.distributed.checkpoint  # noqa: F401 - These go by the name of the system, so they must be imported by now.
 
 assert "lightning_ballast" not in sys.modules
 connector._IS_WINDOWS = True
@@ -22,6 +24,7 @@ for module, names in [
     for name in names:
         delattr(module, name)
 
+signal.valid_signals = lambda: {getattr(signal, name) for name in _SIGNALS if "_" not in name}
 del multiprocessing.context._concrete_contexts["fork"], multiprocessing.context._concrete_contexts["forkserver"]
 multiprocessing.get_all_start_methods = lambda: ["spawn"]
 multiprocessing.set_start_method("spawn", force=True)

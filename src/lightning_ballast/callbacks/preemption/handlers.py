@@ -42,14 +42,15 @@ class EarlierHandlers:
 
     def __init__(self) -> None:
         self._handlers: dict[str, Handler] = {}
-        self._due: set[str] = set()
+        self.due: set[str] = set()
+        """The signals whose handlers are to run. One that has reached only another rank may be among them."""
 
     @contextmanager
     def put_off(self, names: Iterable[str], safe_points: SafePoints, run: Run) -> Iterator[None]:
         """Inside the block these signals are requests. If `fit` ends well all the same, none of them is swallowed."""
 
         def note(number: int, _: Any) -> None:
-            self._due.add(name := signal.Signals(number).name)
+            self.due.add(name := signal.Signals(number).name)
             safe_points.request(name)
 
         with ExitStack() as caught:
@@ -62,14 +63,10 @@ class EarlierHandlers:
         if not run.failed:
             self.run()
 
-    def make_due(self, names: Iterable[str]) -> None:
-        """A signal may have reached only some ranks, while only one rank's handler does the work."""
-        self._due.update(names)
-
     def run(self) -> None:
         for name, handler in self._handlers.items():
-            if name in self._due:
-                self._due.remove(name)
+            if name in self.due:
+                self.due.remove(name)
                 handler(signal.Signals[name], inspect.currentframe())
 
 

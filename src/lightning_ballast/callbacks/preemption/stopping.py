@@ -14,11 +14,11 @@ from pathlib import Path
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.preemption import handlers, slurm
+from lightning_ballast.callbacks.preemption import handlers
 from lightning_ballast.callbacks.preemption.deadline import Deadline
 from lightning_ballast.callbacks.preemption.handlers import EarlierHandlers
 from lightning_ballast.callbacks.preemption.workers import shielding_loader_workers
-from lightning_ballast.core import Run
+from lightning_ballast.core import Run, slurm
 from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import Preempted, StorageError
@@ -130,7 +130,10 @@ class Preemption(LightningHooks):
             return
         path, is_over = self._save_and_report(host, requests)
         reasons = {*requests, *host.safe_points.take_requests()}  # The job may have been cancelled during the save.
-        earlier.make_due(reasons)
+        speaks_to_slurm = host.group.rank == 0 and slurm.is_in_a_job()
+        # The handler of a warning would requeue the job, and so undo a `scancel` that has come since.
+        is_cancelled = host.group.any([speaks_to_slurm and {"SIGTERM"} < reasons and slurm.was_cancelled()])[0]
+        earlier.due = {"SIGTERM"} if is_cancelled else set(reasons)
         if is_over:  # A restart would have nothing to do, and would skip the hooks at the end of training.
             return
         host.safe_points.let_ranks_exit_apart()
@@ -138,7 +141,7 @@ class Preemption(LightningHooks):
         try:
             earlier.run()  # A handler that raises or exits has decided whether the job comes back.
             wants_requeue = host.safe_points.allows_requeue if self.requeue is None else self.requeue
-            if wants_requeue and host.group.rank == 0 and slurm.is_in_a_job():
+            if wants_requeue and speaks_to_slurm:
                 slurm.requeue(after_sigterm="SIGTERM" in reasons)
         finally:
             with suppress(RuntimeError):  # A handler may have ended its rank on the spot.

@@ -18,7 +18,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Phases, Run, Step
+from lightning_ballast.core import Phases, Run, Step, slurm
 from lightning_ballast.loops.lightning.adapters import group_of
 from lightning_ballast.patching import intercepted
 from lightning_ballast.signals import Handler, handled_by
@@ -105,8 +105,13 @@ class SafePoints(Phases):
         return requests
 
     def respond_as_lightning_would(self, requests: Requests) -> None:
-        connector = self._connector
-        if requests.keys() - {"SIGTERM"}:
+        connector, trainer = self._connector, self._trainer
+        if requests.keys() > {"SIGTERM"}:  # Lightning would requeue a job that was cancelled since the warning.
+            trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+            if self._group.rank == 0:
+                slurm.requeue(after_sigterm=True)
+            self._group.wait_for_all()
+        elif "SIGTERM" not in requests:
             type(connector)._slurm_sigusr_handler_fn(connector, self.requeue_signal, None)
         if "SIGTERM" in requests:
             connector.received_sigterm = True

@@ -1,4 +1,4 @@
-"""What `Preemption` asks of SLURM."""
+"""What a run asks of SLURM when it is about to stop."""
 
 import math
 import os
@@ -83,6 +83,14 @@ def requeue(*, after_sigterm: bool) -> None:
         log.warning(
             f"`scontrol requeue {_job()}` failed: {_cause(error)}. The checkpoint is whole, so submit the job again."
         )
+
+
+def was_cancelled() -> bool:
+    """Whether the job is ending for no reason of SLURM's own."""
+    with suppress(*_FAILURES):
+        status = _status(_QUESTION_SECONDS)
+        return status.state != "RUNNING" and status.reason != "TimeLimit" and not status.was_preempted
+    return False
 
 
 def _needs_a_requeue(status: _Status, *, after_sigterm: bool) -> bool:
