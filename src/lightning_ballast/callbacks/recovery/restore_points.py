@@ -29,8 +29,6 @@ class RestorePoints:
 
     def before_update(self, step: Step) -> None:
         self._add(self._coverage.about_to_change(step))
-        if self._may_be_copying:
-            self.fence()
 
     def advance(self, step: int, *, snapshot_is_due: bool) -> bool:
         """Call after each healthy step. Tells whether there is a new restore point."""
@@ -54,14 +52,7 @@ class RestorePoints:
         self._share = Share(state.shards(scope), state.adapter.group, signature)
         return self._share.nbytes
 
-    def fence(self) -> None:
-        """Call before the weights next change."""
-        self._may_be_copying = False
-        for vault in self._vaults():
-            vault.fence()
-
     def go_back(self) -> None:
-        self.fence()
         self._pending = None
         with uninterrupted():
             for snapshot in (self.confirmed, *self._additions):
@@ -101,7 +92,6 @@ class RestorePoints:
             return None
 
     def _take(self, scope: Scope, vault: Vault, step: int) -> Snapshot:
-        self._may_be_copying = True
         # One node's disk may fill up alone.
         with self._state.adapter.group.failing_together() if isinstance(vault, FileVault) else nullcontext():
             snapshot = Snapshot(self._state, scope, vault, step, self._share)

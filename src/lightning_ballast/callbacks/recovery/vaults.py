@@ -20,9 +20,6 @@ class Vault(ABC):
     def write(self, keys: list[str], tensors: list[Tensor]) -> None:
         """Replaces all that it held. The same list of keys must come with tensors of the same kinds."""
 
-    def fence(self) -> None:  # noqa: B027
-        """Call before the tensors that were written next change."""
-
     @abstractmethod
     def read(self, key: str) -> Tensor:
         """On the host. It is not to be changed."""
