@@ -140,17 +140,17 @@ class _Investigating(Phases):
         log_folder = locate(group.gather_objects(self._host.log_folder if group.rank == 0 else None)[0])
         folder = box.folder or (log_folder if isinstance(log_folder, Url) else log_folder.expanduser()) / RECORDINGS
         samples, path, warning = None, None, ""
-        if group.rank == rank:
-            samples = capture.samples and capture.samples()
-        if group.rank == rank and box.max_recordings:
-            data, objection = recordings.pack(capture, self._host, samples, box.max_bytes)
-            warning = objection and f"The recording leaves its batch out, since {objection}."
-            try:
-                path = str(
-                    recordings.write(data, folder.absolute(), capture.counters.step, rank, keep=box.max_recordings)
-                )
-            except StorageError as error:
-                warning = f"{error} The run goes on without this recording."
+        try:
+            if group.rank == rank:
+                samples = capture.samples and capture.samples()
+            if group.rank == rank and box.max_recordings:
+                data, objection = recordings.pack(capture, self._host, samples, box.max_bytes)
+                warning = objection and f"The recording leaves its batch out, since {objection}."
+                step = capture.counters.step
+                path = str(recordings.write(data, folder.absolute(), step, rank, keep=box.max_recordings))
+        except Exception as error:  # The other ranks wait below, and no recording is worth the run.
+            cause = str(error) if isinstance(error, StorageError) else f"Cannot record the step: {error!r}."
+            warning = f"{cause} The run goes on without this recording."
         samples, path, warning = group.gather_objects((samples, path, warning))[rank]
         if warning:
             log.warning(warning)
