@@ -130,7 +130,7 @@ def checkpoint_memory(folder):
 def posthoc(folder):
     steps, text = 1000, data.read_text(None)
     torch.manual_seed(0)
-    model, tracked = ByteTransformer(text, dropout=0), lb.EMA(lb.rules.PowerDecay(0.15))
+    model, tracked = ByteTransformer(text, dropout=0), lb.EMA(lb.rules.PowerDecay(0.15), after_fit="live")
     callbacks = [lb.PostHocEMA(folder, snapshot_every=50), tracked, lb.GradientClip()]
     trainer = fitting.quietly(lambda: fitting.fit("single", "cpu", model, callbacks, max_steps=steps))
     trainer.save_checkpoint(path := folder / "last.ckpt")

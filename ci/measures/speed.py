@@ -61,7 +61,7 @@ def clip(run):
 
 def _swap(device, engine, precision):
     memory.return_freed_memory()
-    ema, added = lb.EMA(), []
+    ema, added = lb.EMA(after_fit="live"), []
 
     class Swapping(Callback):
         def on_train_end(self, trainer, module):
@@ -113,7 +113,7 @@ def freeze(run):
 
 
 def _scaling(device, make, size):
-    callbacks, held = [lb.EMA(), lb.GradientClip(), lb.NonFiniteGuard(), lb.SpikeRollback()], []
+    callbacks, held = [lb.EMA(after_fit="live"), lb.GradientClip(), lb.NonFiniteGuard(), lb.SpikeRollback()], []
 
     class Look(Callback):
         def on_train_end(self, trainer, module):

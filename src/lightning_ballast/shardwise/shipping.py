@@ -21,7 +21,7 @@ from lightning_ballast.strategy import Adapter, Group
 _ATTRIBUTE = "_ballast_shipment"
 
 
-def ship(adapter: Adapter, average: Average, on_write: Callable[[Collection[str]], None]) -> None:
+def ship(adapter: Adapter, average: Average, on_write: Callable[[Collection[str]], object]) -> None:
     """Call it on all ranks. `on_write` later gets the names of the tensors that the user has given other values."""
     swap = Swap(adapter, average)
     with uninterrupted():
@@ -83,7 +83,7 @@ class _Shipment:
     no sense. Buffers are kept one by one, because a mere forward writes to them.
     """
 
-    def __init__(self, swap: Swap, on_write: Callable[[Collection[str]], None]) -> None:
+    def __init__(self, swap: Swap, on_write: Callable[[Collection[str]], object]) -> None:
         self.swap, self._on_write = swap, on_write
         self.is_for_good = False
         self._changed: set[str] = set()

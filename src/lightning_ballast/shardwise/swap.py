@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_ballast.rules.buffers import SpectralNorm, singular_vectors, spectral_norms
 from lightning_ballast.shardwise.average import Average
+from lightning_ballast.shardwise.checksums import fingerprint
 from lightning_ballast.shardwise.modes import DerivingLayers, refresh_derived_weights
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.signals import uninterrupted
@@ -37,7 +38,7 @@ class Swap:
     """Going in is a collective. Coming out is not, so a rank that fails alone still gets its weights back.
 
     The live values wait in host memory, so a swap takes no more than a bucket of the accelerator's. The model gets a
-    copy of the average, which nothing that is written to the model can therefore reach.
+    copy of the average, so a write to the model reaches that only in a buffer that training never moves.
     """
 
     def __init__(self, adapter: Adapter, average: Average) -> None:
@@ -52,6 +53,8 @@ class Swap:
         self._layers = DerivingLayers(adapter.module, ())
         self._live: _HostCopies | None = None
         self._sample = Sample((), adapter.group.device)
+        self._constants: dict[str, object] = {}
+        """The fingerprints of the buffers that equal their average, as those do that training never moves."""
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -86,14 +89,19 @@ class Swap:
             self._layers = layers = DerivingLayers(adapter.module, replaced)
             self.folded = {name: s for name, s in adapter.weights.items() if name not in replaced and layers.hold(name)}
             self._live = self._copies([*replaced.values(), *self.folded.values()])
+            before = _fingerprints({name: shard for name, shard in replaced.items() if shard.parameter is None})
             layers.forget()
             write_average()
             layers.derive()
             _refresh(adapter)
-            self._sample = Sample((s for name, s in replaced.items() if not layers.hold(name)), adapter.group.device)
+            after = _fingerprints({name: replaced[name] for name in before})
+            self._constants = {name: each for name, each in before.items() if each and each == after[name]}
+            watched = (s for name, s in replaced.items() if name not in self._constants and not layers.hold(name))
+            self._sample = Sample(watched, adapter.group.device)
 
     def _leave(self, *, keep_average: bool) -> _HostCopies:
         with uninterrupted():
+            self._adopt_writes_to_constants()
             live, self._live = self._live or [], None
             self.written.update(self._sample.changed())
             self._layers.forget()
@@ -102,6 +110,20 @@ class Swap:
             self._layers.go_back()
             _refresh(self.adapter)
         return averaged
+
+    def _adopt_writes_to_constants(self) -> None:
+        """Validation may calibrate a threshold. Such a write would be the same on the live weights, so it stays."""
+        now = _fingerprints({name: self.replaced[name] for name in self._constants})
+        self.keep(written := [name for name, before in self._constants.items() if now[name] != before])
+        for name in written:
+            shard, part = self.replaced[name], self._average.parts.get(name)
+            if (
+                part
+                and part.values.numel()
+                and is_plain(live := shard.read())
+                and live.shape == shard.layout.local_shape
+            ):
+                part.values.copy_(live.data if part.layout == shard.layout else part.layout.cut(live.data))
 
     def _copies(self, shards: Collection[Shard]) -> _HostCopies:
         reads = [shard.read for shard in shards if is_plain(shard.read())]
@@ -113,6 +135,10 @@ class Swap:
             for read, kept in copies:
                 if is_plain(live := read()) and live.shape == kept.shape:  # A cache that has grown stays as it is now.
                     live.data.copy_(kept)
+
+
+def _fingerprints(shards: dict[str, Shard]) -> dict[str, object]:
+    return {name: fingerprint(shard.read()) for name, shard in shards.items()}
 
 
 def _refresh(adapter: Adapter) -> None:

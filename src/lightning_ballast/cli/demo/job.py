@@ -88,7 +88,7 @@ def keep_quiet() -> None:
 
 def train(job: Job, resume_from: str | None = None, *more: Callback) -> Result:
     torch.manual_seed(job.seed)
-    ema, bar = EMA(WarmupDecay(0.98)), StepBar(job.steps, job.title)
+    ema, bar = EMA(WarmupDecay(0.98), after_fit="live"), StepBar(job.steps, job.title)
     # The default interval would cost a large part of so short a run.
     guard, rollback = NonFiniteGuard(), SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
     callbacks = [ema, GradientClip("adaptive"), ExactResume(job.seed), scores := _Scoring(ema), bar, *more]
