@@ -45,7 +45,7 @@ def writing(path: Location) -> Iterator[Path]:
 def scratch_folder() -> Iterator[Path]:
     """For files on their way to or from a store."""
     try:
-        folder = tempfile.TemporaryDirectory(prefix="ballast-")
+        folder = tempfile.TemporaryDirectory(prefix="ballast-", ignore_cleanup_errors=True)
     except OSError as error:
         raise StorageError(f"Cannot make a temporary folder: {error}. Set TMPDIR to a disk that has room.") from None
     with folder:

@@ -36,7 +36,8 @@ def staging(out: Location) -> Iterator[Path]:
     """A temporary folder. For a local export it lies on the same disk, from where a file moves in one step."""
     try:
         beside = None if isinstance(out, Url) else out if locations.is_folder(out) else out.parent
-        with tempfile.TemporaryDirectory(dir=beside, prefix=".ballast-") as folder:
+        # Windows and NFS cannot remove a file while a tensor is mapped from it.
+        with tempfile.TemporaryDirectory(dir=beside, prefix=".ballast-", ignore_cleanup_errors=True) as folder:
             yield Path(folder)
     except BallastError:
         raise

@@ -80,8 +80,9 @@ class Archive:
         elif source is None:
             self._bytes = torch.empty(size, dtype=torch.uint8)
         else:
-            self._spool = tempfile.NamedTemporaryFile(prefix="ballast-")  # noqa: SIM115
-            self._bytes = torch.from_file(self._spool.name, True, size, dtype=torch.uint8)
+            self._spool = tempfile.TemporaryFile(prefix="ballast-")  # noqa: SIM115
+            self._spool.truncate(size)
+            self._bytes = torch.frombuffer(mmap.mmap(self._spool.fileno(), size), dtype=torch.uint8)
         self._is_in_memory = source is None
 
     def __contains__(self, name: str) -> bool:
@@ -133,7 +134,7 @@ def _mapped(path: Path) -> Tensor | None:
     with suppress(RuntimeError):  # torch's mapping holds no descriptor, and a folder may have thousands of files.
         return torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
     # Linux refuses one that is larger than the memory, unless it need not reserve room for writes to all of it.
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(OSError, AttributeError), path.open("rb") as file:  # Windows has no such flags.
         return torch.frombuffer(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE), dtype=torch.uint8)
     return None
 
