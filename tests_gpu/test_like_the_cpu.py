@@ -22,6 +22,14 @@ class Regularized(Small):
         return super().loss(x, y) + self.embedding_cache["net.0"].square().mean()
 
 
+class Scaled(Small):
+    def __init__(self):
+        super().__init__({4: NAN, 7: SPIKE}, scaler=lambda: lb.FieldScaler(1.0, 2.0))
+
+    def loss(self, x, y):
+        return super().loss(self.scaler(x), y)
+
+
 def rolling_back(**options):
     return lb.SpikeRollback(500, snapshot_every=2, confirm_steps=1, **options)
 
@@ -46,7 +54,7 @@ JOBS = {
     "LayerStats": (Small, lambda: [lb.LayerStats(2)]),
     "LayerFreezer": (Small, lambda: [lb.LayerFreezer({"net.0": [2, 5], "net.2": 4})]),
     "InputNormalizer": (Small, lambda: [lb.InputNormalizer({0: "fit", 1: 2.0})]),
-    "FieldScaler": (partial(Small, scaler=lambda: lb.FieldScaler(1.0, 2.0)), list),
+    "FieldScaler": (Scaled, lambda: [lb.EMA(0.5), lb.NonFiniteGuard(), rolling_back(), lb.ExactResume(3)]),
     "watchers": (Small, lambda: [lb.ReplicaCheck(2), lb.Watchdog(), lb.Preemption("stops"), lb.UnusedParameters()]),
     "NonFiniteGuard": (WITH_A_NAN, lambda: [lb.NonFiniteGuard(), lb.BlackBox("recordings")]),
     "NonFiniteGuard fused": (partial(WITH_A_NAN, fused=True), lambda: [lb.NonFiniteGuard()]),
@@ -166,7 +174,7 @@ def test_a_nan_in_16_bit_is_survived(precision):
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
-@on_engines("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
+@on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero2", "zero3")
 def test_every_callback_with_a_nan_a_rollback_and_a_resume(engine, tmp_path):
     def run(**options):
         callbacks = [rollback := rolling_back(), saving_every(5, tmp_path), lb.ExactResume(3), lb.GradientClip()]

@@ -44,16 +44,23 @@ class AutoParallelStrategy(ModelParallelStrategy):
             del module.configure_model
 
     @override
-    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """On CUDA an optimizer takes foreach kernels by default, which refuse a mix of split and whole tensors.
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:  # torch takes an empty step before it loads a checkpoint.
+            _avoid_mixed_foreach(optimizer)
 
-        It is checked at each step, since a checkpoint brings its own settings.
-        """
-        for group in optimizer.param_groups:
-            is_mixed = len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1
-            if is_mixed and group.get("foreach", False) is None:
-                group["foreach"] = False
+    @override
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        _avoid_mixed_foreach(optimizer)  # A checkpoint brings its own settings.
         return super().optimizer_step(optimizer, *args, **kwargs)
+
+
+def _avoid_mixed_foreach(optimizer: Optimizer) -> None:
+    """On CUDA an optimizer takes foreach kernels by default, and they refuse a mix of split and whole tensors."""
+    for group in optimizer.param_groups:
+        is_mixed = len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1
+        if is_mixed and group.get("foreach", False) is None:
+            group["foreach"] = False
 
 
 def _split_linear_layers(module: nn.Module, mesh: DeviceMesh) -> None:
