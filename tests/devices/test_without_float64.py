@@ -19,12 +19,12 @@ def test_statistics_are_fitted():
 
 
 @on_devices("cpu", "mps")
-def test_a_scaler_is_made_moved_and_loaded_with_the_widest_float_there_is():
+def test_a_scaler_is_made_moved_and_loaded_with_no_loss_of_precision():
     with torch.device(DEVICE):
-        scaler = lb.FieldScaler([1.0, 2.0], 2.0)
+        scaler = lb.FieldScaler([1.0, 2.0], 0.1)
     torch.nn.Sequential(scaler).to(DEVICE).load_state_dict({"0.mean": torch.ones(2).double(), "0.std": scaler.std})
-    assert scaler(torch.full((2,), 5.0, device=DEVICE)).tolist() == [2, 2]
-    assert (scaler.mean.device.type, scaler.mean.dtype) == (DEVICE, torch.float64 if DEVICE == "cpu" else torch.float32)
+    assert scaler(torch.full((2,), 5.0, device=DEVICE)).tolist() == [40, 40]
+    assert scaler.std.item() == 0.1
 
 
 class Logging(small.Small):

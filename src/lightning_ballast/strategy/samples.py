@@ -34,4 +34,4 @@ class Sample:
         flat = tensor.data.reshape(-1) if tensor is not None and is_plain(tensor) else torch.empty(0)
         # An odd stride does not stay in one column of a matrix whose width is a power of two.
         values = flat[:: (len(flat) // _ELEMENTS) | 1]
-        return values.new_empty(len(values), device=self._device).copy_(values).view(torch.uint8)
+        return values.new_empty(len(values)).copy_(values).view(torch.uint8).to(self._device)

@@ -58,10 +58,10 @@ class FieldScaler(nn.Module):
 
     @override
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`Module.to` comes here, and would fail to move float64 to a device that has none."""
+        """`Module.to` comes here. On a device that has no float64, the values stay on the host and keep their bits."""
         destination = fn(self.mean.new_empty(0, dtype=torch.float32)).device
         if self.mean.dtype is torch.float64 and devices.widest_float(destination) is not torch.float64:
-            self.mean, self.std = self.mean.float(), self.std.float()
+            return self
         return super()._apply(fn, recurse)
 
     def _fitted_to(self, x: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
