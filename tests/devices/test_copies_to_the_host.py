@@ -84,10 +84,15 @@ def test_what_fits_in_half_of_the_spare_memory_is_copied_beside_the_step(free, b
     assert_close(targets, [filled(value, 250) for value in range(4)], 0)
 
 
+def unknown(device):
+    raise RuntimeError("This allocator keeps no figures.")
+
+
 @on_devices("cuda")
-def test_memory_that_turns_out_to_be_taken_is_done_without(monkeypatch):
+@pytest.mark.parametrize("figures", [lambda device: (2**40, 2**40), unknown], ids=["too high", "unknown"])
+def test_the_copy_does_not_depend_on_the_figures_of_free_memory(figures, monkeypatch):
     source, target, offload = torch.ones(250, device="cuda"), torch.empty(250, pin_memory=True), Offload()
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**40, 2**40))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", figures)
     with standin.with_free_memory(0):
         offload.start([target], [source])
     offload.wait()

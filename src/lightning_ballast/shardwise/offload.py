@@ -85,16 +85,23 @@ class Offload:
 
 
 def _cloned(sources: dict[int, Tensor], device: torch.device) -> dict[int, Tensor]:
-    """As many as fit in half of the memory that the run has not needed even at its peak."""
-    free, _ = torch.cuda.mem_get_info(device)
-    room = (free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)) // 2
-    clones = {}
+    """As many as fit in half of the spare memory."""
+    room, clones = _spare_bytes(device) // 2, {}
     with suppress(torch.OutOfMemoryError):  # The free memory may be in pieces, or another process may take it.
         for position, source in sources.items():
             if source.nbytes <= room:
                 clones[position] = source.detach().clone()
                 room -= source.nbytes
     return clones
+
+
+def _spare_bytes(device: torch.device) -> int:
+    """What the run has not needed even at its peak."""
+    try:
+        free, _ = torch.cuda.mem_get_info(device)
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+    except Exception:  # A plugged-in allocator need not keep these figures, and the copy is right without a clone.
+        return 0
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor], *, non_blocking: bool) -> None:
