@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing import forkserver
 
@@ -102,6 +103,14 @@ def test_a_signal_that_is_left_out_does_what_it_does_without_preemption(tmp_path
     with handling(signal.SIGUSR2, lambda *_: heard.append(1)), pytest.raises(SIGTERMException):
         fit("single", Ramp(), [lb.Preemption(tmp_path, signals=["SIGUSR1"]), *senders])
     assert (heard, lb.latest_checkpoint(tmp_path)) == ([1], None)
+
+
+def test_outside_the_main_thread_only_a_time_limit_is_on_offer(tmp_path):
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(lb.UnsupportedError, match=r"outside the main thread.*signals=\[\]"):
+            thread.submit(fit, "single", Ramp(), [lb.Preemption(tmp_path)]).result()
+        with pytest.raises(lb.Preempted):
+            thread.submit(fit, "single", Ramp(), [lb.Preemption(tmp_path, time_limit=1, signals=[])]).result()
 
 
 @pytest.mark.parametrize("signals", ["SIGUSR3", "SIG_IGN", 0, True, 1.5, [None], "KILL", signal.SIGCHLD])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from typing_extensions import override
 
-from lightning_ballast import arguments, log, names
+from lightning_ballast import arguments, names
 from lightning_ballast.callbacks.preemption import handlers
 from lightning_ballast.callbacks.preemption.deadline import Deadline
 from lightning_ballast.callbacks.preemption.handlers import EarlierHandlers
@@ -21,7 +21,7 @@ from lightning_ballast.callbacks.preemption.workers import shielding_loader_work
 from lightning_ballast.core import Run, slurm
 from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
-from lightning_ballast.errors import Preempted, StorageError
+from lightning_ballast.errors import Preempted, StorageError, UnsupportedError
 from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
 from lightning_ballast.loops.lightning.safe_points import Requests
 from lightning_ballast.loops.lightning.saves import saving_inside, unused_path
@@ -47,6 +47,7 @@ class Preemption(LightningHooks):
     Raises:
         Preempted: On all ranks, once the checkpoint is whole. It is a `SystemExit`.
         StorageError: At the start, if `dirpath` cannot be made.
+        UnsupportedError: At the start, if `fit` runs outside the main thread and `signals` is not empty.
     """
 
     EXIT_CODE = 75
@@ -75,8 +76,8 @@ class Preemption(LightningHooks):
         if not host.trains:
             return None
         signals = handlers.default_names(host.safe_points) if self.signals is None else self.signals
-        earlier = self._catch(signals, run, host)
         with host.group.failing_together():
+            earlier = self._catch(signals, run, host)
             self._make_folder()
         host.safe_points.respond = partial(self._respond, host, {*signals, _TIME_LIMIT}, earlier)
         return self._watch_the_time(run, host)
@@ -88,9 +89,11 @@ class Preemption(LightningHooks):
 
     def _catch(self, signals: Sequence[str], run: Run, host: TrainerHost) -> EarlierHandlers:
         earlier = EarlierHandlers()
-        if threading.current_thread() is not threading.main_thread():
-            log.warning("`fit` runs outside the main thread, where no signal arrives. Only a time limit will stop it.")
-            return earlier
+        if signals and threading.current_thread() is not threading.main_thread():
+            raise UnsupportedError(
+                "`fit` runs outside the main thread, where Preemption would never hear of a signal. Call `fit` from "
+                "the main thread, or pass `signals=[]` to stop only at a time limit."
+            )
         if self.signals is None:
             signals = list(handlers.unclaimed(signals, host.safe_points))
         run.cleanup.enter_context(earlier.put_off(signals, host.safe_points, run))
