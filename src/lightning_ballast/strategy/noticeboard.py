@@ -17,11 +17,11 @@ class Noticeboard:
     """
 
     def __init__(self, store: Any, name: str, now: Callable[[], float] = time.monotonic) -> None:
-        self.now = now
+        self._now = now
         self._store = dist.PrefixStore(f"ballast/{name}", store)
         self.timeout: float = store.timeout.total_seconds()
         """The process group's, in seconds."""
-        self.last_answer_at = self.now()
+        self.last_answer_at = self._now()
 
     @classmethod
     def of(cls, group: Group, name: str, now: Callable[[], float] = time.monotonic) -> "Noticeboard":
@@ -38,7 +38,7 @@ class Noticeboard:
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
-        self.last_answer_at = self.now()
+        self.last_answer_at = self._now()
 
     def read(self, key: str) -> Any:
         """It gives None where nothing has been posted."""
@@ -50,12 +50,12 @@ class Noticeboard:
 
     def count(self, key: str, more: int = 0) -> int:
         total = self._store.add(key, more)
-        self.last_answer_at = self.now()
+        self.last_answer_at = self._now()
         return total
 
     def _swap(self, key: str, old: str, new: str) -> Any:
         value = self._store.compare_set(key, old, new)
-        self.last_answer_at = self.now()
+        self.last_answer_at = self._now()
         return json.loads(value)
 
 

@@ -18,9 +18,16 @@ _MOST_SUSPENSIONS = 1000
 
 
 class Inquiries:
-    def __init__(self, board: Noticeboard, rank: int, size: int, make_report: Callable[[], Report]) -> None:
+    def __init__(
+        self,
+        board: Noticeboard,
+        rank: int,
+        size: int,
+        make_report: Callable[[], Report],
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._board, self._rank, self._size, self._make_report = board, rank, size, make_report
-        self._now = board.now
+        self._now = now
         self._lag = time.time() - self._now()
         self._suspensions: deque[tuple[float, float]] = deque(maxlen=_MOST_SUSPENSIONS)
         """The middle of each, as `time.time` gives it, and its seconds."""

@@ -37,7 +37,7 @@ class Monitor:
         rank, size = self._group.rank, self._group.size
         name, self._folder = self._group.gather_objects((uuid.uuid4().hex, host.log_folder) if rank == 0 else None)[0]
         self._board = Noticeboard.of(self._group, f"watchdog/{name}", clock.now)
-        self._inquiries = Inquiries(self._board, rank, size, self._report)
+        self._inquiries = Inquiries(self._board, rank, size, self._report, clock.now)
         is_shared = size > 1 and "://" not in self._folder
         self._backstop = Backstop(clock, Path(self._folder, "ballast_stacks") if is_shared else None, rank)
         self._tick = min(1.0, pulse.shortest_limit / 5)
