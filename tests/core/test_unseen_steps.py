@@ -5,8 +5,8 @@ import torch
 from pytorch_optimizer import SAM
 
 import lightning_ballast as lb
-from tests.support.regression import PlainRun, Regression, batch, mlp
-from tests.support.running import assert_close, fit, full_weights, on_engines, saved_average
+from tests.support.regression import PlainRun, Regression, adamw, batch, mlp
+from tests.support.running import assert_close, fit, full_weights, logged_messages, on_engines, rank, saved_average
 
 
 def sam(parameters):
@@ -78,6 +78,136 @@ def test_what_cannot_be_followed_is_refused_on_all_ranks(engine, step, callback,
 def test_a_callback_that_leaves_steps_alone_refuses_none():
     expected = full_weights(fit("single", Manual(in_two_calls, optimizer=sam)))
     assert_close(full_weights(fit("single", Manual(in_two_calls, optimizer=sam), [lb.StepTimer()])), expected, 0)
+
+
+class StepsByItself(Regression):
+    """As scvi-tools' Pyro models do, it gives Lightning an optimizer that only moves `global_step` on."""
+
+    def __init__(self, *, moves_global_step=True):
+        super().__init__()
+        self.automatic_optimization, self.moves_global_step = False, moves_global_step
+        self.own = adamw(self.body.parameters())
+
+    def training_step(self, *_):
+        self.own.zero_grad()
+        self.loss().backward()
+        self.own.step()
+        if self.moves_global_step:
+            self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+
+class SavesItsOptimizer(StepsByItself):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = self.own.state_dict()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.own.load_state_dict(checkpoint["own"])
+
+
+def past_the_wrapper(module, _):
+    optimizer = module.optimizers(use_pl_optimizer=False)
+    optimizer.zero_grad()
+    module.backward_pass()
+    optimizer.step()
+
+
+def those_that_need_no_step(folder):
+    return [
+        *(lb.ExactResume(), lb.Watchdog(), lb.Preemption(folder), lb.StepTimer(), lb.EmbeddingCache("body")),
+        *(lb.UnusedParameters(2, action="raise"), lb.InputNormalizer({"x": 2.0}, optional=["x"])),
+    ]
+
+
+@pytest.mark.parametrize("make", [StepsByItself, lambda: Manual(past_the_wrapper)], ids=["own", "past-the-wrapper"])
+def test_callbacks_that_need_no_step_let_a_module_step_by_itself(make, tmp_path):
+    trainer = fit("single", make(), those_that_need_no_step(tmp_path))
+    assert_close(full_weights(trainer), PlainRun().train(range(8)).weights)
+
+
+@pytest.mark.parametrize("callback", [lb.EMA, lb.GradientClip, lb.NonFiniteGuard, lb.SpikeRollback, lb.LayerStats])
+def test_the_refusal_names_the_callback_that_needs_the_step(callback):
+    with pytest.raises(lb.UnsupportedError, match=f"past Lightning, where {callback.__name__} cannot see it"):
+        fit("single", StepsByItself(), [lb.ExactResume(), callback()])
+
+
+def test_a_callback_that_counts_steps_needs_only_those_of_lightnings_optimizers():
+    assert fit("single", StepsByItself(), [Counting()]).global_step == 8
+    with pytest.raises(lb.UnsupportedError, match="where Counting cannot see it"):
+        fit("single", Manual(past_the_wrapper), [Counting()])
+
+
+class Counting(lb.StepCallback):
+    def after_update(self, step):
+        self.last = step.number
+
+
+def stopped_and_resumed(engine, make, folder):
+    """Returns the final weights, and what each of the two runs has said of its exactness."""
+    model, said = make(), []
+    model.on_train_batch_end = lambda *_: model.batch_number == 3 and model.trainer.save_checkpoint(folder / "stop")
+    for module, path in ((model, None), (make(), folder / "stop")):
+        with logged_messages() as messages:
+            trainer = fit(engine, module, [lb.ExactResume()], ckpt_path=path)
+        said.append([message for message in messages if "exact" in message])
+    return full_weights(trainer), said
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        SavesItsOptimizer,
+        lambda: SavesItsOptimizer(moves_global_step=False),
+        lambda: Manual(past_the_wrapper),
+        lambda: Manual(by_hand),
+    ],
+    ids=["own", "own-alone", "past-the-wrapper", "by-hand"],
+)
+def test_a_module_that_steps_by_itself_resumes_exactly(make, tmp_path):
+    weights, said = stopped_and_resumed("single", make, tmp_path)
+    assert_close(weights, full_weights(fit("single", make())), 0)
+    assert said == [[], []]
+
+
+@on_engines("ddp", "fsdp2")
+def test_so_it_does_on_several_ranks(engine, tmp_path):
+    weights, _ = stopped_and_resumed(engine, lambda: Manual(past_the_wrapper), tmp_path)
+    assert_close(weights, PlainRun().train(range(8)).weights)
+
+
+@on_engines("single", "ddp")
+def test_a_resume_that_loses_an_optimizers_state_is_not_called_exact(engine, tmp_path):
+    _, (before, after) = stopped_and_resumed(engine, StepsByItself, tmp_path)
+    assert ["state of the AdamW" in each and "on_save_checkpoint" in each for each in before] == [True] * (rank() == 0)
+    assert [each.startswith("This resume is not exact") for each in after] == [True] * (rank() == 0)
+
+
+def test_an_inner_loops_optimizer_has_no_state_to_save(tmp_path):
+    class Adapting(Regression):
+        def training_step(self, *_):
+            inner = torch.optim.Adam([latent := torch.ones(2, requires_grad=True)])
+            for _ in range(2):
+                latent.square().sum().backward()
+                inner.step()
+            return self.loss()
+
+    assert stopped_and_resumed("single", Adapting, tmp_path)[1] == [[], []]
+
+
+def test_a_loop_refuses_a_second_optimizer_only_for_a_callback_that_needs_it(tmp_path):
+    def train(callback):
+        model = mlp()
+        own, other = adamw(model[0].parameters()), adamw(model[2].parameters())
+        with lb.Loop(model, own, [callback], log_folder=tmp_path) as loop, loop.step():
+            loop.backward(model(batch(0)[0]).sum())
+            other.step()
+        return loop.global_step
+
+    assert train(lb.UnusedParameters(action="raise")) == 1
+    with pytest.raises(lb.ConfigurationError, match="where no callback can see it"):
+        train(lb.GradientClip())
 
 
 def test_an_optimizer_inside_backward_is_refused():

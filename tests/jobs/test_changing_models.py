@@ -11,43 +11,102 @@ from tests.support.everything import STUDENT, TaughtNet
 from tests.support.faulty import NAN
 from tests.support.mid_run import at_batch, rolling_back
 from tests.support.models import Block
-from tests.support.regression import PlainRun, Regression
-from tests.support.running import assert_close, at, fit, full_weights, logged_messages, on_engines, saved_average
+from tests.support.regression import PROBE, PlainRun, Regression
+from tests.support.running import assert_close, at, fit, full_weights, on_engines, saved_average
 
 
-def warnings_of_replacement(engine, model, callbacks):
-    with logged_messages() as messages:
-        fit(engine, model, callbacks)
-    return [message for message in messages if "were replaced" in message]
+def replace_the_teacher(module, optimizer):
+    module.teacher = Block().requires_grad_(False).to(module.device)
 
 
-def test_a_teacher_that_is_replaced_in_mid_run_is_named_once():
+@on_engines("single", "ddp", "zero2")
+def test_a_teacher_that_is_replaced_in_mid_run_gets_the_average(engine):
+    expected = full_weights(fit(engine, TaughtNet(), [lb.EMATeacher(STUDENT)]))
+    callbacks = [at_batch(2, replace_the_teacher), at_batch(4, replace_the_teacher), lb.EMATeacher(STUDENT)]
+    assert_close(full_weights(fit(engine, TaughtNet(), callbacks)), expected, 0)
+
+
+@on_engines("fsdp1", "fsdp2")
+def test_a_successor_that_is_not_sharded_is_refused_only_by_what_needs_it(engine):
     def replace(module, optimizer):
-        module.teacher = Block().requires_grad_(False).to(module.device)
+        if engine == "fsdp1":
+            module.trainer.strategy.model.module.teacher = Block().requires_grad_(False)
+        else:
+            replace_the_teacher(module, optimizer)
 
-    (warning,) = warnings_of_replacement("single", TaughtNet(), [at_batch(2, replace), lb.EMATeacher(STUDENT)])
-    assert warning.startswith("teacher.")
+    fit(engine, TaughtNet(), [at_batch(2, replace), lb.EMA(0.5), lb.GradientClip()])
+    with pytest.raises(lb.UnsupportedError, match=r"teacher\.\S+ was replaced in mid-run.*configure_model"):
+        fit(engine, TaughtNet(), [at_batch(2, replace), lb.EMATeacher(STUDENT)])
 
 
-def test_weights_that_were_loaded_by_assignment_are_named_when_the_average_is_swapped_in():
-    def assign(module, optimizer):
-        last = module.body.net[2]
-        last.load_state_dict(copy.deepcopy(last.state_dict()), assign=True)
+def assign(module, optimizer=None):
+    """The optimizer keeps the old parameters, so this layer trains no more."""
+    last = module.body.net[2]
+    last.load_state_dict({name: value + 1 for name, value in last.state_dict().items()}, assign=True)
 
-    (warning,) = warnings_of_replacement("single", Regression(), [at_batch(3, assign), lb.EMA(0.5)])
-    assert warning.startswith("body.net.2.weight, body.net.2.bias were replaced")
+
+def test_an_average_follows_weights_that_were_loaded_by_assignment(tmp_path):
+    plain, model = PlainRun().train(range(3)), Regression()
+    assign(plain.model)
+    plain.train(range(3, 8))
+    fit("single", model, [at_batch(3, assign), lb.EMA(0.5)]).save_checkpoint(tmp_path / "last.ckpt")
+    assert_close(lb.load_averaged(tmp_path / "last.ckpt"), plain.average)
+    assert_close(model.seen["validate"], [torch.func.functional_call(plain.model.body, _within(plain.average), PROBE)])
+
+
+def _within(weights):
+    return {name.removeprefix("body."): value for name, value in weights.items()}
+
+
+def test_weights_that_were_assigned_just_before_a_validation_are_back_after_it():
+    plain, model, live = PlainRun().train(range(8)), Regression(), {}
+    assign(plain.model)
+    model.on_train_batch_end = lambda *_: model.batch_number == 7 and assign(model)
+    model.on_train_epoch_end = lambda: live.update(copy.deepcopy(model.state_dict()))
+    fit("single", model, [lb.EMA(0.5)])
+    assert_close(live, plain.weights)
+
+
+def test_a_rollback_reaches_weights_that_were_loaded_by_assignment():
+    model, rollback = Regression(batches=6, faults={5: NAN}), lb.SpikeRollback(patience=0)
+    assert_close(full_weights(fit("single", model, [at_batch(3, assign), rollback])), PlainRun().weights)
+
+
+def test_a_successor_of_another_shape_is_refused_by_an_average():
+    def widen(module, optimizer):
+        module.body.net[0].bias = torch.nn.Parameter(torch.zeros(1, 16, device=module.device))
+
+    with pytest.raises(lb.UnsupportedError, match=r"body\.net\.0\.bias was replaced in mid-run"):
+        fit("single", Regression(), [at_batch(3, widen), lb.EMA(0.5)])
 
 
 def test_pruning_renames_a_weight_and_does_not_replace_it():
     def halve(module, optimizer):
         prune.l1_unstructured(module.body.net[2], "weight", 0.5)
 
-    assert not warnings_of_replacement("single", Regression(), [at_batch(3, halve), lb.EMA(0.5)])
+    plain = PlainRun().train(range(3))
+    expected = plain.average["body.net.2.weight"]
+    halve(plain.model, None)
+    for number in range(3, 8):
+        plain.model.zero_grad()
+        plain.backward(number)
+        plain.optimizer.step()
+        expected = expected.lerp(plain.weights["body.net.2.weight_orig"], 0.5)
+    fit("single", Regression(), [at_batch(3, halve), ema := lb.EMA(0.5)])
+    (found,) = (
+        value
+        for name, value in saved_average(ema).items()
+        if name.startswith("body.net.2.weight") and "mask" not in name
+    )
+    assert_close(found, expected)
 
 
-@on_engines("fsdp1", "fsdp1-no-shard", "fsdp2", "zero3")
+@on_engines("fsdp1", "fsdp1-no-shard", "fsdp1-grad-op", "fsdp2", "fsdp2-children", "zero3")
 def test_an_engine_that_gathers_its_weights_does_not_replace_them(engine):
-    assert not warnings_of_replacement(engine, TaughtNet(2), [lb.EMA(0.5), lb.EMATeacher(STUDENT)])
+    def trained(engine):
+        return full_weights(fit(engine, TaughtNet(3), [lb.EMA(0.5), lb.EMATeacher(STUDENT)], val_check_interval=1))
+
+    assert_close(trained(engine), trained("ddp"))
 
 
 def observe(module, optimizer):
@@ -216,7 +275,7 @@ def test_a_rebuild_finds_a_renamed_weight_in_the_snapshots_from_before_a_resume(
         fit("single", Regression(), [at_batch(5, change_and_save), *callbacks()])
         change(model := Regression())
         fit("single", model, callbacks(), ckpt_path=folder / "middle.ckpt").save_checkpoint(folder / "last.ckpt")
-        return lb.load_averaged(folder / "last.ckpt", sigma_rel=0.2)
+        return lb.load_averaged(folder / "last.ckpt", sigma_rel=0.2, max_misfit=1)
 
     expected, found = renamed(rebuilt(lambda module: None, tmp_path / "a")), rebuilt(rename, tmp_path / "b")
     assert_close({name: found[name] for name in expected}, expected)

@@ -21,9 +21,7 @@ from tests.support.running import (
     assert_close,
     fit,
     full_weights,
-    logged_messages,
     on_engines,
-    rank,
     saved_average,
 )
 
@@ -104,12 +102,17 @@ def test_two_dimensional_meshes_count_each_replica_once(engine):
     )
 
 
+@pytest.mark.parametrize("given_as", ["device_mesh", "process_group"])
 @on_engines("fsdp1", ranks=4)
-def test_hybrid_sharding_with_a_sharded_checkpoint_is_a_warning(engine):
-    options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": init_device_mesh(DEVICE, (2, 2))}
-    with logged_messages() as messages:
-        fit(engine, Net(1), [lb.EMA(0.5)], strategy_options=options, sharded_checkpoint=True)
-    assert ["wrong optimizer moments" in message for message in messages] == [True] * (rank() == 0)
+def test_hybrid_sharding_resumes_from_a_sharded_checkpoint(engine, given_as, tmp_path):
+    def run(epochs, **more):
+        mesh = init_device_mesh(DEVICE, (2, 2))
+        groups = mesh if given_as == "device_mesh" else (mesh.get_group(1), mesh.get_group(0))
+        options = {"strategy_options": {"sharding_strategy": "HYBRID_SHARD", given_as: groups}}
+        return fit(engine, Net(2), [lb.StepTimer()], sharded_checkpoint=True, max_epochs=epochs, **options, **more)
+
+    run(1).save_checkpoint(tmp_path / "first")
+    assert_close(full_weights(run(2, ckpt_path=tmp_path / "first")), plain.train(4).weights)
 
 
 @on_engines(*ALL_SETUPS)

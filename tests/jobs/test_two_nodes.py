@@ -48,7 +48,7 @@ def run_on_this_rank(engine, checkpoints):
         options |= {
             "num_nodes": 2,
             "devices": 2,
-            "sharded_checkpoint": engine != "fsdp1-hybrid",
+            "sharded_checkpoint": True,
             "default_root_dir": engine,
             "timeout": 90,
         }

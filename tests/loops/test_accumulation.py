@@ -74,6 +74,14 @@ def test_an_exact_resume_from_the_short_step(engine, tmp_path):
     assert_close(full_weights(resumed), by_a_plain_loop(TWO_EPOCHS))
 
 
+@on_engines("zero1", "zero2")
+def test_an_accumulation_that_begins_after_the_start(engine):
+    model = Job(3)
+    model.on_train_epoch_start = lambda: setattr(model.trainer, "accumulate_grad_batches", 3)
+    trainer = fit(engine, model, [lb.StepTimer()], **OPTIONS | {"accumulate_grad_batches": 1})
+    assert_close(full_weights(trainer), by_a_plain_loop([[0, 1, 2], [3, 4, 5]]))
+
+
 class Stream:
     def __iter__(self):
         return iter(range(5))
@@ -149,6 +157,13 @@ def test_a_run_that_was_saved_uncorrected_keeps_its_scale_for_good(engine, tmp_p
     resumed_and_saved(engine, lb.StepTimer(), tmp_path / "1", tmp_path / "2", 2)
     resumed_and_saved(engine, lb.ExactResume(), tmp_path / "2", tmp_path / "3", 3)
     weights = resumed_and_saved("ddp", lb.ExactResume(), tmp_path / "3", tmp_path / "4", 4)
+    assert_close(weights, by_a_plain_loop(STEPS_OF_THREE, divisor=9))
+
+
+@on_engines("zero2")
+def test_so_it_does_if_it_moves_to_another_engine_at_once(engine, tmp_path):
+    fit(engine, Job(3), **OPTIONS).save_checkpoint(tmp_path / "2")
+    weights = resumed_and_saved("ddp", lb.ExactResume(), tmp_path / "2", tmp_path / "4", 4)
     assert_close(weights, by_a_plain_loop(STEPS_OF_THREE, divisor=9))
 
 

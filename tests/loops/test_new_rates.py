@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import lightning_ballast as lb
 from tests.support import ROOT
-from tests.support.regression import Regression
+from tests.support.regression import PROBE, Regression, mlp
 from tests.support.running import fit, leftovers, logged_messages, make_trainer, on_engines, rank
 
 SCHEDULERS = {
@@ -133,3 +133,28 @@ def test_nor_is_that_of_the_finder(tmp_path):
     assert rate != 0.005
     assert not warnings
     assert not go_on("single", Job(0.005, batches=20), tmp_path, 1)[1]
+
+
+@pytest.mark.parametrize(
+    ("lr", "takes_the_way_out", "warnings"), [(0.01, False, 0), (0.002, False, 1), (0.002, True, 0)]
+)
+def test_in_a_loop(lr, takes_the_way_out, warnings, tmp_path):
+    def train(lr, start):
+        model = mlp()
+        optimizer = torch.optim.AdamW(model.parameters(), lr)
+        scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+        with lb.Loop(model, optimizer, [lb.GradientClip()], state={"rate": scheduler}, log_folder=tmp_path) as loop:
+            loop.load(start)
+            if takes_the_way_out and start:
+                optimizer.param_groups[0]["lr"] = lr / 4
+            for _ in range(2):
+                with loop.step():
+                    loop.backward(model(PROBE).sum())
+                scheduler.step()
+            loop.save(tmp_path / "last")
+        return optimizer.param_groups[0]["lr"]
+
+    train(0.01, None)
+    with logged_messages() as messages:
+        assert train(lr, tmp_path / "last") == (lr if takes_the_way_out else 0.01) / 16
+    assert sum("now configured" in message and "after `loop.load`" in message for message in messages) == warnings

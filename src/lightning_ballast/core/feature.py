@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Feature:
     freezes: ClassVar[bool] = False
     """Whether it changes what trains, and may name parameters in `never_trains`."""
+    does_without_steps: ClassVar[bool] = False
+    """Whether its result is right if it is not told of an optimizer's step, although it has a phase for one."""
     restores_the_loop: ClassVar[bool] = False
     """Whether it decides where a resumed loop goes on, and with that when the schedulers step."""
     finds_faults: ClassVar[bool] = False

@@ -14,6 +14,7 @@ from lightning_ballast.core.host import Host
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.step import TrainingSteps
+from lightning_ballast.core.unseen_steps import ForeignOptimizers
 from lightning_ballast.locations import Location
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.strategy import Adapter, ShardedModel
@@ -35,6 +36,7 @@ class Run:
         """What a Trainer's run has failed with."""
         self.flags = FrozenFlags()
         self.notes = RunNotes()
+        self.foreign_optimizers = ForeignOptimizers()
         self.prepared: dict[Feature, Any] = {}
         self.phases: dict[Feature, Phases] = {}
         self.phases_of_the_host: list[Phases] = []
@@ -111,6 +113,14 @@ class Run:
         """Returns the parameters that some optimizer holds."""
         return frozenset().union(*map(self.adapter.optimized, self.host.optimizers))
 
+    def acting_on_steps(self) -> list[Feature]:
+        """The features that must come before every update of the model's weights."""
+        return self._with_a_phase_among("judge", "before_update")
+
+    def counting_steps(self) -> list[Feature]:
+        """Those, and the ones that only need to hear of the steps of the host's optimizers."""
+        return self._with_a_phase_among("measure", "judge", "before_update", "after_update")
+
     def checkpoint_lacks(self, feature: SavedFeature, consequence: str) -> bool:
         """Tells whether the run began from a checkpoint with nothing for this feature, and warns if so."""
         if self.host.resumed_from is None or feature in self.loaded:
@@ -120,6 +130,12 @@ class Run:
             f"or was saved without this callback. {consequence}"
         )
         return True
+
+    def _with_a_phase_among(self, *names: str) -> list[Feature]:
+        def takes_part(phases: Phases) -> bool:
+            return phases.judges or any(getattr(type(phases), name) is not getattr(Phases, name) for name in names)
+
+        return [each for each, phases in self.phases.items() if takes_part(phases) and not each.does_without_steps]
 
     def _start_updates(self, adapter: Adapter) -> None:
         adapter.check_training()

@@ -49,6 +49,8 @@ class TrainingSteps:
     def begin_batch(self, data: Any = None) -> Batch:
         begins_step, batch = not self._batch.accumulates, Batch(data)
         self._batch = batch
+        if begins_step:
+            self._adapter.replacements.look()
         self._verdicts.forget_leader()
         for choose_trainable in self._in["choose_trainable"]:
             choose_trainable(batch)
@@ -123,6 +125,8 @@ class TrainingSteps:
         """If the run has `failed`, the batch has run and something else has raised, so a checkpoint may follow."""
         batch = self._batch
         self._loss.end_batch()
+        if not batch.accumulates:
+            self._adapter.replacements.look()
         with torch.set_grad_enabled(False):
             if "afterwards" in batch.__dict__:
                 batch.afterwards.close()

@@ -1,4 +1,8 @@
-"""Refuses a run whose weights are updated where no phase can clip, judge or average the update."""
+"""Notices updates of the weights that no phase is told of, and so could not clip, judge or average."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
@@ -16,6 +20,33 @@ def trains_the_model(optimizer: Optimizer, adapter: Adapter) -> bool:
     own = set(map(id, adapter.parameters.values()))
     held = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return any(id(parameter) in own and parameter.grad is not None for parameter in held)
+
+
+@dataclass
+class _Sighting:
+    first_batch: object
+    began_with_state: bool
+    has_lasting_state: bool = False
+
+
+class ForeignOptimizers:
+    """The optimizers that the module steps by itself. The host does not hold them, and so does not save them."""
+
+    def __init__(self) -> None:
+        self._seen: WeakKeyDictionary[Optimizer, _Sighting] = WeakKeyDictionary()
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(self._seen)
+
+    def note_step(self, optimizer: Optimizer, batch: object) -> None:
+        """Call it before the step. `batch` tells one batch from another."""
+        has_state = any(getattr(optimizer, "state", {}).values())
+        sighting = self._seen.setdefault(optimizer, _Sighting(batch, has_state))
+        sighting.has_lasting_state |= has_state and batch != sighting.first_batch
+
+    def with_state_from_this_run(self) -> list[Optimizer]:
+        """Those that began with no state, and carry some from batch to batch. An inner loop's optimizer does not."""
+        return [each for each, seen in self._seen.items() if seen.has_lasting_state and not seen.began_with_state]
 
 
 class HandWrittenUpdates:

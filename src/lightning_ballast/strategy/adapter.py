@@ -56,6 +56,16 @@ class Adapter(ShardedModel):
         if self._scaler is not None:
             require(self._scaler, "_per_optimizer_states", "_get_scale_async")
 
+    @cached_property
+    def weights(self) -> dict[str, Shard]:
+        """A shard's `read` goes by its name, so it reaches a parameter that has replaced the first one."""
+        return self.replacements.following(super().weights)
+
+    @property
+    def tensors(self) -> dict[str, Shard]:
+        self.replacements.look()
+        return super().tensors
+
     @contextmanager
     def edit_weights(self, *, communicate: bool = True) -> Iterator[None]:
         """Makes the next forward see what the block writes to `weights`. All ranks must enter it.
@@ -66,7 +76,7 @@ class Adapter(ShardedModel):
             fence()
         with torch.no_grad():
             self._drop_gathered()
-            self._replacements.warn_once()
+            self.replacements.look()
             if self._weights_are_offloaded:
                 self.group.wait_for_device()  # Uploads of the old values may still be queued.
             yield
@@ -202,13 +212,14 @@ class Adapter(ShardedModel):
         return []
 
     @cached_property
-    def _replacements(self) -> Replacements:
-        return Replacements(self.module, self.parameters)
+    def replacements(self) -> Replacements:
+        """Let it `look` before the weights are read, if the user's code has run since it last did."""
+        return Replacements(self.module, self._locate_parameter, self._holder_of)
 
     @cached_property
     def _weights_are_offloaded(self) -> bool:
         """Whether the engine keeps weights in host memory, and uploads them without making the host wait."""
-        return any(shard.read().is_cpu for shard in self.weights.values())
+        return any(shard.read().is_cpu for name, shard in self.weights.items() if name not in self.replacements.lost)
 
     def _working_values(self, shard: Shard) -> Tensor:
         return shard.read()

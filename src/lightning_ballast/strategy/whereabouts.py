@@ -23,6 +23,7 @@ class Addresses:
         self._tensors: dict[int, Tensor] = {}
         self._owners: dict[int, Tensor] = {}
         self._attributes: dict[int, str] = {}
+        self._successors: Callable[[], object] | None = None
 
     def watch(self, holder: Tensor, attribute: str | None) -> Callable[[], object]:
         """Returns the `whereabouts` of a shard that lies in `holder`, or in that attribute of it once it has one."""
@@ -35,10 +36,15 @@ class Addresses:
             self._owners[id(holder)], self._attributes[id(holder)] = holder, attribute
         return self
 
-    def __call__(self) -> list[int]:
+    def follow(self, successors: Callable[[], object]) -> None:
+        """Takes the whereabouts of the parameters that have replaced some of these. All count as moved once."""
+        self._successors = successors
+
+    def __call__(self) -> list[object]:
         owners = self._owners.values()
         held = map(getattr, owners, self._attributes.values(), owners)
-        return [*map(Tensor.data_ptr, self._tensors.values()), *map(Tensor.data_ptr, held)]
+        found: list[object] = [*map(Tensor.data_ptr, self._tensors.values()), *map(Tensor.data_ptr, held)]
+        return found if self._successors is None else [*found, self._successors, self._successors()]
 
 
 class Children:

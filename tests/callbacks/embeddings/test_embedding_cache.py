@@ -129,8 +129,63 @@ def test_recomputation_does_not_overwrite_a_value(reentrant, compiled):
     assert [[value is model.found[step][1]["stack.layers.0"][0] for value in after[step]] for step in range(2)] == [
         [True]
     ] * 2
-    assert after[0][0].requires_grad != reentrant
-    assert len(messages) == (reentrant and not compiled)
+    assert after[0][0].requires_grad
+    assert not messages
+
+
+def reentrant(module, x):
+    return checkpoint(module, x, use_reentrant=True)
+
+
+def with_a_cached_value(name, change=lambda value: value):
+    return lambda module, output: output["y"].sum() + change(module.embedding_cache[name]).square().sum()
+
+
+def refusing_a_lost_gradient():
+    return pytest.raises(lb.UnsupportedError, match=r"'stack.layers.\d'.*reentrant.*use_reentrant=False")
+
+
+@on_engines("single", "ddp", "fsdp1", "fsdp2", "zero3")
+def test_a_loss_on_a_value_from_a_reentrant_checkpoint_is_refused(engine):
+    trainer = make_trainer(engine, [lb.EmbeddingCache("stack.layers.0")])
+    with refusing_a_lost_gradient():
+        trainer.fit(Probed(with_a_cached_value("stack.layers.0"), reentrant))
+    assert trainer.global_step == 0
+    assert not leftovers(trainer)
+
+
+@pytest.mark.parametrize("case", ["compiled", "no-parameters", "alone", "all-calls"])
+def test_so_it_is_in_other_forms(case):
+    name, calls = "stack.layers.1" if case == "no-parameters" else "stack.layers.0", "last"
+    model = Probed(with_a_cached_value(name), reentrant).build()
+    if case == "compiled":
+        model.stack = torch.compile(model.stack, backend="aot_eager")
+    elif case == "alone":
+        model.extra = lambda module, _: module.embedding_cache[name].sum()
+    elif case == "all-calls":
+        model.extra, calls = with_a_cached_value(name, sum), "all"
+    with refusing_a_lost_gradient():
+        fit("single", model, [lb.EmbeddingCache(name, calls=calls)])
+
+
+@pytest.mark.parametrize("case", ["detached", "by-the-callback", "frozen", "no-grad"])
+def test_a_value_from_a_reentrant_checkpoint_that_loses_no_gradient_may_be_used(case):
+    def trained(wrap):
+        def with_a_teacher(module, output):
+            with torch.no_grad():
+                module(inputs(9).to(module.device))
+            return (output["y"] - module.embedding_cache[name]).square().sum()
+
+        name = "stack.layers.0"
+        model = Probed(with_a_cached_value(name, torch.detach if case == "detached" else torch.clone), wrap).build()
+        if case == "frozen":
+            model.requires_grad_(False).register_parameter("scale", nn.Parameter(torch.ones(())))
+            model.extra = lambda module, _: (module.scale * module.embedding_cache[name]).square().sum()
+        elif case == "no-grad":
+            model.extra = with_a_teacher
+        return full_weights(fit("single", model, [lb.EmbeddingCache(name, detach=case == "by-the-callback")]))
+
+    assert_close(trained(reentrant), trained(lambda module, x: module(x)))
 
 
 def test_several_instances_two_calls_tuples_and_options():

@@ -10,10 +10,12 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, names
 from lightning_ballast.callbacks.embeddings.recording import Embeddings, Recorder, merging_into_forward
+from lightning_ballast.callbacks.embeddings.reentrant import LostGradient
 from lightning_ballast.core import Batch, Phases, Run
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.graphs import forget_compiled_code
 from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
+from lightning_ballast.patching import ModuleHook
 from lightning_ballast.strategy import Adapter, Unit, gather_batch
 
 
@@ -27,6 +29,9 @@ class EmbeddingCache(LightningHooks):
         detach: Keep the values without their gradients.
         to_cpu: Keep them in host memory.
         calls: For a module that is called several times in a batch: the "last" value, the "first", or a list of "all".
+
+    Raises:
+        UnsupportedError: A loss needs the gradient of a value from inside a reentrant checkpoint.
     """
 
     needs_a_trainer = True
@@ -89,7 +94,7 @@ class _Caching(Phases):
     """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
 
     def __init__(self, owner: EmbeddingCache, run: Run, host: TrainerHost) -> None:
-        self._owner, self._run = owner, run
+        self._owner, self._run, self._host = owner, run, host
         if not isinstance(getattr(host.module, "embedding_cache", Embeddings()), Embeddings):
             raise ConfigurationError("The module has an attribute `embedding_cache` of its own. Rename that.")
         self.cache = vars(host.module).setdefault("embedding_cache", Embeddings())  # All instances share it.
@@ -135,10 +140,21 @@ class _Caching(Phases):
         owner, units = self._owner, adapter.units()
         for key in keys:
             gather_for_backward = partial(_gather_for_backward, _units_around(modules[key], units))
-            recorder = Recorder(self.cache, key, owner.calls, owner.detach, owner.to_cpu, gather_for_backward)
+            is_training = partial(getattr, self._host.trainer, "training")
+            lost = LostGradient(self.cache, key, modules[key], keeps_all=owner.calls == "all", is_training=is_training)
+            recorder = Recorder(
+                self.cache, key, owner.calls, owner.detach, owner.to_cpu, gather_for_backward, lost.note_recomputation
+            )
             self._run.cleanup.callback(modules[key].register_forward_hook(recorder).remove)
+            if self._host.trains and not owner.detach:
+                self._add_hooks_of(lost, [each for path, each in modules.items() if f"{key}.".startswith(f"{path}.")])
         if owner.add_to_forward_output:
             self._run.cleanup.enter_context(merging_into_forward(adapter.module, self.cache, self.keys))
+
+    def _add_hooks_of(self, lost: LostGradient, on_the_way: list[nn.Module]) -> None:
+        for module in (self._host.module, *on_the_way):
+            self._run.cleanup.callback(module.register_forward_pre_hook(ModuleHook(lost.enter)).remove)
+            self._run.cleanup.callback(module.register_forward_hook(ModuleHook(lost.leave)).remove)
 
     def _at_new_batch(self, to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.keys:

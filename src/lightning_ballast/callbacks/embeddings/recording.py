@@ -12,9 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from lightning_ballast import log
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.graphs import inside_custom_function
 from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subclass
 
 
@@ -36,44 +34,44 @@ class Recorder:
         detach: bool = False,
         to_cpu: bool = False,
         gather_for_backward: Callable[[Any], None] = lambda value: None,
+        note_recomputation: Callable[[Any], None] = lambda value: None,
     ) -> None:
         self.cache, self.name, self.calls, self.detach, self.to_cpu = cache, name, calls, detach, to_cpu
-        self.gather_for_backward = gather_for_backward
-        self._warned = False
+        self.gather_for_backward, self.note_recomputation = gather_for_backward, note_recomputation
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self.cache is None or (self.calls == "first" and self.name in self.cache):
+        if self.cache is None:
             return
-        if not torch.compiler.is_compiling():
-            if torch._C._current_graph_task_id() != -1:  # a checkpoint computes it again, during a backward
-                return
-            if not self.detach:
-                self._prepare_for_backward(output)
-        _keep_embedding(self.cache, self.name, tree_map(self._copy, output), self.calls)
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and torch._C._current_graph_task_id() != -1:  # a checkpoint computes it again, during a backward
+            self.note_recomputation(output)
+            return
+        if self.calls == "first" and self.name in self.cache:
+            return
+        if is_eager and not self.detach and torch.is_grad_enabled():
+            self.gather_for_backward(output)
+        _keep_embedding(self.cache, self.name, map_tensors(self._copy, output), self.calls)
 
     def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
         return Recorder, ()
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: Tensor) -> Tensor:
         """A copy, since the next layer may work in place."""
-        if not isinstance(value, Tensor):
-            if is_dataclass(value) and not isinstance(value, type):
-                value = copy.copy(value)
-                for field in fields(value):
-                    object.__setattr__(value, field.name, tree_map(self._copy, getattr(value, field.name)))
-            return value
         tensor = value.detach() if self.detach else value
         return tensor.to("cpu", copy=True) if self.to_cpu else tensor.clone()
 
-    def _prepare_for_backward(self, output: Any) -> None:
-        if torch.is_grad_enabled():
-            self.gather_for_backward(output)
-        elif inside_custom_function() and not self._warned:
-            self._warned = True
-            log.warning(
-                f"{self.name!r} runs inside a reentrant checkpoint, so its cached value has no gradient. "
-                "Pass `use_reentrant=False` to the checkpoint, or `detach=True` to EmbeddingCache."
-            )
+
+def map_tensors(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    def change_leaf(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return change(value)
+        if is_dataclass(value) and not isinstance(value, type):
+            value = copy.copy(value)
+            for field in fields(value):
+                object.__setattr__(value, field.name, map_tensors(change, getattr(value, field.name)))
+        return value
+
+    return tree_map(change_leaf, output)
 
 
 @writes_to_a_dict_subclass

@@ -20,6 +20,8 @@ from lightning_ballast.core.generators import putting_generators_back
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.fit_progress import Progress
+from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.strategy.module_state import with_extra_state
 
 
 class Following(Phases):
@@ -43,7 +45,7 @@ class Following(Phases):
         self._given_seed, self._strict, self._find_saved, self._at_the_end = seed, strict, find_saved, at_the_end
         self._own_seed = torch.initial_seed()
         self._saved: dict[str, Any] | None = None
-        self._is_accumulating = self._has_checked_loaders = False
+        self._is_accumulating = self._has_checked_loaders = self._has_warned_of_state = False
         run.cleanup.enter_context(host.loaders.replaced(self._make_feed))
         run.cleanup.enter_context(host.progress.followed_by(self, run.features[0]))
         run.cleanup.enter_context(host.batches.around_cast(self._before_transfer))
@@ -146,10 +148,30 @@ class Following(Phases):
             self._has_checked_loaders = True
             with self.group.failing_together():
                 pack([feed.position() for feed in self._feeds], "The state of a training loader")
+        if not self._has_warned_of_state and (unsaved := self._run.foreign_optimizers.with_state_from_this_run()):
+            self._has_warned_of_state = True
+            self._warn_of_state(type(unsaved[0]).__name__)
 
     @override
     def end_training(self) -> None:
         self._at_the_end()
+
+    def _warn_of_state(self, optimizer: str) -> None:
+        way_out = (
+            "Return it from `configure_optimizers`, or keep its `state_dict` in `on_save_checkpoint` and load that in "
+            "`on_load_checkpoint`."
+        )
+        module = self._host.module
+        if self._host.resumed_from is not None:
+            log.warning(
+                f"This resume is not exact: the {optimizer} that the module steps by itself has begun again with no "
+                f"state. {way_out}"
+            )
+        elif not (overrides(module, "on_save_checkpoint") or with_extra_state(module)):
+            log.warning(
+                f"No checkpoint holds the state of the {optimizer} that the module steps by itself, so a resume will "
+                f"not be exact. {way_out}"
+            )
 
     def _seed(self, *place: object) -> None:
         seed_all(derive(self._setting.seed, *place), self.group.device)

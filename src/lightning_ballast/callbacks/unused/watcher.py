@@ -34,6 +34,8 @@ class UnusedParameters(LightningHooks):
         UnusedParametersError: During training, on a finding that the engine or the action does not allow.
     """
 
+    does_without_steps = True
+
     def __init__(self, steps: arguments.Count = 1, action: Literal["warn", "raise", "fill"] = "warn") -> None:
         self.steps = arguments.whole_number("steps", steps, at_least=1)
         self.action = arguments.choice("action", action, ("warn", "raise", "fill"))
@@ -129,7 +131,8 @@ class _Watching(Phases):
         if not host.steps_by_hand:
             return not batch.accumulates
         all_stepped = len(watch.stepped) == len(host.optimizers)
-        return all_stepped or not watch.backward_ran or watch.batches == _MOST_BATCHES_A_MANUAL_STEP
+        by_itself = not (batch.accumulates or watch.stepped)
+        return all_stepped or by_itself or not watch.backward_ran or watch.batches == _MOST_BATCHES_A_MANUAL_STEP
 
     def _stop_at(self, watch: _Watch, deadlock: Deadlock | None) -> None:
         if deadlock is None:
@@ -143,7 +146,9 @@ class _Watching(Phases):
 
     def _conclude(self, watch: _Watch, fatal: str = "") -> None:
         usage = watch.usage
-        self._owner.report = report = watch.tally.report(self._run.adapter.weights, self._run.optimized())
+        run = self._run
+        optimized = run.optimized().union(*map(run.adapter.optimized, run.foreign_optimizers))
+        self._owner.report = report = watch.tally.report(run.adapter.weights, optimized)
         when = f"in {watch.steps} step{'s' * (watch.steps > 1)} from step {watch.first_step}"
         summary = describe(report, usage.ran, when) if report.has_findings or not fatal else ""
         message = f"{summary}\n{fatal}".strip()

@@ -21,7 +21,7 @@ from lightning_ballast.strategy.versions import require
 
 @contextmanager
 def accumulating_as_ddp(trainer: Trainer, run: Run) -> Iterator[None]:
-    """Enter it in the `setup` hook, so that it holds for the Tuner's trial runs too."""
+    """On any other engine it changes nothing."""
     loop = trainer.fit_loop.epoch_loop
     with ExitStack() as patches:
         if engine_of(trainer) == "DeepSpeed":

@@ -21,6 +21,7 @@ from lightning_ballast.loops.lightning.endings import finishing
 from lightning_ballast.loops.lightning.evaluation import Evaluations
 from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
 from lightning_ballast.loops.lightning.host import TrainerHost
+from lightning_ballast.loops.lightning.hybrid_checkpoints import mending_hybrid_loads
 from lightning_ballast.loops.lightning.raw_steps import RawSteps
 from lightning_ballast.loops.lightning.run_notes import taking_notes
 from lightning_ballast.loops.lightning.saves import take_part_in_saves
@@ -46,7 +47,7 @@ class Driver:
         """They are held from a batch's first update to its end, where all state belongs together again."""
         self._wrapping = ExitStack()
         self._freezes = any(feature.freezes for feature in features)
-        self._has_gradients = False
+        self._has_gradients = self._has_mended_accumulation = False
 
     def setup(self) -> None:
         trainer, run = self.trainer, self.run
@@ -57,7 +58,7 @@ class Driver:
         take_part_in_saves(trainer)
         if self.host.trains:
             run.cleanup.enter_context(taking_notes(trainer, run))
-            run.cleanup.enter_context(accumulating_as_ddp(trainer, run))
+            run.cleanup.enter_context(mending_hybrid_loads(trainer))
         run.prepare()
         if self.host.trains and self._freezes:  # It ends early, so no other patch of the same method may lie on top.
             run.cleanup.enter_context(self._wrapping)
@@ -86,6 +87,7 @@ class Driver:
         if not self.run.started and self.host.trains:
             self.run.cleanup.enter_context(keeping_the_scale(self.trainer, self.run.notes.loss_divisor))
             self.run.cleanup.enter_context(self._patching_the_step())
+            self._mend_accumulation()
         self.run.start()
 
     @cached_property
@@ -94,6 +96,8 @@ class Driver:
 
     def start_batch(self, data: Any) -> None:
         self._batch = None
+        if self.trainer.accumulate_grad_batches > 1:  # The module may have raised it since the start.
+            self._mend_accumulation()
         self.host.sections.enter("other")
         self._batch = self.run.steps.begin_batch(data)
         self.host.sections.enter("forward")
@@ -149,6 +153,11 @@ class Driver:
             # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
             self._finish_batch_if_it_has_run()
 
+    def _mend_accumulation(self) -> None:
+        if self.trainer.accumulate_grad_batches > 1 and not self._has_mended_accumulation:
+            self._has_mended_accumulation = True
+            self.run.cleanup.enter_context(accumulating_as_ddp(self.trainer, self.run))
+
     def _release_signals(self) -> None:
         signals, self._signals = self._signals, None
         if signals is not None:
@@ -170,13 +179,14 @@ class Driver:
 
     def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning's next hook is `on_train_batch_end`, where another callback may come first and save."""
-        if self._batch is None:
+        if (batch := self._batch) is None:
             return training_step(*args, **kwargs)
         raw_steps = self._raw_steps
-        raw_steps.by_hand.check_last_batch()
-        raw_steps.is_in_training_step = True
+        raw_steps.begin_training_step()
         try:
             result = training_step(*args, **kwargs)
+            if raw_steps.has_updated():
+                batch.accumulates = False
             self.run.steps.undo_bad_steps()
         finally:
             raw_steps.is_in_training_step = False

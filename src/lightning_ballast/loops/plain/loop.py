@@ -289,11 +289,14 @@ class Loop:
         if self._is_stepping or self._run is None or not self._run.started:
             return
         is_own = any(optimizer in with_wrapped(own) for own in self._host.optimizers)
-        if is_own or (self._host.in_step and trains_the_model(optimizer, self._run.adapter)):
+        trains = self._host.in_step and trains_the_model(optimizer, self._run.adapter)
+        if is_own or (trains and self._run.acting_on_steps()):
             raise ConfigurationError(
                 f"{type(optimizer).__name__}.step() was called where no callback can see it. Remove the call: the end "
                 "of `loop.step()` steps the optimizer."
             )
+        if trains:
+            self._run.foreign_optimizers.note_step(optimizer, self._host.step)
 
     @torch.no_grad()
     def _finish_gradients(self, adapter: Adapter) -> None:

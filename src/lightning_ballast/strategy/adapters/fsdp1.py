@@ -15,7 +15,6 @@ from torch.distributed.utils import _free_storage
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast import log
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter, Unit
@@ -49,12 +48,6 @@ class FSDP1Adapter(Adapter):
 
     @override
     def check_training(self) -> None:
-        is_hybrid = any(_replication_group(unit) for unit in self._units)
-        if is_hybrid and self.setup.saves_folders:
-            log.warning(
-                "With hybrid sharding, FSDPStrategy may restore wrong optimizer moments from a sharded checkpoint, "
-                "with or without callbacks. Use `state_dict_type='full'`, or FSDP2 with replication."
-            )
         wraps_training_step = any(unit.module is self.module for unit in self._all_units)
         if wraps_training_step and self.setup.steps_inside_forward:
             raise UnsupportedError(

@@ -51,6 +51,8 @@ class Zero3InferenceAdapter(DeepSpeedAdapter):
 
     @override
     def _locate_parameter(self, parameter: Any) -> Located:
+        if not hasattr(parameter, "ds_tensor"):  # It was made after DeepSpeed had started.
+            return super()._locate_parameter(parameter)
         size = parameter.ds_tensor.ds_numel
         layout = Layout.flat_range(parameter.ds_shape, self.group.rank * size, (self.group.rank + 1) * size)
         (count,) = layout.local_shape
