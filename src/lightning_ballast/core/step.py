@@ -127,6 +127,8 @@ class TrainingSteps:
         self._loss.end_batch()
         if not batch.accumulates:
             self._adapter.replacements.look()
+        if self._judged and not batch.accumulates:
+            self._forward_state.forget()
         with torch.set_grad_enabled(False):
             if "afterwards" in batch.__dict__:
                 batch.afterwards.close()

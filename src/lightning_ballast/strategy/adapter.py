@@ -50,8 +50,6 @@ class Adapter(ShardedModel):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.module, setup.group)
         self.setup = setup
-        self.fences: list[Callable[[], None]] = []
-        """`edit_weights` calls these first. Each makes it wait for a copy of the weights that is still under way."""
         self._scaler = setup.scaler if setup.scaler is not None and setup.scaler.is_enabled() else None
         if self._scaler is not None:
             require(self._scaler, "_per_optimizer_states", "_get_scale_async")
@@ -72,8 +70,6 @@ class Adapter(ShardedModel):
 
         With `communicate=False` one rank may enter alone, and the block must itself put back the `gathered_copies`.
         """
-        for fence in self.fences:
-            fence()
         with torch.no_grad():
             self._drop_gathered()
             self.replacements.look()

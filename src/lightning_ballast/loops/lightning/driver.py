@@ -27,6 +27,7 @@ from lightning_ballast.loops.lightning.run_notes import taking_notes
 from lightning_ballast.loops.lightning.saves import take_part_in_saves
 from lightning_ballast.loops.lightning.sections import Section
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
+from lightning_ballast.loops.lightning.zero3_device import bring_partitioned_module_back
 from lightning_ballast.patching import intercepted
 from lightning_ballast.signals import HeldSignals
 
@@ -56,6 +57,7 @@ class Driver:
         run.cleanup.enter_context(noticing_edits(trainer, run))
         run.cleanup.enter_context(finishing(trainer, run))
         take_part_in_saves(trainer)
+        bring_partitioned_module_back(trainer)
         if self.host.trains:
             run.cleanup.enter_context(taking_notes(trainer, run))
             run.cleanup.enter_context(mending_hybrid_loads(trainer))
