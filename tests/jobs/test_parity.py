@@ -1,7 +1,6 @@
 """EMA and clipping together give the plain loop's numbers on every engine."""
 
 import itertools
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch.distributed.fsdp import fully_shard
 import lightning_ballast as lb
 from tests.support import plain
 from tests.support.models import Net
-from tests.support.releases import is_before
 from tests.support.running import (
     ALL_SETUPS,
     DEVICE,
@@ -33,20 +31,9 @@ class ReplicatedShards(Net):
             fully_shard(unit, mesh=mesh)
 
 
-def without_frozen(make_optimizer):
-    optimizer = make_optimizer()
-    for group in optimizer.param_groups:
-        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
-    return optimizer
-
-
 def check_against_plain_loop(engine, *, net=Net, steps=6, optimizer="sgd", tolerance=1e-5, accumulate=1, **options):
-    # DeepSpeed's stage 0 in 16-bit starts with a step on zeros.
-    habits = {"idle_first_step": engine == "zero0" and tolerance > 1e-5}
-    expected = plain.train(steps, optimizer=optimizer, threshold=plain.adaptive(), accumulate=accumulate, **habits)
+    expected = plain.train(steps, optimizer=optimizer, threshold=plain.adaptive(), accumulate=accumulate)
     model, ema, metrics = net(steps * accumulate, optimizer), lb.EMA(0.5), Metrics()
-    if habits["idle_first_step"] and is_before("deepspeed", "0.19.1"):  # That would decay the frozen `shift`.
-        model.configure_optimizers = partial(without_frozen, model.configure_optimizers)
     options = {"val_check_interval": 2 * accumulate, "num_sanity_val_steps": 1, **options}
     trainer = fit(
         engine, model, [ema, lb.GradientClip()], logger=metrics, accumulate_grad_batches=accumulate, **options

@@ -61,10 +61,7 @@ def test_a_compiled_module(tmp_path):
     assert_close(model.validated, EXPECTED)
 
 
-@pytest.mark.parametrize(
-    "as_callback",
-    [False, pytest.param(True, marks=needs("lightning", "2.5.3", "a whole run after `LearningRateFinder`"))],
-)
+@pytest.mark.parametrize("as_callback", [False, True])
 def test_the_learning_rate_finder_leaves_the_run_as_it_would_be(as_callback, tmp_path):
     model = ProjectModule()
     finder = [LearningRateFinder(num_training_steps=2, update_attr=False)] * as_callback

@@ -129,9 +129,9 @@ def test_the_tuners_rate_is_no_new_rate(tmp_path):
 
 
 def test_nor_is_that_of_the_finder(tmp_path):
-    rate, warnings = go_on("single", Job(0.005, batches=20), tmp_path, 0, [LearningRateFinder(num_training_steps=20)])
-    assert rate != 0.005
-    assert not warnings
+    model = Job(0.005, batches=20)
+    assert not go_on("single", model, tmp_path, 0, [LearningRateFinder(num_training_steps=20)])[1]
+    assert model.lr != 0.005
     assert not go_on("single", Job(0.005, batches=20), tmp_path, 1)[1]
 
 

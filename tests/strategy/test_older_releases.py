@@ -1,4 +1,4 @@
-"""The faults of older engines are mended, refused or warned of. On a release without the fault, nothing is said."""
+"""The faults of older engines are mended or refused, so each release gives the same result."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import lightning_ballast as lb
 from tests.support import plain
 from tests.support.models import Net, Ramp, Sharding, filled
 from tests.support.releases import is_before
-from tests.support.running import assert_close, at, fit, full_weights, logged_messages, make_trainer, on_engines, rank
+from tests.support.running import assert_close, at, fit, full_weights, make_trainer, on_engines, rank
 
 
 @on_engines("tp")
@@ -90,7 +90,7 @@ def test_a_cache_in_one_compiled_graph_works_or_names_the_way_out():
 @pytest.mark.parametrize("is_exact", [False, True], ids=["stock", "exact"])
 @pytest.mark.parametrize("validation", [0, 1], ids=["no-validation", "validation"])
 @pytest.mark.parametrize("stop", [2, 4], ids=["in-mid-epoch", "at-its-last-batch"])
-def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, validation, is_exact, tmp_path):
+def test_a_resume_repeats_no_batch_and_a_scheduler_is_right(stop, validation, is_exact, tmp_path):
     def ours():
         return [lb.EMA(), *[lb.ExactResume(0)] * is_exact]
 
@@ -102,22 +102,16 @@ def test_a_resume_repeats_no_batch_and_a_scheduler_is_right_or_warned_of(stop, v
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=stop, save_top_k=-1)
     options = {"max_epochs": 2, "limit_val_batches": validation}
     fit("single", Scheduled(), [*ours(), saver], enable_checkpointing=True, **options)
-    with logged_messages() as messages:
-        trainer = fit("single", Scheduled(), ours(), ckpt_path=tmp_path / f"step={stop}.ckpt", **options)
+    trainer = fit("single", Scheduled(), ours(), ckpt_path=tmp_path / f"step={stop}.ckpt", **options)
     assert trainer.global_step == 8
-    warned = any("once too often" in message for message in messages)
-    assert warned == (trainer.optimizers[0].param_groups[0]["lr"] != 0.25)
-    assert warned == (is_before("lightning", "2.5") and not is_exact)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
 
 
 @on_engines("zero0")
-def test_a_weight_that_the_user_froze_stays_still_in_16_bit_or_is_warned_of(engine):
-    with logged_messages() as messages:
-        trainer = fit(engine, Net(optimizer="sgd"), [lb.EMA()], precision="bf16-mixed")
+def test_a_weight_that_the_user_froze_stays_still_in_16_bit(engine):
+    trainer = fit(engine, Net(optimizer="sgd"), [lb.EMA()], precision="bf16-mixed")
     initial = plain.train(0).weights["net.tokens.shift"].bfloat16()
-    moved = not torch.equal(full_weights(trainer)["net.tokens.shift"], initial)
-    assert moved == is_before("deepspeed", "0.19.1")
-    assert sum("parameters that you froze" in message for message in messages) == (moved and rank() == 0)
+    assert_close(full_weights(trainer)["net.tokens.shift"], initial, 0)
 
 
 @on_engines("tp")

@@ -91,29 +91,17 @@ def train(
     threshold=None,
     max_value=None,
     accumulate=1,
-    idle_first_step=False,
 ):
     model = torch.nn.ModuleDict({"net": Network()})
     optimizer = make_optimizer(optimizer, model)
     outcome = Outcome(model, {})
-    if idle_first_step:
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        stale = copy.deepcopy(model)  # that step moves the masters alone
-        optimizer.step()
     for step in range(steps):
         if step == start:
             outcome.average = {name: tensor.detach().double().clone() for name, tensor in _followed(model).items()}
         optimizer.zero_grad()
         for number in range(step * accumulate, (step + 1) * accumulate):
             inputs, targets, weight = global_batch(number)
-            computing = stale if idle_first_step and step == 0 else model
-            (weight * F.cross_entropy(computing["net"](inputs), targets) / accumulate).backward()
-        if idle_first_step and step == 0:
-            for master, working in zip(model.parameters(), stale.parameters(), strict=True):
-                master.grad = working.grad
-            for buffer, written in zip(model.buffers(), stale.buffers(), strict=True):
-                buffer.copy_(written)
+            (weight * F.cross_entropy(model["net"](inputs), targets) / accumulate).backward()
         _clip(outcome, threshold, max_value)
         optimizer.step()
         if step >= start and (step - start + 1) % every == 0:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_ballast.checkpoint.state import check_version, seal
+from lightning_ballast.checkpoint.state import check_fields, check_version, seal
 from lightning_ballast.errors import CheckpointError
 
 NOTES_KEY = "ballast_run"
@@ -19,6 +19,8 @@ class RunNotes:
     """A run that began with DeepSpeed's second division of the loss keeps dividing by that number."""
     configured_rates: list[Rates] = field(default_factory=list)
     """The rates that the user's code has given the optimizers. The Tuner adds a second set, which comes last."""
+    step_history: dict[str, Any] | None = None
+    """The steps that each parameter has missed, on an engine that keeps one count for many."""
 
     def entry(self) -> dict[str, Any]:
         """Returns what to add to a checkpoint."""
@@ -33,4 +35,6 @@ class RunNotes:
         divisor, rates = saved.get("loss_divisor"), saved.get("configured_rates")
         if not (isinstance(divisor, int) and divisor >= 1 and isinstance(rates, list)):
             raise CheckpointError(f"The entry {NOTES_KEY!r} of the checkpoint is damaged: {saved!r}. Use another one.")
-        return cls(divisor, rates)
+        if (history := saved.get("step_history")) is not None:
+            check_fields(history, NOTES_KEY, unstepped=list, missed_steps=dict)
+        return cls(divisor, rates, history)

@@ -140,14 +140,17 @@ class Run:
     def _start_updates(self, adapter: Adapter) -> None:
         adapter.check_training()
         updates = adapter.updates
-        if self._holding_back or any(isinstance(each, Phases) and each.judges for each in self.features):
+        judges = any(isinstance(each, Phases) and each.judges for each in self.features)
+        if self._holding_back or judges or updates.spares_by_itself:
             updates.constant = self.never_trained(adapter)
             updates.start(resumed=self.host.resumed_from is not None)
             self.cleanup.callback(self._hand_out_step_history)
         loaded = (feature.step_history for feature in self._holding_back if feature in self.loaded)
-        if (history := self.moved_step_history or next(filter(None, loaded), None)) is not None:
+        if (history := self.moved_step_history or next(filter(None, loaded), self.notes.step_history)) is not None:
             updates.load_step_history(history)
 
     def _hand_out_step_history(self) -> None:
         for feature in self._holding_back:
             feature.step_history = self.adapter.updates.step_history()
+        if self.adapter.updates.spares_by_itself:
+            self.notes.step_history = self.adapter.updates.step_history()

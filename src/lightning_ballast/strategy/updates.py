@@ -32,11 +32,16 @@ _CHECKED_STEPS = 3
 class Updates:
     """Each step has a `begin` and a `finish`, and the host calls the optimizer inside `controlling`."""
 
+    spares_by_itself = False
+    """Whether it must be started in every run, because the engine would step what the user has switched off."""
+
     def __init__(self, model: ShardedModel, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         self._model, self._list_optimizers = model, optimizers
         self.state = OptimizerState(self._optimizers, self._stepped_by, model.group)
         self.frozen: frozenset[str] = frozenset()
         self._frozen_parameters: list[Tensor] = []
+        self._switched_off: frozenset[str] = frozenset()
+        """On such an engine, the parameters that had `requires_grad=False` throughout the running step."""
         self._needing_no_watch: Optimizer | None = None
         """The last optimizer that was found to be well known throughout, so that the next step need not ask again."""
         self.constant: frozenset[str] = frozenset()
@@ -95,10 +100,10 @@ class Updates:
         if self._withheld:
             self._withheld = False
             self.discard_gradients(optimizer)
-        if applied and (self.frozen or self._unstepped):
-            held = self._model.optimized(optimizer)
-            self._unstepped.difference_update((self._unstepped & held) - self.frozen)
-            self._missed_steps.update(held & self.frozen)
+        if applied and (self.frozen or self._switched_off or self._unstepped):
+            held, spared = self._model.optimized(optimizer), self.frozen | self._switched_off
+            self._unstepped.difference_update((self._unstepped & held) - spared)
+            self._missed_steps.update(held & spared)
 
     def state_of(self, name: str) -> list[Tensor]:
         """This rank's tensors of optimizer state for a parameter that several ranks hold."""

@@ -8,7 +8,7 @@ from torch import nn
 import lightning_ballast as lb
 from tests.support.faulty import SPIKE, FaultyRamp
 from tests.support.models import TwoPlayers, Vector, filled
-from tests.support.releases import needs, obstacle_to
+from tests.support.releases import obstacle_to
 from tests.support.running import (
     ENGINES,
     assert_close,
@@ -164,7 +164,6 @@ def test_a_checkpoint_after_an_earlier_callback_has_raised_has_the_batchs_update
     assert_close(model.taught, [filled(1.25), filled(2.125)], 0)
 
 
-@needs("lightning", "2.5.3", "a whole run after `LearningRateFinder`")
 def test_the_learning_rate_finder_changes_nothing():
     models = Pupil(), Pupil()
     for model, finders in zip(models, ([], [LearningRateFinder(num_training_steps=2, update_attr=False)]), strict=True):

@@ -16,6 +16,7 @@ from lightning_ballast.locations import locate
 from lightning_ballast.loops.lightning import wrapping
 from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale
 from lightning_ballast.loops.lightning.adapters import check_strategy
+from lightning_ballast.loops.lightning.deepspeed_start import starting_deepspeed
 from lightning_ballast.loops.lightning.edits import noticing_edits
 from lightning_ballast.loops.lightning.endings import finishing
 from lightning_ballast.loops.lightning.evaluation import Evaluations
@@ -60,6 +61,7 @@ class Driver:
         bring_partitioned_module_back(trainer)
         if self.host.trains:
             run.cleanup.enter_context(taking_notes(trainer, run))
+            run.cleanup.enter_context(starting_deepspeed(trainer, run))
             run.cleanup.enter_context(mending_hybrid_loads(trainer))
         run.prepare()
         if self.host.trains and self._freezes:  # It ends early, so no other patch of the same method may lie on top.

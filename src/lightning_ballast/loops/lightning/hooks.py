@@ -98,6 +98,8 @@ class LightningHooks(Feature, EitherCallback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if _leader(_members(trainer)) is self:
             make_contiguous(trainer, checkpoint)
+            if self._run is not None:
+                self._run.before_saving()
             add_notes(trainer, checkpoint)
 
     @override

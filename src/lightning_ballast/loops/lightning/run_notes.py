@@ -12,6 +12,7 @@ from lightning_ballast.core import Run
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.rates import base_rates, notice_new_rates
 from lightning_ballast.loops.lightning.accumulation import divisor_without_notes
+from lightning_ballast.loops.lightning.adapters import engine_of
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import require
 
@@ -46,6 +47,7 @@ def taking_notes(trainer: Trainer, run: Run) -> Iterator[None]:
         restore()
         if checkpoint:
             notes.loss_divisor = divisor_without_notes(checkpoint) if saved is None else saved.loss_divisor
+            notes.step_history = saved.step_history if saved is not None and engine_of(trainer) == "DeepSpeed" else None
             notice_new_rates(run, saved, moves_without_a_trace=_moves_rates(trainer), where="in `on_train_start`")
 
     with (

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_ballast import log
 from lightning_ballast.classes import is_a
 from lightning_ballast.loops.lightning.packages import package_of
 from lightning_ballast.patching import intercepted
@@ -55,12 +54,15 @@ def mending_checkpoints(trainer: Trainer, callbacks: Sequence[Any]) -> Iterator[
     with ExitStack() as patches:
         if is_before(package, "2.5.4") and is_a(plugin, "AsyncCheckpointIO"):
             patches.enter_context(intercepted(plugin, "save_checkpoint", _save_a_copy))
+        if is_before(package, "2.5.3"):
+            for finder in (each for each in trainer.callbacks if is_a(each, "LearningRateFinder")):  # type: ignore[attr-defined]
+                patches.enter_context(intercepted(finder, "lr_find", partial(_then_reload_the_data, trainer)))
         if is_before(package, "2.5"):
             connector = trainer._checkpoint_connector
             if trainer.state.fn == "fit":
-                count = partial(_count_last_batch, trainer, callbacks)
-                patches.enter_context(intercepted(connector, "restore_loops", count))
-                loop = trainer.fit_loop.epoch_loop
+                fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+                patches.enter_context(intercepted(connector, "restore_loops", partial(_count_last_batch, trainer)))
+                patches.enter_context(intercepted(fit, "on_advance_end", partial(_without_a_second_step, fit)))
                 patches.enter_context(intercepted(loop, "advance", partial(_unless_the_epoch_is_over, loop)))
             else:
                 restore = partial(_restore_callbacks_too, trainer, callbacks)
@@ -89,7 +91,7 @@ def _restore_callbacks_too(trainer: Trainer, callbacks: Sequence[Any], restore: 
             callback.load_state_dict(deepcopy(state))
 
 
-def _count_last_batch(trainer: Trainer, callbacks: Sequence[Any], restore_loops: Callable[[], None]) -> None:
+def _count_last_batch(trainer: Trainer, restore_loops: Callable[[], None]) -> None:
     """`ModelCheckpoint` saves before Lightning has counted the batch as completed (Lightning issue 18060).
 
     Before 2.5, a resume then runs that batch's index again. The epoch gets one step more, and the accumulation and
@@ -99,13 +101,21 @@ def _count_last_batch(trainer: Trainer, callbacks: Sequence[Any], restore_loops:
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress
     if progress.current.completed < progress.current.processed:
         progress.increment_completed()
-    if any(callback.restores_the_loop for callback in callbacks):
-        return
-    if trainer.fit_loop.restarting and any(_steps_by_epoch(config) for config in trainer.lr_scheduler_configs):
-        log.warning(
-            "After this resume, Lightning 2.4 will step a scheduler with `interval='epoch'` once too often, with or "
-            "without callbacks. Add `ExactResume`, install Lightning 2.5 or later, or use `interval='step'`."
-        )
+
+
+def _without_a_second_step(fit: Any, end_epoch: Callable[[], None]) -> None:
+    """Before 2.5, the end of a resumed epoch steps the schedulers that its last batch has stepped already."""
+    with (
+        intercepted(fit.epoch_loop, "update_lr_schedulers", lambda *_, **__: None) if fit.restarting else nullcontext()
+    ):
+        end_epoch()
+
+
+def _then_reload_the_data(trainer: Trainer, find: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Before 2.5.3, the run after `LearningRateFinder` goes on with the iterator that the search has begun."""
+    find(*args, **kwargs)
+    trainer.fit_loop._combined_loader = None
+    trainer.fit_loop.setup_data()
 
 
 def _unless_the_epoch_is_over(loop: Any, advance: Callable[[Any], None], fetcher: Any) -> None:
@@ -113,7 +123,3 @@ def _unless_the_epoch_is_over(loop: Any, advance: Callable[[Any], None], fetcher
     if loop.restarting and loop._num_ready_batches_reached() and not loop._should_check_val_fx(fetcher):
         raise StopIteration
     advance(fetcher)
-
-
-def _steps_by_epoch(scheduler_config: Any) -> bool:
-    return scheduler_config.interval == "epoch" and not scheduler_config.reduce_on_plateau

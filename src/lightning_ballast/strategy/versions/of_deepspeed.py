@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_ballast import log
 from lightning_ballast.strategy.versions.checks import check_release, is_before, require
 
 
@@ -35,18 +34,6 @@ def parameter_offsets(zero_1_or_2: Any) -> list[list[int]]:
 def end_to_end(tensors: Iterable[Tensor]) -> list[int]:
     """The offsets of tensors that follow one another with no gap."""
     return list(accumulate((tensor.numel() for tensor in tensors), initial=0))[:-1]
-
-
-def warn_if_frozen_weights_decay(half_stage_0: Any) -> None:
-    """In 0.19.0, stage 0 in 16-bit steps every parameter that the optimizer holds, also one that is frozen."""
-    if not is_before("deepspeed", "0.19.1"):
-        return
-    groups = zip(half_stage_0.optimizer.param_groups, half_stage_0.fp16_groups, strict=True)
-    if any(group.get("weight_decay") and not all(p.requires_grad for p in held) for group, held in groups):
-        log.warning(
-            "With stage 0 in 16-bit, DeepSpeed 0.19.0 applies weight decay to parameters that you froze, with or "
-            "without callbacks. Leave them out of the optimizer, or install DeepSpeed 0.19.1 or later."
-        )
 
 
 def prepare_for_a_withheld_step(bf16_optimizer: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, Adamax, AdamW, Optimizer, RAdam
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def partial_step(
     optimizer: Optimizer, group: dict[str, Any], flat: Tensor, pieces: list[Piece]
 ) -> AbstractContextManager[None]:
     """Enter just before `optimizer.step()`, and leave just after."""
-    if isinstance(optimizer, SGD | Adam | AdamW | FusedAdam | DeepSpeedCPUAdam):
+    if isinstance(optimizer, SGD | Adam | AdamW | Adamax | RAdam | FusedAdam | DeepSpeedCPUAdam):
         return _as_separate_tensors(optimizer, group, flat, _merged(pieces))
     return _putting_back(optimizer, flat, [piece.window for piece in _merged(pieces) if piece.frozen])
 

@@ -12,7 +12,6 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
 from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located
-from lightning_ballast.strategy.versions import of_deepspeed
 
 
 class HalfStage0Adapter(DeepSpeedAdapter):
@@ -27,7 +26,6 @@ class HalfStage0Adapter(DeepSpeedAdapter):
                 "DeepSpeed's stage 0 in fp16 divides the gradients by a loss scale that it never applied, so its "
                 "updates are far too small. Use stage 1 or higher, bf16, or `DeepSpeedStrategy(loss_scale=1)`."
             )
-        of_deepspeed.warn_if_frozen_weights_decay(self._wrapper)
 
     @cached_property
     def _masters(self) -> dict[nn.Parameter, Tensor]:

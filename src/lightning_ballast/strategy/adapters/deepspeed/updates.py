@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import compress
+from operator import attrgetter, not_
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +29,27 @@ class DeepSpeedUpdates(Updates):
     def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
         super().__init__(model, tuple)  # DeepSpeed has optimizers of its own.
         self._engine, self._find_windows = engine, windows
+        self.spares_by_itself = engine.optimizer is not engine.basic_optimizer
+        self._off_so_far: frozenset[str] | None = None
+        """What the user's code has had switched off in each backward of the running step."""
+
+    @override
+    def after_backward(self) -> None:
+        if not self.spares_by_itself:
+            return
+        off: frozenset[str] = frozenset()
+        if not all(map(attrgetter("requires_grad"), self._held.values())):
+            off = frozenset(compress(self._held, map(not_, map(attrgetter("requires_grad"), self._held.values()))))
+        self._off_so_far = off if self._off_so_far is None else self._off_so_far & off
+
+    @override
+    def begin(self, optimizer: Optimizer) -> None:
+        super().begin(optimizer)
+        self._switched_off, self._off_so_far = self._off_so_far or frozenset(), None
+
+    @cached_property
+    def _held(self) -> dict[str, Tensor]:
+        return {name: self._model.parameters[name] for name in self._model.optimized(self._engine.optimizer)}
 
     @override
     def load_states(self, optimizer: Optimizer, states: States) -> None:
@@ -65,14 +88,13 @@ class DeepSpeedUpdates(Updates):
 
     @override
     def _must_spare_in_any_optimizer(self) -> bool:
-        return bool(self.frozen or self._missed_steps)
+        return bool(self.frozen or self._switched_off or self._missed_steps)
 
     @override
     @contextmanager
     def _sparing_frozen(self, optimizer: Optimizer) -> Iterator[None]:
-        frozen = (
-            {tensor for tensor, ((name, _),) in self._windows.items() if name in self.frozen} if self.frozen else ()
-        )
+        spared = self.frozen | self._switched_off
+        frozen = {tensor for tensor, ((name, _),) in self._windows.items() if name in spared} if spared else ()
         with ExitStack() as afterwards:
             for tensor in frozen:
                 afterwards.callback(setattr, tensor, "grad", tensor.grad)
@@ -90,12 +112,13 @@ class _FlatUpdates(DeepSpeedUpdates):
     @override
     @contextmanager
     def _sparing_frozen(self, optimizer: Optimizer) -> Iterator[None]:
-        groups = list(optimizer.param_groups) if self.frozen or self._missed_steps else []  # A partial step adds some.
+        spared = self.frozen | self._switched_off
+        groups = list(optimizer.param_groups) if spared or self._missed_steps else []  # A partial step adds some.
         with ExitStack() as afterwards:
             for group in groups:
                 for flat in [tensor for tensor in group["params"] if tensor.grad is not None]:
                     pieces = [
-                        Piece(window, name in self.frozen, self._missed_steps[name], name in self._unstepped)
+                        Piece(window, name in spared, self._missed_steps[name], name in self._unstepped)
                         for name, window in self._windows[flat]
                     ]
                     if any(piece.frozen or piece.missed_steps for piece in pieces):
@@ -149,4 +172,4 @@ class Zero3Updates(_FlatUpdates):
 
     def _in_a_whole_step(self, can_copy_back: Callable[[int], bool], sub_group: int) -> bool:
         """The shortcut writes the 16-bit weights by their offsets in the one tensor that it expects to be stepped."""
-        return not (self.frozen or self._missed_steps or self._withheld) and can_copy_back(sub_group)
+        return not (self._must_spare_in_any_optimizer() or self._withheld) and can_copy_back(sub_group)
