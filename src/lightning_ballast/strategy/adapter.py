@@ -97,7 +97,9 @@ class Adapter(ShardedModel):
     def working_values(self, shards: Mapping[str, Shard]) -> dict[str, Tensor]:
         """This rank's values that a write of the user's reaches. They are the masters, unless those lie apart."""
         self._drop_gathered()
-        return {name: self._working_values(shard) for name, shard in shards.items()}
+        return {
+            name: self._working_values(shard) for name, shard in shards.items() if name not in self.replacements.lost
+        }
 
     def gathered_copies(self) -> list[Tensor]:
         """Working copies of the weights that one rank cannot rebuild from its own masters."""

@@ -47,7 +47,7 @@ class Updates:
         self.constant: frozenset[str] = frozenset()
         """The names that are frozen for the whole run."""
         self.may_withhold = False
-        self._started = self._withheld = False
+        self._started = self._withheld = self._has_run_a_backward = False
         self._unstepped: set[str] = set()
         self._missed_steps: Counter[str] = Counter()
         self._checked: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -88,7 +88,7 @@ class Updates:
         return [(inner, "step", partial(self._around_step, inner)) for inner in inners]
 
     def begin(self, optimizer: Optimizer) -> None:
-        self._withheld = False
+        self._withheld = self._has_run_a_backward = False
         if self.frozen:
             self._drop_frozen_gradients()  # The module may have switched them on again.
 

@@ -189,7 +189,7 @@ class Driver:
         raw_steps.begin_training_step()
         try:
             result = training_step(*args, **kwargs)
-            if raw_steps.has_updated():
+            if raw_steps.may_have_updated and raw_steps.has_updated():
                 batch.accumulates = False
             self.run.steps.undo_bad_steps()
         finally:

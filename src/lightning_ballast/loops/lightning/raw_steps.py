@@ -30,7 +30,7 @@ class RawSteps:
         self._watches_the_weights = host.steps_by_hand and any(each.restores_the_loop for each in run.features)
         """A resume begins where a step has ended. Until some optimizer steps, only the weights can tell that."""
         self._sample: Sample | None = None
-        self._has_updated = self.is_in_training_step = False
+        self.may_have_updated = self.is_in_training_step = False
         self.stepping: Optimizer | None = None
         self.is_announced = False
         run.cleanup.callback(register_optimizer_step_pre_hook(self._before_any_step).remove)
@@ -40,14 +40,14 @@ class RawSteps:
         if self._watches_the_weights:
             adapter = self._run.adapter
             self._sample = Sample((each for each in adapter.weights.values() if each.trainable), adapter.group.device)
-        self._has_updated, self.is_in_training_step = False, True
+        self.may_have_updated, self.is_in_training_step = self._watches_the_weights, True
 
     def has_updated(self) -> bool:
         """Whether the training step has ended a step of the module's own. Call it on all ranks."""
         sample, self._sample = self._sample, None
         if sample is not None and self._watches_the_weights:
             return self._run.adapter.group.any([bool(sample.changed())])[0]
-        return self._has_updated
+        return self.may_have_updated
 
     def announce(self) -> None:
         self.is_announced, self._watches_the_weights = True, False
@@ -71,4 +71,4 @@ class RawSteps:
         else:
             run.adapter.updates.finish(owner, applied=True)
         if run.host.steps_by_hand and (trains or owner is not None):
-            self._has_updated, self._watches_the_weights = True, False
+            self.may_have_updated, self._watches_the_weights = True, False

@@ -40,11 +40,9 @@ class DeepSpeedAdapter(Adapter):
     @override
     def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
         # Not `was_step_applied()`: in manual optimization the next micro-batch may reset it before it is read.
-        def applied_steps() -> int:
-            return self._engine.global_steps - self._engine.skipped_steps
-
-        before = applied_steps()
-        return lambda _: applied_steps() > before
+        engine = self._engine
+        before = engine.global_steps - engine.skipped_steps
+        return lambda _: engine.global_steps - engine.skipped_steps > before
 
     @override
     @contextmanager

@@ -30,26 +30,19 @@ class DeepSpeedUpdates(Updates):
         super().__init__(model, tuple)  # DeepSpeed has optimizers of its own.
         self._engine, self._find_windows = engine, windows
         self.spares_by_itself = engine.optimizer is not engine.basic_optimizer
-        self._off_so_far: frozenset[str] | None = None
-        """What the user's code has had switched off in each backward of the running step."""
 
     @override
     def after_backward(self) -> None:
-        if not self.spares_by_itself:
-            return
-        off: frozenset[str] = frozenset()
-        if not all(map(attrgetter("requires_grad"), self._held.values())):
-            off = frozenset(compress(self._held, map(not_, map(attrgetter("requires_grad"), self._held.values()))))
-        self._off_so_far = off if self._off_so_far is None else self._off_so_far & off
-
-    @override
-    def begin(self, optimizer: Optimizer) -> None:
-        super().begin(optimizer)
-        self._switched_off, self._off_so_far = self._off_so_far or frozenset(), None
+        if self.spares_by_itself:
+            names, parameters = self._held
+            off = frozenset(compress(names, map(not_, map(attrgetter("requires_grad"), parameters))))
+            self._switched_off = self._switched_off & off if self._has_run_a_backward else off
+            self._has_run_a_backward = True
 
     @cached_property
-    def _held(self) -> dict[str, Tensor]:
-        return {name: self._model.parameters[name] for name in self._model.optimized(self._engine.optimizer)}
+    def _held(self) -> tuple[list[str], list[Tensor]]:
+        names = sorted(self._model.optimized(self._engine.optimizer))
+        return names, [self._model.parameters[name] for name in names]
 
     @override
     def load_states(self, optimizer: Optimizer, states: States) -> None:
