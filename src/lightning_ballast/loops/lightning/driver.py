@@ -24,8 +24,10 @@ from lightning_ballast.loops.lightning.full_checkpoints import refusing_scramble
 from lightning_ballast.loops.lightning.host import TrainerHost
 from lightning_ballast.loops.lightning.hybrid_checkpoints import mending_hybrid_loads
 from lightning_ballast.loops.lightning.raw_steps import RawSteps
+from lightning_ballast.loops.lightning.removals import removing_by_name
 from lightning_ballast.loops.lightning.run_notes import taking_notes
 from lightning_ballast.loops.lightning.saves import take_part_in_saves
+from lightning_ballast.loops.lightning.secrets import keeping_secrets
 from lightning_ballast.loops.lightning.sections import Section
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
 from lightning_ballast.loops.lightning.zero3_device import bring_partitioned_module_back
@@ -55,6 +57,8 @@ class Driver:
         trainer, run = self.trainer, self.run
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(refusing_scrambled_loads(trainer))
+        run.cleanup.enter_context(keeping_secrets(trainer))
+        run.cleanup.enter_context(removing_by_name(trainer))
         run.cleanup.enter_context(noticing_edits(trainer, run))
         run.cleanup.enter_context(finishing(trainer, run))
         take_part_in_saves(trainer)

@@ -19,8 +19,6 @@ from lightning_ballast.errors import CheckpointError
 from lightning_ballast.locations import Location, is_file, locate
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.loads import checking_loads
-from lightning_ballast.loops.lightning.removals import removing_by_name
-from lightning_ballast.loops.lightning.secrets import keeping_secrets
 from lightning_ballast.patching import intercepted
 
 _BROADCAST = ("state_dict", "optimizer_states")
@@ -35,7 +33,7 @@ def make_contiguous(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 @contextmanager
 def refusing_scrambled_loads(trainer: Trainer) -> Iterator[None]:
-    """Enters the patches of loads and removals, and checks files that were saved without Ballast or as weights only."""
+    """Enters `checking_loads`, and adds a check for files that were saved without Ballast or as weights only."""
     strategy = trainer.strategy
 
     def check_and_load(load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,8 +46,6 @@ def refusing_scrambled_loads(trainer: Trainer) -> Iterator[None]:
     scrambles = is_a(strategy, "ModelParallelStrategy") and trainer.world_size > 1
     with (
         checking_loads(trainer),
-        keeping_secrets(trainer),
-        removing_by_name(trainer),
         intercepted(strategy, "load_checkpoint", check_and_load) if scrambles else nullcontext(),
     ):
         yield
