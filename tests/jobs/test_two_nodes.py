@@ -90,7 +90,9 @@ def test_all_callbacks_on_two_nodes(tmp_path):
         # Each node has its own ranks' snapshots. Together they rebuild one average, whatever the engine.
         for node in range(2):
             shutil.copytree(tmp_path / f"node{node}" / engine / "posthoc", tmp_path / engine, dirs_exist_ok=True)
-    rebuilt = [lb.load_averaged(tmp_path / f"{e}.ckpt", sigma_rel=0.2, snapshots=tmp_path / e) for e in SETUPS]
+    rebuilt = [
+        lb.load_averaged(tmp_path / f"{e}.ckpt", sigma_rel=0.2, max_misfit=1, snapshots=tmp_path / e) for e in SETUPS
+    ]
     assert_close(rebuilt[1:], [rebuilt[0]] * (len(SETUPS) - 1), 1e-4)
 
 
