@@ -7,10 +7,10 @@ import torch
 
 import lightning_ballast as lb
 from lightning_ballast.strategy.large_buffers import LargeBuffers
-from tests.support import small
+from tests.support import small, standin
 from tests.support.devices import on_devices
 from tests.support.faulty import NAN, SPIKE
-from tests.support.running import assert_close, at, saving_on_exception
+from tests.support.running import assert_close, at, on_engines, saving_on_exception
 
 ROWS = 2**18
 
@@ -63,11 +63,27 @@ def test_a_buffer_that_changes_has_one_copy_which_stays_on_the_device():
     assert copies_at_the_peak(Banking(0), protection()) == pytest.approx(1, abs=0.1)
 
 
+@on_devices("cuda")
+@pytest.mark.parametrize("first_write", [0, 99])
+def test_each_look_at_the_buffers_makes_the_host_wait_once(first_write):
+    counts = []
+    with standin.host_waits() as waits:
+        count = at("on_train_batch_end", lambda *_: counts.append(waits.total()))
+        small.fit(Banking(first_write), [lb.ExactResume(), lb.NonFiniteGuard(), count])
+    assert counts[7] - counts[6] == 3, waits  # The third is the guard's read of the loss.
+
+
 @on_devices("cpu", "cuda")
 @pytest.mark.parametrize("first_write", [0, 5, 6])
 def test_a_skip_undoes_a_write_even_if_it_is_the_first(first_write):
     small.fit(model := Banking(first_write, {6: NAN}), protection())
     assert model.marks() == [index for index in range(first_write, 12) if index != 6]
+
+
+@on_engines("ddp", "fsdp1", "fsdp2", "zero3")
+def test_a_skip_undoes_it_under_the_engines_too(engine):
+    small.fit(model := Banking(2, {2: NAN, 4: NAN}), protection(), engine=engine, limit_train_batches=6)
+    assert model.marks() == [3, 5]
 
 
 @on_devices("cpu", "cuda")
@@ -86,7 +102,7 @@ def test_a_skip_and_a_resume_each_go_back_to_their_own_moment(tmp_path):
     assert resumed.bank.rows[-1] == 12
 
 
-@on_devices("cpu", "cuda")
+@on_devices("cpu", "cuda", "mps")
 def test_a_frozen_buffer_is_put_back():
     class Writing(Banking):
         def training_step(self, batch, index):

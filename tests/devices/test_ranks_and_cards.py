@@ -11,7 +11,7 @@ import lightning_ballast as lb
 from lightning_ballast.testing import Workers
 from tests.support import small, standin
 from tests.support.devices import on_devices
-from tests.support.running import on_engines
+from tests.support.running import make_trainer, on_engines, rank
 
 
 def with_ddp(model, card):
@@ -73,3 +73,13 @@ def test_tensor_parallelism_takes_an_optimizer_with_its_defaults(engine):
         whole.loss(*batch).backward()
         optimizer.step()
     assert split.validation_losses == pytest.approx([whole.eval().loss(*b).item() for b in small.data(2)], rel=1e-4)
+
+
+@on_devices("cuda")
+@on_engines("zero3")
+def test_zero3_evaluates_after_fit(engine):
+    model, trainer = small.Small(), make_trainer(engine, [lb.EMA(0.5)])
+    trainer.fit(model, small.data(4), small.data(2))
+    trainer.validate(model, small.data(2), verbose=False)
+    assert model.validation_losses[2:] == pytest.approx(model.validation_losses[:2])
+    assert standin.contexts() == [rank()]
