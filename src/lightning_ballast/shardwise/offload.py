@@ -8,7 +8,6 @@ there is copied in the order of the current stream, ahead of all later kernels. 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -28,6 +27,8 @@ class Offload:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._copied: _Events = {}
         self._work: Future[None] | None = None
+        self._targets: list[Tensor] = []
+        self._positions: dict[torch.device, list[int]] = {}
 
     def start(
         self,
@@ -37,12 +38,14 @@ class Offload:
         *,
         never_cloned: Collection[int] = (),
     ) -> None:
-        """Sources that are not on CUDA are copied at once. `never_cloned` holds positions in the lists."""
+        """Sources that are not on CUDA are copied at once. `never_cloned` holds positions in the lists.
+
+        The sources for the same list of targets must lie where they did before.
+        """
         self.wait()
-        positions: dict[torch.device, list[int]] = {}
-        for position, device in enumerate(map(attrgetter("device"), sources)):
-            positions.setdefault(device, []).append(position)
-        for device, chosen in positions.items():
+        if targets is not self._targets:
+            self._targets, self._positions = targets, _positions_by_device(sources)
+        for device, chosen in self._positions.items():
             if device.type == "cuda":
                 clones = _cloned({i: sources[i] for i in chosen if i not in never_cloned}, device)
                 in_order = [i for i in chosen if i not in clones]
@@ -66,6 +69,7 @@ class Offload:
     def close(self) -> None:
         """Call it when the targets have been freed. torch would keep their pinned memory until the process ends."""
         self.wait()
+        self._targets, self._positions = [], {}
         if self._streams:
             self._streams = {}
             of_torch.empty_pinned_cache()
@@ -82,6 +86,13 @@ class Offload:
         # They are freed now. If the next step runs short of memory, torch waits for the copies and takes theirs.
         for clone in clones:
             clone.record_stream(stream)
+
+
+def _positions_by_device(tensors: list[Tensor]) -> dict[torch.device, list[int]]:
+    positions: dict[torch.device, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        positions.setdefault(tensor.device, []).append(position)
+    return positions
 
 
 def _cloned(sources: dict[int, Tensor], device: torch.device) -> dict[int, Tensor]:
