@@ -7,6 +7,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lightning_ballast as lb
 from tests.support.regression import PlainRun, Regression
+from tests.support.releases import is_before
 from tests.support.running import (
     ZERO,
     assert_close,
@@ -113,11 +114,13 @@ def test_an_unfinished_step_leaves_nothing_in_fp32_sums(engine):
     assert_close(full_weights(trainer), by_a_plain_loop(TWO_EPOCHS[::2]), 0.003)
 
 
-@on_engines(*ZERO)
-def test_accumulation_by_hand(engine):
+@on_engines(*ZERO, "zero2-offload")
+def test_accumulation_by_hand_that_throws_a_backward_away(engine):
     class ByHand(Job):
         def training_step(self, batch, batch_idx):
             self.manual_backward(self.loss() / 3)
+            if self.batch_number == 5:
+                self.optimizers().zero_grad()
             if batch_idx in (2, 4):
                 self.optimizers().step()
                 self.optimizers().zero_grad()
@@ -125,8 +128,12 @@ def test_accumulation_by_hand(engine):
 
     model = ByHand()
     model.automatic_optimization = False
+    if engine == "zero2-offload" and is_before("deepspeed", "0.20"):
+        with pytest.raises(lb.UnsupportedError, match="several calls of `manual_backward`"):
+            fit(engine, model, [lb.StepTimer()])
+        return
     trainer = fit(engine, model, [lb.StepTimer()], **OPTIONS | {"accumulate_grad_batches": 1})
-    assert_close(full_weights(trainer), by_a_plain_loop(TWO_EPOCHS))
+    assert_close(full_weights(trainer), by_a_plain_loop([[0, 1, 2], [3, 4], [6, 7], [8, 9]]))
 
 
 @on_engines("zero2")

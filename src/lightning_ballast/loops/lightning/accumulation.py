@@ -11,9 +11,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.core import Run
+from lightning_ballast.core import Phases, Run, Step
 from lightning_ballast.loops.lightning.adapters import engine_of
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import require
@@ -30,6 +31,17 @@ def accumulating_as_ddp(trainer: Trainer, run: Run) -> Iterator[None]:
             patches.enter_context(intercepted(loop, "_should_accumulate", steps.should_accumulate))
             patches.enter_context(intercepted(loop.automatic_optimization, "run", steps.run_batch))
             patches.enter_context(intercepted(trainer.precision_plugin, "backward", _without_second_division))
+        yield
+
+
+@contextmanager
+def zeroing_as_ddp(trainer: Trainer, run: Run) -> Iterator[None]:
+    """In manual optimization, `zero_grad` would leave ZeRO's running sums in place. Enter it before the run starts."""
+    with ExitStack() as patches:
+        if engine_of(trainer) == "DeepSpeed" and run.host.steps_by_hand:
+            run.phases_of_the_host.append(zeroing := _Zeroing(run))
+            for optimizer in trainer.strategy._lightning_optimizers:
+                patches.enter_context(intercepted(optimizer, "zero_grad", zeroing.zero_grad))
         yield
 
 
@@ -76,6 +88,26 @@ class _LightningsSteps:
             return run(optimizer, batch_index, *rest)
         finally:
             engine.set_gradient_accumulation_boundary(None)
+
+
+class _Zeroing(Phases):
+    def __init__(self, run: Run) -> None:
+        self._run, self._has_gradients = run, False
+
+    @override
+    def after_backward(self) -> None:
+        self._has_gradients = True
+
+    @override
+    def after_update(self, step: Step) -> None:
+        self._has_gradients = False
+
+    def zero_grad(self, _: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Lightning's wrapper would run the engine's method on itself, so that ZeRO-3's counters stayed as they are."""
+        self._run.host.optimizers[0].zero_grad(*args, **kwargs)
+        if self._has_gradients:
+            self._has_gradients = False
+            self._run.adapter.drop_unfinished_step()
 
 
 def _without_second_division(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from lightning_ballast.checkpoint.marks import check_finished
 from lightning_ballast.core import Batch, Feature, Run
 from lightning_ballast.locations import locate
 from lightning_ballast.loops.lightning import wrapping
-from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale
+from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
 from lightning_ballast.loops.lightning.adapters import check_strategy
 from lightning_ballast.loops.lightning.deepspeed_start import starting_deepspeed
 from lightning_ballast.loops.lightning.edits import noticing_edits
@@ -95,6 +95,7 @@ class Driver:
         if not self.run.started and self.host.trains:
             self.run.cleanup.enter_context(keeping_the_scale(self.trainer, self.run.notes.loss_divisor))
             self.run.cleanup.enter_context(self._patching_the_step())
+            self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
             self._mend_accumulation()
         self.run.start()
 

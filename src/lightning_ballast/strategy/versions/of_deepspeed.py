@@ -36,6 +36,11 @@ def end_to_end(tensors: Iterable[Tensor]) -> list[int]:
     return list(accumulate((tensor.numel() for tensor in tensors), initial=0))[:-1]
 
 
+def forgets_earlier_backwards() -> bool:
+    """Before 0.20, under ZeRO-1/2, a backward that ends at a boundary replaces the gradients of an earlier one."""
+    return is_before("deepspeed", "0.20")
+
+
 def prepare_for_a_withheld_step(bf16_optimizer: Any) -> None:
     """Before 0.19.8 it asserts that the norm is above 0, which NaN is not. The step will not use these gradients."""
     if is_before("deepspeed", "0.19.8"):

@@ -15,11 +15,12 @@ from typing_extensions import override
 
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
-from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, Zero12Updates
+from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, SummingUpdates, Zero12Updates
 from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located
+from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import of_deepspeed, require
@@ -115,6 +116,11 @@ class Zero12Adapter(_PartitionedAdapter):
         "_hp_optimizer_states_linked",
     )
 
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if setup.steps_inside_forward and of_deepspeed.forgets_earlier_backwards():
+            self._updates_class = SummingUpdates
+
     @override
     def gradients(self, optimizer: Optimizer) -> Gradients:
         wrapper, gradients = self._wrapper, Gradients(self._loss_scale(optimizer))
@@ -147,6 +153,8 @@ class Zero12Adapter(_PartitionedAdapter):
         finally:
             wrapper.check_grad_overflow, wrapper.overflow = checks, False
         wrapper.all_grad_tensors.clear()
+        if isinstance(self.updates, SummingUpdates):
+            self.updates.sums = None
 
     @override
     def watch_usage(self) -> Usage:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast.errors import CheckpointError
+from lightning_ballast.errors import CheckpointError, UnsupportedError
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
 from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
@@ -134,6 +134,36 @@ class Zero12Updates(_FlatUpdates):
     def _relink(self) -> None:
         """`safe_get_full_optimizer_state` reads through links that DeepSpeed makes once, at its first step."""
         self._engine.optimizer._hp_optimizer_states_linked = False
+
+
+class SummingUpdates(Zero12Updates):
+    """For a release that forgets earlier backwards, in manual optimization, where each one ends at a boundary."""
+
+    def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
+        super().__init__(model, engine, windows)
+        require(engine.optimizer, "use_grad_accum_attribute")
+        self.sums: dict[int, list[Tensor]] | None = None
+        """This rank's gradients so far, for each group. It is None before a step's first backward."""
+
+    @override
+    def after_backward(self) -> None:
+        super().after_backward()
+        wrapper = self._engine.optimizer
+        if self.sums is not None and (wrapper.cpu_offload or wrapper.use_grad_accum_attribute):
+            raise UnsupportedError(
+                "With optimizer offload or `grad_accum_dtype`, this release of DeepSpeed loses gradients if a step has "
+                "several calls of `manual_backward`. Install DeepSpeed 0.20 or later, or use automatic optimization."
+            )
+        found = {index: pieces for index, pieces in wrapper.averaged_gradients.items() if pieces is not None}
+        for index, earlier in (self.sums or {}).items():
+            for piece, summed in zip(found[index], earlier, strict=True):
+                piece.add_(summed)
+        self.sums = found
+
+    @override
+    def begin(self, optimizer: Optimizer) -> None:
+        super().begin(optimizer)
+        self.sums = None
 
 
 class BF16Updates(Zero12Updates):
