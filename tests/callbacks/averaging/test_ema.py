@@ -98,8 +98,9 @@ def test_averaging_and_clipping_share_the_steps_one_collective(engine):
         return marks[1] - marks[0]
 
     expected = collectives() + 4 * collectives_added_to_a_step()
-    assert collectives(lb.EMA()) == expected
-    assert collectives(lb.EMA(), lb.GradientClip()) == expected + 1  # The epoch's end asks about signals by itself.
+    assert collectives(lb.EMA(after_fit="live")) == expected
+    # The epoch's end asks about signals by itself.
+    assert collectives(lb.EMA(after_fit="live"), lb.GradientClip()) == expected + 1
     assert collectives(lb.GradientClip(lb.rules.ByValue(1))) == expected + 1
 
 
@@ -153,7 +154,7 @@ def test_accumulation_makes_one_update_a_step(engine):
     ema = lb.EMA(0.5)
     fit(engine, Ramp(16), [ema], accumulate_grad_batches=4)
     assert ema.num_updates == 4
-    assert_close(saved_average(ema)["body.w"], filled(3.0625 / (4 if engine in ZERO else 1)), 0)
+    assert_close(saved_average(ema)["body.w"], filled(3.0625), 0)
 
 
 @pytest.mark.parametrize(("policy", "number"), [("average", 3.0625), ("copy", 4)])

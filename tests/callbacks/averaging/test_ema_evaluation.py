@@ -158,7 +158,8 @@ def test_a_prefetch_that_validation_did_not_use_does_not_reach_training(engine):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 @on_engines()
 def test_an_exception_in_a_forward_gives_the_live_weights_back_with_no_collective(engine, precision):
-    live = full_weights(fit(engine, Net(2), precision=precision))
+    # Any callback spares stage 0 in 16-bit its first step on zero gradients.
+    live = full_weights(fit(engine, Net(2), [lb.StepCallback()], precision=precision))
     marks, ema = [], lb.EMA(0.5)
 
     def sabotage(trainer, module):
@@ -181,7 +182,7 @@ def test_an_exception_in_a_forward_gives_the_live_weights_back_with_no_collectiv
 @on_engines("ddp", "zero2")
 def test_a_rank_that_fails_alone_has_its_live_weights(engine):
     """Rank 0 is inside the block all the while, so rank 1 cannot have had its help."""
-    model, ema = Ramp(), lb.EMA(0.5)
+    model, ema = Ramp(), lb.EMA(0.5, after_fit="live")
 
     def fail_on_one_rank(trainer, module):
         try:
@@ -302,7 +303,7 @@ def test_a_copy_to_another_model_brings_along_what_is_not_averaged(engine):
 
 @on_engines("ddp")
 def test_rank_0_exports_alone_after_a_test_from_a_checkpoint(engine, tmp_path):
-    model, ema = Ramp(), lb.EMA(0.5)
+    model, ema = Ramp(), lb.EMA(0.5, after_fit="live")
     trainer = fit(engine, model, [ema])
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     trainer.test(model, ckpt_path=tmp_path / "last.ckpt", verbose=False)

@@ -185,17 +185,19 @@ def test_a_whole_parameter_group_that_is_frozen_for_good(engine):
 
 @on_engines("zero2", "zero3")
 def test_an_unknown_optimizer_under_zero_keeps_counting_steps(engine):
-    class Adamax(Backbone):
-        def configure_optimizers(self):
-            return torch.optim.Adamax(self.parameters(), lr=0.1, weight_decay=0.1)
+    class Slowing(torch.optim.Optimizer):
+        def step(self, closure=None):
+            for each in self.param_groups[0]["params"]:
+                if each.grad is not None:
+                    count = self.state[each].setdefault("step", torch.zeros(())).add_(1)
+                    each.data -= each.grad / count
 
-    w = nn.Parameter(torch.zeros(3))
-    optimizer = torch.optim.Adamax([w], lr=0.1, weight_decay=0.1)
-    for step in range(4):
-        w.grad = filled(2, 3)
-        optimizer.state[w]["step"].add_(1) if step in (1, 2) else optimizer.step()
-    trainer = fit(engine, Adamax(), [lb.LayerFreezer({"backbone": [1, 2]})])
-    assert_close(full_weights(trainer)["backbone.w"], w.data)
+    class Model(Backbone):
+        def configure_optimizers(self):
+            return Slowing(self.parameters(), {"lr": 1.0})
+
+    trainer = fit(engine, Model(), [lb.LayerFreezer({"backbone": [1, 2]})])
+    assert_close(full_weights(trainer)["backbone.w"], filled(-2 / 1 - 2 / 4, 3))
 
 
 @on_engines("zero3")
