@@ -72,6 +72,7 @@ def check(engine, folder, *, nans, spikes, windows, order, accumulate=1, resume_
 
 
 @on_engines()
+@pytest.mark.every_engine
 def test_in_shuffled_orders(engine, tmp_path):
     windows = {"net.blocks.0": [0, 3], "net.tokens": [3, 5]}
     check(engine, tmp_path, nans=[1], spikes=[5], windows=windows, order=ENGINES.index(engine))

@@ -23,6 +23,8 @@ from tests.support.running import (
     saved_average,
 )
 
+pytestmark = pytest.mark.every_engine
+
 
 class ReplicatedShards(Net):
     def configure_model(self):

@@ -61,6 +61,7 @@ def run(engine, case, folder, *, resume=False, batches=STEPS, strict_loading=Tru
     [(*kind, "everything") for kind in FORMATS]
     + [(engine, False, case) for case in list(CALLBACKS)[:-1] for engine in ("single", "ddp", "fsdp2", "zero3")],
 )
+@pytest.mark.every_engine
 def test_resume_is_exact_to_the_bit(engine, sharded, case, tmp_path):
     uninterrupted = run(engine, case, tmp_path, sharded_checkpoint=sharded)
     assert_same(run(engine, case, tmp_path, resume=True, sharded_checkpoint=sharded), uninterrupted, 0)

@@ -24,6 +24,8 @@ from tests.support.running import (
     on_engines,
 )
 
+pytestmark = pytest.mark.every_engine
+
 
 def reference():
     return torch.nn.ModuleDict({"net": Network()})

@@ -1,11 +1,9 @@
 """Runs the body of a test that is marked `ranks(n)` on each of n real ranks."""
 
-import functools
 import inspect
 import itertools
 import logging
 import os
-import sys
 import tempfile
 import warnings
 from contextlib import suppress
@@ -20,6 +18,7 @@ from loguru import logger
 from lightning_ballast.testing import Workers
 from tests.support.devices import run_on_the_standin
 from tests.support.leaving_out import device_of, keep_one_case_of_each, leave_out, obstacle_to_test
+from tests.support.rotation import rotate_engines
 from tests.support.running import DEVICE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -63,6 +62,7 @@ def _environment():
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run one case of each test, and none that starts a program")
+    parser.addoption("--full", action="store_true", help="run each test on every engine that it names")
 
 
 def pytest_configure():
@@ -71,11 +71,14 @@ def pytest_configure():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+@pytest.hookimpl(trylast=True)  # The engines take turns within what `-k` has chosen.
 def pytest_collection_modifyitems(config, items):
     """Tests on more than two ranks run together, so that those processes start once."""
     leave_out(config, items, obstacle_to_test)
     if config.getoption("quick"):
         keep_one_case_of_each(config, items)
+    elif not config.getoption("full"):
+        rotate_engines(config, items)
     items.sort(key=lambda item: max(marker.args[0], 2) if (marker := item.get_closest_marker("ranks")) else 2)
 
 
@@ -108,16 +111,6 @@ def on_ranks(ranks, function, *args, **kwargs):
     return pool(ranks).run(quietly, function, kwargs, args)
 
 
-@functools.cache
-def _print_once(text):
-    print(text, file=sys.stderr)
-
-
-def _show_once(message, category, *_):
-    """Each test resets the filters, and with them Python's own memory of what it has shown."""
-    _print_once(f"{category.__name__}: {message}")
-
-
 def quietly(function, kwargs, args=()):
     logger.remove()
     logging.disable(logging.WARNING)
@@ -126,9 +119,7 @@ def quietly(function, kwargs, args=()):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            warnings.showwarning = _show_once
             for category in (DeprecationWarning, FutureWarning):
-                warnings.simplefilter("once", category)
                 # Ballast's own use of something that an engine has deprecated fails the test.
                 warnings.filterwarnings("error", category=category, module=r"lightning_ballast\.(?!testing)")
             return function(*args, **kwargs)
