@@ -75,10 +75,8 @@ def keeping_frozen(module: nn.Module) -> Iterator[None]:
 
 
 def empty_pinned_cache() -> None:
-    """Gives back the pinned memory that torch keeps for reuse. Older releases have only a private name for it."""
-    if hasattr(torch.accelerator, "empty_host_cache"):
-        torch.accelerator.empty_host_cache()
-    else:
+    """Gives back the pinned memory that CUDA builds keep for reuse. Most releases have no public name for it."""
+    if hasattr(torch._C, "_host_emptyCache"):
         torch._C._host_emptyCache()
 
 
