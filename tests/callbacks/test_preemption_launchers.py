@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing import forkserver
 
 import pytest
@@ -14,13 +15,16 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data._utils import worker
 
 import lightning_ballast as lb
 from lightning_ballast.core import slurm
 from tests.support.models import Ramp
 from tests.support.running import at, fit, from_all_ranks, on_engines, rank
 from tests.support.signalling import from_outside, in_a_slurm_job, in_sessions, set_slurm_status, signalling
+
+PERSISTENT = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
 
 
 @contextmanager
@@ -226,8 +230,7 @@ def test_a_fork_servers_workers_outlive_a_signal_and_its_other_children_block_no
 
 def with_workers_from_before_fit(folder):
     def looked_at():
-        options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
-        loader = DataLoader(range(100), shuffle=True, generator=torch.Generator().manual_seed(0), **options)
+        loader = DataLoader(range(100), shuffle=True, generator=torch.Generator().manual_seed(0), **PERSISTENT)
         next(iter(loader))
         return loader
 
@@ -239,6 +242,31 @@ def with_workers_from_before_fit(folder):
 def test_persistent_workers_from_before_fit_are_covered_and_keep_the_order(tmp_path):
     ((batches, expected),) = in_sessions(1, with_workers_from_before_fit, tmp_path)
     assert batches == expected
+
+
+def samples_of(loader, callbacks):
+    model, samples = Ramp(), []
+    model.train_dataloader = lambda: loader
+    model.on_train_batch_start = lambda batch, _: samples.append(int(batch))
+    fit("single", model, callbacks, max_epochs=2)
+    return samples
+
+
+def test_new_workers_keep_the_order_of_a_sampler_with_a_generator_of_its_own(tmp_path):
+    def looked_at():
+        sampler = WeightedRandomSampler([1] * 100, 4, generator=torch.Generator().manual_seed(0))
+        loader = DataLoader(range(100), sampler=sampler, **PERSISTENT)
+        next(iter(loader))
+        return loader
+
+    assert samples_of(looked_at(), [lb.Preemption(tmp_path)]) == samples_of(looked_at(), [])
+
+
+def test_persistent_workers_that_a_profiler_has_wrapped_persist(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "_worker_loop", partial(worker._worker_loop))
+    loader = DataLoader([0], collate_fn=lambda _: os.getpid(), **PERSISTENT)
+    first, second = samples_of(loader, [lb.Preemption(tmp_path)])
+    assert first == second
 
 
 class Orphan(Ramp):

@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader
 from lightning_ballast.patching import intercepted, intercepted_in_class
 from lightning_ballast.signals import blocked
 
-_SHIELDED: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+_COVERED: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The iterators whose persistent workers were started inside `shielding_loader_workers`."""
 
 
 @contextmanager
@@ -42,7 +43,6 @@ def _start(signals: frozenset[int], stock: Callable[[Any], None], process: Any) 
             starting.enter_context(_from_a_server_of_their_own(signals))
         starting.enter_context(blocked(signals))  # The worker inherits the mask, which covers its start.
         stock(process)
-    _SHIELDED.add(process)
 
 
 @contextmanager
@@ -67,13 +67,17 @@ def _fork_server(signals: frozenset[int], rank_pid: int) -> Any:
 def _iterate(stock: Callable[[Any], Any], loader: Any) -> Any:
     """Persistent workers may date from a look at the loader before `fit`. Shielded ones take their place."""
     earlier = getattr(loader, "_iterator", None)
-    if not all(worker in _SHIELDED for worker in getattr(earlier, "_workers", ())):
-        loader._iterator._shutdown_workers()
-        generator = loader.generator or torch.default_generator
-        state = generator.get_state()
-        loader._iterator = loader._get_iterator()
-        generator.set_state(state)  # The order of the samples stays what it would have been.
-    return stock(loader)
+    with ExitStack() as afterwards:
+        if hasattr(earlier, "_shutdown_workers") and earlier not in _COVERED:
+            loader._iterator._shutdown_workers()
+            # New workers draw a seed. Taken from any generator of the user's, it would change the order of the samples.
+            afterwards.callback(setattr, loader, "generator", loader.generator)
+            loader.generator = torch.Generator(torch.get_default_device()).manual_seed(loader._iterator._base_seed)
+            loader._iterator = None
+        iterator = stock(loader)
+    if loader.persistent_workers:
+        _COVERED.add(iterator)
+    return iterator
 
 
 def _shielded(work: Callable[..., None], signals: frozenset[int], rank_pid: int, *args: Any, **kwargs: Any) -> None:
