@@ -20,7 +20,13 @@ def launch(monkeypatch):
 
 @pytest.mark.parametrize(
     ("variables", "name"),
-    [(TORCHRUN, "torchrun"), (SRUN, "srun"), (TORCH, "RANK and WORLD_SIZE"), (SRUN | TORCHRUN, "torchrun")],
+    [
+        (TORCHRUN, "torchrun"),
+        (SRUN, "srun"),
+        (TORCH, "RANK and WORLD_SIZE"),
+        (SRUN | TORCHRUN, "torchrun"),
+        (SRUN | TORCHRUN | {"SLURM_PTY_PORT": 40000}, "torchrun"),
+    ],
 )
 def test_it_is_refused_before_anything_is_written(variables, name, launch, tmp_path):
     launch(variables)
@@ -44,6 +50,7 @@ def test_the_way_to_say_that_it_is_meant(variables, launch):
         pytest.param(SRUN | {"SLURM_STEP_NUM_TASKS": 1}, id="one of several steps"),
         pytest.param(SRUN | {"SLURM_STEP_NUM_TASKS": 1, "SLURM_NTASKS": 1, "SLURM_ARRAY_TASK_ID": 3}, id="an array"),
         pytest.param(SRUN | {"SLURM_JOB_NAME": "bash"}, id="Lightning's way to ignore SLURM"),
+        pytest.param(SRUN | {"SLURM_JOB_NAME": "zsh", "SLURM_PTY_PORT": 40000}, id="a shell from srun --pty"),
         pytest.param(SRUN | {"WANDB_SWEEP_ID": "abc"}, id="a sweep's agents"),
         pytest.param({"WORLD_SIZE": 2, "LOCAL_RANK": 0}, id="after Lightning's own launcher"),
     ],

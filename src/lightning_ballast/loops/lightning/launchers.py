@@ -46,8 +46,9 @@ def _launch(trainer: Trainer) -> tuple[str, int]:
     for kind, launcher in _LAUNCHERS.items():
         if is_a(environment, kind):
             return launcher, environment.world_size()
-    # A batch script has SLURM_NTASKS too, though it runs only once.
-    if is_a(environment, "SLURMEnvironment") and (tasks := _number("SLURM_STEP_NUM_TASKS")) > 1:
+    # A batch script has SLURM_NTASKS too, though it runs only once. So does what is typed into `srun --pty`'s shell.
+    is_a_task = is_a(environment, "SLURMEnvironment") and "SLURM_PTY_PORT" not in os.environ
+    if is_a_task and (tasks := _number("SLURM_STEP_NUM_TASKS")) > 1:
         return "srun", tasks
     # DeepSpeed's launcher and Kubeflow set both variables. Lightning's own leaves WORLD_SIZE behind, but sets no RANK.
     return "The launcher that has set RANK and WORLD_SIZE", _number("WORLD_SIZE") if "RANK" in os.environ else 1
