@@ -184,6 +184,19 @@ def test_a_resume_that_loses_an_optimizers_state_is_not_called_exact(engine, tmp
     assert [each.startswith("This resume is not exact") for each in after] == [True] * (rank() == 0)
 
 
+def test_the_state_of_a_parameter_may_be_a_bare_tensor():
+    class Remembering(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter] = parameter.grad.clone()
+
+    model = StepsByItself()
+    model.own = Remembering(model.body.parameters(), {})
+    with logged_messages() as messages:
+        fit("single", model, [lb.ExactResume()])
+    assert sum("state of the Remembering" in message for message in messages) == 1
+
+
 def test_an_inner_loops_optimizer_has_no_state_to_save(tmp_path):
     class Adapting(Regression):
         def training_step(self, *_):

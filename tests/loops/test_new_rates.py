@@ -108,6 +108,19 @@ def test_a_warm_up_by_hand_takes_the_new_rate_up_by_itself(leaves_notes, tmp_pat
     assert go_on("single", ByHand(0.002), tmp_path, 1) == (pytest.approx(0.002 * 6 / 100), [])
 
 
+@pytest.mark.parametrize("rate", ["auto", (0.1, 0.2), torch.ones(2)], ids=["text", "pair", "vector"])
+def test_a_rate_that_is_not_one_number_is_left_alone(rate, tmp_path):
+    class OwnRule(torch.optim.Optimizer):
+        def step(self, closure):
+            return closure()
+
+    for start, epochs in ((None, 1), (tmp_path / "saved.ckpt", 2)):
+        model = Regression(optimizer=lambda parameters: OwnRule(parameters, {"lr": rate}), batches=2)
+        trainer = fit("single", model, [lb.StepTimer()], ckpt_path=start, max_epochs=epochs)
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    assert trainer.global_step == 4
+
+
 def test_a_rollbacks_cut_is_no_new_rate(tmp_path):
     for epoch in (0, 1):
         rollback = lb.SpikeRollback(100, snapshot_every=2, confirm_steps=0, lr_factor=0.1)

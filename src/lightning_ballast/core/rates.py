@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +36,7 @@ def notice_new_rates(run: Run, saved: RunNotes | None, *, moves_without_a_trace:
             base, known = _base_rate(group), _rates_at(earlier, number, index)
             is_familiar = _any_close([rate], [base]) or _any_close(_rates_at(own, number, index), known)
             if rate is not None and base is not None and not is_familiar:
-                changes.append(_Change(optimizer, index, rate, base, float(group["lr"])))
+                changes.append(_Change(optimizer, index, rate, base, _one_number(group.get("lr"))))
     if not changes:
         run.notes.configured_rates = [*(rates for rates in earlier if rates not in own), *own]
         return
@@ -49,7 +50,7 @@ class _Change:
     index: int
     configured: float
     loaded_base: float
-    loaded_rate: float
+    loaded_rate: float | None
 
     @property
     def group(self) -> dict[str, Any]:
@@ -67,7 +68,7 @@ class _IgnoredRates(Phases):
     def before_backward(self, loss: Tensor) -> None:
         if not self._has_run_a_backward:  # No scheduler has stepped yet.
             self._has_run_a_backward = True
-            self._changes = [each for each in self._changes if float(each.group["lr"]) == each.loaded_rate]
+            self._changes = [each for each in self._changes if _one_number(each.group.get("lr")) == each.loaded_rate]
 
     @override
     def end_batch(self, batch: Batch) -> None:
@@ -89,7 +90,12 @@ class _IgnoredRates(Phases):
 def _base_rate(group: Mapping[str, Any]) -> float | None:
     """torch's schedulers note in the group which rate they start from, and the cyclic ones their peak."""
     rate = next((group[key] for key in ("max_lr", "initial_lr", "lr") if group.get(key) is not None), None)
-    return None if rate is None else float(rate)
+    return _one_number(rate)
+
+
+def _one_number(rate: Any) -> float | None:
+    """An optimizer of the user's may take a function for its rate, or one rate for each element."""
+    return float(rate) if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.numel() == 1) else None
 
 
 def _rates_at(sets: Sequence[Rates], number: int, index: int) -> list[float | None]:

@@ -40,7 +40,7 @@ class ForeignOptimizers:
 
     def note_step(self, optimizer: Optimizer, batch: object) -> None:
         """Call it before the step. `batch` tells one batch from another."""
-        has_state = any(getattr(optimizer, "state", {}).values())
+        has_state = any(not isinstance(each, dict) or each for each in getattr(optimizer, "state", {}).values())
         sighting = self._seen.setdefault(optimizer, _Sighting(batch, has_state))
         sighting.has_lasting_state |= has_state and batch != sighting.first_batch
 
