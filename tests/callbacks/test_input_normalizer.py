@@ -209,6 +209,41 @@ def test_another_scaling_than_the_checkpoints_is_refused(fields, named):
     assert way_out.transform["x"].std == 2
 
 
+def test_fixed_values_that_differ_only_by_rounding_give_way_to_the_checkpoints():
+    """A script that computes them at each start gets other last digits on another machine."""
+
+    def computed(data):
+        return lb.InputNormalizer({"x": {"mean": data.mean(0), "std": data.std(0)}})
+
+    data = torch.randn(1000, 3, generator=torch.Generator().manual_seed(0))
+    data -= data.mean(0)
+    first, second = computed(data), computed(data.double())
+    assert not torch.equal(first.transform["x"].mean, second.transform["x"].mean)
+    second.load_state_dict(first.state_dict())
+    assert_close(second.transform.state_dict(), first.transform.state_dict(), 0)
+    for other in (data + 1e-3, data * 1.001, data[:, :2]):
+        with pytest.raises(lb.CheckpointError, match="another scaling"):
+            computed(other).load_state_dict(first.state_dict())
+
+
+def test_a_field_to_fit_that_the_checkpoints_model_got_unscaled_is_refused(tmp_path):
+    batches = Same({"x": DATA, "y": DATA})
+    fit("single", Looking(batches), [lb.InputNormalizer({"x": "fit"})]).save_checkpoint(path := tmp_path / "last.ckpt")
+    model, normalizer = Looking(batches), lb.InputNormalizer({"x": "fit", "y": "fit"})
+    with pytest.raises(lb.CheckpointError, match="another scaling of 'y' than"):
+        fit("single", model, [normalizer], ckpt_path=path, max_epochs=2)
+    assert not model.got
+
+
+def test_a_checkpoint_from_before_the_first_step_has_nothing_fitted_yet(tmp_path):
+    model, path = Looking(Same({"x": DATA})), tmp_path / "first.ckpt"
+    model.on_fit_start = lambda: model.trainer.save_checkpoint(path)
+    fit("single", model, [first := lb.InputNormalizer({"x": "fit"})])
+    assert not torch.load(path)["callbacks"][first.state_key]["fields"]
+    fit("single", Looking(Same({"x": DATA})), [second := lb.InputNormalizer({"x": "fit"})], ckpt_path=path)
+    assert_close(second.transform.state_dict(), first.transform.state_dict(), 0)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -19,6 +19,8 @@ from lightning_ballast.transforms.fields import replaced
 from lightning_ballast.transforms.moments import Moments
 from lightning_ballast.transforms.specs import FieldSpec
 
+_ROUNDING = 1e-5
+
 
 class InputNormalizer(SavedCallback):
     """Gives the model scaled fields in training, validation, test and predict. The dataset's objects never change.
@@ -98,12 +100,8 @@ class InputNormalizer(SavedCallback):
         before = {path: saved[path] for path in saved.paths if path not in fitted}
         now = {path: self._scalers[path] for path, spec in self._specs.items() if not spec.needs_data}
         if differing := [path for path in before | now if not _same(before.get(path), now.get(path))]:
-            raise CheckpointError(
-                f"The checkpoint's model was trained with another scaling of {names.listed(map(repr, differing))} than "
-                'it would now get. Give InputNormalizer the same fields, where "fit" takes the checkpoint\'s values. '
-                "To change it on purpose, load the weights with `load_from_checkpoint`, and pass no `ckpt_path`."
-            )
-        self._scalers |= fitted
+            raise _another_scaling(differing)
+        self._scalers |= fitted | before
         if self._run is not None:
             self._run.prepared[self].on_device = None
         else:
@@ -117,7 +115,7 @@ class _Scaling:
     """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
 
     def __init__(self, owner: InputNormalizer, run: Run, host: TrainerHost) -> None:
-        self._owner, self._host, batches = owner, host, host.batches
+        self._owner, self._run, self._host, batches = owner, run, host, host.batches
         self.on_device: BatchScaler | None = None
         self._fitting = False
         if steps := batches.fetched_by_hand():
@@ -131,7 +129,9 @@ class _Scaling:
     def ready(self) -> BatchScaler:
         """Returns the transform on the device, and fits it first if need be."""
         if self.on_device is None:
-            if self._owner._unfitted() and self._host.trains:
+            if (unfitted := self._owner._unfitted()) and self._host.trains:
+                if self._owner in self._run.loaded and self._host.step > 0:  # The model has trained on them unscaled.
+                    raise _another_scaling(unfitted)
                 self._fit()
             group = self._host.group
             self.on_device = self._owner.transform.to(group.device, group.statistics_dtype)
@@ -203,7 +203,20 @@ class _Scaling:
         log.info(f"InputNormalizer has fitted {fitted} to the training data.")
 
 
+def _another_scaling(paths: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint's model was trained with another scaling of {names.listed(map(repr, paths))} than it would "
+        'now get. Give InputNormalizer the same fields, where "fit" takes the checkpoint\'s values, and list as '
+        "`optional` those that the batches now lack. To change it on purpose, load the weights with "
+        "`load_from_checkpoint`, and pass no `ckpt_path`."
+    )
+
+
 def _same(first: FieldScaler | None, second: FieldScaler | None) -> bool:
+    """It allows for rounding, since a script may compute its fixed values at each start."""
     if first is None or second is None:
         return False
-    return first.dim == second.dim and torch.equal(first.mean, second.mean) and torch.equal(first.std, second.std)
+    if (first.dim, first.mean.shape, first.std.shape) != (second.dim, second.mean.shape, second.std.shape):
+        return False
+    means_agree = (first.mean - second.mean).abs() <= _ROUNDING * (first.mean.abs() + first.std.abs())
+    return bool(means_agree.all()) and torch.allclose(first.std, second.std, rtol=_ROUNDING, atol=0)
