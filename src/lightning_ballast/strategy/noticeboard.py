@@ -32,7 +32,7 @@ class Noticeboard:
         return cls(store.clone() if hasattr(store, "clone") else store, name, now)
 
     @classmethod
-    def on_the_main_connection(cls, name: str, now: Callable[[], float] = time.monotonic) -> "Noticeboard":
+    def on_the_main_connection(cls, name: str) -> "Noticeboard":
         """For the time after a failure, when a new connection would wait long for a host that has gone."""
         return cls(dist.distributed_c10d._get_default_store(), name)
 
