@@ -54,6 +54,10 @@ class Feature:
         """The model is saved inside this block."""
         return nullcontext()
 
+    def is_saved_with_live_weights(self) -> bool:
+        """Whether a Trainer's save must not take an average that a run has left in the model for its weights."""
+        return False
+
     def saving_weights_only(
         self, module: nn.Module, features: Sequence["Feature"]
     ) -> AbstractContextManager[dict[str, Any]]:

@@ -6,11 +6,11 @@ The live weights stay with the module, and not with a callback or a Trainer, sin
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_ballast import log
+from lightning_ballast import log, names
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.checksums import fingerprint
 from lightning_ballast.shardwise.modes import DerivingLayers
@@ -87,44 +87,51 @@ class _Shipment:
         self.swap, self._on_write = swap, on_write
         self.is_for_good = False
         self._changed: set[str] = set()
-        """The tensors that the user has given other values."""
+        """The tensors that the user has given other values, or has replaced, renamed or removed."""
         self.note_the_weights()
 
     def note_the_weights(self) -> None:
-        self._fingerprints, self._versions = self._look()
+        self._fingerprints, self._parameters = self._look()
 
     def look_for_writes(self, group: Group | None) -> None:
-        fingerprints, versions = self._look()
+        fingerprints, parameters = self._look()
+        noted = self._parameters
         self._changed |= {name for name, now in fingerprints.items() if now != self._fingerprints[name]}
+        self._changed |= {name for name in noted if name not in parameters or parameters[name].id != noted[name].id}
         is_written = (
             self.is_for_good
             or not self._changed.isdisjoint(self.swap.adapter.weights)
-            or versions.keys() != self._versions.keys()
+            or parameters.keys() != noted.keys()
             # Only these show a `load_state_dict` of the average itself.
-            or any(now > self._versions[parameter] for parameter, now in versions.items())
+            or any(now.version > noted[name].version for name, now in parameters.items())
         )
         if group is not None:
             found = (group if group.is_alive else Group.alone()).gather_objects((is_written, self._changed))
             is_written = any(written for written, _ in found)
-            self._changed = set().union(*(names for _, names in found))
+            self._changed = set().union(*(changed for _, changed in found))
             self._on_write(self._changed)
         self.swap.keep(self.swap.replaced if is_written else self._changed)
         if is_written and not self.is_for_good:
             log.info("The weights were written to after they had become the average, so training goes on from them.")
         self.is_for_good = is_written
 
-    def _look(self) -> tuple[dict[str, Any], dict[int, float]]:
+    def _look(self) -> tuple[dict[str, Any], dict[str, "_Seen"]]:
         """Version counters miss a write through `.data`, and fingerprints one that changes nothing."""
         swap, adapter = self.swap, self.swap.adapter
         values = adapter.working_values(adapter.weights | swap.replaced)
         fingerprints = {name: fingerprint(tensor) for name, tensor in values.items() if name not in swap.folded}
-        return fingerprints, {id(parameter): _version(parameter) for parameter in adapter.module.parameters()}
+        return fingerprints, {names.clean(name): _seen(each) for name, each in adapter.module.named_parameters()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model has the average alone, and names no class of Ballast's."""
         return type(None), ()
 
 
-def _version(parameter: Tensor) -> float:
+class _Seen(NamedTuple):
+    id: int
+    version: float
+
+
+def _seen(parameter: Tensor) -> _Seen:
     """A ZeRO-3 parameter that was last gathered in inference mode has no counter, and NaN is never larger."""
-    return math.nan if parameter.is_inference() else parameter._version
+    return _Seen(id(parameter), math.nan if parameter.is_inference() else parameter._version)

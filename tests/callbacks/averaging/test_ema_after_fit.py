@@ -11,9 +11,10 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.utils import prune
 
 import lightning_ballast as lb
-from tests.support import plain
+from tests.support import plain, small
 from tests.support.models import VOCABULARY, Net, Ramp, filled
 from tests.support.running import (
     ENGINES,
@@ -142,6 +143,72 @@ def test_a_write_that_changes_no_value_counts_too(write, tmp_path):
     write(model, ema, path)
     trainer.save_checkpoint(path)
     assert_close(torch.load(path)["state_dict"]["body.w"], AVERAGE, 0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.load_state_dict(small.Small().state_dict(), assign=True),
+        lambda model: model.net.add_module("4", nn.Linear(8, 1)),
+        lambda model: model.net.add_module("4", nn.Linear(8, 3)),
+        lambda model: model.net.add_module("2", nn.Identity()),
+        lambda model: model.add_module("net", nn.Sequential(model.net)),
+        lambda model: prune.l1_unstructured(model.net[0], "weight", 0.5),
+    ],
+    ids=["assign", "new-head", "wider-head", "removed", "wrapped", "pruned"],
+)
+def test_a_model_whose_parameters_were_replaced_or_renamed_is_saved_and_validated_as_it_stands(edit, tmp_path):
+    trainer = small.fit(model := small.Small(), [lb.EMA()])
+    edit(model)
+    edited = small.state_of(model)
+    for weights_only in (True, False):
+        trainer.save_checkpoint(path := tmp_path / "a.ckpt", weights_only=weights_only)
+        assert_close(dict(torch.load(path, "cpu")["state_dict"]), edited, 0)
+        assert_close(lb.load_averaged(path), edited, 0)
+    trainer.validate(model, small.data(2), verbose=False)
+    assert_close(small.state_of(model), edited, 0)
+
+
+@pytest.mark.parametrize("callback", [lb.EMA, lb.StepTimer])
+def test_a_trainer_that_has_no_average_tests_and_saves_what_the_module_holds(callback, tmp_path):
+    first = fit("single", model := Ramp(), [lb.EMA(0.5)])
+    other = make_trainer("single", [callback()])
+    for weights_only in (True, False):
+        other.test(model, verbose=False)
+        other.save_checkpoint(path := tmp_path / "a.ckpt", weights_only=weights_only)
+        assert_close([model.seen["test"][-1], torch.load(path)["state_dict"]["body.w"]], [AVERAGE] * 2, 0)
+    first.save_checkpoint(path)
+    assert_close(torch.load(path)["state_dict"]["body.w"], filled(4), 0)
+
+
+@pytest.mark.parametrize(("choice", "expected"), [(None, AVERAGE), ("live", filled(4))])
+def test_a_module_that_makes_a_new_callback_for_each_run_is_saved_alike(choice, expected, tmp_path):
+    class Configuring(Ramp):
+        def configure_callbacks(self):
+            return lb.EMA(0.5, weights_only=choice)
+
+    trainer = fit("single", model := Configuring(), [])
+    trainer.test(model, verbose=False)
+    for weights_only, weights in ((True, expected), (False, filled(4))):
+        trainer.save_checkpoint(path := tmp_path / "a.ckpt", weights_only=weights_only)
+        assert_close(torch.load(path)["state_dict"]["body.w"], weights, 0)
+
+
+def test_an_average_that_was_loaded_by_hand_does_not_cost_the_live_weights(tmp_path):
+    trainer = fit("single", model := Ramp(), [ema := lb.EMA(0.5)])
+    ema.load_state_dict(ema.state_dict())
+    trainer.test(model, verbose=False)
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    assert_close([model.body.w.data, torch.load(path)["state_dict"]["body.w"]], [AVERAGE, filled(4)], 0)
+
+
+@pytest.mark.parametrize("ckpt_path", [None, "missing.ckpt"])
+def test_a_test_that_fails_leaves_the_average(ckpt_path, tmp_path):
+    trainer = fit("single", model := Ramp(), [lb.EMA(0.5), at("on_test_batch_end", lambda *_: 1 / 0)])
+    with pytest.raises(FileNotFoundError if ckpt_path else ZeroDivisionError):
+        trainer.test(model, ckpt_path=ckpt_path and tmp_path / ckpt_path, verbose=False)
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    assert_close([model.body.w.data, torch.load(path)["state_dict"]["body.w"]], [AVERAGE, filled(4)], 0)
 
 
 def test_a_forward_that_moves_a_buffer_does_not_cost_the_live_weights(tmp_path):

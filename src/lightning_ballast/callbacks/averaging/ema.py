@@ -1,7 +1,7 @@
 """An exponential moving average of the weights."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Literal
 
 import torch
@@ -118,6 +118,10 @@ class EMA(AveragingCallback):
     def _state(self) -> AverageState:
         return self._tracks[0].state
 
+    @property
+    def _ships(self) -> bool:
+        return self.evaluate and self.after_fit == "average" and self.num_updates > 0
+
     @contextmanager
     def averaged(self, module: nn.Module | None = None) -> Iterator[None]:
         """The model computes with the average inside the block, and has its live weights back after it.
@@ -183,8 +187,11 @@ class EMA(AveragingCallback):
                 f'{len(holders)} EMA callbacks have `weights_only="average"`, and a weights-only checkpoint holds one '
                 "set of weights. Give it to one of them."
             )
-        if self.evaluate and self._model.module is run.host.module:  # `finish` leaves the average there again.
-            shipping.take_back(run.host.module, run.host.group)
+        module, group = run.host.module, run.host.group
+        if self.evaluate and self.num_updates and not self._model.is_other_than(module) and shipping.is_shipped(module):
+            shipping.take_back(module, group)  # `finish` leaves the average there again.
+            if group.size == 1:  # A rank that has failed alone could not get the average from the others.
+                run.cleanup.callback(self._ship_if_failed, run)
         run.cleanup.callback(setattr, self, "_foreign", None)
         run.cleanup.callback(self._end_swap)
 
@@ -230,19 +237,22 @@ class EMA(AveragingCallback):
     def finish(self, run: Run) -> None:
         self._finish_batch()
         module = run.host.module
-        if not (self.evaluate and self.after_fit == "average" and self.num_updates):
+        if not self._ships:
             return
         if not run.started:  # A finished run was started again, and had nothing left to do.
             if self._model.is_other_than(module) or (run.host.resumed_from is not None and self not in run.loaded):
                 return
             self._forget_edited(run)
             self._model = LastModel(module, run.host.group)
-        if not self._warn_if_lagging():
-            shipping.ship(run.adapter, self._state.bind(run.adapter, self.state_key), self._state.forget)
+        self._ship(run)
 
     @override
     def showing_live_weights(self) -> AbstractContextManager[None]:
         return self._swap.suspended() if self._swap else nullcontext()
+
+    @override
+    def is_saved_with_live_weights(self) -> bool:
+        return self.num_updates > 0 or self.weights_only == "live"
 
     @override
     @contextmanager
@@ -279,6 +289,16 @@ class EMA(AveragingCallback):
         self._load_averages([state])
         if self._run is None or not self._run.started:
             self._model = LastModel()  # The state belongs to whichever model runs next.
+
+    def _ship(self, run: Run) -> None:
+        if not self._warn_if_lagging():
+            shipping.ship(run.adapter, self._state.bind(run.adapter, self.state_key), self._state.forget)
+
+    def _ship_if_failed(self, run: Run) -> None:
+        """A `predict` that fails on one bad input must not leave another model behind than it has found."""
+        if run.failed and self._ships and not shipping.is_shipped(run.host.module):
+            with suppress(Exception):  # The run's own error is the one to show.
+                self._ship(run)
 
     def _end_swap(self) -> None:
         with uninterrupted():

@@ -76,9 +76,11 @@ def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: A
             engine_save(path)
 
     with ExitStack() as blocks:
-        if trainer.lightning_module is not None:  # Lightning explains a save that has no model.
-            blocks.enter_context(shipping.showing_live_weights(trainer.lightning_module, folder_save.group))
         features = [each for each in trainer.callbacks if isinstance(each, Feature)]  # type: ignore[attr-defined]
+        # A checkpoint that neither resumes a run nor has an average of its own holds the model as it stands.
+        wants_live = (trainer.optimizers and not weights_only) or any(f.is_saved_with_live_weights() for f in features)
+        if wants_live and trainer.lightning_module is not None:  # Lightning explains a save that has no model.
+            blocks.enter_context(shipping.showing_live_weights(trainer.lightning_module, folder_save.group))
         for feature in features if weights_only else ():
             additions |= blocks.enter_context(feature.saving_weights_only(trainer.lightning_module, features))
         if saves_folders(trainer):
