@@ -56,6 +56,10 @@ class Swap:
         self._constants: dict[str, object] = {}
         """The fingerprints of the buffers that equal their average, as those do that training never moves."""
 
+    @property
+    def is_in(self) -> bool:
+        return self._live is not None
+
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """The live weights are back inside the block. It needs no other rank."""

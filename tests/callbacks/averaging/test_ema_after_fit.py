@@ -278,3 +278,15 @@ def test_the_live_weights_do_not_keep_the_module_alive():
     del model, ema
     gc.collect()
     assert reference() is None
+
+
+def test_a_hook_that_exports_beside_each_checkpoint_can_ask_for_the_average(tmp_path):
+    class Exporting(Ramp):
+        def on_save_checkpoint(self, checkpoint):
+            with ema.averaged():
+                exported.append(self.body.w.detach().clone())
+
+    ema, exported, path = lb.EMA(0.5), [], tmp_path / "a.ckpt"
+    fit("single", model := Exporting(), [ema, at("on_validation_end", lambda t, _: t.save_checkpoint(path))])
+    assert_close([*exported, torch.load(path)["state_dict"]["body.w"]], [AVERAGE, filled(4)], 0)
+    assert_close(model.body.w.data, AVERAGE, 0)

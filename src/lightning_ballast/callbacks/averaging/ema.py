@@ -135,8 +135,16 @@ class EMA(AveragingCallback):
         """
         self._finish_batch()
         module = None if module is None else users_model(module)
-        if not self.num_updates or (self._swap is not None and module in (None, self._swap.adapter.module)):
+        under_way = self._swap if self._swap and module in (None, self._swap.adapter.module) else None
+        if not self.num_updates or (under_way and under_way.is_in):
             yield
+            return
+        if under_way:  # A save has suspended it, and one of that save's hooks asks for the average.
+            try:
+                under_way.swap_in()
+                yield
+            finally:
+                under_way.swap_out()
             return
         self._refuse_while_swapped("Lending the average to a second model")
         adapter = self._adapter_for(module)
