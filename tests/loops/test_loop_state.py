@@ -1,5 +1,7 @@
 """Each rank gets its own `Loop(state=...)` back."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils.data import TensorDataset
@@ -47,6 +49,16 @@ def test_a_loader_and_a_generator_go_on_where_that_rank_was(engine, tmp_path):
     load(engine, tmp_path, **state)
     assert from_all_ranks(int(next(iter(state["data"]))[0])) == [2, 5]
     assert torch.equal(state["noise"].value, noise) and state["shared"].value == 7
+
+
+@on_engines("ddp")
+def test_ranks_that_differ_only_in_the_middle_of_a_long_array_are_told_apart(engine, tmp_path):
+    seen, loaded = SimpleNamespace(counts=torch.zeros(5000)), Value()
+    seen.counts[2500 + rank()] = 1
+    with torch.serialization.safe_globals([SimpleNamespace]):
+        save(tmp_path, seen=Value(seen))
+        load(engine, tmp_path, seen=loaded)
+    assert torch.equal(loaded.value.counts, seen.counts)
 
 
 def save_both_kinds(folder):

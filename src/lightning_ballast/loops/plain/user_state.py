@@ -5,6 +5,7 @@ writes its own into a file.
 """
 
 import hashlib
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +70,6 @@ def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Locat
 
 
 def _digest(value: Any) -> str:
-    """It leaves the devices out, since each rank has another."""
+    """It leaves the devices out, since each rank has another. A `repr` would leave out the middle of an array."""
     summary = tree_map_only(Tensor, lambda tensor: fingerprint(local_values(tensor).to_dense().contiguous()), value)
-    return hashlib.sha256(repr(summary).encode()).hexdigest()
+    return hashlib.sha256(pickle.dumps(summary)).hexdigest()
