@@ -18,7 +18,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
     The words are summed in columns, and each column has an odd factor of its own, so that changes seldom cancel.
     """
-    flat = tensor.detach().reshape(-1)
+    flat = tensor.detach().resolve_conj().reshape(-1)
     flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
     words, factors = flat.view(_WORDS.get(flat.itemsize, torch.int32)), _factors(flat.device)
     in_rows = len(words) - len(words) % _COLUMNS

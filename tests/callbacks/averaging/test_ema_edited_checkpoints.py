@@ -78,6 +78,33 @@ def test_a_hook_that_undoes_the_saves_own_is_no_edit(tmp_path):
     assert not messages
 
 
+def load_by_hand(model, checkpoint):
+    model.load_state_dict(checkpoint["state_dict"])
+    checkpoint["state_dict"].clear()
+
+
+def widen(_, checkpoint):
+    checkpoint["state_dict"]["body.w"] = checkpoint["state_dict"]["body.w"].double()
+
+
+@pytest.mark.parametrize("hook", [load_by_hand, widen])
+def test_a_hook_after_which_the_model_has_the_checkpoints_values_is_no_edit(hook, tmp_path):
+    model = Shifted()
+    model.strict_loading, model.on_load_checkpoint = False, lambda checkpoint: hook(model, checkpoint)
+    make_trainer("single", [lb.EMA(0.5)]).test(model, ckpt_path=saved("single", tmp_path), verbose=False)
+    assert_close(model.seen["test"], [filled(3.0625)], 0)
+
+
+def test_a_buffer_that_is_a_conjugated_view_is_compared_too(tmp_path):
+    def filtering():
+        (model := Moved()).register_buffer("filter", torch.full((3,), 1j).conj())
+        return model
+
+    path = saved("single", tmp_path, filtering())
+    fit("single", model := filtering(), [lb.EMA(0.5)], max_epochs=2, ckpt_path=path)
+    assert_close(model.seen["validate"][-1], filled(107 + 0.5**8), 0)
+
+
 class Taught(Ramp):
     def __init__(self, edits=None):
         super().__init__()

@@ -35,6 +35,9 @@ def noticing_edits(trainer: Trainer, run: Run) -> Iterator[None]:
         after = look()
         # A key that the hook adds is no edit: it may undo what `on_save_checkpoint` has renamed or left out.
         edited = {name for name, earlier in before.items() if after.get(name) != earlier}
+        if edited and look is in_the_checkpoint:  # A hook may have loaded a tensor by itself, or only have cast it.
+            loaded = in_the_model()
+            edited = {name for name in edited if loaded.get(name) != before[name]}
         run.edited.update(*run.host.group.gather_objects(edited))
 
     def restore_model(stock: Callable[[], None]) -> None:
