@@ -26,6 +26,13 @@ def test_a_normalizer_fits_again_for_a_new_model_and_not_for_the_same_one():
     assert sum("last used with another model" in message for message in messages) == 1
 
 
+def test_a_normalizer_that_joins_at_a_resume_says_so(tmp_path):
+    fit("single", Regression()).save_checkpoint(path := tmp_path / "a.ckpt")
+    with logged_messages() as messages:
+        fit("single", Regression(), [lb.InputNormalizer({"x": 2}, optional="x")], max_epochs=2, ckpt_path=path)
+    assert ["no state for ballast.InputNormalizer" in message for message in messages] == [True]
+
+
 @on_engines("single", "ddp")
 def test_an_unusable_folder_for_snapshots_fails_before_the_first_step(engine, tmp_path):
     (tmp_path / "file").touch()

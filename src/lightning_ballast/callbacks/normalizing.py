@@ -87,6 +87,8 @@ class InputNormalizer(SavedCallback):
 
     @override
     def start(self, run: Run) -> None:
+        if run.host.trains:  # The scaling may have moved here from the dataset, which nothing can check.
+            run.checkpoint_lacks(self, "If its model was trained on other values, remove the callback.")
         run.prepared[self].ready()
 
     @override
