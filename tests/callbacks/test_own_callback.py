@@ -1,6 +1,7 @@
 """The manual's callback, derived from `StepCallback`, equals the plain loop under both hosts."""
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
@@ -8,6 +9,7 @@ from docs.examples.own_callback import SkipLargeGradients
 from tests.support import plain_recovery
 from tests.support.faulty import SPIKE, FaultyNet
 from tests.support.looping import Job
+from tests.support.models import Ramp
 from tests.support.running import assert_close, fit, full_weights, on_engines
 
 FAULTS = {1: SPIKE, 4: SPIKE}
@@ -84,3 +86,12 @@ def test_a_reading_that_no_one_has_asked_for_names_the_flag(reading, flag):
 
     with pytest.raises(lb.ConfigurationError, match=f"`{flag} = True`"):
         fit("single", FaultyNet(), [Curious()])
+
+
+def test_the_runs_notes_are_saved_past_a_hook_that_forgets_super(tmp_path):
+    class Forgetful(lb.StepCallback):
+        def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+            checkpoint["own"] = 1
+
+    fit("single", Ramp(), [Forgetful()]).save_checkpoint(tmp_path / "a.ckpt")
+    assert torch.load(tmp_path / "a.ckpt")["ballast_run"]["loss_divisor"] == 1

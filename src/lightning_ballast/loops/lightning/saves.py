@@ -18,6 +18,7 @@ from lightning_ballast.files import writing
 from lightning_ballast.locations import Url, exists, hiding_secrets, locate
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
+from lightning_ballast.loops.lightning.run_notes import add_notes
 from lightning_ballast.loops.lightning.secrets import redact_checkpoint
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.patching import intercepted, patch_for_good
@@ -63,6 +64,8 @@ def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: A
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
         checkpoint.update(additions, **generation_entries(trainer.lightning_module))
+        if not weights_only:  # The user's callback may override `on_save_checkpoint`, and forget `super()`.
+            add_notes(trainer, checkpoint)
         redact_checkpoint(trainer, checkpoint)
 
         def engine_save(target: Any) -> None:
