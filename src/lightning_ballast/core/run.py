@@ -103,6 +103,8 @@ class Run:
         finally:
             for feature in self.features:
                 feature._run = None
+            if "adapter" in vars(self):
+                self.adapter.end_run()
 
     def before_saving(self) -> None:
         self.finish_batch()

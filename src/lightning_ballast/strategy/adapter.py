@@ -148,6 +148,10 @@ class Adapter(ShardedModel):
     def drop_unfinished_step(self) -> None:
         """Forgets the gradients of a step that will never be taken, where `zero_grad` leaves some in the engine."""
 
+    def end_run(self) -> None:
+        """Frees what only steps need. The adapter itself lives on for as long as an average stays in the module."""
+        self.large_buffers.clear()
+
     def set_loss_scale(self, state: Mapping[str, Any]) -> None:
         """Takes what it can use of a loss scaler's state in torch's form, if this engine scales the loss."""
         if self._scaler is not None:

@@ -37,7 +37,7 @@ class BufferCopy:
 
 
 class LargeBuffers:
-    """Both methods make the host wait for the device once, unless they are given nothing."""
+    """`copies_of` and `put_back` make the host wait for the device once, unless they are given nothing."""
 
     def __init__(self) -> None:
         self._latest: dict[str, BufferCopy] = {}
@@ -59,6 +59,9 @@ class LargeBuffers:
             if copy is self._latest.get(name):  # It may be needed again in the next step.
                 copy.values, copy.quiet_looks = copy.values.to(buffer.device), 0
             buffer.data.copy_(copy.values)
+
+    def clear(self) -> None:
+        self._latest.clear()
 
     def _renew(self, name: str, buffer: Tensor, fingerprint: Tensor) -> None:
         has_changed = name in self._latest

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -24,7 +25,8 @@ from lightning_ballast.strategy.versions import require
 
 class DDPAdapter(Adapter):
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+        # Only `wrapper` may hold it, since its buckets take as much of the device as the gradients do.
+        super().__init__(replace(setup, wrapped=setup.module))
         module, group = setup.module, setup.group
         wrapper: Any = setup.wrapped
         require(wrapper, "parameters_to_ignore", "_comm_hooks", "_remove_autograd_hooks", "_sync_buffers", "reducer")
@@ -147,6 +149,11 @@ class DDPAdapter(Adapter):
     @override
     def watch_usage(self) -> Usage:
         return _DDPUsage(self)
+
+    @override
+    def end_run(self) -> None:
+        super().end_run()
+        self.wrapper = None
 
     def _communicates_with(self, kind: type) -> bool:
         configured = self.setup.ddp_comm_state
