@@ -27,6 +27,20 @@ def test_a_scaler_is_made_moved_and_loaded_with_no_loss_of_precision():
     assert scaler.std.item() == 0.1
 
 
+@on_devices("cuda")
+def test_a_scaler_is_made_on_the_default_device():
+    """DDP sends each buffer from where it lies, and NCCL takes none from the host."""
+    with torch.device(DEVICE):
+        assert [each.device.type for each in lb.FieldScaler(1.0, 2.0).buffers()] == [DEVICE] * 2
+
+
+@on_devices("cuda")
+def test_a_scaler_keeps_its_values_in_a_model_that_is_made_empty():
+    with torch.device("meta"):
+        model = torch.nn.Sequential(lb.FieldScaler([1.0, 2.0], 0.5), torch.nn.Linear(2, 2))
+    assert model.to_empty(device=DEVICE)[0](torch.full((2,), 5.0, device=DEVICE)).tolist() == [8, 6]
+
+
 class Logging(small.Small):
     """It logs in the widest float of its device."""
 

@@ -45,6 +45,8 @@ class FieldScaler(nn.Module):
             )
         self.register_buffer("mean", means)
         self.register_buffer("std", stds)
+        if not (on_default_device := torch.empty(0)).is_meta:
+            self.to(on_default_device.device)
 
     @override
     def forward(self, x: Tensor) -> Tensor:
@@ -62,7 +64,12 @@ class FieldScaler(nn.Module):
         destination = fn(self.mean.new_empty(0, dtype=torch.float32)).device
         if self.mean.dtype is torch.float64 and devices.widest_float(destination) is not torch.float64:
             return self
-        return super()._apply(fn, recurse)
+        before = self.mean, self.std
+        super()._apply(fn, recurse)
+        for new, old in zip((self.mean, self.std), before, strict=True):
+            if new is not old and not old.is_meta:  # `to_empty` comes here too, and nothing else would fill them.
+                new.copy_(old)
+        return self
 
     def _fitted_to(self, x: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
         dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.get_default_dtype()
