@@ -84,6 +84,20 @@ def test_what_fits_in_half_of_the_spare_memory_is_copied_beside_the_step(free, b
     assert_close(targets, [filled(value, 250) for value in range(4)], 0)
 
 
+@on_devices("cuda")
+def test_memory_in_torchs_cache_is_not_spare(monkeypatch):
+    """It lies in pieces that the next step needs again, even if the run's tensors have never filled it at once."""
+    source, target, offload = torch.ones(250, device="cuda"), torch.empty(250, pin_memory=True), Offload()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**40))
+    for figure in ("memory_reserved", "max_memory_reserved"):
+        monkeypatch.setattr(torch.cuda, figure, lambda device: 2**40)
+    with CopiesBesideTheStep() as copies:
+        offload.start([target], [source])
+    offload.wait()
+    assert copies.nbytes == 0
+    assert_close(target, filled(1, 250), 0)
+
+
 def unknown(device):
     raise RuntimeError("This allocator keeps no figures.")
 

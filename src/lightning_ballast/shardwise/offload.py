@@ -107,10 +107,13 @@ def _cloned(sources: dict[int, Tensor], device: torch.device) -> dict[int, Tenso
 
 
 def _spare_bytes(device: torch.device) -> int:
-    """What the run has not needed even at its peak."""
+    """What torch has not taken from the card even at its peak.
+
+    Its cache does not count: that lies in pieces, and a step that misses them makes torch empty all of it.
+    """
     try:
         free, _ = torch.cuda.mem_get_info(device)
-        return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_reserved(device)
     except Exception:  # A plugged-in allocator need not keep these figures, and the copy is right without a clone.
         return 0
 

@@ -143,7 +143,8 @@ def _pose_as_cuda():
     torch.cuda.set_sync_debug_mode = lambda mode: native.library.listen_with(_warn if mode == "warn" else None)
     torch.cuda.nccl.version = lambda: (2, 27, 0)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: 0
-    torch.cuda.memory_reserved = torch.cuda.max_memory_reserved = torch.accelerator.memory_allocated
+    torch.cuda.memory_reserved = torch.accelerator.memory_allocated
+    torch.cuda.max_memory_reserved = torch.accelerator.max_memory_allocated
     torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda._exchange_device = torch._C._accelerator_exchangeDevice
     torch.cuda._maybe_exchange_device = torch._C._accelerator_maybeExchangeDevice
