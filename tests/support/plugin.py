@@ -89,7 +89,10 @@ def pytest_collection_finish(session):
             patch.setenv("DS_ACCELERATOR", "cpu")
             tests = dict.fromkeys(item.module.__name__ for item in session.items if item.get_closest_marker("ranks"))
             forkserver.set_forkserver_preload([__name__, "torch._dynamo", *tests, "tests.support.preloaded"])
+            capture = session.config.pluginmanager.getplugin("capturemanager")
+            capture.resume_global_capture()  # What the ranks print then shows only beside a test that fails.
             forkserver.ensure_running()
+            capture.suspend_global_capture()
 
 
 def pytest_sessionfinish():
