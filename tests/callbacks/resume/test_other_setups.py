@@ -186,6 +186,7 @@ def checkpoint_of_each_format(request, tmp_path_factory):
 
 
 @on_engines(*ENGINES[1:])
+@pytest.mark.every_engine
 def test_every_format_goes_on_under_every_engine(engine, checkpoint_of_each_format):
     go_on(engine, checkpoint_of_each_format)
 

@@ -48,6 +48,7 @@ def test_a_checkpoint_from_inside_a_step_or_an_accumulation_goes_back_to_its_sta
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["", "sharded"])
 @on_engines()
+@pytest.mark.every_engine
 def test_on_every_engine(engine, sharded, tmp_path):
     savers = [
         saving(tmp_path, "on_train_batch_end", lambda trainer: len(trainer.lightning_module.history) in (3, 8)),
