@@ -1,5 +1,7 @@
 """A record that cannot be written costs one warning, and never the run."""
 
+import torch
+
 import lightning_ballast as lb
 from tests.support.faulty import NAN, FaultyRamp
 from tests.support.models import filled
@@ -22,3 +24,20 @@ def test_a_run_outlives_its_incident_file_its_curves_and_its_logger(engine, tmp_
     assert_close(full_weights(trainer)["body.w"], filled(4), 0)
     for cause in ("ballast_incidents.jsonl", "ballast_curves.jsonl", "The tracking server is down"):
         assert sum(cause in message for message in messages) == (rank() == 0)
+
+
+def test_recordings_that_cannot_be_written_give_one_warning(tmp_path):
+    (tmp_path / "ballast_recordings").touch()
+    callbacks = [lb.NonFiniteGuard(), lb.BlackBox()]
+    with logged_messages() as messages:
+        fit("single", FaultyRamp(faults={1: NAN, 3: NAN}), callbacks, default_root_dir=tmp_path)
+    assert sum("goes on without this recording" in message for message in messages) == 1
+
+
+def test_a_hyperparameter_that_contains_itself_is_saved(tmp_path):
+    trainer, circle = fit("single", model := FaultyRamp(), [lb.StepTimer()]), []
+    circle.append(circle)
+    model.hparams["circle"] = circle
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    saved = torch.load(tmp_path / "a.ckpt", weights_only=False)["hyper_parameters"]["circle"]
+    assert saved[0] is saved

@@ -215,7 +215,7 @@ class EMA(AveragingCallback):
     def start(self, run: Run) -> Phases:
         host, (track,) = run.host, self._tracks
         candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
-        outcome = "The average starts afresh." if host.trains else "The live weights are used."
+        outcome = "The average starts afresh." if host.trains else "The module's weights are used as they are."
         if host.resumed_from is not None and not host.trains:
             outcome = "The checkpoint's own weights are used."
         self._forget_edited(run)

@@ -152,8 +152,10 @@ class _Investigating(Phases):
             cause = str(error) if isinstance(error, StorageError) else f"Cannot record the step: {error!r}."
             warning = f"{cause} The run goes on without this recording."
         samples, path, warning = group.gather_objects((samples, path, warning))[rank]
-        if warning:
+        if warning and (path is not None or RECORDINGS not in self._host.lost_records):
             log.warning(warning)
+        if warning and path is None:
+            self._host.lost_records.add(RECORDINGS)
         return samples, path
 
 

@@ -4,7 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -25,8 +25,9 @@ def redact_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     for saver, state in _saver_states(trainer, checkpoint):
         checkpoint["callbacks"][saver.state_key] = _redacted_paths(state)
     for key in checkpoint.keys() & _HYPERPARAMETERS:
-        if tree_any(lambda value: isinstance(value, Feature) and bool(_secret_urls(value)), checkpoint[key]):
-            checkpoint[key] = tree_map_only(Feature, _redacted_callback, checkpoint[key])
+        values = checkpoint[key]
+        if type(values) is dict:  # Another container, such as OmegaConf's, holds no callback.
+            checkpoint[key] = {name: _with_redacted_callbacks(value) for name, value in values.items()}
 
 
 @contextmanager
@@ -98,6 +99,13 @@ def _with_paths(state: dict[str, Any], change: Callable[[str], str]) -> dict[str
 
 def _secret_urls(callback: Feature) -> dict[str, Url]:
     return {name: value for name, value in vars(callback).items() if isinstance(value, Url) and _has_secrets(value)}
+
+
+def _with_redacted_callbacks(hyperparameter: Any) -> Any:
+    with suppress(RecursionError):  # A value that contains itself can be pickled, but not walked.
+        if tree_any(lambda value: isinstance(value, Feature) and bool(_secret_urls(value)), hyperparameter):
+            return tree_map_only(Feature, _redacted_callback, hyperparameter)
+    return hyperparameter
 
 
 def _redacted_callback(callback: Feature) -> Feature:
