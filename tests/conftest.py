@@ -7,3 +7,6 @@ from tests.support.plugin import (  # noqa: F401
     pytest_pyfunc_call,
     pytest_sessionfinish,
 )
+
+collect_ignore = ["support"]
+"""The search for doctests would import it all, and some of it changes the process that imports it."""

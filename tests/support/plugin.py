@@ -17,6 +17,7 @@ from loguru import logger
 
 from lightning_ballast.testing import Workers
 from tests.support.devices import run_on_the_standin
+from tests.support.lanes import LANES, keep_lane
 from tests.support.leaving_out import device_of, keep_one_case_of_each, leave_out, obstacle_to_test
 from tests.support.rotation import rotate_engines
 from tests.support.running import DEVICE
@@ -63,6 +64,7 @@ def _environment():
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run one case of each test, and none that starts a program")
     parser.addoption("--full", action="store_true", help="run each test on every engine that it names")
+    parser.addoption("--lane", choices=LANES, help="run only that part of the suite, as ci/suite does")
 
 
 def pytest_configure():
@@ -74,6 +76,8 @@ def pytest_configure():
 @pytest.hookimpl(trylast=True)  # The engines take turns within what `-k` has chosen.
 def pytest_collection_modifyitems(config, items):
     """Tests on more than two ranks run together, so that those processes start once."""
+    if lane := config.getoption("lane"):
+        keep_lane(items, lane)
     leave_out(config, items, obstacle_to_test)
     if config.getoption("quick"):
         keep_one_case_of_each(config, items)
@@ -84,7 +88,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     """Starts the ranks' fork server before `Workers` does, with DeepSpeed in it: new ranks then import nothing big."""
-    if DEVICE == "cpu" and len(session.items) > _CALLS_A_POOL:
+    if DEVICE == "cpu" and len(session.items) > _CALLS_A_POOL and session.config.getoption("lane") != "alone":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DS_ACCELERATOR", "cpu")
             tests = dict.fromkeys(item.module.__name__ for item in session.items if item.get_closest_marker("ranks"))
