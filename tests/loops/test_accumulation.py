@@ -177,7 +177,7 @@ def test_so_it_does_if_it_moves_to_another_engine_at_once(engine, tmp_path):
 @on_engines("zero2")
 def test_an_earlier_releases_exact_resume_had_corrected_the_scale(engine, tmp_path):
     model = Job(3)
-    model.on_save_checkpoint = lambda checkpoint: checkpoint.pop("ballast_run")
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(ballast_run=None)
     fit(engine, model, [lb.ExactResume()], **OPTIONS).save_checkpoint(tmp_path / "2")
     trainer = fit(engine, Job(3), [lb.StepTimer()], ckpt_path=tmp_path / "2", **OPTIONS | {"max_epochs": 4})
     assert_close(full_weights(trainer), by_a_plain_loop(STEPS_OF_THREE))

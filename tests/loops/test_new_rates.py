@@ -40,7 +40,7 @@ class Job(Regression):
 
     def on_save_checkpoint(self, checkpoint):
         if not self.leaves_notes:
-            del checkpoint["ballast_run"]
+            checkpoint["ballast_run"] = None
 
 
 def with_the_manuals_way_out(model):

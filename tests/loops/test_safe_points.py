@@ -146,14 +146,14 @@ def test_ranks_may_validate_at_different_steps_by_their_own_clocks(engine):
 
 
 @on_engines("single", "ddp")
-def test_sigterm_ends_a_test_run_with_the_live_weights(engine):
+def test_sigterm_ends_a_test_run_and_keeps_the_live_weights(engine):
     model = Ramp()
     model.test_dataloader = lambda: range(5)
     trainer = fit(engine, model, [lb.EMA(0.5), signalling("on_test_batch_end", 4)])
     with pytest.raises(SIGTERMException):
         trainer.test(model)
     assert len(model.seen["test"]) == 1
-    assert_close(model.body.w.detach(), filled(4), 0)
+    assert_close(full_weights(trainer)["body.w"], filled(4), 0)
 
 
 def test_the_users_own_handler_still_runs_and_the_exception_is_of_the_trainers_package():

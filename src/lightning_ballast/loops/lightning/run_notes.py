@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run
-from lightning_ballast.core.notes import RunNotes
+from lightning_ballast.core.notes import NOTES_KEY, RunNotes
 from lightning_ballast.core.rates import base_rates, notice_new_rates
 from lightning_ballast.loops.lightning.accumulation import divisor_without_notes
 from lightning_ballast.loops.lightning.adapters import engine_of
@@ -22,7 +22,7 @@ _NOTES: WeakKeyDictionary[Trainer, RunNotes] = WeakKeyDictionary()
 
 def add_notes(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     if (notes := _NOTES.get(trainer)) is not None:
-        checkpoint.update(notes.entry())
+        checkpoint.setdefault(NOTES_KEY, notes.entry()[NOTES_KEY])
 
 
 @contextmanager
