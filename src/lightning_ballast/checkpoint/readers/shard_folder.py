@@ -13,9 +13,9 @@ from torch.distributed.checkpoint import CheckpointException, filesystem, metada
 
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
-from lightning_ballast.errors import BallastError
 from lightning_ballast.locations import Location, Ranges
 from lightning_ballast.patching import intercepted_in_class
+from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.loading import Unread
 
 _RECORDS = {
@@ -88,28 +88,29 @@ class ShardFolder:
                 self._checked_bytes(place)
 
     @contextmanager
-    def filling(self, copy: Path) -> Iterator[None]:
+    def filling(self, copy: Path, group: Group) -> Iterator[None]:
         """Inside the block, torch can load from `copy`, whose files get just the pieces that this rank asks for.
 
         Lightning makes its readers itself and gives them a `Path`, so it is their class that is patched.
         """
+        failures: list[Exception] = []
 
         def fill_and_read(read: Callable[..., Any], reader: Any, plan: Any, *rest: Any) -> Any:
             if Path(reader.path) == copy:
-                places = {index: reader.storage_data[index] for index in (item.storage_index for item in plan.items)}
-                for place in sorted(places.values(), key=lambda place: (place.relative_path, place.offset)):
-                    (target := copy / Path(place.relative_path).name).touch()
-                    with target.open("rb+") as file:
-                        file.seek(place.offset)
-                        file.write(self._checked_bytes(place))
+                try:
+                    with group.failing_together():
+                        self._fill(copy, [reader.storage_data[item.storage_index] for item in plan.items])
+                except Exception as error:
+                    failures.append(error)
+                    raise
             return read(reader, plan, *rest)
 
         try:
             with intercepted_in_class(filesystem.FileSystemReader, "read_data", fill_and_read):
                 yield
-        except CheckpointException as failure:  # torch hands each rank's error to all ranks.
-            if ours := [error for error, _ in failure.failures.values() if isinstance(error, BallastError)]:
-                raise ours[0] from None
+        except (CheckpointException, TypeError):  # From Python 3.13 on, an older torch cannot pickle a rank's error.
+            if failures:
+                raise failures[0] from None
             raise
 
     def read(self, key: str) -> Any:
@@ -138,6 +139,14 @@ class ShardFolder:
         for index, place in self._index.storage_data.items():
             pieces.setdefault(index.fqn, []).append((index.offset, place))
         return pieces
+
+    def _fill(self, copy: Path, places: list[Any]) -> None:
+        distinct = {(place.relative_path, place.offset): place for place in places}
+        for _, place in sorted(distinct.items()):
+            (target := copy / Path(place.relative_path).name).touch()
+            with target.open("rb+") as file:
+                file.seek(place.offset)
+                file.write(self._checked_bytes(place))
 
     def _load(self, place: Any) -> Any:
         name = Path(place.relative_path).name

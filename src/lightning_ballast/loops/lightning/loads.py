@@ -115,7 +115,7 @@ def _local_copy(trainer: Trainer, url: Url) -> Iterator[Path]:
                 if engine_of(trainer) == "DeepSpeed":
                     _download_own_partitions(trainer, url, copy)
                 else:
-                    patches.enter_context(_fetching_own_pieces(url, copy))
+                    patches.enter_context(_fetching_own_pieces(url, copy, group))
         yield copy if has_files else _download_once_a_node(group, url, copy)
         group.wait_for_all()  # Another rank may still be reading this one's copy.
 
@@ -144,7 +144,7 @@ def _download_own_partitions(trainer: Trainer, url: Url, copy: Path) -> None:
             (copy / name).touch()
 
 
-def _fetching_own_pieces(url: Url, copy: Path) -> AbstractContextManager[None]:
+def _fetching_own_pieces(url: Url, copy: Path, group: Group) -> AbstractContextManager[None]:
     with importing("sharded checkpoints"):
         from lightning_ballast.checkpoint.readers.shard_folder import ShardFolder
     for name in ("meta.pt", ".metadata"):
@@ -153,7 +153,7 @@ def _fetching_own_pieces(url: Url, copy: Path) -> AbstractContextManager[None]:
                 f"{url} has no {name!r}, so it is no sharded checkpoint. To load another engine's, add `ExactResume`."
             )
         _download(url / name, copy / name)
-    return ShardFolder(url).filling(copy)
+    return ShardFolder(url).filling(copy, group)
 
 
 def _download(url: Url, target: Path) -> None:
