@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from tests.support.models import Ramp
+from tests.support.releases import needs_torch_geometric
 from tests.support.running import assert_close, fit, leftovers, make_trainer, on_engines
 
 Pair = namedtuple("Pair", "x label")
@@ -93,6 +94,7 @@ def test_the_model_always_sees_5_and_the_dataset_keeps_10(path, pack, unpack):
 
 
 @pytest.mark.parametrize("path", ["pos", "atom.pos", "atom__near__atom.pos"])
+@needs_torch_geometric
 def test_pytorch_geometric(path):
     from torch_geometric.data import Data, HeteroData
     from torch_geometric.loader import DataLoader as GraphLoader

@@ -21,6 +21,13 @@ def needs(package, release, feature):
     return pytest.mark.impossible(reason=reason)
 
 
+needs_torch_geometric = pytest.mark.impossible(
+    reason=None
+    if is_before("torch", "2.16")
+    else "torch-geometric 2.8 calls `torch.jit.script`, which torch 2.16 lacks"
+)
+
+
 def obstacle_to(engine):
     """Why an engine, or one of its variants, cannot run here. None if it can."""
     if engine.startswith("fsdp2") and DEVICE == "cpu" and is_before("torch", "2.9"):

@@ -20,7 +20,8 @@ class Memory(NamedTuple):
 
 def memory_now():
     gc.collect()
-    objects = gc.get_objects()
+    # With torch 2.16, FSDP2 adds such nodes to the tree of context variables, with or without callbacks.
+    objects = [each for each in gc.get_objects() if not type(each).__name__.startswith("hamt_")]
     resident = int(Path("/proc/self/statm").read_text().split()[1]) / 256
     return Memory(len(objects), sum(issubclass(type(each), torch.Tensor) for each in objects), resident)
 

@@ -15,6 +15,7 @@ from torchmetrics import SumMetric
 import lightning_ballast as lb
 from tests.callbacks.blackbox.test_investigation import findings, investigate
 from tests.support.deep import Deep
+from tests.support.releases import needs_torch_geometric
 from tests.support.running import at, fit, incidents, on_engines, rank
 
 FOUND = [("blocks.2", "forward", True)]
@@ -121,7 +122,9 @@ def graph(x):
     return Batch.from_data_list([Data(x=x, name="a", num_nodes=len(x))])
 
 
-@pytest.mark.parametrize("wrap", [Immutable, Movable, SimpleNamespace, graph])
+@pytest.mark.parametrize(
+    "wrap", [Immutable, Movable, SimpleNamespace, pytest.param(graph, marks=needs_torch_geometric)]
+)
 def test_a_batch_of_the_users_own_class(wrap, tmp_path):
     class Wrapping(Deep):
         def on_after_batch_transfer(self, batch, index):

@@ -236,6 +236,7 @@ def test_a_zero_3_folder_is_evaluated(engine, stage, tmp_path):
 
 
 def add_a_layer(model):
+    torch.manual_seed(0)  # DDP gives all ranks the first one's values.
     model.more = torch.nn.Linear(1, 1).requires_grad_(False)
 
 
