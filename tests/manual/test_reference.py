@@ -107,7 +107,7 @@ def test_every_kind_of_incident_and_every_field_of_a_bad_step_is_listed():
     for call in calls:
         if any(isinstance(part, ast.Name) and reports.match(part.id) for part in (call.func, *call.args[:1])):
             named |= {part.value for part in call.args if isinstance(part, ast.Constant)}
-            named |= {keyword.arg for keyword in call.keywords} - {None, "routine", "may_be_lost"}
+            named |= {keyword.arg for keyword in call.keywords} - {None, "routine"}
     assert {"skip", "hang", "replica_mismatch", "loss_scale"} <= named
     assert named <= set(re.findall(r"`(\w+)`", page("reference/metrics")))
 
