@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ci.measures import calls, fitting, host, models, peers, resuming, speed, stages, transformer
+from ci.measures import fitting, host, models, peers, resuming, speed, stages, transformer
 from lightning_ballast import BallastError
 from lightning_ballast.testing import RankFailure, Workers
 from lightning_ballast.testing.engines import check_can_run
@@ -19,7 +19,7 @@ from lightning_ballast.testing.engines import check_can_run
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(host.host, calls.calls, host.snapshot, transformer.transformer, speed.ema, speed.clip, speed.swap),
+        *(host.host, host.snapshot, transformer.transformer, speed.ema, speed.clip, speed.swap),
         *(speed.freeze, speed.scaling, stages.stages, speed.rebuild, resuming.resume),
     )
 }

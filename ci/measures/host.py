@@ -13,7 +13,6 @@ from lightning.pytorch import Callback
 
 import lightning_ballast as lb
 from ci.measures import models
-from ci.measures.calls import the_four
 from ci.measures.fitting import fit, verdict
 from ci.measures.meter import now
 from lightning_ballast.callbacks.clipping import clippers
@@ -24,6 +23,10 @@ from lightning_ballast.shardwise import gradients
 TENSORS = 1000
 _STEPS, _WARM_UP, _ROUNDS = 110, 70, 4
 """The spike test has its full history after 64 steps."""
+
+
+def the_four():
+    return [lb.EMA(), lb.GradientClip(), lb.NonFiniteGuard(), lb.SpikeRollback()]
 
 
 def every_step_callback(folder):

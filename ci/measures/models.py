@@ -90,5 +90,5 @@ class Splittable(nn.Module):
         return x + 0.01 * self.linear(x)
 
 
-def in_halves(tensors, *, layer=Splittable):
-    return Stack([Half(*(layer() for _ in range(tensors // 4))) for _ in range(2)], 4, 2, 99, optimizer="foreach")
+def in_halves(tensors):
+    return Stack([Half(*(Splittable() for _ in range(tensors // 4))) for _ in range(2)], 4, 2, 99, optimizer="foreach")

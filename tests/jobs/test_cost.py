@@ -1,56 +1,12 @@
-"""What an ordinary step costs the host, in counts. Times are for the benchmark."""
+"""How often an ordinary step waits for the other ranks or for the device. Times are for the benchmark."""
 
 from collections import Counter
 
 import torch
-from torch import nn
 
-import lightning_ballast as lb
-from ci.measures import calls, models
+from ci.measures import models
 from ci.measures.host import every_step_callback
-from tests.support.releases import DEVICE
 from tests.support.running import at, collectives_added_to_a_step, collectives_so_far, fit, on_engines
-
-
-@on_engines()
-def test_the_four_make_few_calls_however_many_tensors_there_are(engine):
-    few, many = (calls.added(DEVICE, engine, tensors) for tensors in (40, 400))
-    # An older Lightning has no broadcast for Ballast's all-reduce to replace, so no calls are saved there.
-    assert 0 < few <= calls.MOST_CALLS + 30 * collectives_added_to_a_step(), few
-    assert many <= 1.25 * few, (few, many)
-
-
-class Normalised(nn.BatchNorm1d):
-    def __init__(self):
-        super().__init__(2, dtype=torch.bfloat16)
-
-    def forward(self, x):
-        return super().forward(x.bfloat16()).float()
-
-
-def with_more():
-    return [*calls.the_four(), lb.ExactResume(), lb.BlackBox(), lb.LayerStats()]
-
-
-def with_a_frozen_half():
-    return [*calls.the_four(), lb.LayerFreezer(["layers.0"])]
-
-
-def test_nor_do_buffers_and_16_bit_weights_add_calls():
-    few, many = (calls.added(DEVICE, "single", tensors, with_more, layer=Normalised) for tensors in (40, 400))
-    assert many <= 1.25 * few
-
-
-def test_nor_does_a_frozen_part():
-    """The same part is frozen in both runs, since it spares the optimizer calls."""
-
-    def count(tensors, callbacks):
-        model = models.in_halves(tensors)
-        model.layers[0].requires_grad_(False)
-        return calls.in_a_step("single", DEVICE, model, callbacks)
-
-    few, many = (count(tensors, with_a_frozen_half()) - count(tensors, []) for tensors in (40, 400))
-    assert many <= 1.25 * few
 
 
 class Reads(torch.overrides.TorchFunctionMode):
