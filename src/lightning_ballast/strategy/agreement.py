@@ -6,7 +6,7 @@ import uuid
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.noticeboard import Noticeboard
+from lightning_ballast.strategy.store import JsonStore
 
 _POLL_SECONDS = 0.001
 
@@ -21,7 +21,7 @@ class Agreement:
     def __init__(self, group: Group) -> None:
         self._group, self._round = group, 0
         name = group.gather_objects(uuid.uuid4().hex)[0]  # The store may hold the notes of earlier runs.
-        self._board = Noticeboard.of(group, f"agreement/{name}") if group.size > 1 else None
+        self._store = JsonStore.of(group, f"agreement/{name}") if group.size > 1 else None
 
     def keep(self) -> None:
         """This rank wants no change in this round."""
@@ -29,20 +29,20 @@ class Agreement:
 
     def change(self, wish: str) -> bool:
         """Returns whether all ranks have this wish in this round."""
-        board, size = self._board, self._group.size
+        store, size = self._store, self._group.size
         self._begin_round(wish)
-        if board is None:
+        if store is None:
             return True
         supporters, ranks = f"{self._round}/{wish}", itertools.cycle(range(size))
-        deadline = time.monotonic() + board.timeout
-        board.count(supporters, 1)
-        while board.count(supporters) < size:
-            their_round, their_wish = board.read(f"rank/{next(ranks)}") or (0, None)
+        deadline = time.monotonic() + store.timeout
+        store.count(supporters, 1)
+        while store.count(supporters) < size:
+            their_round, their_wish = store.read(f"rank/{next(ranks)}") or (0, None)
             if their_round > self._round or (their_round == self._round and their_wish != wish):
-                return board.count(supporters) == size  # It may have agreed and gone on since the last look.
+                return store.count(supporters) == size  # It may have agreed and gone on since the last look.
             if time.monotonic() > deadline:
                 raise UnsupportedError(
-                    f"Rank {self._group.rank} has waited {board.timeout:.0f} seconds for the other ranks to begin "
+                    f"Rank {self._group.rank} has waited {store.timeout:.0f} seconds for the other ranks to begin "
                     "the next step. Look in their logs for what holds them up."
                 )
             time.sleep(_POLL_SECONDS)
@@ -50,5 +50,5 @@ class Agreement:
 
     def _begin_round(self, wish: str | None) -> None:
         self._round += 1
-        if self._board is not None:
-            self._board.post(f"rank/{self._group.rank}", [self._round, wish])
+        if self._store is not None:
+            self._store.post(f"rank/{self._group.rank}", [self._round, wish])

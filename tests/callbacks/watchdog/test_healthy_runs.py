@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_ballast as lb
-from lightning_ballast.callbacks.watchdog.pulse import Pulse
+from lightning_ballast.callbacks.watchdog.timeouts import Heartbeat
 from tests.support import plain
 from tests.support.models import Net, Ramp, filled
 from tests.support.running import (
@@ -97,13 +97,13 @@ def test_a_pause_in_a_loader_worker_does_not_hang_it():
 
 
 def test_each_activity_has_its_own_limit():
-    pulse = Pulse(None, 100, {"validation": 70.0, "start-up": 130.0})
+    heartbeat = Heartbeat(None, 100, {"validation": 70.0, "start-up": 130.0})
     limits = []
     for activity in ["step"] * 30 + ["validation", "saving", "step", "validation", "saving"]:
-        pulse.beat(activity, "")
-        limits.append(pulse.limit)
+        heartbeat.beat(activity, "")
+        limits.append(heartbeat.limit)
     assert [limits[0], *limits[-5:]] == [650, 650, 650, 100, 350, 200]
-    assert Pulse(7, 100, {"start-up": 130.0}).limit == 7
+    assert Heartbeat(7, 100, {"start-up": 130.0}).limit == 7
 
 
 def test_the_stores_traffic_grows_linearly():
@@ -111,4 +111,4 @@ def test_the_stores_traffic_grows_linearly():
     (few, _), (many, finding) = (simulate(store, ranks, stuck=ranks // 3) for ranks in (128, 1024))
     assert (finding.cause, finding.ranks) == ("stuck", [341])
     assert (few["a tick"], many["a tick"]) == (128, 1024)
-    assert many["an inquiry"] <= 8 * few["an inquiry"] <= 8 * 1024
+    assert many["a poll"] <= 8 * few["a poll"] <= 8 * 1024

@@ -12,15 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.watchdog.backstop import Backstop
-from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, Finding, Note, Report, diagnose
-from lightning_ballast.callbacks.watchdog.inquiries import Inquiries
-from lightning_ballast.callbacks.watchdog.pulse import Pulse
+from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, Finding, Note, Polls, Report, diagnose
+from lightning_ballast.callbacks.watchdog.timeouts import HardTimeout, Heartbeat
 from lightning_ballast.core import Host
 from lightning_ballast.core.clock import RunningClock
 from lightning_ballast.core.incidents import write_incident
 from lightning_ballast.strategy import collective_log
-from lightning_ballast.strategy.noticeboard import Noticeboard, store_lives_in_rank_0
+from lightning_ballast.strategy.store import JsonStore, store_lives_in_rank_0
 
 EXIT_CODE = 76
 _COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
@@ -31,16 +29,16 @@ _SECONDS_TO_EXIT = 10
 
 
 class Monitor:
-    def __init__(self, host: Host, pulse: Pulse, clock: RunningClock) -> None:
+    def __init__(self, host: Host, heartbeat: Heartbeat, clock: RunningClock) -> None:
         """Make it on all ranks, in the thread that trains."""
-        self._host, self._group, self.pulse, self._now = host, host.group, pulse, clock.now
+        self._host, self._group, self.heartbeat, self._now = host, host.group, heartbeat, clock.now
         rank, size = self._group.rank, self._group.size
         name, self._folder = self._group.gather_objects((uuid.uuid4().hex, host.log_folder) if rank == 0 else None)[0]
-        self._board = Noticeboard.of(self._group, f"watchdog/{name}", clock.now)
-        self._inquiries = Inquiries(self._board, rank, size, self._report, clock.now)
+        self._store = JsonStore.of(self._group, f"watchdog/{name}", clock.now)
+        self._polls = Polls(self._store, rank, size, self._report, clock.now)
         is_shared = size > 1 and "://" not in self._folder
-        self._backstop = Backstop(clock, Path(self._folder, "ballast_stacks") if is_shared else None, rank)
-        self._tick = min(1.0, pulse.shortest_limit / 5)
+        self._hard_timeout = HardTimeout(clock, Path(self._folder, "ballast_stacks") if is_shared else None, rank)
+        self._tick = min(1.0, heartbeat.shortest_limit / 5)
         self._answer_seconds = 3 + size / 256
         self._watched_thread = threading.get_ident()
         self._error: BaseException | None = None
@@ -52,13 +50,13 @@ class Monitor:
             threading.Thread(target=job, name=f"ballast-watchdog{job.__name__}", daemon=True)
             for job in (self._keep_time, self._talk)
         ]
-        self._set_backstop()
+        self._set_hard_timeout()
         for thread in self._threads:
             thread.start()
 
     def beat(self, activity: str, phase: str) -> None:
-        is_new = activity != self.pulse.activity
-        self.pulse.beat(activity, phase)
+        is_new = activity != self.heartbeat.activity
+        self.heartbeat.beat(activity, phase)
         if is_new:
             self._follow_the_limit()
 
@@ -67,14 +65,14 @@ class Monitor:
         if os.getpid() != self._pid:  # A forked loader worker has no threads, and would wait for the timer's for good.
             yield
             return
-        pulse = self.pulse
-        pulse.pauses += 1
+        heartbeat = self.heartbeat
+        heartbeat.pauses += 1
         self._follow_the_limit()
         try:
             yield
         finally:
-            pulse.beat(pulse.activity, pulse.phase)
-            pulse.pauses -= 1
+            heartbeat.beat(heartbeat.activity, heartbeat.phase)
+            heartbeat.pauses -= 1
             self._follow_the_limit()
 
     def close(self, error: BaseException | None) -> None:
@@ -89,44 +87,44 @@ class Monitor:
         self._stop.set()
         for thread in self._threads:
             thread.join(self._answer_seconds)
-        self._backstop.close()
+        self._hard_timeout.close()
 
     @property
     def _is_in_trouble(self) -> bool:
-        return self._error is not None or self.pulse.seconds_left < 0
+        return self._error is not None or self.heartbeat.seconds_left < 0
 
     @property
     def _store_answers(self) -> bool:
-        return self._now() - self._board.last_answer_at < 2 * self._answer_seconds
+        return self._now() - self._store.last_answer_at < 2 * self._answer_seconds
 
     def _keep_time(self) -> None:
         while not self._stop.wait(self._tick) and not self._is_ending.locked():
-            self._set_backstop()
-            if self.pulse.seconds > self.pulse.limit / 2:
+            self._set_hard_timeout()
+            if self.heartbeat.seconds > self.heartbeat.limit / 2:
                 if _is_running(_COMPILER_FILES):
-                    self.pulse.note_compiling()
+                    self.heartbeat.note_compiling()
                 if _is_running(_DEBUGGER_FILES, function="interaction"):
-                    self.pulse.start_anew()
+                    self.heartbeat.start_anew()
             if self._is_in_trouble and not self._store_answers:
                 self._end_without_the_store()
 
     def _talk(self) -> None:
-        inquiries = self._inquiries
+        polls = self._polls
         while not self._stop.wait(self._tick) and not self._is_ending.locked():
             with suppress(RuntimeError):  # The store has gone, which the other thread notices.
-                inquiries.answer()
+                polls.answer()
                 self._note_the_limits_end()
-                if inquiries.has_ended:
+                if polls.has_ended:
                     self._end()
-                elif self._is_in_trouble and self._may_ask_again() and inquiries.open():
-                    self._judge(*inquiries.collect(self._answer_seconds))
+                elif self._is_in_trouble and self._may_ask_again() and polls.open():
+                    self._judge(*polls.collect(self._answer_seconds))
 
     def _may_ask_again(self) -> bool:
-        """The last inquiry must have had time to end."""
-        return self._now() - self._inquiries.answered_at > 2 * self._answer_seconds
+        """The last poll must have had time to end."""
+        return self._now() - self._polls.answered_at > 2 * self._answer_seconds
 
     def _judge(self, reports: dict[int, Report], silent: dict[int, Note]) -> None:
-        dumps = {rank: stack for rank in silent if (stack := self._backstop.stack_of(rank))}
+        dumps = {rank: stack for rank in silent if (stack := self._hard_timeout.stack_of(rank))}
         if self._is_in_trouble and reports and (finding := diagnose(reports, silent, set(dumps))) is not None:
             self._end(finding, {rank: report.stack for rank, report in reports.items()} | dumps)
 
@@ -138,7 +136,7 @@ class Monitor:
             return
         ranks = [0] if store_lives_in_rank_0() else []
         who = "Rank 0, which holds the store," if ranks else "The launcher's store"
-        dumps = {0: stack} if (stack := self._backstop.stack_of(0)) else {}
+        dumps = {0: stack} if (stack := self._hard_timeout.stack_of(0)) else {}
         what = "is stuck in code that holds the GIL" if dumps else "is dead, stopped or cut off"
         finding = Finding("holds_gil" if dumps else "dead", ranks, step, None, f"{who} {what}.")
         self._end(finding, {rank: self._report().stack} | dumps)
@@ -148,18 +146,18 @@ class Monitor:
             return
         raises_by_itself = self._error is not None  # A later error is only that of a peer that has left first.
         store_answers = self._store_answers
-        self._backstop.set(lambda: _SECONDS_TO_WRITE + _SECONDS_TO_EXIT)
+        self._hard_timeout.set(lambda: _SECONDS_TO_WRITE + _SECONDS_TO_EXIT)
         if finding is not None and stacks is not None:
             message = f"Step {finding.step}: the run hangs. {finding.message}"
             _attempt(_SECONDS_TO_WRITE, *(partial(job, message, finding, stacks) for job in (_log, self._write)))
             if store_answers:
                 with suppress(RuntimeError):
-                    self._inquiries.end()
+                    self._polls.end()
         time.sleep(2 * self._tick)  # The store may live in this process, and all ranks are to hear of the end.
         if raises_by_itself:
             self._has_reported.set()
             return
-        _attempt(_SECONDS_TO_EXIT / 4, self._backstop.remove_file)
+        _attempt(_SECONDS_TO_EXIT / 4, self._hard_timeout.remove_file)
         os._exit(EXIT_CODE)
 
     def _write(self, message: str, finding: Finding, stacks: dict[int, str]) -> None:
@@ -181,15 +179,15 @@ class Monitor:
             log.error_on_this_rank(f"The incident of this hang is lost. {error}")
 
     def _report(self) -> Report:
-        pulse, error = self.pulse, self._error
+        heartbeat, error = self.heartbeat, self._error
         if error is None:
             frames = traceback.extract_stack(sys._current_frames()[self._watched_thread])
         else:
             frames = traceback.extract_tb(error.__traceback__)
         return Report(
             self._host.step,
-            pulse.phase,
-            pulse.seconds,
+            heartbeat.phase,
+            heartbeat.seconds,
             self._is_in_trouble,
             "".join(frames.format()),
             is_in_a_collective=frames[-1].filename.endswith("distributed_c10d.py"),
@@ -201,25 +199,25 @@ class Monitor:
     def _follow_the_limit(self) -> None:
         """The main thread does this itself, since what it does next may hold the GIL."""
         if not self._stop.is_set():  # A pause may outlast `fit`.
-            self._set_backstop()
+            self._set_hard_timeout()
             self._note_the_limits_end()
 
     def _note_the_limits_end(self) -> None:
         """A rank that holds the GIL cannot answer, and must not pass for dead. The slack keeps these notes rare."""
         with self._is_noting:
-            end, slack = time.time() + self.pulse.seconds_left, self.pulse.shortest_limit / 10
+            end, slack = time.time() + self.heartbeat.seconds_left, self.heartbeat.shortest_limit / 10
             if self._store_answers and not (self._has_left or end <= self._noted_end <= end + 2 * slack):
                 self._noted_end = end + slack
                 self._leave_note(self._noted_end)
 
-    def _set_backstop(self) -> None:
+    def _set_hard_timeout(self) -> None:
         if not self._is_ending.locked():
-            self._backstop.set(lambda: self.pulse.limit + 2 * self._tick)
+            self._hard_timeout.set(lambda: self.heartbeat.limit + 2 * self._tick)
 
     def _leave_note(self, note: Note) -> None:
         if self._store_answers:  # Otherwise the request might hang.
             with suppress(RuntimeError):
-                self._inquiries.leave_note(note)
+                self._polls.leave_note(note)
 
 
 def _log(message: str, finding: Finding, stacks: dict[int, str]) -> None:

@@ -9,7 +9,7 @@ from typing_extensions import override
 from lightning_ballast import arguments
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.watchdog.monitor import EXIT_CODE, Monitor
-from lightning_ballast.callbacks.watchdog.pulse import Pulse
+from lightning_ballast.callbacks.watchdog.timeouts import Heartbeat
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Run
 from lightning_ballast.core.clock import running_clock
@@ -50,7 +50,7 @@ class Watchdog(SavedCallback):
         if not host.trains:
             return None
         clock = run.cleanup.enter_context(running_clock())
-        monitor = Monitor(host, Pulse(self.timeout, self.floor, self._longest, clock.now), clock)
+        monitor = Monitor(host, Heartbeat(self.timeout, self.floor, self._longest, clock.now), clock)
         run.cleanup.callback(lambda: monitor.close(run.error))
         run.cleanup.enter_context(Activities(host.trainer, monitor.beat).reported(host.sections))
         return monitor

@@ -1,4 +1,4 @@
-"""Notes that ranks leave for one another in the process group's store. None of this is a collective."""
+"""The process group's key-value store, through which ranks reach one another with no collective."""
 
 import json
 import os
@@ -11,9 +11,11 @@ import torch.distributed as dist
 from lightning_ballast.strategy.group import Group
 
 
-class Noticeboard:
-    """Each method is one request to the store, and never waits for another rank. It raises `RuntimeError` if the
-    store has gone, and may block for good if the store's host has stopped.
+class JsonStore:
+    """A part of that store, with values in JSON.
+
+    Each method is one request, and never waits for another rank. It raises `RuntimeError` if the store has gone, and
+    may block for good if the store's host has stopped.
     """
 
     def __init__(self, store: Any, name: str, now: Callable[[], float] = time.monotonic) -> None:
@@ -24,7 +26,7 @@ class Noticeboard:
         self.last_answer_at = self._now()
 
     @classmethod
-    def of(cls, group: Group, name: str, now: Callable[[], float] = time.monotonic) -> "Noticeboard":
+    def of(cls, group: Group, name: str, now: Callable[[], float] = time.monotonic) -> "JsonStore":
         if not group.has_peers():
             return cls(dist.HashStore(), name, now)
         store = dist.distributed_c10d._get_default_store()
@@ -32,7 +34,7 @@ class Noticeboard:
         return cls(store.clone() if hasattr(store, "clone") else store, name, now)
 
     @classmethod
-    def on_the_main_connection(cls, name: str) -> "Noticeboard":
+    def on_the_main_connection(cls, name: str) -> "JsonStore":
         """For the time after a failure, when a new connection would wait long for a host that has gone."""
         return cls(dist.distributed_c10d._get_default_store(), name)
 
