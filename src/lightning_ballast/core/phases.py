@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ballast import arguments
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import LossPart
@@ -90,6 +91,20 @@ class Step:
     """In `after_update`: whether the weights really changed. A loss scaler or DeepSpeed may skip a step too."""
     leads: bool = True
     """False if another optimizer steps first on the same backward. The two then share their verdict."""
+    rate_factors: list[tuple[dict[str, Any], float]] = field(default_factory=list, init=False)
+    """What `scale_rate` has been asked for."""
+
+    def scale_rate(self, factor: float, group: dict[str, Any] | None = None) -> None:
+        """Multiplies the learning rate for this step alone. Call it in `before_update`.
+
+        The factors of all callbacks multiply, and no scheduler, checkpoint or other callback sees them.
+
+        Args:
+            factor: A number of at least 0.
+            group: One of `optimizer.param_groups`, or None for all.
+        """
+        factor = arguments.number("factor", factor, at_least=0)
+        self.rate_factors += [(each, factor) for each in (self.optimizer.param_groups if group is None else [group])]
 
     @property
     def names(self) -> frozenset[str]:
@@ -178,7 +193,7 @@ class Phases:
         return Verdict.APPLY
 
     def before_update(self, step: Step) -> None:
-        """Changes the gradients of a step that no one has withheld."""
+        """Changes the gradients, or scales the learning rate, of a step that no one has withheld."""
 
     def after_update(self, step: Step) -> None:
         """It follows every step, applied or not, and comes before the schedulers."""

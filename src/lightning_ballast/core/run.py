@@ -10,6 +10,7 @@ from lightning_ballast import log
 from lightning_ballast.core.curves import Curves
 from lightning_ballast.core.feature import Feature, SavedFeature
 from lightning_ballast.core.flags import FrozenFlags
+from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
@@ -35,6 +36,7 @@ class Run:
         self.error: BaseException | None = None
         """What a Trainer's run has failed with."""
         self.flags = FrozenFlags()
+        self.seeds = Seeds(host, self.cleanup)
         self.notes = RunNotes()
         self.foreign_optimizers = ForeignOptimizers()
         self.prepared: dict[Feature, Any] = {}
@@ -66,7 +68,7 @@ class Run:
         if any(each.judges for each in phases):
             phases.append(curves := Curves(self.host))
             self.cleanup.callback(curves.close)
-        return TrainingSteps(self.host, self.adapter, phases)
+        return TrainingSteps(self.host, self.adapter, phases, self.seeds)
 
     def prepare(self) -> None:
         if self.host.trains:

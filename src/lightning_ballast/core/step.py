@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import LossPart, StepLoss
 from lightning_ballast.core.phases import Batch, Phases, Step, Verdict, takers_of_each_phase
@@ -31,12 +32,13 @@ from lightning_ballast.strategy import Adapter
 class TrainingSteps:
     """After an exception the host leaves the `end_` calls out, since the other ranks may be gone."""
 
-    def __init__(self, host: Host, adapter: Adapter, features: Sequence[Phases]) -> None:
+    def __init__(self, host: Host, adapter: Adapter, features: Sequence[Phases], seeds: Seeds) -> None:
         self._host, self._adapter, self._in = host, adapter, takers_of_each_phase(features)
         self._verdicts = Verdicts(features, adapter.group)
         self._judged = adapter.updates.may_withhold = self._verdicts.judged
         self._loss, self._forward_state = StepLoss(), ForwardState(adapter)
-        self._batch = Batch(None, accumulates=False)
+        self._batch, self._seeds = Batch(None, accumulates=False), seeds
+        self._unscaled_rates: list[tuple[dict[str, Any], Any]] = []
         for feature in features:
             if type(feature).judge is not Phases.judge and not feature.judges:
                 raise ConfigurationError(f"{type(feature).__name__} overrides `judge`. Set `judges = True` on it.")
@@ -81,6 +83,7 @@ class TrainingSteps:
         host, updates, batch = self._host, self._adapter.updates, self._batch
         step = self._step = Step(host, batch, self._adapter, optimizer, self._index_of(optimizer), host.step)
         batch.accumulates = False
+        self.restore_rates()  # L-BFGS begins several times in one step.
         with torch.set_grad_enabled(False):
             updates.begin(optimizer)
             self._was_applied = self._adapter.watch_step(optimizer)
@@ -88,8 +91,10 @@ class TrainingSteps:
             step.loss_parts = self._loss.parts
             step.verdict = self._verdicts.decide(step)
             if step.verdict is Verdict.APPLY:
+                self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
                 for before_update in self._in["before_update"]:
                     before_update(step)
+                self._scale_rates(step)
             else:
                 batch.verdict = max(batch.verdict, step.verdict)
                 updates.withhold(optimizer)
@@ -98,6 +103,7 @@ class TrainingSteps:
     def end_update(self) -> None:
         step = self._step
         del self._step  # It would keep its batch on the device through the next forward.
+        self.restore_rates()
         with torch.set_grad_enabled(False):
             step.applied = step.verdict is Verdict.APPLY and self._was_applied(self._judged and step.readings.finite)
             self._adapter.updates.finish(step.optimizer, applied=step.applied)
@@ -105,6 +111,14 @@ class TrainingSteps:
                 step.batch.applied.append(step)
             for after_update in self._in["after_update"]:
                 after_update(step)
+        if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
+            self._seeds.enter("after update", step.number, self._host.data_share[0])
+
+    def restore_rates(self) -> None:
+        """Undoes the features' factors. Call it also if the optimizer's step raises, since a checkpoint may follow."""
+        while self._unscaled_rates:
+            group, rate = self._unscaled_rates.pop()
+            group["lr"] = rate
 
     def undo_bad_steps(self) -> None:
         """Call it as soon as the weights can be edited, so that no other code sees or saves the bad state."""
@@ -150,8 +164,19 @@ class TrainingSteps:
     def abandon(self) -> None:
         """Forgets the forwards and backwards of a step that an exception has cut short."""
         self._batch.accumulates, self._loss = False, StepLoss()
+        self.restore_rates()
         if self._judged:
             self._forward_state.put_back()
+
+    def _scale_rates(self, step: Step) -> None:
+        """The factors are sorted, so that not even the rounding depends on the order of the features."""
+        for group, factor in sorted(step.rate_factors, key=lambda request: request[1]):
+            if (rate := group.get("lr")) is None:
+                raise ConfigurationError(
+                    f"{type(step.optimizer).__name__} has no learning rate that could be scaled. Give it one."
+                )
+            self._unscaled_rates.append((group, rate))
+            group["lr"] = rate * factor
 
     def _index_of(self, optimizer: Optimizer) -> int:
         for index, known in enumerate(self._host.optimizers):

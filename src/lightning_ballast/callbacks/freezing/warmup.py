@@ -1,7 +1,6 @@
 """Raises the learning rate of what has just thawed, from near zero to that of its group."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from contextlib import ExitStack
 
 from lightning_ballast import log, names
 from lightning_ballast.callbacks.freezing.memory import Memory
@@ -12,14 +11,13 @@ _WAY_OUT = "Give each part groups of its own, as `lb.layerwise_groups` does, or 
 
 
 class Warmup:
-    """A group's rate is lower only while the optimizer steps, so no scheduler and no checkpoint sees the change."""
+    """Counts the steps of each parameter since its thaw, and asks for a lower rate for its group until they suffice."""
 
     def __init__(self, run: Run, steps: int, memory: Memory) -> None:
         self._run, self._steps, self._memory = run, steps, memory
         self._thawed: set[str] = set()
         """The parameters that are warming up."""
         self._has_warned = False
-        self._lowered = run.cleanup.enter_context(ExitStack())
 
     def check_groups(self, thaws: Mapping[str, Sequence[Hashable]]) -> None:
         """An optimizer has one rate for a group, so all that trains in it must thaw together."""
@@ -47,16 +45,13 @@ class Warmup:
         self._thawed = warming.keys() - frozen
 
     def before_update(self, step: Step) -> None:
-        self._lowered.close()  # A `Loop` goes on after an exception inside a step.
         for group, held in step.adapter.named_groups(step.optimizer) if self._thawed else ():
             if warming := self._thawed.intersection(held):
                 self._warn_of_others(held, warming)
-                taken = min(map(self._memory.warming.__getitem__, warming))
-                self._lowered.callback(group.__setitem__, "lr", group["lr"])
-                group["lr"] = group["lr"] * min(1, (taken + 1) / self._steps)
+                taken = min(self._memory.warming[name] for name in warming)
+                step.scale_rate(min(1, (taken + 1) / self._steps), group)
 
     def after_update(self, step: Step) -> None:
-        self._lowered.close()
         warming = self._memory.warming
         for name in self._thawed & step.names if step.applied else ():
             warming[name] += 1

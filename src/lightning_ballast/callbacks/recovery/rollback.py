@@ -154,9 +154,7 @@ class _RollingBack(Phases, Rewindable):
         self._judged: dict[int, Readings] = {}
         """What each optimizer's history gets if its step is applied."""
         self._spikes: list[tuple[Step, str, Verdict, Fault | None]] = []
-        self._uncut_rates: list[tuple[dict[str, Any], Any]] = []
         self._has_announced = False
-        run.cleanup.callback(self._restore_rates)
 
     @cached_property
     def points(self) -> RestorePoints:
@@ -201,15 +199,11 @@ class _RollingBack(Phases, Rewindable):
     @override
     def before_update(self, step: Step) -> None:
         self.points.before_update(step)
-        if self._owner._counts.lr_cut_steps_left and not self._uncut_rates:
-            # For the step alone, since many schedulers compute the next rate from this one.
-            self._uncut_rates = [(group, group["lr"]) for group in step.optimizer.param_groups]
-            for group, rate in self._uncut_rates:
-                group["lr"] = rate * self._owner.lr_factor
+        if self._owner._counts.lr_cut_steps_left:
+            step.scale_rate(self._owner.lr_factor)
 
     @override
     def after_update(self, step: Step) -> None:
-        self._restore_rates()
         if (readings := self._judged.pop(step.optimizer_index, None)) is not None and step.applied:
             self._owner._detectors[step.optimizer_index].commit(readings, self._owner.outliers)
 
@@ -299,11 +293,6 @@ class _RollingBack(Phases, Rewindable):
                     "rate, set `lr_factor`, or call `expect_spike` if the loss is meant to jump.",
                     **fault.fields(),
                 )
-
-    def _restore_rates(self) -> None:
-        while self._uncut_rates:
-            group, rate = self._uncut_rates.pop()
-            group["lr"] = rate
 
 
 @lru_cache(maxsize=4)

@@ -37,7 +37,7 @@ class ExactResume(SavedCallback):
     """
 
     checkpoint_key = "ballast.ExactResume"
-    needs_a_trainer = holds_back_updates = restores_the_loop = does_without_steps = True
+    needs_a_trainer = holds_back_updates = restores_the_loop = True
 
     def __init__(self, seed: arguments.Count | None = None, *, strict: bool = True) -> None:
         self.seed = None if seed is None else arguments.whole_number("seed", seed, at_least=0)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_ballast.callbacks.resume.randomness import derive
+from lightning_ballast.core.generators import derive
 
 
 @dataclass

@@ -13,10 +13,9 @@ from lightning_ballast.callbacks.resume import placing
 from lightning_ballast.callbacks.resume.bookmark import Bookmark, pack
 from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
-from lightning_ballast.callbacks.resume.randomness import derive, own_generators, seed_all
+from lightning_ballast.callbacks.resume.randomness import own_generators
 from lightning_ballast.callbacks.resume.streams import StreamFeed
-from lightning_ballast.core import Batch, Phases, Run, Step
-from lightning_ballast.core.generators import putting_generators_back
+from lightning_ballast.core import Batch, Phases, Run
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.fit_progress import Progress
@@ -82,14 +81,14 @@ class Following(Phases):
         }
 
     def saved_progress(self) -> Progress | None:
-        # Every run would otherwise leave them in one state, and the next models would all start with the same weights.
-        self._run.cleanup.enter_context(putting_generators_back(self.group.device))
         self._saved, setting = self._find_saved(), self._setting
         if self._saved is None:
             self._choose_seeds()
+            self._run.seeds.set(setting.seed)
             is_fresh = self._host.resumed_from is None and self._host.step == 0
             return None if is_fresh else self._host.progress.guess()
         setting.seed = self._saved["seed"]
+        self._run.seeds.set(setting.seed)
         setting.seed_class = next(
             (r["seed_class"] for r in self._saved["ranks"] if r["share"] == setting.share), setting.share
         )
@@ -119,24 +118,14 @@ class Following(Phases):
         if not self._is_accumulating:
             self._bookmark.move_to(progress, self._feeds, before_resets=moment != "next batch")
         if moment == "validation":
-            self._seed(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
+            self._run.seeds.enter(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
         elif moment in ("epoch start", "epoch end"):
-            self._seed(moment, progress.epoch)
+            self._run.seeds.enter(moment, progress.epoch)
 
     @override
     def before_forward(self, batch: Batch) -> None:
         ahead = self._host.loaders.has_prefetched
         batch.samples = partial(_samples, [feed.latest_indices(is_ahead=ahead) for feed in self._feeds])
-
-    @override
-    def before_update(self, step: Step) -> None:
-        """An optimizer that draws random numbers must draw the same on each replica."""
-        self._seed("update", step.number)
-
-    @override
-    def after_update(self, step: Step) -> None:
-        if self._host.steps_by_hand:  # Another forward may follow.
-            self._seed("after update", step.number, self._setting.share)
 
     @override
     def record(self, batch: Batch) -> None:
@@ -173,14 +162,11 @@ class Following(Phases):
                 f"not be exact. {way_out}"
             )
 
-    def _seed(self, *place: object) -> None:
-        seed_all(derive(self._setting.seed, *place), self.group.device)
-
     def _before_transfer(self, cast: Callable[[Any], Any], batch: Any) -> Any:
         """The transfer hooks may augment the batch, so its seed comes before them."""
         if (place := self._host.progress.coming_batch()) is not None:
             epoch, number = place
-            self._seed("batch", epoch, number * self._setting.shares + self._setting.share)
+            self._run.seeds.enter("batch", epoch, number * self._setting.shares + self._setting.share)
         return cast(batch)
 
     def _choose_seeds(self) -> None:

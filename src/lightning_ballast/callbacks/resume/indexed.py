@@ -16,7 +16,8 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.feed import AroundADataset, Feed, Setting, length_of, set_epoch
 from lightning_ballast.callbacks.resume.orders import Order
-from lightning_ballast.callbacks.resume.randomness import SeedingIndices, derive
+from lightning_ballast.callbacks.resume.randomness import SeedingIndices
+from lightning_ballast.core.generators import derive
 from lightning_ballast.errors import ConfigurationError
 
 _KEPT_SETTINGS = (

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_ballast.callbacks.resume.feed import length_of
-from lightning_ballast.callbacks.resume.randomness import derive, seed_host
+from lightning_ballast.core.generators import derive, seed_host
 
 _CHUNK = 4096
 

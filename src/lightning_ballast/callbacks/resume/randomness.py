@@ -1,32 +1,10 @@
 """Random numbers follow from a place in the run, so no generator's state needs saving, and any rank can take over."""
 
-import hashlib
 import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
-from lightning_ballast.core.generators import GENERATORS
-
-
-def derive(*place: object) -> int:
-    """A seed for a place in the run, which is named by numbers and words."""
-    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest(), "little")
-
-
-def seed_host(seed: int) -> None:
-    """torch and numpy use the same algorithm, so one seed would give both the same numbers."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed((seed ^ 0x9E3779B9) & 0xFFFFFFFF)
-    random.seed(seed)
-
-
-def seed_all(seed: int, device: torch.device) -> None:
-    seed_host(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device.type).manual_seed(seed)
+from lightning_ballast.core.generators import GENERATORS, seed_host
 
 
 class SeedingIndices(list[Any]):

@@ -11,9 +11,8 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.feed import AroundADataset, Feed, Setting, length_of, set_epoch
-from lightning_ballast.callbacks.resume.randomness import seed_host
 from lightning_ballast.classes import is_a
-from lightning_ballast.core.generators import host_state, set_host_state
+from lightning_ballast.core.generators import host_state, seed_host, set_host_state
 
 _END = object()
 

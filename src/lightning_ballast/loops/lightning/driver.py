@@ -210,6 +210,7 @@ class Driver:
                 result = step(optimizer, *args, **kwargs)
         finally:
             raw_steps.stepping, raw_steps.is_announced = None, False
+            self.run.steps.restore_rates()
         if self._is_updating:
             self._is_updating = False
             self.run.steps.end_update()
