@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from torch import nn
 
@@ -30,59 +31,99 @@ def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield clean(name), module
 
 
-def renamed(aliases: Mapping[str, str], present: Collection[str]) -> dict[str, str]:
-    """For each name that is not `present`, an alias that is. `aliases` maps the other names of a tensor to its name.
+class NameMap(Mapping[str, str]):
+    """The one name of each tensor, by any of its spellings. A tied weight has several, and so has a renamed one.
 
-    >>> renamed({"a.weight_orig": "a.weight", "head.weight": "b.weight"}, ["a.weight_orig", "head.weight", "b.weight"])
-    {'a.weight': 'a.weight_orig'}
-    """
-    return {name: alias for alias, name in reversed(list(aliases.items())) if name not in present and alias in present}
-
-
-def resolve(patterns: Iterable[str], known: Mapping[str, Sequence[str]], *, argument: str) -> set[str]:
-    """The names in `known` that the patterns select. `known` maps a name to the other names of the same tensor.
-
-    A pattern is a dotted path or a glob. One that matches a module selects all that is inside it.
-
-    >>> sorted(resolve(["head"], {"embed.weight": ["head.weight"], "body.bias": []}, argument="exclude"))
-    ['embed.weight']
-    """
-    index = NameIndex(known)
-    return index.inside(path for pattern in patterns for path in index.matching(pattern, argument=argument))
-
-
-class NameIndex:
-    """Resolves many patterns against one model. `known` is as for `resolve`.
-
-    A pattern is tried only on the paths that begin, or end, with its fixed text.
+    >>> tied = NameMap(["embed.weight", "body.bias"], {"head.weight": "embed.weight"})
+    >>> tied.name_of("_orig_mod.head.weight"), tied.spellings("embed.weight")
+    ('embed.weight', ['embed.weight', 'head.weight'])
     """
 
-    def __init__(self, known: Mapping[str, Sequence[str]]) -> None:
-        self._inside: dict[str, set[str]] = {}
-        for name, aliases in known.items():
-            for spelling in (name, *aliases):
-                for path in paths_to(spelling):
-                    self._inside.setdefault(path, set()).add(name)
-        self._sorted = sorted(self._inside)
-        self._sorted_backwards = sorted(path[::-1] for path in self._inside)
+    def __init__(self, names: Iterable[str] = (), aliases: Mapping[str, str] | None = None) -> None:
+        self.aliases = {alias: name for alias, name in (aliases or {}).items() if alias != name}
+        """From each further spelling to the name. A checkpoint stores this."""
+        self._spellings = {name: [name] for name in names}
+        for alias, name in self.aliases.items():
+            self._spellings.setdefault(name, [name]).append(alias)
+        self._names = {each: name for name, spellings in self._spellings.items() for each in spellings} | self.aliases
+
+    def __getitem__(self, spelling: str) -> str:
+        return self._names[spelling]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def name_of(self, key: str) -> str:
+        """The name for a key of a `state_dict`. An unknown key is its own name."""
+        return self._names.get(spelling := clean(key), spelling)
+
+    def spellings(self, name: str) -> list[str]:
+        """The name itself comes first."""
+        return self._spellings.get(name, [name])
+
+    def find(self, name: str, among: Collection[str]) -> str | None:
+        """The first spelling of a name that is `among` those."""
+        return next((spelling for spelling in self.spellings(name) if spelling in among), None)
+
+    def named_as_in(self, present: Collection[str]) -> "NameMap":
+        """The same tensors, each named by a spelling that is `present` if it has one.
+
+        >>> NameMap(aliases={"a.weight_orig": "a.weight"}).named_as_in(["a.weight_orig"]).aliases
+        {'a.weight': 'a.weight_orig'}
+        """
+        new = {name: self.find(name, present) or name for name in self._spellings}
+        return NameMap(new.values(), {alias: new[name] for alias, name in self.aliases.items()} | new)
+
+    def select(self, patterns: Iterable[str], *, argument: str) -> set[str]:
+        """The names that the patterns select.
+
+        A pattern is a dotted path or a glob. One that matches a module selects all that is inside it.
+
+        >>> NameMap(["embed.weight", "body.bias"], {"head.weight": "embed.weight"}).select(["head"], argument="exclude")
+        {'embed.weight'}
+        """
+        return self.inside(path for pattern in patterns for path in self.matching(pattern, argument=argument))
 
     def matching(self, pattern: str, *, argument: str) -> list[str]:
         """Returns the paths of modules and tensors, in no particular order."""
-        literal = [pattern] if pattern in self._inside else []
-        if len(pieces := _WILDCARDS.split(pattern)) == 1:
-            matches = literal
-        else:
-            matches = literal + [p for p in self._around(pieces[0], pieces[-1]) if fnmatchcase(p, pattern)]
+        matches = [pattern] if pattern in self._inside else []
+        if len(pieces := _WILDCARDS.split(pattern)) > 1:
+            matches += [path for path in self._around(pieces[0], pieces[-1]) if fnmatchcase(path, pattern)]
         return matches or matching(pattern, self._inside, argument=argument)  # That raises, with a suggestion.
 
     def inside(self, paths: Iterable[str]) -> set[str]:
         return {name for path in paths for name in self._inside[path]}
 
+    @cached_property
+    def _inside(self) -> dict[str, set[str]]:
+        inside: dict[str, set[str]] = {}
+        for spelling, name in self._names.items():
+            for path in paths_to(spelling):
+                inside.setdefault(path, set()).add(name)
+        return inside
+
+    @cached_property
+    def _sorted_both_ways(self) -> tuple[list[str], list[str]]:
+        return sorted(self._inside), sorted(path[::-1] for path in self._inside)
+
     def _around(self, beginning: str, ending: str) -> list[str]:
-        forwards, backwards = _starting(self._sorted, beginning), _starting(self._sorted_backwards, ending[::-1])
+        """A pattern is tried only on the paths that begin, or end, with its fixed text."""
+        paths, reversed_paths = self._sorted_both_ways
+        forwards, backwards = _starting(paths, beginning), _starting(reversed_paths, ending[::-1])
         if len(forwards) <= len(backwards):
-            return [self._sorted[place] for place in forwards]
-        return [self._sorted_backwards[place][::-1] for place in backwards]
+            return [paths[place] for place in forwards]
+        return [reversed_paths[place][::-1] for place in backwards]
+
+
+def renamed(aliases: Mapping[str, str], present: Collection[str]) -> dict[str, str]:
+    return {name: alias for alias, name in reversed(list(aliases.items())) if name not in present and alias in present}
+
+
+def resolve(patterns: Iterable[str], known: NameMap, *, argument: str) -> set[str]:
+    return known.select(patterns, argument=argument)
 
 
 def matching(pattern: str, paths: Collection[str], *, argument: str) -> list[str]:

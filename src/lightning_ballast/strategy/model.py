@@ -103,9 +103,12 @@ class ShardedModel:
         return {name: shard.parameter for name, shard in self.weights.items() if shard.parameter is not None}
 
     @property
-    def aliases(self) -> dict[str, tuple[str, ...]]:
-        """For each of `tensors`, its other names."""
-        return {name: shard.aliases for name, shard in self.tensors.items()}
+    def name_map(self) -> names.NameMap:
+        """The names of the `tensors` as they are now, with all their spellings."""
+        shards = self.weights | self.buffers
+        return names.NameMap(shards, {alias: name for name, shard in shards.items() for alias in shard.aliases})
+
+    aliases = name_map
 
     def optimized(self, optimizer: Optimizer) -> frozenset[str]:
         """The names of the parameters that `optimizer` holds."""

@@ -46,8 +46,8 @@ class Usage:
         """How each module's forward last ran: "normally", "without grad" or "checkpointed"."""
         self._checkpointed: set[str] = set()
         self._own_parameters: dict[str, set[str]] = {}
-        for name, shard in model.weights.items():
-            for spelling in (name, *shard.aliases):
+        for spelling, name in model.name_map.items():
+            if name in model.weights:
                 self._own_parameters.setdefault(spelling.rpartition(".")[0], set()).add(name)
         for path, module in names.named_modules(model.module):
             if path and module._parameters and not isinstance(module, torch.jit.ScriptModule):

@@ -23,9 +23,10 @@ class ModelParts:
         for path, module in names.named_modules(model.module):
             if path:
                 self.modules.setdefault(path, []).append(module)
-        self._index = names.NameIndex(model.aliases | dict.fromkeys(self.modules, ()))
+        tensors = model.tensors
+        self._index = names.NameMap([*tensors, *self.modules], model.name_map)
         self._module_order = {path: place for place, path in enumerate(self.modules)}
-        self._tensor_order = {name: place for place, name in enumerate(model.aliases)}
+        self._tensor_order = {name: place for place, name in enumerate(tensors)}
 
     def select(self, pattern: str, *, argument: str) -> frozenset[str]:
         """Returns the parameters, buffers and modules that a name or a glob stands for."""

@@ -43,7 +43,7 @@ class ReplicaCheck(LightningHooks):
     def start(self, run: Run) -> Phases | None:
         if not run.host.trains:
             return None
-        excluded = names.resolve(self.exclude, run.adapter.aliases, argument="exclude")
+        excluded = run.adapter.name_map.select(self.exclude, argument="exclude")
         shards = [
             shard
             for name, shard in run.adapter.weights.items()

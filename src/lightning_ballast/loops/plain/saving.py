@@ -49,7 +49,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
         own_state = {
             "model": {
                 "tensors": folder_save.add(_model_tensors(adapter), "model"),
-                "aliases": {alias: name for name, aliases in adapter.aliases.items() for alias in aliases},
+                "aliases": adapter.name_map.aliases,
                 "others": {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()},
             },
             "optimizers": [
