@@ -13,7 +13,6 @@ from lightning_ballast.callbacks.blackbox.box import BlackBox
 from lightning_ballast.callbacks.blackbox.recordings import replay
 from lightning_ballast.callbacks.clipping.clip import GradientClip
 from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
-from lightning_ballast.callbacks.former_names import register_former_modules
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.freezing.groups import layerwise_groups
 from lightning_ballast.callbacks.layer_stats import LayerStats
@@ -27,10 +26,12 @@ from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
 from lightning_ballast.callbacks.unused.report import UsageReport
 from lightning_ballast.callbacks.unused.watcher import UnusedParameters
 from lightning_ballast.callbacks.watchdog.watchdog import Watchdog
+from lightning_ballast.checkpoint import old_pickles as _old_pickles
 from lightning_ballast.checkpoint.exporting import save_averaged
 from lightning_ballast.checkpoint.latest import latest_checkpoint
 from lightning_ballast.checkpoint.reading import load_normalizer
 from lightning_ballast.core import Batch, Step, Verdict
+from lightning_ballast.core.pickling import publish as _publish
 from lightning_ballast.errors import (
     BadStepError,
     BallastError,
@@ -46,8 +47,6 @@ from lightning_ballast.errors import (
 )
 from lightning_ballast.loops.plain import Loop
 from lightning_ballast.transforms import BatchScaler, FieldScaler, OneHotDecoder
-
-register_former_modules()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -97,6 +96,10 @@ __all__ = [
     "rules",
     "save_averaged",
 ]
+
+_publish(__name__)
+_publish(rules.__name__)
+_old_pickles.register_modules()
 
 
 def __getattr__(name: str) -> ModuleType:

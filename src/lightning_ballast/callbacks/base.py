@@ -1,19 +1,13 @@
 """The base classes of callbacks. Each runs under a Trainer and inside a `Loop`."""
 
-from typing import Any
-
 from typing_extensions import override
 
-from lightning_ballast.callbacks.former_names import with_present_names
 from lightning_ballast.core import Phases, Rewindable, Run, SavedFeature
 from lightning_ballast.loops.lightning import LightningHooks
 
 
 class SavedCallback(SavedFeature, LightningHooks):
     """One of Ballast's callbacks that has state in checkpoints."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(with_present_names(state))
 
 
 class StepCallback(LightningHooks, Phases, Rewindable):

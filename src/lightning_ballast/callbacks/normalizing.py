@@ -32,14 +32,13 @@ class InputNormalizer(SavedCallback):
         max_samples: How many training samples "fit" reads, on all ranks together. None reads all.
 
     Examples:
+        >>> import torch
         >>> InputNormalizer({"pos": 4.0}).transform({"pos": torch.tensor([8.0])})
         {'pos': tensor([2.])}
     """
 
     checkpoint_key = "ballast.InputNormalizer"
     needs_a_trainer = True
-
-    _model = LastModel()
 
     def __init__(
         self,
@@ -58,6 +57,7 @@ class InputNormalizer(SavedCallback):
             None if max_samples is None else arguments.whole_number("max_samples", max_samples, at_least=1)
         )
         self._scalers = {path: spec.scaler() for path, spec in self._specs.items() if not spec.needs_data}
+        self._model = LastModel()
 
     @property
     def transform(self) -> BatchScaler:
@@ -90,6 +90,15 @@ class InputNormalizer(SavedCallback):
         if run.host.trains:  # The scaling may have moved here from the dataset, which nothing can check.
             run.checkpoint_lacks(self, "If its model was trained on other values, remove the callback.")
         run.prepared[self].ready()
+
+    @override
+    def _arguments(self) -> dict[str, Any]:
+        fields = {}
+        for path, spec in self._specs.items():
+            fields[path] = {"mean": spec.mean, "std": spec.std, "dim": spec.dim, "min_std": spec.min_std}
+            if not spec.needs_data:  # The user's own list or tensor may have changed since.
+                fields[path] |= {"mean": self._scalers[path].mean.tolist(), "std": self._scalers[path].std.tolist()}
+        return {"fields": fields}
 
     @override
     def _save(self) -> dict[str, Any]:

@@ -6,16 +6,18 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
+from typing_extensions import override
 
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
 from lightning_ballast.core.phases import Phases
+from lightning_ballast.core.pickling import Pickled
 from lightning_ballast.strategy import Group, ShardedModel
 
 if TYPE_CHECKING:
     from lightning_ballast.core.run import Run
 
 
-class Feature:
+class Feature(Pickled):
     freezes: ClassVar[bool] = False
     """Whether it changes what trains, and may name parameters in `never_trains`."""
     does_without_steps: ClassVar[bool] = False
@@ -64,10 +66,6 @@ class Feature:
         """A Trainer writes a weights-only checkpoint inside this block, and adds the entries that it gives."""
         return nullcontext({})
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Lightning lends each callback the module's `log` methods, which would drag the model along.
-        return {key: value for key, value in vars(self).items() if key not in ("_run", "log", "log_dict")}
-
 
 class SavedFeature(Feature):
     """A feature that has state in checkpoints."""
@@ -91,8 +89,7 @@ class SavedFeature(Feature):
         """
         if self._run is not None:
             self._run.before_saving()
-        history = {"optimizer_notes": self.step_history} if self.holds_back_updates else {}
-        return seal(history | self._save())
+        return self._sealed(self._save())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict` returned.
@@ -111,8 +108,28 @@ class SavedFeature(Feature):
         if self._run is not None:
             self._run.loaded.add(self)
 
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "step_history"}
+
+    @override
+    def _pickled_state(self) -> dict[str, Any]:
+        return self._sealed(self._save_alone())
+
+    @override
+    def _restore(self, state: dict[str, Any]) -> None:
+        SavedFeature.load_state_dict(self, state)  # A user's own would look for what only their `state_dict` adds.
+
+    def _sealed(self, state: dict[str, Any]) -> dict[str, Any]:
+        history = {"optimizer_notes": self.step_history} if self.holds_back_updates else {}
+        return seal(history | state)
+
     def _save(self) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _save_alone(self) -> dict[str, Any]:
+        """The state for a pickle. Override it if `_save` needs the other ranks, or changes anything."""
+        return self._save()
 
     def _load(self, state: dict[str, Any]) -> None:
         raise NotImplementedError

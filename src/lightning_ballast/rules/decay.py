@@ -119,7 +119,6 @@ class PowerDecay(DecayRule):
 
     def __post_init__(self) -> None:
         self.sigma_rel = number("sigma_rel", self.sigma_rel, above=0, at_most=0.2887)
-        self._exponent = exponent(self.sigma_rel)
 
     @override
     def per_step(self, steps_before: int) -> float:
@@ -127,4 +126,4 @@ class PowerDecay(DecayRule):
 
     @override
     def over(self, stride: int, steps: int) -> float:
-        return (1 - stride / steps) ** (self._exponent + 1)
+        return (1 - stride / steps) ** (exponent(self.sigma_rel) + 1)

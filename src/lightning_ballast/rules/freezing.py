@@ -80,6 +80,7 @@ class ThawOnPlateau:
         mode: "min" if less is better, or "max".
 
     Examples:
+        >>> from lightning_ballast.rules.freezing import Plateaus
         >>> rule = ThawOnPlateau("blocks.*", "loss", patience=1)
         >>> rule.after(rule.after(Plateaus(), 2.0), 2.5)
         Plateaus(count=1, best=2.0, checks_since_best=0)
@@ -124,6 +125,20 @@ def parse_schedule(schedule: Any, unit: str = "step") -> tuple[dict[str, tuple[W
     for name in manual:
         del named[name]
     return {name: merged(_windows(name, spec, unit)) for name, spec in named.items()}, manual
+
+
+def schedule_as_given(schedule: Mapping[str, Iterable[Window]], manual: Iterable[str], unit: str) -> dict[str, Any]:
+    """The inverse of `parse_schedule`.
+
+    >>> schedule_as_given(*parse_schedule({"stem": [[4, -1], 2], "body": "manual"}), "step")
+    {'stem': [[0, 1], [4, -1]], 'body': 'manual'}
+    """
+
+    def bounds(window: Window) -> list[float]:
+        return [window.start, -1 if window.stop == math.inf else window.stop - (unit != "fraction")]
+
+    windows = {name: [bounds(window) for window in own] for name, own in schedule.items()}
+    return windows | dict.fromkeys(manual, MANUAL)
 
 
 def merged(windows: Iterable[Window]) -> tuple[Window, ...]:

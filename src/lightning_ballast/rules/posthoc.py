@@ -1,6 +1,7 @@
 """Rebuilds a power-function average of any width from snapshots of others (Karras et al., 2024)."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,6 +9,7 @@ Profile = tuple[int, float]
 """The steps that an average covers, and its exponent."""
 
 
+@lru_cache
 def exponent(sigma_rel: float) -> float:
     """
     >>> round(exponent(0.05), 5), round(exponent(0.10), 5)

@@ -1,5 +1,6 @@
 """For your tests and ours: the update check, and the real engines on a laptop's CPU."""
 
+from lightning_ballast.core.pickling import publish as _publish
 from lightning_ballast.testing.engines import ENGINES, engine_trainer
 from lightning_ballast.testing.update_check import (
     Reason,
@@ -19,3 +20,5 @@ __all__ = [
     "check_parameters_updated",
     "engine_trainer",
 ]
+
+_publish(__name__)

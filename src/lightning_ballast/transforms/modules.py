@@ -24,6 +24,7 @@ class FieldScaler(nn.Module):
         name: What an error message calls this field.
 
     Examples:
+        >>> import torch
         >>> FieldScaler(mean=[1, 2], std=2)(torch.tensor([[3.0, 2.0]]))
         tensor([[1., 0.]])
     """
@@ -139,6 +140,7 @@ class OneHotDecoder(nn.Module):
         dim: The dimension of the categories.
 
     Examples:
+        >>> import torch
         >>> OneHotDecoder()(torch.tensor([[0.1, 0.7, 0.2]]))
         tensor([[0., 1., 0.]])
     """

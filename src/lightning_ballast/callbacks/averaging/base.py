@@ -1,6 +1,7 @@
 """What `EMA`, `PostHocEMA` and `EMATeacher` share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, replace
 from operator import attrgetter
 from typing import Any
 
@@ -11,17 +12,21 @@ from lightning_ballast import log, names
 from lightning_ballast.callbacks.averaging.tracker import Track, Tracker
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
 from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules.buffers import is_statistic
-from lightning_ballast.strategy import Adapter, Shard
+from lightning_ballast.shardwise.average import Average
+from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.strategy import Adapter, Group, Layout, Shard
 from lightning_ballast.strategy.blanks import is_plain
+
+SaveAverage = Callable[[AverageState, str], dict[str, Any]]
+"""Gives the stored form of an average, from its state and its place in a folder of shards."""
 
 
 class AveragingCallback(SavedCallback):
     _tracks: list[Track]
-    include: Sequence[str] = ()
-    """The default is for a callback that the first release has pickled."""
 
     @property
     def local_bytes(self) -> int:
@@ -34,6 +39,23 @@ class AveragingCallback(SavedCallback):
         for tracker in self._trackers():
             tracker.note_aliases()
         return super().state_dict()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        return self._save_with(AverageState.save)
+
+    @override
+    def _save_alone(self) -> dict[str, Any]:
+        return self._save_with(_save_own_share)
+
+    def _save_with(self, save: SaveAverage) -> dict[str, Any]:
+        return save(self._tracks[0].state, self.state_key)
+
+    @override
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        for track in self._tracks:
+            _take_own_share(track.state)
 
     def _forget_edited(self, run: Run) -> set[str]:
         """An average of the old values would hide what the user has changed in the checkpoint. Returns the names."""
@@ -116,6 +138,27 @@ def select(
         for name, shard in adapter.tensors.items()
         if name not in excluded and (shard.parameter is not None or (with_buffers and _has_an_average(shard)))
     }
+
+
+def _save_own_share(state: AverageState, folder: str) -> dict[str, Any]:
+    """As `AverageState.save`, with no other rank. An average that is spread over the ranks says which share it has."""
+    if state.average is None:
+        return state.save(folder)
+    average = state.average.without_misfits()
+    stored = shapes_and_dtypes(average) | {"tensors": {name: part.values.cpu() for name, part in average.parts.items()}}
+    if not average.replicated:
+        group, layouts = average.group, {name: asdict(part.layout) for name, part in average.parts.items()}
+        ranks = {"rank": group.rank, "size": group.size, "device": group.device}
+        stored["share"] = {**ranks, "layouts": layouts, "interrupted": state.interrupted}
+    return replace(state, average=None, stored=stored).save(folder)
+
+
+def _take_own_share(state: AverageState) -> None:
+    if state.stored is not None and (share := state.stored.get("share")):
+        values = state.stored["tensors"]
+        parts = {name: Part(Layout(**layout), values[name]) for name, layout in share["layouts"].items()}
+        state.average = Average(Group(share["rank"], share["size"], share["device"]), parts)
+        state.stored, state.interrupted = None, share["interrupted"]
 
 
 def _has_an_average(buffer: Shard) -> bool:

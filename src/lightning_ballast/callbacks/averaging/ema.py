@@ -9,7 +9,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, select
+from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, select
 from lightning_ballast.callbacks.averaging.tracker import Track
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.foreign import ForeignAverage
@@ -61,8 +61,6 @@ class EMA(AveragingCallback):
 
     checkpoint_key = "ballast.EMA"
 
-    weights_only: str | None = None
-    after_fit = "average"
     _has_warned_of_writes = _has_warned_of_lag = False
 
     def __init__(
@@ -91,8 +89,9 @@ class EMA(AveragingCallback):
         self.exclude = arguments.patterns("exclude", exclude)
         self.name = None if name is None else arguments.text("name", name)
         self.evaluate = arguments.flag("evaluate", evaluate)
-        if weights_only is not None:
-            self.weights_only = arguments.choice("weights_only", weights_only, ("live", "average"))
+        self.weights_only = (
+            None if weights_only is None else arguments.choice("weights_only", weights_only, ("live", "average"))
+        )
         self.after_fit = arguments.choice("after_fit", after_fit, ("average", "live"))
         location = AverageLocation(
             arguments.choice("placement", placement, PLACEMENTS),
@@ -281,14 +280,26 @@ class EMA(AveragingCallback):
             swap.swap_out()
 
     @override
-    def __getstate__(self) -> dict[str, Any]:
-        self._refuse_while_swapped("Pickling the callback")
-        return super().__getstate__()
+    def _arguments(self) -> dict[str, Any]:
+        (track,) = self._tracks
+        return {
+            "decay": track.rule,
+            "every_n_steps": track.every_n_steps,
+            "start_step": track.start_step,
+            "placement": track.location.placement,
+            "device": track.location.device,
+            "pin_memory": track.location.pin_memory,
+        }
 
     @override
-    def _save(self) -> dict[str, Any]:
+    def _save_alone(self) -> dict[str, Any]:
+        self._refuse_while_swapped("Pickling the callback")
+        return super()._save_alone()
+
+    @override
+    def _save_with(self, save: SaveAverage) -> dict[str, Any]:
         with self.showing_live_weights():
-            return {**self._state.save(self.state_key), "evaluates": self.evaluate}
+            return super()._save_with(save) | {"evaluates": self.evaluate}
 
     @override
     def _load(self, state: dict[str, Any]) -> None:

@@ -1,18 +1,19 @@
 """Records enough of a run to choose the length of its average afterwards."""
 
+import math
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, select
+from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, select
 from lightning_ballast.callbacks.averaging.tracker import Track
 from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.checkpoint.average_state import AverageState
@@ -106,8 +107,22 @@ class PostHocEMA(AveragingCallback):
         return _Recording(self, run, candidates, edited)
 
     @override
+    def _arguments(self) -> dict[str, Any]:
+        first = self._tracks[0]
+        return {
+            "sigma_rels": [cast(PowerDecay, track.rule).sigma_rel for track in self._tracks],
+            "snapshot_every": math.lcm(self.snapshot_every, first.every_n_steps),  # The user may have changed it.
+            "every_n_steps": first.every_n_steps,
+            "device": first.location.device,
+        }
+
+    @override
     def _save(self) -> dict[str, Any]:
         self._unsaved = frozenset()
+        return super()._save()
+
+    @override
+    def _save_with(self, save: SaveAverage) -> dict[str, Any]:
         return {
             "folder": redacted(str(self.folder)),
             "earlier_folders": list(self._earlier_folders),
@@ -117,7 +132,7 @@ class PostHocEMA(AveragingCallback):
             "snapshots": self._snapshots,
             "initial_values": list(self._initial_values),
             "edits": dict(self._edits),
-            "averages": {i: track.state.save(f"{self.state_key}.{i}") for i, track in enumerate(self._tracks)},
+            "averages": {i: save(track.state, f"{self.state_key}.{i}") for i, track in enumerate(self._tracks)},
         }
 
     @override

@@ -108,8 +108,11 @@ class EMATeacher(AveragingCallback):
         return _Teaching(self, run, weights, buffers)
 
     @override
-    def _save(self) -> dict[str, Any]:
-        return self._tracks[0].state.save(self.state_key)
+    def _arguments(self) -> dict[str, Any]:
+        rule = self._tracks[0].rule
+        if self._spans_the_run and isinstance(rule, CosineDecay):
+            return {"decay": rule.first, "final_decay": rule.last}
+        return {"decay": rule}
 
     @override
     def _load(self, state: dict[str, Any]) -> None:

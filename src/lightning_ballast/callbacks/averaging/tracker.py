@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, is_not
-from typing import Any
 
 from lightning_ballast import log, names
-from lightning_ballast.callbacks.former_names import with_present_names
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Run, Step
+from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.rules import DecayRule
 from lightning_ballast.shardwise.average import Average, AverageLocation
 from lightning_ballast.strategy import Shard
@@ -23,9 +22,6 @@ class Track:
     every_n_steps: int = 1
     start_step: int = 0
     state: AverageState = field(default_factory=AverageState)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(with_present_names(state))
 
 
 class Tracker:
@@ -44,10 +40,20 @@ class Tracker:
         state.interrupted = False
         if state.begun:
             state.check_reachable(adapter)
+            self._check_own_share()
             state.average = state.bind(adapter, self._owner)
             if self._run.host.trains:
                 self._follow(state.average)
         self.note_aliases()
+
+    def _check_own_share(self) -> None:
+        """A pickle holds the share of the rank that wrote it, and every rank may have opened that one."""
+        average, group = self.track.state.average, self._run.adapter.group
+        if average is not None and not average.replicated and group.any([average.group.rank != group.rank])[0]:
+            raise UnsupportedError(
+                f"{self._owner} was pickled on another rank, and holds only that rank's share of the average. Pass a "
+                "checkpoint as `ckpt_path`, or make a new callback."
+            )
 
     def note_aliases(self) -> None:
         """Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name."""

@@ -1,6 +1,5 @@
 """Gradient clipping by the true global norm, by each tensor's norm, or by value."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,8 +46,6 @@ class GradientClip(SavedCallback):
 
     checkpoint_key = "ballast.GradientClip"
 
-    joint = False
-
     def __init__(
         self, max_norm: float | str | Rule | list[float | str | Rule | None] = "adaptive", *, joint: bool = False
     ) -> None:
@@ -60,12 +57,6 @@ class GradientClip(SavedCallback):
             )
         self._records: dict[int, Record] = {}
         self._model = LastModel()
-
-    @override
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if isinstance(rule := self.rule, ZScoreNorm):  # An earlier release may have pickled a shorter history.
-            self._records = {i: replace(each, history=rule.resume(each.history)) for i, each in self._records.items()}
 
     @override
     def start(self, run: Run) -> Phases | None:
@@ -91,6 +82,10 @@ class GradientClip(SavedCallback):
 
     def _rule_of(self, index: int) -> Rule | None:
         return dict(enumerate(self.rule)).get(index) if isinstance(self.rule, tuple) else self.rule
+
+    @override
+    def _arguments(self) -> dict[str, Any]:
+        return {"max_norm": self.rule}
 
     @override
     def _save(self) -> dict[str, Any]:

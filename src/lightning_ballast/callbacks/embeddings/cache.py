@@ -1,5 +1,6 @@
 """Keeps the outputs of named submodules, for probes and auxiliary losses."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, cast
@@ -95,6 +96,8 @@ class _Caching(Phases):
 
     def __init__(self, owner: EmbeddingCache, run: Run, host: TrainerHost) -> None:
         self._owner, self._run, self._host = owner, run, host
+        if isinstance(left := vars(host.module).get("embedding_cache"), ChainMap) and not left:
+            del host.module.embedding_cache  # The module is a copy that was made during a run.
         if not isinstance(getattr(host.module, "embedding_cache", Embeddings()), Embeddings):
             raise ConfigurationError("The module has an attribute `embedding_cache` of its own. Rename that.")
         self.cache = vars(host.module).setdefault("embedding_cache", Embeddings())  # All instances share it.

@@ -1,6 +1,7 @@
 """The hooks of `EmbeddingCache`. They are simple enough for `torch.compile` to trace."""
 
 import copy
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.patching import ModuleHook
 from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subclass
 
 
 class Embeddings(dict[str, Any]):
     """A copy of it, made with a copy of the model, is empty: tensors with a graph cannot be copied."""
 
-    def __reduce__(self) -> tuple[type["Embeddings"], tuple[()]]:
-        return Embeddings, ()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChainMap, ()  # It names no class of Ballast's, and a later run can tell it from the user's own dict.
 
 
 class Recorder:
@@ -28,20 +30,18 @@ class Recorder:
 
     def __init__(
         self,
-        cache: Embeddings | None = None,
-        name: str = "",
-        calls: str = "last",
-        detach: bool = False,
-        to_cpu: bool = False,
-        gather_for_backward: Callable[[Any], None] = lambda value: None,
-        note_recomputation: Callable[[Any], None] = lambda value: None,
+        cache: Embeddings,
+        name: str,
+        calls: str,
+        detach: bool,
+        to_cpu: bool,
+        gather_for_backward: Callable[[Any], None],
+        note_recomputation: Callable[[Any], None],
     ) -> None:
         self.cache, self.name, self.calls, self.detach, self.to_cpu = cache, name, calls, detach, to_cpu
         self.gather_for_backward, self.note_recomputation = gather_for_backward, note_recomputation
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self.cache is None:
-            return
         is_eager = not torch.compiler.is_compiling()
         if is_eager and torch._C._current_graph_task_id() != -1:  # a checkpoint computes it again, during a backward
             self.note_recomputation(output)
@@ -52,8 +52,8 @@ class Recorder:
             self.gather_for_backward(output)
         _keep_embedding(self.cache, self.name, map_tensors(self._copy, output), self.calls)
 
-    def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
-        return Recorder, ()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleHook().__reduce__()
 
     def _copy(self, value: Tensor) -> Tensor:
         """A copy, since the next layer may work in place."""

@@ -12,7 +12,7 @@ from lightning_ballast.callbacks.freezing.memory import Memory
 from lightning_ballast.callbacks.freezing.plan import FreezePlan
 from lightning_ballast.core import LastModel, Phases, Run
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.rules.freezing import UNITS, ThawGradually, ThawOnPlateau, parse_schedule
+from lightning_ballast.rules.freezing import UNITS, ThawGradually, ThawOnPlateau, parse_schedule, schedule_as_given
 from lightning_ballast.strategy import ShardedModel
 
 
@@ -66,14 +66,6 @@ class LayerFreezer(SavedCallback):
         self.warmup_steps = arguments.whole_number("warmup_steps", warmup_steps, at_least=0)
         self.eval_mode = arguments.flag("eval_mode", eval_mode)
         self._memory, self._model = Memory(), LastModel()
-
-    @override
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_memory" not in state:  # An earlier release has pickled it.
-            memory = Memory(state.pop("_frozen"), state.pop("_thaws"))
-            state |= {"_memory": memory, "_model": LastModel()}
-            state |= {"unit": "step", "manual": (), "thawing": None, "warmup_steps": 0}
-        super().__setstate__(state)
 
     @property
     def frozen(self) -> list[str]:
@@ -156,6 +148,20 @@ class LayerFreezer(SavedCallback):
     @override
     def _save(self) -> dict[str, Any]:
         return self._memory.save()
+
+    @override
+    def _arguments(self) -> dict[str, Any]:
+        return {"schedule": schedule_as_given(self.schedule, self.manual, self.unit)}
+
+    @override
+    def _save_alone(self) -> dict[str, Any]:
+        """The calls that no run has carried out yet stay apart from the others."""
+        return self._save() | {"calls": dict(self._memory.calls), "new_calls": list(self._memory.new_calls)}
+
+    @override
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._memory.new_calls = state["new_calls"]
 
     @override
     def _load(self, state: dict[str, Any]) -> None:

@@ -53,7 +53,6 @@ class Preemption(LightningHooks):
     EXIT_CODE = 75
     """It is EX_TEMPFAIL of sysexits.h, which asks for another try."""
     needs_a_trainer = True
-    signals: tuple[str, ...] | None = None
 
     def __init__(
         self,
@@ -86,6 +85,14 @@ class Preemption(LightningHooks):
     def start(self, run: Run) -> None:
         if (deadline := run.prepared[self]) is not None:
             deadline.guess_saving_time(sum(shard.layout.numel for shard in run.adapter.weights.values()))
+
+    @override
+    def _pickled_state(self) -> dict[str, typing.Any]:
+        return {"made_at": self._made_at}  # Under `ddp_spawn`, the time limit counts from the parent's start.
+
+    @override
+    def _restore(self, state: dict[str, typing.Any]) -> None:
+        self._made_at = state["made_at"]
 
     def _catch(self, signals: Sequence[str], run: Run, host: TrainerHost) -> EarlierHandlers:
         earlier = EarlierHandlers()

@@ -76,6 +76,13 @@ class ExactResume(SavedCallback):
         return {"resume": self._saved}
 
     @override
+    def _save_alone(self) -> dict[str, Any]:
+        if self._after_failure is None:
+            return {"resume": self._saved}
+        own, group = self._after_failure
+        return {"resume": _whole(own, group, Group.alone())}
+
+    @override
     def _load(self, state: dict[str, Any]) -> None:
         check_fields(state, self.state_key, resume=dict | None)
         if (saved := state["resume"]) is not None:
