@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -74,8 +73,8 @@ class HeldSignals:
         self._is_holding, self._stand_in = True, self._hold_back
         if threading.get_ident() != threading.main_thread().ident:  # Handlers run in the main thread alone.
             return
-        found = list(map(_signal.getsignal, _SIGNALS))
-        self._handlers = dict(compress(zip(_SIGNALS, found, strict=True), map(callable, found)))
+        found = {number: _signal.getsignal(number) for number in _SIGNALS}
+        self._handlers = {number: handler for number, handler in found.items() if callable(handler)}
         try:
             for number in self._handlers:
                 _replace_pythons_handler(number, self._stand_in)

@@ -1,7 +1,5 @@
 """The `requires_grad` flags that a run has switched off, and will switch on again."""
 
-from operator import attrgetter
-
 from torch import Tensor
 
 from lightning_ballast.patching import set_requires_grad
@@ -27,8 +25,6 @@ class FrozenFlags:
 
     def reassert(self) -> list[str]:
         """Switches off what other code has switched on again, and returns its names. The engine never knew of it."""
-        if not any(map(attrgetter("requires_grad"), self.switched_off.values())):
-            return []
         switched_on = [name for name, parameter in self.switched_off.items() if parameter.requires_grad]
         for name in switched_on:
             set_requires_grad(self.switched_off[name], False)

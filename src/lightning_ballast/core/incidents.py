@@ -91,5 +91,5 @@ def _fit_to_write(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _fit_to_write(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_fit_to_write, value))
+        return [_fit_to_write(each) for each in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -17,7 +17,7 @@ _BATCHES_OF_EVIDENCE = 2
 
 def trains_the_model(optimizer: Optimizer, adapter: Adapter) -> bool:
     """Whether a step of it would now update one of the model's parameters."""
-    own = set(map(id, adapter.parameters.values()))
+    own = {id(parameter) for parameter in adapter.parameters.values()}
     held = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return any(id(parameter) in own and parameter.grad is not None for parameter in held)
 

@@ -4,7 +4,6 @@ import io
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -92,7 +91,7 @@ class _Found:
         self.tensors: list[Tensor] = []
         self.generators: list[tuple[Any, Any]] = []
         """Each with its state."""
-        self._model, self._seen = model, set(map(id, model.modules()))
+        self._model, self._seen = model, {id(module) for module in model.modules()}
         for part in model.modules():
             self._visit_attributes(part)
 
@@ -157,7 +156,7 @@ def _members(container: Any) -> list[Any]:
 
 def _refill(container: Any, members: list[Any]) -> None:
     now = _members(container)
-    if len(now) == len(members) and all(map(is_, now, members)):
+    if len(now) == len(members) and all(new is old for new, old in zip(now, members, strict=True)):
         return
     container.clear()
     if isinstance(container, dict):

@@ -1,7 +1,6 @@
 """Applies a freezer's plan to one run."""
 
 from collections.abc import Collection
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -23,8 +22,6 @@ from lightning_ballast.rules import ThawOnPlateau
 
 if TYPE_CHECKING:
     from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
-
-_IS_TRAINING = attrgetter("training")
 
 
 class Freezing(Phases, Rewindable):
@@ -67,8 +64,9 @@ class Freezing(Phases, Rewindable):
             self._applied = due
             self._announce(self._run.host.step)
         self._last_batch = batch
-        for module in filter(_IS_TRAINING, self._modes):  # The user's code may have called `train()` since.
-            module.training = False
+        for module in self._modes:
+            if module.training:  # The user's code may have called `train()` since.
+                module.training = False
         self._buffers.watch()
         batch.afterwards.callback(self._put_buffers_back)
 
@@ -176,7 +174,7 @@ class Freezing(Phases, Rewindable):
 
     def _note_training_modes(self) -> bool:
         """Whether the user's code has put a frozen module into training mode. It will thaw into that mode."""
-        switched = list(filter(_IS_TRAINING, self._modes))
+        switched = [module for module in self._modes if module.training]
         self._modes |= dict.fromkeys(switched, True)
         return bool(switched)
 

@@ -1,7 +1,6 @@
 """Which weights and optimizers the snapshots hold. A large frozen base is left out for as long as it stays still."""
 
 from collections.abc import Collection
-from operator import attrgetter
 from weakref import WeakSet
 
 from lightning_ballast import log, names
@@ -38,7 +37,7 @@ class Coverage:
     def about_to_change(self, step: Step) -> Scope | None:
         """A new optimizer, and weights that the user's code has thawed. Their values are still the old ones."""
         thawed, numbers = [], set()
-        if any(map(attrgetter("requires_grad"), self._left_out.values())):
+        if any(parameter.requires_grad for parameter in self._left_out.values()):
             thawed = [name for name, parameter in self._left_out.items() if parameter.requires_grad]
         if step.optimizer not in self._optimizers:
             self._optimizers.add(step.optimizer)

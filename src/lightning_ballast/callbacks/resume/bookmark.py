@@ -4,7 +4,6 @@ import io
 import zlib
 from collections import deque
 from dataclasses import asdict
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -103,7 +102,7 @@ class Bookmark:
         host.logged_values.restore([each["logged"] for each in shares], is_own=False, shares=count)
 
     def _flags(self) -> list[bool]:
-        return list(map(attrgetter("requires_grad"), self._parameters.values()))
+        return [parameter.requires_grad for parameter in self._parameters.values()]
 
 
 def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:

@@ -100,7 +100,7 @@ class _Model:
         wanted = [name for name in self._needed() if name in self._keys]
         # A merge rounds to the dtype of the base, so the weights are widened before it and narrowed after it.
         casts_now = not self._recipe.merge or self._weights.dtype == torch.float32
-        spooled = self._weights.spool(folder, map(self._keys.__getitem__, wanted), cast=casts_now)
+        spooled = self._weights.spool(folder, [self._keys[key] for key in wanted], cast=casts_now)
         values = {name: spooled[self._keys[name]] for name in wanted}
         for name, value in values.items():
             if isinstance(value, torch.Tensor) and value.shape != blank[name].shape:
@@ -166,7 +166,7 @@ class _Model:
         tensors = self._model.state_dict(keep_vars=True)
         if not self._is_adapter_alone:
             return list(tensors)
-        embeddings = set(map(id, self._embeddings()))
+        embeddings = {id(embedding) for embedding in self._embeddings()}
         frozen = {name for name, each in self._frozen().items() if id(each) not in embeddings}
         return [name for name in tensors if name not in frozen]
 

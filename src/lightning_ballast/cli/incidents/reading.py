@@ -173,7 +173,7 @@ def _leaves(value: Any) -> list[Any]:
     if not isinstance(value, list | dict):
         return [] if value is None else [value]
     members = list(value.values() if isinstance(value, dict) else value)
-    is_flat = set(map(type, members)) <= {int, float, str}
+    is_flat = {type(member) for member in members} <= {int, float, str}
     return members if is_flat else [leaf for member in members for leaf in _leaves(member)]
 
 

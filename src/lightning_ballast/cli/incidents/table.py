@@ -69,7 +69,7 @@ def _row(incident: Incident, lost: int) -> list[str]:
         incident.module,
         "" if again is None else "same" if again else "differs",
     )
-    return list(map(plain_text, cells))
+    return [plain_text(cell) for cell in cells]
 
 
 def _aligned(rows: list[Sequence[str] | str]) -> Iterator[str]:

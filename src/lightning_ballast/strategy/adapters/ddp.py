@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -83,7 +82,8 @@ class DDPAdapter(Adapter):
         optimized = frozenset().union(*map(self.optimized, self.setup.optimizers()))
         thawed = {name: parameter for name, parameter in thawed.items() if name in optimized}
         somewhere = self.group.any([parameter.grad is not None for parameter in thawed.values()])
-        if not (thawed := dict(compress(thawed.items(), somewhere))):
+        thawed = {name: each for (name, each), flag in zip(thawed.items(), somewhere, strict=True) if flag}
+        if not thawed:
             return
         if not self._has_told_of_a_thaw:
             self._has_told_of_a_thaw = True

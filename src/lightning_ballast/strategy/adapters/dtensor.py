@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from itertools import repeat
-from operator import attrgetter, not_
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,8 +22,6 @@ from lightning_ballast.strategy.shard import Gradients
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import of_torch, require, require_declared
-
-_PLACEMENTS = attrgetter("_spec.placements")
 
 
 class DTensorAdapter(Adapter):
@@ -106,17 +102,21 @@ class DTensorAdapter(Adapter):
     def _ordinary_local_gradients(self, members: Members, found: Gradients, kinds: set[type]) -> Gradients | None:
         if not kinds <= {Tensor, DTensor}:
             return None
-        are_split = list(map(isinstance, found.tensors, repeat(DTensor)))
-        split, whole = found.where(are_split), found.where(map(not_, are_split))
-        expected = list(map(self._placements.get, split.names))
-        if list(map(_PLACEMENTS, split.tensors)) != expected or any(map(attrgetter("is_sparse"), whole.tensors)):
-            return None
-        tensors = [*map(attrgetter("_local_tensor"), split.tensors), *whole.tensors]
-        return Gradients(found.scale, split.names + whole.names, tensors, split.replicas + whole.replicas)
+        tensors, placements = [], self._placements
+        for name, gradient in zip(found.names, found.tensors, strict=True):
+            if isinstance(gradient, DTensor):
+                if gradient._spec.placements != placements.get(name):
+                    return None
+                tensors.append(gradient._local_tensor)
+            elif gradient.is_sparse:
+                return None
+            else:
+                tensors.append(gradient)
+        return Gradients(found.scale, found.names, tensors, found.replicas)
 
     @cached_property
     def _placements(self) -> dict[str, Any]:
-        return {name: _PLACEMENTS(each) for name, each in self.parameters.items() if isinstance(each, DTensor)}
+        return {name: each.placements for name, each in self.parameters.items() if isinstance(each, DTensor)}
 
     @override
     def _local_gradient(self, parameter: Any) -> Tensor:

@@ -70,7 +70,7 @@ class FSDP1Adapter(Adapter):
     @override
     def watch_usage(self) -> Usage:
         handles = [unit._handle for unit in self._units]
-        return _FSDP1Usage(self, {handle: list(map(self._name_of, handle.flat_param._params)) for handle in handles})
+        return _FSDP1Usage(self, {handle: [self._name_of(p) for p in handle.flat_param._params] for handle in handles})
 
     @override
     def units(self) -> list[Unit]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -129,12 +128,14 @@ class Zero12Adapter(_PartitionedAdapter):
         for index, (names, windows) in enumerate(self._owned):
             gradients.names += names
             if wrapper.cpu_offload:
-                gradients.tensors += map(wrapper.single_partition_of_fp32_groups[index].grad.__getitem__, windows)
+                flat = wrapper.single_partition_of_fp32_groups[index].grad
+                gradients.tensors += [flat[window] for window in windows]
             else:
                 # The pieces tile the partition. One that starts where no parameter does is padding.
                 pieces = wrapper.averaged_gradients[index]
-                by_start = dict(zip(accumulate(map(Tensor.numel, pieces), initial=0), pieces, strict=False))
-                gradients.tensors += map(by_start.__getitem__, map(attrgetter("start"), windows))
+                starts = accumulate((piece.numel() for piece in pieces), initial=0)
+                by_start = dict(zip(starts, pieces, strict=False))
+                gradients.tensors += [by_start[window.start] for window in windows]
         gradients.replicas = [1] * len(gradients.names)
         return gradients
 
@@ -164,7 +165,7 @@ class Zero12Adapter(_PartitionedAdapter):
     def _owned(self) -> list[tuple[list[str], list[slice]]]:
         """For each group: the names of the parameters in this rank's partition, and their windows in it."""
         groups = ([p for p in held if self._slots[p].layout.local_shape[0]] for held, *_ in self._flat_groups())
-        return [(list(map(self._name_of, owned)), [self._slots[p].window for p in owned]) for owned in groups]
+        return [([self._name_of(p) for p in owned], [self._slots[p].window for p in owned]) for owned in groups]
 
     @override
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:
@@ -197,8 +198,8 @@ class BF16Adapter(_PartitionedAdapter):
     def gradients(self, optimizer: Optimizer) -> Gradients:
         members = self._members(optimizer)
         tensors = list(chain.from_iterable(self._wrapper.fp32_groups_gradients))
-        gradients = Gradients(None, members.names[:], tensors, [self.group.size] * len(tensors))
-        return gradients.where(map(Tensor.numel, tensors))
+        gradients = Gradients(None, members.names, tensors, [self.group.size] * len(tensors))
+        return gradients.where(tensor.numel() for tensor in tensors)
 
     @override
     def _flat_groups(self) -> Iterator[tuple[list[nn.Parameter], list[int], Tensor, Tensor]]:

@@ -113,11 +113,11 @@ class Zero3Adapter(Zero3InferenceAdapter):
         for sub_group, owned in self._owned.items():
             gradients.names += owned.names
             if wrapper.offload_optimizer:
-                gradients.tensors += map(
-                    wrapper.fp32_partitioned_groups_flat[sub_group].grad.__getitem__, owned.windows
-                )
+                flat = wrapper.fp32_partitioned_groups_flat[sub_group].grad
+                gradients.tensors += [flat[window] for window in owned.windows]
             else:
-                pieces = list(map(wrapper.averaged_gradients[sub_group].__getitem__, owned.positions))
+                averaged = wrapper.averaged_gradients[sub_group]
+                pieces = [averaged[position] for position in owned.positions]
                 for index, count in owned.padded:
                     pieces[index] = pieces[index][:count]
                 gradients.tensors += pieces
