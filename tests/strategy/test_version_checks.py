@@ -15,18 +15,18 @@ from tests.strategy.test_refusals import check_refused
 from tests.support import ROOT
 from tests.support.models import Net, Ramp, filled
 from tests.support.project import QUIET, Project
-from tests.support.releases import needs, obstacle_to
+from tests.support.releases import is_before, obstacle_to
 from tests.support.running import assert_close, fit, logged_messages, on_engines
 
 
 def run_python(*arguments):
-    job = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    job = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert job.returncode == 0, job.stderr
     return job.stdout
 
 
-def train_after_a_rename(package, name, *engines):
-    output = run_python("-m", "tests.support.renaming", package, name, *engines)
+def train_after_renames(renames, *engines):
+    output = run_python("-m", "tests.support.renaming", ",".join(map(":".join, renames)), *engines)
     return [json.loads(line) for line in output.splitlines() if line.startswith('{"engine"')]
 
 
@@ -38,35 +38,38 @@ def test_importing_ballast_imports_no_engines_adapter():
     assert adapters == []
 
 
-@pytest.mark.parametrize(
-    ("package", "name", "engine"),
-    [
-        ("torch", "_register_pre_backward_hooks", "fsdp1"),
-        ("torch", "_local_shard", "fsdp1"),
-        ("torch", "_unsharded_param", "fsdp2"),
-        ("lightning", "_state_dict_type", "fsdp1"),
-        ("lightning", "_save_distributed_checkpoint", "tp"),
-        ("deepspeed", "_hp_optimizer_states_linked", "zero2"),
-        ("deepspeed", "DeepSpeedZeRoOffload", "zero1"),
-        pytest.param(
-            "deepspeed",
-            "_can_copy_back_from_cpu_adam",
-            "zero3",
-            marks=needs("deepspeed", "0.20", "ZeRO-3's copy-back shortcut"),
-        ),
-    ],
-)
-@pytest.mark.slow
-def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_alone(package, name, engine):
-    *others, own = train_after_a_rename(package, name, "single", "ddp", engine)
-    assert [(run["steps"], run["refusal"]) for run in others] == [(2, None)] * 2
-    assert own["steps"] == 0
-    assert re.search(rf"\b{name}\b.*You have torch 2.*tested range: .*{package}<", own["refusal"])
+RENAMES = [
+    {
+        "fsdp1": ("torch", "_register_pre_backward_hooks"),
+        "fsdp2": ("torch", "_unsharded_param"),
+        "zero2": ("deepspeed", "_hp_optimizer_states_linked"),
+    },
+    {
+        "fsdp1": ("torch", "_local_shard"),
+        "tp": ("lightning", "_save_distributed_checkpoint"),
+        "zero1": ("deepspeed", "DeepSpeedZeRoOffload"),
+    },
+    {"fsdp1": ("lightning", "_state_dict_type"), "zero3": ("deepspeed", "_can_copy_back_from_cpu_adam")},
+]
+"""Renames that concern different engines share an interpreter."""
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("renames", RENAMES, ids="-".join)
+@pytest.mark.slow(lane="alone")
+def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_alone(renames):
+    renames = {engine: rename for engine, rename in renames.items() if not obstacle_to(engine)}
+    if is_before("deepspeed", "0.20"):  # ZeRO-3 has no copy-back shortcut there.
+        renames.pop("zero3", None)
+    single, ddp, *stopped = train_after_renames(renames.values(), "single", "ddp", *renames)
+    assert [(run["steps"], run["refusal"]) for run in (single, ddp)] == [(2, None)] * 2
+    for run, (package, name) in zip(stopped, renames.values(), strict=True):
+        assert run["steps"] == 0
+        assert re.search(rf"\b{name}\b.*You have torch 2.*tested range: .*{package}<", run["refusal"])
+
+
+@pytest.mark.slow(lane="alone")
 def test_a_rename_in_the_lightning_module_stops_every_engine():
-    (run,) = train_after_a_rename("lightning", "_current_fx_name", "single")
+    (run,) = train_after_renames([("lightning", "_current_fx_name")], "single")
     assert run["steps"] == 0
     assert re.search("no `_current_fx_name`.*tested range", run["refusal"])
 

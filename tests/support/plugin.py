@@ -1,5 +1,6 @@
 """Runs the body of a test that is marked `ranks(n)` on each of n real ranks."""
 
+import gc
 import inspect
 import itertools
 import logging
@@ -7,8 +8,12 @@ import os
 import tempfile
 import warnings
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
 from multiprocessing import forkserver
 
+import lightning.fabric.utilities.registry
+import lightning_fabric.utilities.registry
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,6 +29,9 @@ from tests.support.running import DEVICE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+# Each new Trainer reads the metadata of every installed package, which takes half the time of a small run.
+for _registry in (lightning.fabric.utilities.registry, lightning_fabric.utilities.registry):
+    _registry.entry_points = cache(entry_points)
 
 GLOO_AS_NCCL = "cpu:gloo,cuda:gloo"
 """Lightning turns inference mode off for the backend that is spelled "gloo", and for no other."""
@@ -70,7 +78,8 @@ def pytest_addoption(parser):
 def pytest_configure():
     # On few cores, gloo's polling thread otherwise preempts the thread that it waits for. The ranks inherit this.
     with suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may forbid it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # ci/suite has chosen another for its second lane.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(trylast=True)  # The engines take turns within what `-k` has chosen.
@@ -88,7 +97,10 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     """Starts the ranks' fork server before `Workers` does, with DeepSpeed in it: new ranks then import nothing big."""
-    if DEVICE == "cpu" and len(session.items) > _CALLS_A_POOL and session.config.getoption("lane") != "alone":
+    if len(session.items) <= _CALLS_A_POOL:
+        return
+    gc.freeze()  # Otherwise each full pass of the collector walks all that the tests have imported.
+    if DEVICE == "cpu" and session.config.getoption("lane") != "alone":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DS_ACCELERATOR", "cpu")
             tests = dict.fromkeys(item.module.__name__ for item in session.items if item.get_closest_marker("ranks"))

@@ -1,7 +1,7 @@
 """Imitates a release of an engine that has renamed something, by rewriting the engine's source as it is imported.
 
-Run as `python -m tests.support.renaming PACKAGE NAME ENGINE...`. It trains on one rank of each engine in turn, and
-prints a line of JSON for each: the steps that ran, and Ballast's refusal if there was one.
+Run as `python -m tests.support.renaming PACKAGE:NAME,... ENGINE...`. It trains on one rank of each engine in turn,
+and prints a line of JSON for each: the steps that ran, and Ballast's refusal if there was one.
 """
 
 import json
@@ -13,15 +13,16 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 
-def rename(package, name):
-    """The engine stays whole, since it uses the new name throughout."""
+def rename(renames):
+    """The engine stays whole, since it uses the new names throughout."""
     compiled = SourceFileLoader.get_code
 
     def get_code(loader, module):
-        if module.startswith(package) and not module.startswith("lightning_ballast"):
-            source, count = re.subn(rf"\b{name}\b", f"{name}_renamed", loader.get_source(module))
-            if count:
-                return compile(source, loader.path, "exec")
+        names = [name for package, name in renames if module.startswith(package)]
+        if names and not module.startswith("lightning_ballast"):
+            source = loader.get_source(module)
+            if found := "|".join(name for name in names if name in source):
+                return compile(re.sub(rf"\b({found})\b", r"\1_renamed", source), loader.path, "exec")
         return compiled(loader, module)
 
     SourceFileLoader.get_code = get_code
@@ -41,8 +42,8 @@ def train(engine, folder):
     print(json.dumps({"engine": engine, "steps": steps, "refusal": refusal}), flush=True)
 
 
-def main(package, name, *engines):
-    rename(package, name)
+def main(renames, *engines):
+    rename([each.split(":") for each in renames.split(",")])
     import torch.distributed as dist
 
     with tempfile.TemporaryDirectory() as folder:
