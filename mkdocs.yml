@@ -9,6 +9,7 @@ theme:
   highlightjs: false  # It would be fetched from the network. Pygments colours the code during the build.
   navigation_depth: 3
 extra_css: [style.css]
+hooks: [ci/patch_tables.py]
 
 validation:
   omitted_files: warn
@@ -28,7 +29,7 @@ plugins:
         python:
           paths: [src]
           options:
-            allow_inspection: false  # The build reads the source, and imports nothing.
+            allow_inspection: false  # It reads the source, and imports nothing.
             docstring_options: {warn_missing_types: false, returns_multiple_items: false}
             docstring_section_style: list
             heading_level: 3

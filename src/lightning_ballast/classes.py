@@ -1,6 +1,20 @@
-"""Recognises classes that must not be imported, or that exist in two packages."""
+"""Recognises a library's classes by name, where they must not be imported or exist in two packages."""
+
+_LIBRARIES = (
+    *("lightning", "pytorch_lightning", "lightning_fabric", "torch", "deepspeed"),
+    *("torchmetrics", "torchdata", "torch_geometric", "transformers"),
+)
 
 
 def is_a(instance: object, *class_names: str) -> bool:
-    """`isinstance` by name."""
-    return any(cls.__name__ in class_names for cls in type(instance).__mro__)
+    """`isinstance` by name. A class of the user's that merely has the same name does not count."""
+    return any(cls.__name__ in class_names and _is_a_librarys(cls) for cls in type(instance).__mro__)
+
+
+def is_exactly(instance: object, class_name: str) -> bool:
+    """The same, but a subclass does not count either."""
+    return type(instance).__name__ == class_name and _is_a_librarys(type(instance))
+
+
+def _is_a_librarys(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _LIBRARIES

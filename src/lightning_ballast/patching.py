@@ -1,77 +1,96 @@
-"""Ways into a run where Lightning offers no callback hook."""
+"""Runs code around a method of someone else's, for a while. The hosts and the strategy layer alone may do that."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial, wraps
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
 
-
-@contextmanager
-def intercepted(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, `owner.name(...)` runs `around(the_method, ...)`. The class is left alone."""
-    own, method = vars(owner).get(name), getattr(owner, name)
-    active = True
-
-    @wraps(method)
-    def interceptor(*args: Any, **kwargs: Any) -> Any:
-        return around(method, *args, **kwargs) if active else method(*args, **kwargs)
-
-    vars(owner)[name] = interceptor
-    try:
-        yield
-    finally:
-        active = False  # someone may have wrapped the interceptor in turn, and then it has to stay
-        if vars(owner).get(name) is interceptor:
-            del vars(owner)[name]
-            if own is not None:
-                vars(owner)[name] = own
+Around = Callable[..., Any]
+"""It is given the method, and then that method's arguments."""
 
 
-class BriefPatches:
-    """As `intercepted`, for patches that come and go in every step, and that no one wraps in turn."""
+class Wrapper:
+    """Stands in a method's place for all its subscribers. The latest one is the outermost."""
 
-    def __init__(self, patches: Iterable[tuple[object, str, Callable[..., Any]]]) -> None:
-        self._patches = patches
-        self._earlier: list[tuple[dict[str, Any], str, Any]] = []
+    __wrapped__: Callable[..., Any]
 
-    def __enter__(self) -> None:
-        for owner, name, around in self._patches:
-            attributes, method = owner.__dict__, getattr(owner, name)
-            self._earlier += [(attributes, name, attributes.get(name))]
-            patch = attributes[name] = partial(around, method)
-            # A loss scaler reads the signature of `step`, and a scheduler looks for its own mark on it.
-            patch.__dict__ |= getattr(method, "__dict__", {}) | {"__wrapped__": method}
+    def __init__(self, owner: object, name: str) -> None:
+        # A loss scaler reads the signature of `step`, and a scheduler looks for its own mark on it.
+        update_wrapper(self, getattr(owner, name))
+        self.replaced = vars(owner).get(name)
+        self.subscribers: list[Around] = []
 
-    def __exit__(self, *_: object) -> None:
-        for attributes, name, own in self._earlier[::-1]:
-            if own is None:
-                del attributes[name]
-            else:
-                attributes[name] = own
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.__wrapped__
+        for around in self.subscribers:
+            call = partial(around, call)
+        return call(*args, **kwargs)
 
+    def __get__(self, instance: object, _: type) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
 
-@contextmanager
-def intercepted_in_class(owner: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """For objects that are made out of reach. Their method runs `around(the_function, the_object, ...)`."""
-    function = vars(owner)[name]
-    setattr(owner, name, lambda *args, **kwargs: around(function, *args, **kwargs))
-    try:
-        yield
-    finally:
-        setattr(owner, name, function)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the owner is no part of the run."""
+        return vars(self) | {"subscribers": [each for each in self.subscribers if isinstance(each, LastingPatch)]}
 
 
 class LastingPatch(partial[Any]):
-    """A method that stays replaced after a run, because a later save needs it. The architecture page lists each."""
+    """A subscriber that stays after the run, because a later save needs it."""
 
 
-def patch_for_good(owner: object, name: str, around: Callable[..., Any], *arguments: Any) -> None:
+@contextmanager
+def intercepted(owner: object, name: str, around: Around) -> Iterator[None]:
+    """Inside the block, `owner.name(...)` runs `around(the_method, ...)`. An object's class is left alone."""
+    wrapper = _wrapper_of(owner, name)
+    wrapper.subscribers.append(around)
+    try:
+        yield
+    finally:
+        wrapper.subscribers.remove(around)
+        # Someone may have wrapped the wrapper in turn, and then it has to stay.
+        if not wrapper.subscribers and vars(owner).get(name) is wrapper:
+            _set(owner, name, wrapper.replaced)
+
+
+@contextmanager
+def all_intercepted(patches: Iterable[tuple[object, str, Around]]) -> Iterator[None]:
+    with ExitStack() as blocks:
+        for patch in patches:
+            blocks.enter_context(intercepted(*patch))
+        yield
+
+
+def patch_for_good(owner: object, name: str, around: Around, *arguments: Any) -> None:
     """From now on, `owner.name(...)` runs `around(*arguments, the_method, ...)`. It replaces an earlier such patch."""
-    current = getattr(owner, name)
-    method = current.args[-1] if isinstance(current, LastingPatch) else current
-    vars(owner)[name] = LastingPatch(around, *arguments, method)
+    wrapper = _wrapper_of(owner, name)
+    passing = [each for each in wrapper.subscribers if not isinstance(each, LastingPatch)]
+    wrapper.subscribers = [LastingPatch(around, *arguments), *passing]
+
+
+def unpatched(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the method without Ballast's subscribers."""
+    return method.__wrapped__ if isinstance(method, Wrapper) else method
+
+
+def _wrapper_of(owner: object, name: str) -> Wrapper:
+    if not isinstance(wrapper := vars(owner).get(name), Wrapper):
+        _set(owner, name, wrapper := Wrapper(owner, name))
+    return wrapper
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    """None takes the attribute away. An object's own `__setattr__` may pass it on to another object."""
+    if isinstance(owner, type) and value is None:
+        delattr(owner, name)
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
+    elif value is None:
+        del vars(owner)[name]
+    else:
+        vars(owner)[name] = value
 
 
 def set_requires_grad(parameter: torch.Tensor, flag: bool) -> None:

@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 from contextlib import contextmanager
-from functools import partial
 
 import pytest
 import torch
@@ -17,9 +15,10 @@ from loguru import logger
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from lightning_ballast.loops.lightning import patches
+from lightning_ballast.patching import LastingPatch, Wrapper
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.testing import ENGINES, engine_trainer
-from tests.support import ROOT
 from tests.support.models import Unit
 from tests.support.releases import DEVICE, is_before
 from tests.support.standin.accelerator import unknown_accelerators_trainer
@@ -50,9 +49,8 @@ HALF_VARIANTS = {
 }
 """The same, for bf16 alone."""
 
-_ARCHITECTURE = (ROOT / "docs" / "how-it-works" / "architecture.md").read_text()
-LASTING_PATCHES = re.findall(r"^\| `(\w+)` of ", _ARCHITECTURE, re.MULTILINE)
-"""The methods that may stay patched after a run are those that the manual lists, each with its reason."""
+LASTING_PATCHES = {patch.method for patch in patches.PATCHES if patch.lasts} | {"_get_shared_params"}
+"""The methods that may stay patched after a run. The last is the strategy layer's."""
 
 ALL_SETUPS = (*ENGINES, *VARIANTS)
 ZERO = ("zero0", "zero1", "zero2", "zero3")
@@ -166,33 +164,33 @@ def incidents(folder):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def wrapped_methods(trainer):
+    """Ballast's wrappers on each owner of the table, and on the engine's parts, by the owner's kind and the name."""
+    owners = [(kind, owner) for kind, find in patches.OWNERS.items() for owner in find(trainer)]
+    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    owners += [("evaluation loop", loop) for loop in loops] + [("callback", each) for each in trainer.callbacks]
+    engine = trainer.strategy.model
+    handles = [unit._handle for unit in engine.modules() if getattr(unit, "_handle", None)]
+    owners += [("engine", part) for part in (engine, *handles)]
+    found = [(kind, name, value) for kind, owner in owners for name, value in vars(owner).items()]
+    return {(kind, name): value for kind, name, value in found if isinstance(value, Wrapper)}
+
+
 def leftovers(trainer):
-    """The hooks and interceptors of Ballast's that are still on the model, its optimizers and the Trainer."""
-    module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    """The hooks and wrappers of Ballast's that are still on the model, its optimizers and the Trainer."""
+    module = trainer.lightning_module
     found = [hook for part in module.modules() for hook in (part._forward_pre_hooks | part._forward_hooks).values()]
     for parameter in module.parameters():
         found += [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
     for outer in trainer.optimizers:
         found += getattr(outer, "optimizer", outer)._optimizer_step_pre_hooks.values()
-    engine = trainer.strategy.model
-    owners = [trainer, trainer.strategy, trainer.strategy.checkpoint_io, trainer.precision_plugin, engine]
-    owners += [
-        trainer._checkpoint_connector,
-        loop,
-        loop.val_loop,
-        trainer.fit_loop,
-        trainer._signal_connector,
-        loop.automatic_optimization,
-        loop.manual_optimization,
+    found += [vars(module).get("forward")]
+    hooks = [hook for hook in found if "lightning_ballast" in f"{hook!r}{getattr(hook, '__code__', '')}{type(hook)}"]
+    return hooks + [
+        place
+        for place, wrapper in wrapped_methods(trainer).items()
+        if place[1] not in LASTING_PATCHES or list(map(type, wrapper.subscribers)) != [LastingPatch]
     ]
-    owners += [*trainer.optimizers, *(unit._handle for unit in engine.modules() if getattr(unit, "_handle", None))]
-    found += [
-        value
-        for owner in owners
-        for name, value in vars(owner).items()
-        if hasattr(value, "__wrapped__") or (isinstance(value, partial) and name not in LASTING_PATCHES)
-    ]
-    return [hook for hook in found if "lightning_ballast" in f"{hook!r}{getattr(hook, '__code__', '')}{type(hook)}"]
 
 
 def assert_close(actual, expected, tolerance=1e-5):

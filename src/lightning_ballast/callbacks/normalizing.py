@@ -1,6 +1,5 @@
 """Scales the named fields of each batch."""
 
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +10,8 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
-from lightning_ballast.core import LastModel, Run
+from lightning_ballast.core import Batches, Event, LastModel, Run
 from lightning_ballast.errors import CheckpointError, ConfigurationError, UnsupportedError
-from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.transforms import BatchScaler, FieldScaler
 from lightning_ballast.transforms.fields import replaced
 from lightning_ballast.transforms.moments import Moments
@@ -38,7 +36,7 @@ class InputNormalizer(SavedCallback):
     """
 
     checkpoint_key = "ballast.InputNormalizer"
-    needs_a_trainer = True
+    needs = (Batches,)
 
     def __init__(
         self,
@@ -83,7 +81,7 @@ class InputNormalizer(SavedCallback):
                 "them from this run's checkpoint or data. To keep the old ones, pass them as `mean` and `std`."
             )
             self._scalers = {path: scaler for path, scaler in self._scalers.items() if path not in fitted}
-        return _Scaling(self, run, typing.cast(TrainerHost, run.host))
+        return _Scaling(self, run)
 
     @override
     def start(self, run: Run) -> None:
@@ -125,17 +123,17 @@ class InputNormalizer(SavedCallback):
 class _Scaling:
     """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
 
-    def __init__(self, owner: InputNormalizer, run: Run, host: TrainerHost) -> None:
-        self._owner, self._run, self._host, batches = owner, run, host, host.batches
+    def __init__(self, owner: InputNormalizer, run: Run) -> None:
+        self._owner, self._run, self._host, self._batches = owner, run, run.host, run.use(Batches)
         self.on_device: BatchScaler | None = None
         self._fitting = False
-        if steps := batches.fetched_by_hand():
+        if steps := self._batches.fetched_by_hand():
             raise UnsupportedError(
                 f"`{steps[0]}` fetches its own batches from `dataloader_iter`, past InputNormalizer. "
                 "Remove the callback from the Trainer, and call its `transform` on them."
             )
-        run.cleanup.enter_context(batches.around_transfer(partial(self._scale, batches.cast())))
-        run.cleanup.enter_context(batches.around_cast(self._convert))
+        run.subscribe(Event.TRANSFER, self._scale)
+        run.subscribe(Event.CAST, self._convert)
 
     def ready(self) -> BatchScaler:
         """Returns the transform on the device, and fits it first if need be."""
@@ -148,27 +146,27 @@ class _Scaling:
             self.on_device = self._owner.transform.to(group.device, group.statistics_dtype)
         return self.on_device
 
-    def _scale(self, cast: Callable[[Any], Any], to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _scale(self, to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._fitting:
             return to_device(*args, **kwargs)
         transform = self.ready()
 
         def scale_field(path: str, values: Tensor) -> Tensor:
-            return cast(transform[path](values))
+            return self._batches.cast(transform[path](values))
 
         def scale(batch: Any) -> Any:
             for path in transform.paths:
                 batch = replaced(batch, path, partial(scale_field, path), optional=path in self._owner.optional)
             return batch
 
-        return self._host.batches.each_loaders_part(to_device(*args, **kwargs), scale)
+        return self._batches.each_loaders_part(to_device(*args, **kwargs), scale)
 
     def _convert(self, cast: Callable[[Any], Any], batch: Any) -> Any:
         """A 16-bit run casts the batch first of all, which would round away what lies beside a large mean."""
 
         def each_field(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
             for path in self._owner._specs:
-                batch = self._host.batches.each_loaders_part(
+                batch = self._batches.each_loaders_part(
                     batch, partial(replaced, path=path, change=change, optional=True)
                 )
             return batch
@@ -195,7 +193,7 @@ class _Scaling:
             add(path, Moments.of(values, self._owner._specs[path].dim, repr(path)))
             return values
 
-        self._fitting, sample = True, self._host.batches.training_sample(self._owner.max_samples)
+        self._fitting, sample = True, self._batches.training_sample(self._owner.max_samples)
         try:
             with group.failing_together(), torch.no_grad(), sample as batches:
                 for batch in batches:

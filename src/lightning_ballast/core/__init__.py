@@ -1,5 +1,6 @@
 """One run of some features, whatever loop drives it. `step.py` shows the order of a training step."""
 
+from lightning_ballast.core.capabilities import Batches, Capability, Counters, Event, Reruns, Validations
 from lightning_ballast.core.feature import Feature, LastModel, SavedFeature
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.phases import Batch, Phases, Readings, Rewindable, Step, Verdict
@@ -7,14 +8,20 @@ from lightning_ballast.core.run import Run
 
 __all__ = [
     "Batch",
+    "Batches",
+    "Capability",
+    "Counters",
+    "Event",
     "Feature",
     "Host",
     "LastModel",
     "Phases",
     "Readings",
+    "Reruns",
     "Rewindable",
     "Run",
     "SavedFeature",
     "Step",
+    "Validations",
     "Verdict",
 ]

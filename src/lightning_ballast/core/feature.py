@@ -9,6 +9,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
+from lightning_ballast.core.capabilities import Capability
 from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.pickling import Pickled
 from lightning_ballast.strategy import Group, ShardedModel
@@ -26,8 +27,8 @@ class Feature(Pickled):
     """Whether it decides where a resumed loop goes on, and with that when the schedulers step."""
     finds_faults: ClassVar[bool] = False
     """Whether it withholds bad steps, and adds what it knows of them to `Batch.faults`."""
-    needs_a_trainer: ClassVar[bool] = False
-    """Whether it uses more of Lightning than a `Host` offers."""
+    needs: ClassVar[Sequence[type[Capability]]] = ()
+    """What it cannot do without, beyond a `Host`. A host that lacks one of these refuses it."""
 
     _run: "Run | None" = None
 

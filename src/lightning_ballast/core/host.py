@@ -1,17 +1,21 @@
 """What a feature may know of the loop that runs it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ballast.core.capabilities import Capability, Event
+from lightning_ballast.patching import Around
 from lightning_ballast.strategy import Adapter, Group
 
 
 class Host(Protocol):
     """A Lightning Trainer is one host, and `lb.Loop` is the other."""
 
+    capabilities: Sequence[Capability]
     run_start: dict[str, Any]
     """When the run began, at which step, and on how many ranks. It tells one restart's incidents from another's."""
     lost_records: set[str]
@@ -82,6 +86,9 @@ class Host(Protocol):
 
     @property
     def log_folder(self) -> str: ...
+
+    def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
+        """Inside the block, `around` runs around that work of the host's."""
 
     def make_adapter(self) -> Adapter:
         """Returns a new adapter for the model as it is wrapped at this moment."""

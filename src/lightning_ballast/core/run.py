@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_ballast import log
+from lightning_ballast.core.capabilities import Capability, Event
 from lightning_ballast.core.curves import Curves
 from lightning_ballast.core.feature import Feature, SavedFeature
 from lightning_ballast.core.flags import FrozenFlags
@@ -17,8 +18,11 @@ from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import ForeignOptimizers
 from lightning_ballast.locations import Location
+from lightning_ballast.patching import Around
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.strategy import Adapter, ShardedModel
+
+_Capability = TypeVar("_Capability", bound=Capability)
 
 
 class Run:
@@ -73,8 +77,23 @@ class Run:
     def prepare(self) -> None:
         if self.host.trains:
             shipping.take_back(self.host.module, self.host.group)
-        for feature in self.features:
+        for feature in _in_a_fixed_order(self.features):
             self.prepared[feature] = feature.prepare(self)
+
+    def subscribe(self, event: Event, around: Around) -> None:
+        """Until the run ends, `around` runs around that work of the host's."""
+        self.cleanup.enter_context(self.host.subscribe(event, around))
+
+    def find(self, kind: type[_Capability]) -> _Capability | None:
+        return next((each for each in self.host.capabilities if isinstance(each, kind)), None)
+
+    def use(self, kind: type[_Capability]) -> _Capability:
+        """For a capability that the feature `needs`, so that the host has it."""
+        return next(each for each in self.host.capabilities if isinstance(each, kind))
+
+    def overriding(self, method: str) -> list[Feature]:
+        """The features that have their own version of one of `Feature`'s methods."""
+        return [each for each in self.features if getattr(type(each), method) is not getattr(Feature, method)]
 
     def never_trained(self, model: ShardedModel) -> frozenset[str]:
         return frozenset().union(*(feature.never_trains(model) for feature in self.features))
@@ -89,9 +108,11 @@ class Run:
         self.host.run_start = {"time": now, "step": self.host.step, "world_size": adapter.group.size}
         if self.host.trains:
             self._start_updates(adapter)
-        for feature in self.features:
+        for feature in _in_a_fixed_order(self.features):
             if (phases := feature.start(self)) is not None:
                 self.phases[feature] = phases
+        # The user's own callbacks may depend on their order within a phase.
+        self.phases = {feature: self.phases[feature] for feature in self.features if feature in self.phases}
         if self.host.trains:
             _ = self.steps  # It may refuse the run.
 
@@ -158,3 +179,12 @@ class Run:
             feature.step_history = self.adapter.updates.step_history()
         if self.adapter.updates.spares_by_itself:
             self.notes.step_history = self.adapter.updates.step_history()
+
+
+def _in_a_fixed_order(features: Sequence[Feature]) -> list[Feature]:
+    """Subscribers of one event nest in the order in which they come, and that must not be the user's list's."""
+
+    def kind(feature: Feature) -> str:
+        return next(cls.__name__ for cls in type(feature).__mro__ if cls.__module__.startswith("lightning_ballast"))
+
+    return sorted(features, key=kind)

@@ -5,7 +5,7 @@ That step decays the weights, and leaves Adam's bias correction one step ahead f
 
 from contextlib import AbstractContextManager
 
-from lightning_ballast.patching import intercepted_in_class
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.versions import importing, require
 
 
@@ -14,4 +14,4 @@ def without_an_idle_step() -> AbstractContextManager[None]:
     with importing("DeepSpeed"):
         from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
     require(FP16_UnfusedOptimizer, "initialize_optimizer_states")
-    return intercepted_in_class(FP16_UnfusedOptimizer, "initialize_optimizer_states", lambda *_: None)
+    return intercepted(FP16_UnfusedOptimizer, "initialize_optimizer_states", lambda *_: None)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.patching import BriefPatches
+from lightning_ballast.patching import all_intercepted
 from lightning_ballast.strategy.blanks import is_plain, local_values
 from lightning_ballast.strategy.loading import States, Windows, load_states
 from lightning_ballast.strategy.model import ShardedModel
@@ -81,7 +81,7 @@ class Updates:
 
     def controlling(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Inside the block, `step` leaves out what is frozen, and is not reached at all when it is withheld."""
-        return BriefPatches(self._patches(optimizer))
+        return all_intercepted(self._patches(optimizer))
 
     def _patches(self, optimizer: Optimizer) -> list[tuple[object, str, Callable[..., Any]]]:
         inners = self._stepping_for(optimizer) if self._started else ()

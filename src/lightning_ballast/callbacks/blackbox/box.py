@@ -1,7 +1,6 @@
 """Investigates each bad step, and records the batch behind it."""
 
 import os
-import typing
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -13,11 +12,11 @@ from lightning_ballast.callbacks.blackbox import recordings
 from lightning_ballast.callbacks.blackbox.capture import Capture, Captures, Randomness
 from lightning_ballast.callbacks.blackbox.findings import Findings, conclude
 from lightning_ballast.callbacks.blackbox.rerunning import Rerunner
-from lightning_ballast.core import Batch, Phases, Run
+from lightning_ballast.core import Batch, Batches, Event, Phases, Reruns, Run
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.errors import StorageError, UnsupportedError
 from lightning_ballast.locations import Url, locate
-from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
+from lightning_ballast.loops.lightning import LightningHooks
 
 RECORDINGS = "ballast_recordings"
 
@@ -40,7 +39,7 @@ class BlackBox(LightningHooks):
         UnsupportedError: `training_step` fetches its own batches.
     """
 
-    needs_a_trainer = True
+    needs = (Batches, Reruns)
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class BlackBox(LightningHooks):
 
     @override
     def prepare(self, run: Run) -> None:
-        if "training_step" in typing.cast(TrainerHost, run.host).batches.fetched_by_hand():
+        if "training_step" in run.use(Batches).fetched_by_hand():
             raise UnsupportedError(
                 "`training_step` fetches its own batches from `dataloader_iter`, so BlackBox cannot run a step again. "
                 "Take `batch` instead, or remove the callback."
@@ -77,13 +76,14 @@ class BlackBox(LightningHooks):
 
 class _Investigating(Phases):
     def __init__(self, box: BlackBox, run: Run) -> None:
-        self._box, self._host, self._group = box, typing.cast(TrainerHost, run.host), run.adapter.group
+        self._box, self._host, self._group = box, run.host, run.adapter.group
+        self._reruns = run.use(Reruns)
         self._randomness = Randomness(run.host.module, self._group.device)
-        self._rerunner = Rerunner(self._host, run.adapter, self._randomness)
+        self._rerunner = Rerunner(run, self._randomness)
         self._uncaptured: Batch | None = None
         self._captures = Captures(box.max_held_bytes)
         self._batches_seen = 0
-        run.cleanup.enter_context(self._host.batches.around_training_step(self._capture))
+        run.subscribe(Event.TRAINING_STEP, self._capture)
 
     @override
     def before_forward(self, batch: Batch) -> None:
@@ -98,7 +98,7 @@ class _Investigating(Phases):
     def _capture(self, training_step: Callable[..., Any], *args: Any) -> Any:
         batch, self._uncaptured = self._uncaptured, None
         if batch is not None:
-            counters = self._host.reruns.counters()
+            counters = self._reruns.counters()
             # A module may make a generator when training or an epoch starts, or in its first step.
             if min(self._batches_seen, counters.batch) < 2:
                 self._randomness.find_generators()
@@ -144,7 +144,7 @@ class _Investigating(Phases):
             if group.rank == rank:
                 samples = capture.samples and capture.samples()
             if group.rank == rank and box.max_recordings:
-                data, objection = recordings.pack(capture, self._host, samples, box.max_bytes)
+                data, objection = recordings.pack(capture, self._host, self._reruns, samples, box.max_bytes)
                 warning = objection and f"The recording leaves its batch out, since {objection}."
                 step = capture.counters.step
                 path = str(recordings.write(data, folder.absolute(), step, rank, keep=box.max_recordings))

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lightning_ballast import names
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import generators
-from lightning_ballast.loops.lightning.reruns import Counters
+from lightning_ballast.core import Counters, generators
 
 _BYTES_OF_A_RANDOM_STATE = 2**16
 

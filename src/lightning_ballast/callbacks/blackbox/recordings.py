@@ -14,26 +14,26 @@ from torch import Tensor, nn
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, bytes_in, copied, with_tensors
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Counters, Host, Reruns
 from lightning_ballast.devices import moved_to
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import writing
 from lightning_ballast.locations import Location, Url, is_file
-from lightning_ballast.loops.lightning import TrainerHost
-from lightning_ballast.loops.lightning.reruns import Counters, as_a_trainer_takes_it, with_an_idle_trainer
+from lightning_ballast.loops.lightning.reruns import as_a_trainer_takes_it, with_an_idle_trainer
 
 _FORMAT_KEY, _FORMAT = "ballast_recording", 1
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-step\d+-rank\d+\.pt")
 
 
-def pack(capture: Capture, host: TrainerHost, samples: Any, max_bytes: int) -> tuple[bytes, str]:
+def pack(capture: Capture, host: Host, reruns: Reruns, samples: Any, max_bytes: int) -> tuple[bytes, str]:
     """Returns the file's contents, and why the batch is left out, if it is."""
     batch, *others = capture.arguments
-    dtype = host.reruns.autocast_dtype()
+    dtype = reruns.autocast_dtype()
     contents = {
         _FORMAT_KEY: _FORMAT,
         "rank": host.group.rank,
         "counters": capture.counters._asdict(),
-        "limits": host.reruns.limits(),
+        "limits": reruns.limits(),
         "samples": samples,
         "device": host.group.device.type,
         "autocast": None if dtype is None else str(dtype).removeprefix("torch."),

@@ -12,9 +12,8 @@ from torch import Tensor
 from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, copied
 from lightning_ballast.callbacks.blackbox.preserving import preserving
 from lightning_ballast.callbacks.blackbox.tracing import Origin, Trace, is_bad
+from lightning_ballast.core import Reruns, Run
 from lightning_ballast.graphs import has_compiled_code
-from lightning_ballast.loops.lightning import TrainerHost
-from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.samples import Sample
 
 _TOLERANCE = 0.02
@@ -42,8 +41,9 @@ class Rerun:
 
 
 class Rerunner:
-    def __init__(self, host: TrainerHost, adapter: Adapter, randomness: Randomness) -> None:
-        self._host, self._adapter, self._randomness = host, adapter, randomness
+    def __init__(self, run: Run, randomness: Randomness) -> None:
+        adapter = self._adapter = run.adapter
+        self._host, self._reruns, self._randomness = run.host, run.use(Reruns), randomness
         frozen = (shard for shard in adapter.weights.values() if not shard.trainable)
         self._frozen_at_first = Sample(frozen, adapter.group.device)
 
@@ -74,13 +74,12 @@ class Rerunner:
             return Rerun(outcomes, writes_weights=bool(weights.changed()))
 
     def _run(self, capture: Capture, factor: float, *, with_hooks: bool) -> Outcome:
-        adapter, reruns, losses = self._adapter, self._host.reruns, []
+        adapter, reruns, losses = self._adapter, self._reruns, []
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             losses.append(loss.detach().float().sum().item())
             (loss * factor).backward(*args, **kwargs)
 
-        self._host.sections.enter("other")  # A watchdog takes this for progress.
         self._randomness.set_state(capture.randomness)
         trace = Trace(adapter.module if with_hooks else None, drops_gradients=not adapter.takes_every_gradient)
         with trace.following():

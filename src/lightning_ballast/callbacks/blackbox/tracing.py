@@ -14,8 +14,8 @@ from torchmetrics import Metric
 from lightning_ballast import names
 from lightning_ballast.callbacks.blackbox.capture import tensors_in
 from lightning_ballast.graphs import nodes_behind
-from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.hooks import around_every_backward
 from lightning_ballast.strategy.versions.of_torch import without_accumulation_hooks
 
 OUTSIDE_ALL_MODULES = "training_step"
@@ -57,8 +57,7 @@ class Trace:
     @contextmanager
     def following(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            # A reentrant checkpoint builds a graph of its own during the backward, and hands it to this function.
-            hooks.enter_context(intercepted(torch.autograd, "backward", self._backward))
+            hooks.enter_context(around_every_backward(self._backward))
             parts = {part: name for name, part in names.named_modules(self._module) if name} if self._module else {}
             for part, name in parts.items():
                 if not isinstance(part, Metric | torch.jit.ScriptModule):

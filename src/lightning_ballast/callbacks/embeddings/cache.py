@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -12,10 +12,10 @@ from typing_extensions import override
 from lightning_ballast import arguments, names
 from lightning_ballast.callbacks.embeddings.recording import Embeddings, Recorder, merging_into_forward
 from lightning_ballast.callbacks.embeddings.reentrant import LostGradient
-from lightning_ballast.core import Batch, Phases, Run
+from lightning_ballast.core import Batch, Batches, Event, Phases, Run
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.graphs import forget_compiled_code
-from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
+from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.patching import ModuleHook
 from lightning_ballast.strategy import Adapter, Unit, gather_batch
 
@@ -35,7 +35,7 @@ class EmbeddingCache(LightningHooks):
         UnsupportedError: A loss needs the gradient of a value from inside a reentrant checkpoint.
     """
 
-    needs_a_trainer = True
+    needs = (Batches,)
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class EmbeddingCache(LightningHooks):
 
     @override
     def prepare(self, run: Run) -> "_Caching":
-        return _Caching(self, run, cast(TrainerHost, run.host))
+        return _Caching(self, run)
 
     @override
     def start(self, run: Run) -> Phases:
@@ -94,7 +94,8 @@ class EmbeddingCache(LightningHooks):
 class _Caching(Phases):
     """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
 
-    def __init__(self, owner: EmbeddingCache, run: Run, host: TrainerHost) -> None:
+    def __init__(self, owner: EmbeddingCache, run: Run) -> None:
+        host = run.host
         self._owner, self._run, self._host = owner, run, host
         if isinstance(left := vars(host.module).get("embedding_cache"), ChainMap) and not left:
             del host.module.embedding_cache  # The module is a copy that was made during a run.
@@ -104,9 +105,9 @@ class _Caching(Phases):
         self.keys: list[str] = []
         run.cleanup.callback(vars(host.module).pop, "embedding_cache", None)
         run.cleanup.callback(self.cache.clear)
-        run.cleanup.enter_context(host.batches.around_transfer(self._at_new_batch))
-        run.cleanup.enter_context(host.batches.around_backward(self._keeping_values))
-        run.cleanup.enter_context(host.batches.around_training_step(self._at_training_step))
+        run.subscribe(Event.TRANSFER, self._at_new_batch)
+        run.subscribe(Event.BACKWARD, self._keeping_values)
+        run.subscribe(Event.TRAINING_STEP, self._at_training_step)
         self._has_run_the_step = False
 
     @override
@@ -143,7 +144,7 @@ class _Caching(Phases):
         owner, units = self._owner, adapter.units()
         for key in keys:
             gather_for_backward = partial(_gather_for_backward, _units_around(modules[key], units))
-            is_training = partial(getattr, self._host.trainer, "training")
+            is_training = partial(getattr, self._run.use(Batches), "are_for_training")
             lost = LostGradient(self.cache, key, modules[key], keeps_all=owner.calls == "all", is_training=is_training)
             recorder = Recorder(
                 self.cache, key, owner.calls, owner.detach, owner.to_cpu, gather_for_backward, lost.note_recomputation

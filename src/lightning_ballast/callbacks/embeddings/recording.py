@@ -2,11 +2,9 @@
 
 import copy
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import fields, is_dataclass
-from functools import wraps
-from types import MethodType
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.patching import ModuleHook
+from lightning_ballast.strategy.hooks import around_forward
 from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subclass
 
 
@@ -79,28 +78,15 @@ def _keep_embedding(cache: Embeddings, name: str, value: Any, calls: str) -> Non
     cache[name] = [*cache.get(name, ()), value] if calls == "all" else value
 
 
-@contextmanager
-def merging_into_forward(module: nn.Module, cache: Embeddings, keys: Collection[str]) -> Iterator[None]:
-    """Wraps `forward`, and is no hook: a strategy sends `training_step` through the module's call, hooks and all."""
-    own, inner = vars(module).get("forward"), module.forward
-
-    @wraps(type(module).forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self is not module:  # a copy of the model
-            return type(self).forward(self, *args, **kwargs)
+def merging_into_forward(module: nn.Module, cache: Embeddings, keys: Collection[str]) -> AbstractContextManager[None]:
+    def forward(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         earlier = {key: cache[key] for key in keys if key in cache}
         output = inner(*args, **kwargs)
         if not isinstance(output, dict):
             return output
         return _merged(output, {key: cache[key] for key in keys if key in cache and cache[key] is not earlier.get(key)})
 
-    vars(module)["forward"] = MethodType(forward, module)
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
+    return around_forward(module, forward)
 
 
 def _merged(output: dict[Any, Any], values: Mapping[str, Any]) -> dict[Any, Any]:

@@ -6,9 +6,8 @@ from typing import Any
 from lightning_ballast import log, names
 from lightning_ballast.callbacks.freezing.memory import Memory
 from lightning_ballast.callbacks.freezing.parts import Part
-from lightning_ballast.core import Run
+from lightning_ballast.core import Run, Validations
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
-from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.rules import ThawOnPlateau
 
 _WAY_OUT = "set `monitor=None` and call `freezer.observe(value)` on all ranks."
@@ -17,7 +16,7 @@ _WAY_OUT = "set `monitor=None` and call `freezer.observe(value)` on all ranks."
 class PlateauWatch:
     def __init__(self, run: Run, rule: ThawOnPlateau, parts: Sequence[Part], memory: Memory) -> None:
         self._host, self._rule, self._parts, self._memory = run.host, rule, parts, memory
-        self._validations = run.host.validations if isinstance(run.host, TrainerHost) else None
+        self._validations = run.find(Validations)
         if rule.monitor is None:
             return
         if self._validations is None:

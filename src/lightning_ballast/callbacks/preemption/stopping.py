@@ -18,7 +18,7 @@ from lightning_ballast.callbacks.preemption import handlers
 from lightning_ballast.callbacks.preemption.deadline import Deadline
 from lightning_ballast.callbacks.preemption.handlers import EarlierHandlers
 from lightning_ballast.callbacks.preemption.workers import shielding_loader_workers
-from lightning_ballast.core import Run, slurm
+from lightning_ballast.core import Batches, Run, slurm
 from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import Preempted, StorageError, UnsupportedError
@@ -52,7 +52,7 @@ class Preemption(LightningHooks):
 
     EXIT_CODE = 75
     """It is EX_TEMPFAIL of sysexits.h, which asks for another try."""
-    needs_a_trainer = True
+    needs = (Batches,)
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_ballast.patching import intercepted, intercepted_in_class
+from lightning_ballast.patching import intercepted
 from lightning_ballast.signals import blocked
 
 _COVERED: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -28,8 +28,8 @@ def shielding_loader_workers(signals: frozenset[int]) -> Iterator[None]:
     """It covers every loader that is used inside the block, so the user's loaders need no change."""
     with ExitStack() as patches:
         if signals and hasattr(signal, "sigwaitinfo"):  # macOS and Windows cannot tell who has sent a signal.
-            patches.enter_context(intercepted_in_class(BaseProcess, "start", partial(_start, signals)))
-            patches.enter_context(intercepted_in_class(DataLoader, "__iter__", _iterate))
+            patches.enter_context(intercepted(BaseProcess, "start", partial(_start, signals)))
+            patches.enter_context(intercepted(DataLoader, "__iter__", _iterate))
         yield
 
 

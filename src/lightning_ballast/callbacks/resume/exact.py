@@ -12,7 +12,7 @@ from lightning_ballast.callbacks.resume.bookmark import gather
 from lightning_ballast.callbacks.resume.following import Following
 from lightning_ballast.checkpoint.average_state import PEER_SECONDS
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Phases, Run
+from lightning_ballast.core import Batches, Phases, Run
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.moving import moving_between_engines
 from lightning_ballast.strategy import Group
@@ -37,7 +37,8 @@ class ExactResume(SavedCallback):
     """
 
     checkpoint_key = "ballast.ExactResume"
-    needs_a_trainer = holds_back_updates = restores_the_loop = True
+    needs = (Batches,)
+    holds_back_updates = restores_the_loop = True
 
     def __init__(self, seed: arguments.Count | None = None, *, strict: bool = True) -> None:
         self.seed = None if seed is None else arguments.whole_number("seed", seed, at_least=0)

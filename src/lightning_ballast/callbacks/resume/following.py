@@ -15,7 +15,7 @@ from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
 from lightning_ballast.callbacks.resume.randomness import own_generators
 from lightning_ballast.callbacks.resume.streams import StreamFeed
-from lightning_ballast.core import Batch, Phases, Run
+from lightning_ballast.core import Batch, Event, Phases, Run
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.fit_progress import Progress
@@ -47,7 +47,7 @@ class Following(Phases):
         self._is_accumulating = self._has_checked_loaders = self._has_warned_of_state = False
         run.cleanup.enter_context(host.loaders.replaced(self._make_feed))
         run.cleanup.enter_context(host.progress.followed_by(self, run.features[0]))
-        run.cleanup.enter_context(host.batches.around_cast(self._before_transfer))
+        run.subscribe(Event.CAST, self._before_transfer)
         run.cleanup.enter_context(host.logged_values.adopting_new_settings())
 
     @cached_property

@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_ballast import arguments, log
 from lightning_ballast.callbacks.timing.gathers import GATHER, timing_gathers
 from lightning_ballast.callbacks.timing.stopwatch import CudaStopwatch, Stopwatch
-from lightning_ballast.core import Batch, Phases, Run
+from lightning_ballast.core import Batch, Batches, Phases, Run
 from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
 from lightning_ballast.loops.lightning.training_data import batch_length
 from lightning_ballast.rules.stragglers import delays
@@ -52,7 +52,7 @@ class StepTimer(LightningHooks):
         timings: The `Timings` of the latest `fit`, the same on all ranks.
     """
 
-    needs_a_trainer = True
+    needs = (Batches,)
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.watchdog.monitor import EXIT_CODE, Monitor
 from lightning_ballast.callbacks.watchdog.timeouts import Heartbeat
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Run
+from lightning_ballast.core import Batches, Run
 from lightning_ballast.core.clock import running_clock
 from lightning_ballast.loops.lightning import TrainerHost
 from lightning_ballast.loops.lightning.activities import Activities
@@ -32,7 +32,7 @@ class Watchdog(SavedCallback):
 
     EXIT_CODE = EXIT_CODE
     checkpoint_key = "ballast.Watchdog"
-    needs_a_trainer = True
+    needs = (Batches,)
 
     def __init__(self, timeout: float | None = None, *, floor: float = 300) -> None:
         self.timeout = None if timeout is None else arguments.number("timeout", timeout, above=0, at_most=1e7)

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import CheckpointException, filesystem, metada
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
 from lightning_ballast.locations import Location, Ranges
-from lightning_ballast.patching import intercepted_in_class
+from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.loading import Unread
 
@@ -106,7 +106,7 @@ class ShardFolder:
             return read(reader, plan, *rest)
 
         try:
-            with intercepted_in_class(filesystem.FileSystemReader, "read_data", fill_and_read):
+            with intercepted(filesystem.FileSystemReader, "read_data", fill_and_read):
                 yield
         except (CheckpointException, TypeError):  # From Python 3.13 on, an older torch cannot pickle a rank's error.
             if failures:

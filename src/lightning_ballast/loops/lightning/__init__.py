@@ -1,4 +1,4 @@
-"""A Trainer as a host. Every patch of Lightning's, and every private name of its, stands in this folder."""
+"""A Trainer as a host. `patches.py` lists every change that it makes to Lightning."""
 
 from lightning_ballast.loops.lightning.adapters import adapter_for
 from lightning_ballast.loops.lightning.hooks import LightningHooks

@@ -4,8 +4,8 @@ Left alone, Lightning and DeepSpeed both divide the loss by the number of batche
 batches by itself, and only Lightning starts again with an epoch, so their steps drift apart at an epoch's end.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -15,34 +15,31 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.core import Phases, Run, Step
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import engine_of
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
 
 
-@contextmanager
-def accumulating_as_ddp(trainer: Trainer, run: Run) -> Iterator[None]:
+def accumulating_as_ddp(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
     """On any other engine it changes nothing."""
-    loop = trainer.fit_loop.epoch_loop
-    with ExitStack() as patches:
-        if engine_of(trainer) == "DeepSpeed":
-            require(loop, "_should_accumulate", "_accumulated_batches_reached", "_num_ready_batches_reached")
-            steps = _LightningsSteps(trainer, run)
-            patches.enter_context(intercepted(loop, "_should_accumulate", steps.should_accumulate))
-            patches.enter_context(intercepted(loop.automatic_optimization, "run", steps.run_batch))
-            patches.enter_context(intercepted(trainer.precision_plugin, "backward", _without_second_division))
-        yield
+    if engine_of(trainer) != "DeepSpeed":
+        return nullcontext()
+    steps = _LightningsSteps(trainer, run)
+    return patches.subscribed(
+        trainer,
+        {
+            patches.ACCUMULATION: steps.should_accumulate,
+            patches.OPTIMIZATION: steps.run_batch,
+            patches.ENGINE_BACKWARD: _without_second_division,
+        },
+    )
 
 
-@contextmanager
-def zeroing_as_ddp(trainer: Trainer, run: Run) -> Iterator[None]:
+def zeroing_as_ddp(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
     """In manual optimization, `zero_grad` would leave ZeRO's running sums in place. Enter it before the run starts."""
-    with ExitStack() as patches:
-        if engine_of(trainer) == "DeepSpeed" and run.host.steps_by_hand:
-            run.phases_of_the_host.append(zeroing := _Zeroing(run))
-            for optimizer in trainer.strategy._lightning_optimizers:
-                patches.enter_context(intercepted(optimizer, "zero_grad", zeroing.zero_grad))
-        yield
+    if engine_of(trainer) != "DeepSpeed" or not run.host.steps_by_hand:
+        return nullcontext()
+    run.phases_of_the_host.append(zeroing := _Zeroing(run))
+    return patches.subscribed(trainer, {patches.ZERO_GRAD: zeroing.zero_grad})
 
 
 def divisor_without_notes(checkpoint: Mapping[str, Any]) -> int:
@@ -64,7 +61,7 @@ def keeping_the_scale(trainer: Trainer, divisor: int) -> AbstractContextManager[
     def divided(backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
         backward(loss / divisor, *args, **kwargs)
 
-    return intercepted(trainer.precision_plugin, "backward", divided)
+    return patches.subscribed(trainer, {patches.ENGINE_BACKWARD: divided})
 
 
 class _LightningsSteps:

@@ -1,13 +1,13 @@
 """Tells what a Trainer is busy with, each time that it makes progress."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.sections import Sections
-from lightning_ballast.patching import intercepted
 
 
 class Activities:
@@ -26,18 +26,15 @@ class Activities:
 
     @contextmanager
     def reported(self, sections: Sections) -> Iterator[None]:
-        fit, epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
-        with ExitStack() as patches:
-            patches.enter_context(sections.driving(self))
-            for owner, name, around in (
-                (epoch, "advance", self._batch),
-                (epoch.val_loop, "_evaluation_step", self._validation_batch),
-                (epoch.val_loop, "on_run_end", self._end_validation),
-                (fit, "on_advance_end", self._end_epoch),
-                (fit, "on_run_end", self._end_training),
-                (self._trainer, "save_checkpoint", self._save),
-            ):
-                patches.enter_context(intercepted(owner, name, around))
+        subscribers: patches.Subscribers = {
+            patches.BATCH: self._batch,
+            patches.EVALUATION_BATCH: self._validation_batch,
+            patches.EVALUATION_END: self._end_validation,
+            patches.EPOCH_END: self._end_epoch,
+            patches.TRAINING_END: self._end_training,
+            patches.SAVE: self._save,
+        }
+        with sections.driving(self), patches.subscribed(self._trainer, subscribers):
             yield
 
     def switch(self, section: str | None) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning.launchers import check_launcher
-from lightning_ballast.loops.lightning.versions import check_lightning
+from lightning_ballast.loops.lightning.patches import check_lightning
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
 from lightning_ballast.strategy.choose import check_deepspeed_config
 from lightning_ballast.strategy.versions.of_torch import check_torch

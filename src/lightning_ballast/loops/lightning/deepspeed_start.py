@@ -1,7 +1,7 @@
 """Ballast's part when `DeepSpeedStrategy` starts its engine, for which Lightning has no hook."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
@@ -13,8 +13,7 @@ from typing_extensions import override
 from lightning_ballast import names
 from lightning_ballast.core import Phases, Run
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.loops.lightning.adapters import engine_of
-from lightning_ballast.patching import intercepted
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.strategy.deepspeed_start import without_an_idle_step
 
 
@@ -31,8 +30,7 @@ def starting_deepspeed(trainer: Trainer, run: Run) -> AbstractContextManager[Non
             run.phases_of_the_host.append(_LeftOut(run, left_out))
         return engine, wrapper
 
-    is_deepspeed = engine_of(trainer) == "DeepSpeed"
-    return intercepted(trainer.strategy, "_setup_model_and_optimizer", start) if is_deepspeed else nullcontext()
+    return patches.subscribed(trainer, {patches.DEEPSPEED_START: start})
 
 
 class _LeftOut(Phases):

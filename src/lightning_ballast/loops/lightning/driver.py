@@ -1,7 +1,7 @@
 """Makes the calls of `core/step.py` from Lightning's hooks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_ballast.checkpoint.marks import check_finished
 from lightning_ballast.core import Batch, Feature, Run
 from lightning_ballast.locations import locate
-from lightning_ballast.loops.lightning import wrapping
+from lightning_ballast.loops.lightning import patches, wrapping
 from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
 from lightning_ballast.loops.lightning.adapters import check_strategy
 from lightning_ballast.loops.lightning.deepspeed_start import starting_deepspeed
@@ -31,7 +31,6 @@ from lightning_ballast.loops.lightning.secrets import keeping_secrets
 from lightning_ballast.loops.lightning.sections import Section
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
 from lightning_ballast.loops.lightning.zero3_device import bring_partitioned_module_back
-from lightning_ballast.patching import intercepted
 from lightning_ballast.signals import HeldSignals
 
 
@@ -49,7 +48,6 @@ class Driver:
         self._is_in_backward = self._is_updating = False
         self._signals: HeldSignals | None = None
         """They are held from a batch's first update to its end, where all state belongs together again."""
-        self._wrapping = ExitStack()
         self._freezes = any(feature.freezes for feature in features)
         self._has_gradients = self._has_mended_accumulation = False
 
@@ -68,16 +66,14 @@ class Driver:
             run.cleanup.enter_context(starting_deepspeed(trainer, run))
             run.cleanup.enter_context(mending_hybrid_loads(trainer))
         run.prepare()
-        if self.host.trains and self._freezes:  # It ends early, so no other patch of the same method may lie on top.
-            run.cleanup.enter_context(self._wrapping)
-            self._wrapping.enter_context(wrapping.leaving_out(trainer, run))
+        if self.host.trains and self._freezes:
+            run.cleanup.enter_context(wrapping.leaving_out(trainer, run))
         run.cleanup.enter_context(self.host.safe_points.in_effect(run))
         run.phases_of_the_host.append(self.host.safe_points)
         self._evaluations.take_part()
 
     def start_fit(self) -> None:
         """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
-        self._wrapping.close()
         if self._freezes:
             wrapping.switch_off_never_trained(self.trainer, self.run)
 
@@ -94,7 +90,11 @@ class Driver:
         """Call it when a loop starts: only then is the checkpoint loaded on every engine."""
         if not self.run.started and self.host.trains:
             self.run.cleanup.enter_context(keeping_the_scale(self.trainer, self.run.notes.loss_divisor))
-            self.run.cleanup.enter_context(self._patching_the_step())
+            step: patches.Subscribers = {
+                patches.OPTIMIZATION: self._around_training_step,
+                patches.OPTIMIZER_STEP: self._around_update,
+            }
+            self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
             self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
             self._mend_accumulation()
         self.run.start()
@@ -177,15 +177,6 @@ class Driver:
         if progress.processed == progress.ready:
             self.end_batch()
 
-    @contextmanager
-    def _patching_the_step(self) -> Iterator[None]:
-        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
-        optimization = loop.manual_optimization if self.host.steps_by_hand else loop.automatic_optimization
-        with ExitStack() as patches:
-            patches.enter_context(intercepted(optimization, "run", self._around_training_step))
-            patches.enter_context(intercepted(trainer.strategy, "optimizer_step", self._around_optimizer_step))
-            yield
-
     def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning's next hook is `on_train_batch_end`, where another callback may come first and save."""
         if (batch := self._batch) is None:
@@ -201,7 +192,7 @@ class Driver:
             raw_steps.is_in_training_step = False
         return result
 
-    def _around_optimizer_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def _around_update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Lightning has no hook between the step and the schedulers."""
         raw_steps = self._raw_steps
         raw_steps.stepping = optimizer

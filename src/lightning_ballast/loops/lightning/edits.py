@@ -1,26 +1,22 @@
 """Finds the tensors that the user's `on_load_checkpoint` hooks change. A job with no such hook pays nothing."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ballast import names
 from lightning_ballast.core import Run
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.packages import is_users
-from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise.checksums import fingerprint
-from lightning_ballast.strategy.versions import require
 
 
-@contextmanager
-def noticing_edits(trainer: Trainer, run: Run) -> Iterator[None]:
+def noticing_edits(trainer: Any, run: Run) -> AbstractContextManager[None]:
     """Adds their names to `run.edited`, on all ranks alike."""
     connector = trainer._checkpoint_connector
-    require(connector, "restore_model", "restore_callbacks", "_loaded_checkpoint")
 
     def in_the_checkpoint() -> dict[str, Any]:
         return _fingerprints(connector._loaded_checkpoint.get("state_dict", {}))
@@ -41,20 +37,20 @@ def noticing_edits(trainer: Trainer, run: Run) -> Iterator[None]:
         run.edited.update(*run.host.group.gather_objects(edited))
 
     def restore_model(stock: Callable[[], None]) -> None:
-        if not (connector._loaded_checkpoint and is_users(run.host.module.on_load_checkpoint)):
+        if not connector._loaded_checkpoint:
             return stock()
         # The engines that shard have put the weights into the model by now, and have left none in the checkpoint.
         return compare(in_the_checkpoint if "state_dict" in connector._loaded_checkpoint else in_the_model, stock)
 
     def restore_callbacks(stock: Callable[[], None]) -> None:
-        hooks = (callback.on_load_checkpoint for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        return compare(in_the_model, stock) if connector._loaded_checkpoint and any(map(is_users, hooks)) else stock()
+        return compare(in_the_model, stock) if connector._loaded_checkpoint else stock()
 
-    with (
-        intercepted(connector, "restore_model", restore_model),
-        intercepted(connector, "restore_callbacks", restore_callbacks),
-    ):
-        yield
+    subscribers: patches.Subscribers = {}
+    if is_users(trainer.lightning_module.on_load_checkpoint):
+        subscribers[patches.RESTORE_MODEL] = restore_model
+    if any(is_users(callback.on_load_checkpoint) for callback in trainer.callbacks):
+        subscribers[patches.RESTORE_CALLBACKS] = restore_callbacks
+    return patches.subscribed(trainer, subscribers)
 
 
 def _fingerprints(values: Mapping[str, Any]) -> dict[str, Any]:

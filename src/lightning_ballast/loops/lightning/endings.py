@@ -1,23 +1,19 @@
 """Lets the features finish before the user's end hooks, which may save the model or edit it for good."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ballast.core import Run
-from lightning_ballast.loops.lightning.evaluation import optimizer_switches
-from lightning_ballast.patching import intercepted, patch_for_good
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.shardwise import shipping
-from lightning_ballast.strategy.versions import require
 
 
-@contextmanager
-def finishing(trainer: Trainer, run: Run) -> Iterator[None]:
+def finishing(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
     """No hook comes before all of `on_train_end`, and a `fit` that has nothing left to do calls none of those."""
-    require(trainer, "_run_stage")
     is_finished = False
 
     def finish() -> None:
@@ -26,8 +22,8 @@ def finishing(trainer: Trainer, run: Run) -> Iterator[None]:
         for feature in run.features:
             feature.finish(run)
         if shipping.is_shipped(run.host.module):
-            for optimizer, method in optimizer_switches(trainer):
-                patch_for_good(optimizer, method, _on_live_weights, run.host.module)
+            for patch in patches.OPTIMIZER_MODES:
+                patches.subscribe_for_good(trainer, patch, _on_live_weights, run.host.module)
 
     def before_the_end_hooks(call_hooks: Callable[[], None]) -> None:
         # The Tuner takes the callbacks out while it runs.
@@ -42,11 +38,10 @@ def finishing(trainer: Trainer, run: Run) -> Iterator[None]:
             finish()
         return results
 
-    with (
-        intercepted(trainer.fit_loop, "on_run_end", before_the_end_hooks),
-        intercepted(trainer, "_run_stage", after_the_stage),
-    ):
-        yield
+    subscribers: patches.Subscribers = {patches.TRAINING_END: before_the_end_hooks} if run.host.trains else {}
+    if run.overriding("finish"):
+        subscribers[patches.STAGE] = after_the_stage
+    return patches.subscribed(trainer, subscribers)
 
 
 def _on_live_weights(module: nn.Module, switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,9 +11,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.core import Run
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.packages import is_users
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.optimizers import with_wrapped
 
 
 class Evaluations:
@@ -21,19 +20,25 @@ class Evaluations:
         self._trainer: Any = trainer
         self._run, self._start_run = run, start_run
         self._open = ExitStack()
-        self._loops = (
-            (trainer.fit_loop.epoch_loop.val_loop, "evaluation", "validation"),
-            (trainer.validate_loop, "evaluation", "validation"),
-            (trainer.test_loop, "evaluation", "test"),
-            (trainer.predict_loop, "predict", "predict"),
-        )
 
     def take_part(self) -> None:
         """Call it after the safe points are in effect, so that all ranks ask there inside the blocks."""
-        for loop, kind, stage in self._loops:
-            self._run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_start", self._start))
-            self._run.cleanup.enter_context(intercepted(loop, f"_on_{kind}_end", partial(self._end, stage)))
-            self._run.cleanup.enter_context(intercepted(loop, "run", partial(self._run_even_without_batches, loop)))
+        trainer = self._trainer
+        start, end = patches.EVALUATION_START_HOOKS, patches.EVALUATION_END_HOOKS
+        if not self._run.overriding("evaluating"):
+            for loop in patches.EVALUATION.owners(trainer):
+                self._subscribe(loop, {})
+            return
+        # A callback may run another stage's loop by itself, as for a test after each epoch.
+        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop):
+            self._subscribe(loop, {start: self._start, end: partial(self._end, "validation")})
+        self._subscribe(trainer.test_loop, {start: self._start, end: partial(self._end, "test")})
+        start, end = patches.PREDICTION_START_HOOKS, patches.PREDICTION_END_HOOKS
+        self._subscribe(trainer.predict_loop, {start: self._start, end: partial(self._end, "predict")})
+
+    def _subscribe(self, loop: Any, subscribers: patches.Subscribers) -> None:
+        subscribers[patches.EVALUATION] = partial(self._run_even_without_batches, loop)
+        self._run.cleanup.enter_context(patches.subscribed(self._trainer, subscribers, only=loop))
 
     def close(self) -> None:
         self._open.close()
@@ -46,7 +51,7 @@ class Evaluations:
             if loop.skip and self._trainer.world_size > 1:
                 self._enter()
 
-        with intercepted(loop, "setup_data", set_up_and_enter):
+        with patches.subscribed(self._trainer, {patches.EVALUATION_DATA: set_up_and_enter}, only=loop):
             results = run_loop()
         self.close()
         return results
@@ -71,8 +76,8 @@ class Evaluations:
                     blocks.enter_context(feature.showing_live_weights())
                 return switch(*args, **kwargs)
 
-        for optimizer, method in optimizer_switches(self._trainer):
-            self._open.enter_context(intercepted(optimizer, method, on_live_weights))
+        subscribers: patches.Subscribers = dict.fromkeys(patches.OPTIMIZER_MODES, on_live_weights)
+        self._open.enter_context(patches.subscribed(self._trainer, subscribers))
 
     def _end(self, stage: str, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The blocks end as early as they may, so that a checkpoint seldom needs the weights exchanged twice more."""
@@ -80,26 +85,17 @@ class Evaluations:
         callbacks = [callback for callback in self._trainer.callbacks if is_users(getattr(callback, hook))]
 
         def call_and_close(last_hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            patches.close()
+            waiting.close()
             last_hook(*args, **kwargs)
             self.close()
 
-        with ExitStack() as patches:
+        with ExitStack() as waiting:
             if is_users(getattr(module, f"on_{stage}_start")) and is_users(getattr(module, hook)):
                 pass  # The module's end hook comes last of all, and may undo what its start hook has done.
             elif callbacks:
-                patches.enter_context(intercepted(callbacks[-1], hook, call_and_close))
+                last: patches.Subscribers = {patches.LAST_END_HOOKS[stage]: call_and_close}
+                waiting.enter_context(patches.subscribed(self._trainer, last, only=callbacks[-1]))
             else:
                 self.close()
             call_hooks(*args, **kwargs)
         self.close()
-
-
-def optimizer_switches(trainer: Trainer) -> list[tuple[object, str]]:
-    """Each optimizer that has an `eval` or a `train`, with that method's name."""
-    strategy = trainer.strategy
-    optimizers = [member for optimizer in strategy.optimizers for member in with_wrapped(optimizer)]
-    every = (*optimizers, *strategy._lightning_optimizers)
-    return [
-        (optimizer, method) for optimizer in every for method in ("eval", "train") if hasattr(type(optimizer), method)
-    ]

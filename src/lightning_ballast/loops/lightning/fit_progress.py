@@ -6,24 +6,22 @@ the loops start as if nothing had been loaded, and are then put in place.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol
 
 from lightning.pytorch import Trainer
 
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.stock_callbacks import (
     keeping_schedules,
     ranking_savers_first,
     saving_after_the_modules_hook,
 )
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
 
 Stage = Literal["before_epoch", "settled", "batch_ended", "validated", "epoch_ended"]
 """What has last happened. After `batch_ended` a validation may be due, and after the last three a plateau scheduler."""
-_RESTART_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint")
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,6 @@ class FitProgress:
         self._trainer: Any = trainer
         self._fit: Any = trainer.fit_loop
         self._loop: Any = trainer.fit_loop.epoch_loop
-        require(self._fit, "_last_train_dl_reload_epoch", "_data_fetcher", "_restarting")
-        require(self._loop, "_num_ready_batches_reached")
         self._stage: Stage | None = "before_epoch"
         """None while a batch, a validation or an epoch's end is under way."""
         self._epoch = 0
@@ -95,19 +91,17 @@ class FitProgress:
     def followed_by(self, follower: Follower, callback: object) -> Iterator[None]:
         """While the Tuner has taken `callback` out, its trial runs start afresh."""
         self._follower = follower
-        with ExitStack() as patches:
-            for owner, name, around in (
-                (self._fit, "run", partial(self._run, callback)),
-                (self._fit, "on_advance_start", self._epoch_start_hooks),
-                (self._loop, "on_run_start", self._start_epoch),
-                (self._loop, "advance", self._batch),
-                (self._loop, "on_advance_end", self._after_batch),
-                (self._loop.val_loop, "run", self._validate),
-                (self._loop.val_loop, "_on_evaluation_end", self._validation_end_hooks),
-                (self._fit, "on_advance_end", self._end_epoch),
-            ):
-                patches.enter_context(intercepted(owner, name, around))
-            patches.enter_context(ranking_savers_first(self._trainer))
+        subscribers: patches.Subscribers = {
+            patches.FIT: partial(self._run, callback),
+            patches.EPOCH_START_HOOKS: self._epoch_start_hooks,
+            patches.EPOCH_START: self._start_epoch,
+            patches.BATCH: self._batch,
+            patches.AFTER_BATCH: self._after_batch,
+            patches.EVALUATION: self._validate,
+            patches.EVALUATION_END_HOOKS: self._validation_end_hooks,
+            patches.EPOCH_END: self._end_epoch,
+        }
+        with patches.subscribed(self._trainer, subscribers), ranking_savers_first(self._trainer):
             yield
 
     def _progress(self, stage: Stage, *, is_next_epoch: bool = True) -> Progress:
@@ -127,7 +121,7 @@ class FitProgress:
         self._resuming = None
         if callback in self._trainer.callbacks and (saved := self._follower.saved_progress()) is not None:
             for loop in (self._fit, self._loop, self._loop.val_loop):
-                vars(loop).update({flag: False for flag in _RESTART_FLAGS if hasattr(loop, flag)})
+                vars(loop).update({flag: False for flag in patches.RESTART_FLAGS if hasattr(loop, flag)})
             self._loop.val_loop.batch_progress.reset()
             for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
                 _set(tracker, saved.epoch)
@@ -185,9 +179,8 @@ class FitProgress:
         if resuming is None or resuming.stage == "settled":
             self._follower.reach("first batch", self._progress("settled"))
             return
-        with ExitStack() as patches:
-            if resuming.stage == "validated":
-                patches.enter_context(intercepted(self._loop.val_loop, "run", lambda _: None))
+        done: patches.Subscribers = {patches.EVALUATION: lambda _: None} if resuming.stage == "validated" else {}
+        with patches.subscribed(self._trainer, done):
             self._loop.on_advance_end(fetcher)
 
     def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
@@ -233,9 +226,7 @@ class FitProgress:
 
         epochs = self._fit.epoch_progress.total
         completed = epochs.completed
-        with ExitStack() as patches:
-            for saver in self._trainer.checkpoint_callbacks:
-                patches.enter_context(intercepted(saver, "on_train_epoch_end", after_all_others))
+        with patches.subscribed(self._trainer, {patches.SAVER_AT_EPOCH_END: after_all_others}):
             try:
                 stock()
             finally:

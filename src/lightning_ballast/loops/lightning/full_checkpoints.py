@@ -5,7 +5,7 @@ saves uneven tensor-parallel shards that way, and every release does so with cha
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from lightning_ballast.checkpoint.readers import open_file
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.locations import Location, is_file, locate
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.loads import checking_loads
-from lightning_ballast.patching import intercepted
 
 _BROADCAST = ("state_dict", "optimizer_states")
 
@@ -44,10 +44,7 @@ def refusing_scrambled_loads(trainer: Trainer) -> Iterator[None]:
         return load(path, *args, **kwargs)
 
     scrambles = is_a(strategy, "ModelParallelStrategy") and trainer.world_size > 1
-    with (
-        checking_loads(trainer),
-        intercepted(strategy, "load_checkpoint", check_and_load) if scrambles else nullcontext(),
-    ):
+    with checking_loads(trainer), patches.subscribed(trainer, {patches.READ: check_and_load} if scrambles else {}):
         yield
 
 

@@ -15,11 +15,6 @@ from lightning_ballast.loops.lightning.full_checkpoints import make_contiguous
 from lightning_ballast.loops.lightning.packages import EitherCallback
 from lightning_ballast.loops.lightning.run_notes import add_notes
 
-_STEP_HOOKS = (
-    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
-    *("on_before_optimizer_step", "on_train_batch_end"),
-)
-
 
 class LightningHooks(Feature, EitherCallback):
     """The first such callback in the Trainer's list passes Lightning's hooks to the driver, for all of them."""
@@ -37,9 +32,6 @@ class LightningHooks(Feature, EitherCallback):
             for member in members:
                 member._driver = driver
                 driver.run.cleanup.callback(vars(member).pop, "_driver", None)
-                _wake_hooks(member)  # A run is never ended if an earlier callback raises in `on_exception`.
-                vars(member).update(dict.fromkeys(_idle_hooks(member, leads=member is self)))
-                driver.run.cleanup.callback(_wake_hooks, member)
             driver.setup()
 
     @override
@@ -132,7 +124,7 @@ class LightningHooks(Feature, EitherCallback):
     @override
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__().items()
-        return {key: value for key, value in state if key != "_driver" and not (key in _STEP_HOOKS and value is None)}
+        return {key: value for key, value in state if key != "_driver"}
 
     def _driver_if_leading(self) -> Driver | None:
         driver = self._driver
@@ -145,18 +137,6 @@ class LightningHooks(Feature, EitherCallback):
                 "`super().setup`."
             )
         self._driver.start()
-
-
-def _idle_hooks(member: LightningHooks, *, leads: bool) -> list[str]:
-    """Lightning makes twenty calls for a hook that does nothing, and passes over one that is None."""
-    stock = EitherCallback if leads else LightningHooks
-    return [hook for hook in _STEP_HOOKS if getattr(getattr(member, hook), "__func__", None) is getattr(stock, hook)]
-
-
-def _wake_hooks(member: LightningHooks) -> None:
-    for hook in _STEP_HOOKS:
-        if vars(member).get(hook, ...) is None:
-            del vars(member)[hook]
 
 
 def _refuse_second_trainer(trainer: Trainer, members: list[LightningHooks]) -> None:

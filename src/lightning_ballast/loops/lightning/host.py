@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -12,28 +13,33 @@ from torch.optim import Optimizer
 
 from lightning_ballast import log
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Capability, Event
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, engine_of, group_of
-from lightning_ballast.loops.lightning.batches import Batches
+from lightning_ballast.loops.lightning.batches import TrainerBatches
 from lightning_ballast.loops.lightning.fit_progress import FitProgress
 from lightning_ballast.loops.lightning.loaders import TrainingLoaders
 from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
-from lightning_ballast.loops.lightning.reruns import Reruns
+from lightning_ballast.loops.lightning.reruns import TrainerReruns
 from lightning_ballast.loops.lightning.safe_points import SafePoints
 from lightning_ballast.loops.lightning.sections import Sections
-from lightning_ballast.loops.lightning.validations import Validations
+from lightning_ballast.loops.lightning.validations import TrainerValidations
+from lightning_ballast.patching import Around
 from lightning_ballast.strategy import Adapter, Group
 
 
 class TrainerHost:
-    """A `Host`. Its further parts, such as `batches` and `sections`, serve the features that need a Trainer."""
+    """A `Host`."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self._strategy = trainer, trainer.strategy
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
-        self.batches, self.sections = Batches(trainer), Sections(trainer)
+        self.batches, self.sections = TrainerBatches(trainer), Sections(trainer)
+        reruns = TrainerReruns(trainer, lambda: self.sections.enter("other"))
+        self.capabilities: Sequence[Capability] = (self.batches, reruns, TrainerValidations(trainer))
         self.run_start: dict[str, Any] = {}
         self.lost_records: set[str] = set()
 
@@ -50,16 +56,8 @@ class TrainerHost:
         return LoggedValues(self.trainer)
 
     @cached_property
-    def reruns(self) -> Reruns:
-        return Reruns(self.trainer)
-
-    @cached_property
     def safe_points(self) -> SafePoints:
         return SafePoints(self.trainer)
-
-    @cached_property
-    def validations(self) -> Validations:
-        return Validations(self.trainer)
 
     @property
     def engine(self) -> str:
@@ -79,11 +77,7 @@ class TrainerHost:
 
     @property
     def step(self) -> int:
-        """`trainer.global_step` takes nine calls to say the same."""
-        loop = self.trainer.fit_loop.epoch_loop
-        if self.steps_by_hand:
-            return loop.manual_optimization.optim_step_progress.total.completed
-        return loop.automatic_optimization.optim_progress.optimizer.step.total.completed
+        return self.trainer.global_step
 
     @property
     def logged_step(self) -> int:
@@ -139,6 +133,9 @@ class TrainerHost:
         logger: Any = self.trainer.logger
         folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
         return str(folder or self.trainer.default_root_dir)
+
+    def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
+        return patches.subscribed(self.trainer, {patches.OF_EVENT[event]: around})
 
     def make_adapter(self) -> Adapter:
         return adapter_for(self.trainer)

@@ -1,13 +1,13 @@
 """`FSDPStrategy` loads wrong optimizer moments from a sharded checkpoint under hybrid sharding."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import engine_of
-from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.hybrid_loads import gathering_moments_from_all_ranks
 
 
@@ -16,4 +16,4 @@ def mending_hybrid_loads(trainer: Trainer) -> AbstractContextManager[None]:
         with gathering_moments_from_all_ranks():
             return stock(*args, **kwargs)
 
-    return intercepted(trainer.strategy, "load_checkpoint", load) if engine_of(trainer) == "FSDP" else nullcontext()
+    return patches.subscribed(trainer, {patches.READ: load} if engine_of(trainer) == "FSDP" else {})

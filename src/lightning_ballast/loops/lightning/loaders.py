@@ -7,16 +7,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import BatchSampler
 
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.loops.lightning import patches
 
 
 class TrainingLoaders:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
         self._fit: Any = trainer.fit_loop
-        require(self._trainer._data_connector, "_prepare_dataloader")
-        require(self._fit, "_combined_loader_states_to_load")
         self.stand_ins: list[Any] = []
         self.lightnings_states: list[Any] = []
         """What Lightning has loaded for the loaders that have a `state_dict`. These are rank 0's."""
@@ -43,7 +40,6 @@ class TrainingLoaders:
         iter(self._fit._data_fetcher)
         iterator = self._fit._combined_loader._iterator
         if self._fit._combined_loader._mode == "max_size_cycle":
-            require(iterator, "_consumed")
             iterator._consumed = [now or before for now, before in zip(iterator._consumed, read_before, strict=True)]
 
     @contextmanager
@@ -69,7 +65,7 @@ class TrainingLoaders:
             shown.clear()
             states, fit._combined_loader_states_to_load = fit._combined_loader_states_to_load, []
             self.lightnings_states = self.lightnings_states or states
-            with intercepted(self._trainer._data_connector, "_prepare_dataloader", prepare):
+            with patches.subscribed(self._trainer, {patches.LOADER: prepare}):
                 stock()
             if (combined := fit._combined_loader) is not None:
                 self.stand_ins = list(combined.flattened)
@@ -78,6 +74,5 @@ class TrainingLoaders:
                 for stand_in in self.stand_ins:
                     self._put_back.callback(stand_in.close)
 
-        require(self._fit, "_should_reload_train_dl")
-        with self._put_back, intercepted(self._fit, "setup_data", setup_data):
+        with self._put_back, patches.subscribed(self._trainer, {patches.TRAINING_DATA: setup_data}):
             yield

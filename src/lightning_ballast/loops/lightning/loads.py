@@ -12,13 +12,14 @@ from lightning.pytorch import Trainer
 
 from lightning_ballast.checkpoint.checksums import check_engine_files, check_file
 from lightning_ballast.checkpoint.marks import check_finished
+from lightning_ballast.classes import is_exactly
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.locations import Location, Url, exists, files_below, hiding_secrets, is_file, is_folder, locate
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import engine_of, group_of
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
-from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.versions import importing, require
+from lightning_ballast.strategy.versions import importing
 
 _PARTITION = re.compile(r"zero_pp_rank_(\d+)_")
 
@@ -45,13 +46,11 @@ def checking_loads(trainer: Trainer) -> AbstractContextManager[None]:
     return intercepting_resumes(trainer, load)
 
 
-@contextmanager
-def intercepting_resumes(trainer: Trainer, around: Callable[..., Any]) -> Iterator[None]:
+def intercepting_resumes(trainer: Trainer, around: Callable[..., Any]) -> AbstractContextManager[None]:
     """The Trainer's own loads run `around(load, path, ...)`, which may communicate.
 
     A user's call of `strategy.load_checkpoint` is left alone, since one rank may make it by itself.
     """
-    require(trainer._checkpoint_connector, "resume_start")
     is_resuming = False
 
     def resume(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -65,11 +64,7 @@ def intercepting_resumes(trainer: Trainer, around: Callable[..., Any]) -> Iterat
     def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return around(stock, *args, **kwargs) if is_resuming else stock(*args, **kwargs)
 
-    with (
-        intercepted(trainer._checkpoint_connector, "resume_start", resume),
-        intercepted(trainer.strategy, "load_checkpoint", load),
-    ):
-        yield
+    return patches.subscribed(trainer, {patches.RESUME: resume, patches.READ: load})
 
 
 def is_left_to_the_plugin(trainer: Trainer, path: Location) -> bool:
@@ -80,7 +75,7 @@ def is_left_to_the_plugin(trainer: Trainer, path: Location) -> bool:
 
 def has_stock_plugin(trainer: Trainer) -> bool:
     plugin = trainer.strategy.checkpoint_io
-    return type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
+    return is_exactly(getattr(plugin, "checkpoint_io", plugin), "TorchCheckpointIO")
 
 
 def check_same_step(group: Group, path: object, contents: Mapping[str, Any]) -> None:
@@ -106,7 +101,7 @@ def _under_a_plain_name(trainer: Trainer, path: Any) -> Iterator[Any]:
 def _local_copy(trainer: Trainer, url: Url) -> Iterator[Path]:
     """Gives a path to load from. Of a folder, it has what this rank will read."""
     group = group_of(trainer)
-    with local_stand_in(trainer) as copy, ExitStack() as patches:
+    with local_stand_in(trainer) as copy, ExitStack() as blocks:
         with group.failing_together():
             if not exists(url):
                 raise CheckpointError(f"{url} does not exist. Give the URL of a checkpoint file or folder.")
@@ -115,7 +110,7 @@ def _local_copy(trainer: Trainer, url: Url) -> Iterator[Path]:
                 if engine_of(trainer) == "DeepSpeed":
                     _download_own_partitions(trainer, url, copy)
                 else:
-                    patches.enter_context(_fetching_own_pieces(url, copy, group))
+                    blocks.enter_context(_fetching_own_pieces(url, copy, group))
         yield copy if has_files else _download_once_a_node(group, url, copy)
         group.wait_for_all()  # Another rank may still be reading this one's copy.
 

@@ -10,8 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ballast.devices import moved_to
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.loops.lightning import patches
 
 _SETTINGS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "metric_attribute")
 
@@ -21,9 +20,6 @@ class LoggedValues:
         self._trainer: Any = trainer
         self._loop: Any = trainer.fit_loop.epoch_loop
         self._restored: set[str] = set()
-        for loop in (self._loop, self._loop.val_loop):
-            require(loop, "_results")
-        require(trainer._logger_connector, "_first_loop_iter")
 
     def about_to_be_reset(self, stage: str) -> set[int]:
         """The ids of the logged metric objects that Lightning resets once the hooks of this stage have run."""
@@ -91,7 +87,7 @@ class LoggedValues:
                 if now.meta.is_mean_reduction:
                     now.cumulated_batch_size = earlier.cumulated_batch_size + now.cumulated_batch_size
 
-        return intercepted(results, "log", log)
+        return patches.subscribed(self._trainer, {patches.LOGGED_VALUE: log})
 
 
 def _share(values: Tensor, reduction: str, shares: int) -> Tensor:

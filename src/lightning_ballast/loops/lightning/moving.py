@@ -1,7 +1,7 @@
 """Lets `ckpt_path` take a checkpoint that the strategy cannot load by itself. Any other is left to the strategy."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -16,10 +16,9 @@ from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError
 from lightning_ballast.locations import Location, Url, exists, locate
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import engine_of
 from lightning_ballast.loops.lightning.loads import check_same_step, intercepting_resumes, is_left_to_the_plugin
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
 
 _LOSS_SCALERS = ("MixedPrecision", "FSDPPrecision")
 _NOT_RESUMED = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
@@ -28,15 +27,14 @@ _NOT_RESUMED = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type
 @contextmanager
 def moving_between_engines(trainer: Trainer, run: Run, state_key: str) -> Iterator[None]:
     """Enter it in the `setup` hook. The state under `state_key` tells which engine has written a single file."""
-    mover, strategy = _Mover(trainer, run, state_key), trainer.strategy
-    require(trainer._checkpoint_connector, "restore_training_state", "restore_optimizers")
-    with ExitStack() as patches:
-        patches.enter_context(intercepting_resumes(trainer, mover.read))
-        patches.enter_context(intercepted(strategy, "load_model_state_dict", mover.unless_moving))
-        patches.enter_context(intercepted(trainer._checkpoint_connector, "restore_optimizers", mover.unless_moving))
-        patches.enter_context(intercepted(trainer._checkpoint_connector, "restore_training_state", mover.load))
-        if engine_of(trainer) == "DeepSpeed":
-            patches.enter_context(intercepted(strategy, "_setup_model_and_optimizer", mover.note_groups))
+    mover = _Mover(trainer, run, state_key)
+    subscribers: patches.Subscribers = {
+        patches.LOAD_WEIGHTS: mover.unless_moving,
+        patches.RESTORE_OPTIMIZERS: mover.unless_moving,
+        patches.RESTORE_TRAINING: mover.load,
+        patches.DEEPSPEED_START: mover.note_groups,
+    }
+    with intercepting_resumes(trainer, mover.read), patches.subscribed(trainer, subscribers):
         yield
 
 

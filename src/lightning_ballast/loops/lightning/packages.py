@@ -1,5 +1,6 @@
 """`lightning.pytorch` and `pytorch_lightning` are two copies of the same classes, and a Trainer may be of either."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,11 @@ def package_of(trainer: object) -> str:
     """Which of the two a Trainer, or one of a subclass, comes from."""
     modules = (cls.__module__ for cls in type(trainer).__mro__)
     return "pytorch_lightning" if any(name.startswith("pytorch_lightning.") for name in modules) else "lightning"
+
+
+def lightning_of(instance: object) -> Any:
+    """That package itself."""
+    return import_module("pytorch_lightning" if package_of(instance) == "pytorch_lightning" else "lightning.pytorch")
 
 
 def trainer_of(module: Any) -> Trainer | None:

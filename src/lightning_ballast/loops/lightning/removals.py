@@ -8,8 +8,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.locations import Url, is_folder, locate, remove_folder
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.loads import has_stock_plugin
-from lightning_ballast.patching import intercepted
 
 
 def removing_by_name(trainer: Trainer) -> AbstractContextManager[None]:
@@ -21,4 +21,4 @@ def removing_by_name(trainer: Trainer) -> AbstractContextManager[None]:
         elif trainer.is_global_zero:
             url.unlink()
 
-    return intercepted(trainer.strategy, "remove_checkpoint", remove)
+    return patches.subscribed(trainer, {patches.REMOVE: remove})

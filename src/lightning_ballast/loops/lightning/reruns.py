@@ -3,70 +3,63 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Counters, Reruns
 from lightning_ballast.graphs import has_compiled_code
-from lightning_ballast.loops.lightning.packages import package_of
-from lightning_ballast.patching import intercepted
+from lightning_ballast.loops.lightning import patches
+from lightning_ballast.loops.lightning.packages import lightning_of
 
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "num_training_batches")
 
 
-class Counters(NamedTuple):
-    """What `training_step` may read from the Trainer."""
-
-    step: int
-    epoch: int
-    batch: int
-    total_batch: int
-
-
-class Reruns:
-    def __init__(self, trainer: Trainer) -> None:
+class TrainerReruns(Reruns):
+    def __init__(self, trainer: Trainer, show_progress: Callable[[], None] = lambda: None) -> None:
         self._trainer: Any = trainer
+        self._show_progress = show_progress
 
+    @override
     def counters(self) -> Counters:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         return Counters(loop.global_step, trainer.current_epoch, loop.batch_idx, loop.total_batch_idx)
 
+    @override
     def limits(self) -> dict[str, float]:
-        """What a schedule in `training_step` or in `configure_optimizers` is computed from."""
         limits = {name: getattr(self._trainer, name) for name in _LIMITS}
         return {name: math.inf if value == math.inf else int(value) for name, value in limits.items()}
 
+    @override
     def autocast_dtype(self) -> torch.dtype | None:
-        """What the Trainer casts to in `training_step`, if anything."""
         kind = self._trainer.strategy.root_device.type
         with self._trainer.precision_plugin.train_step_context():
             return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
+    @override
     def training_step(self, arguments: Sequence[Any], counters: Counters, backward: Callable[..., None]) -> Any:
-        """Nothing is logged, no optimizer or scheduler steps, and `backward` stands in for `manual_backward`."""
         trainer, strategy = self._trainer, self._trainer.strategy
+        self._show_progress()
         # The real `log` splits a compiled graph, and a graph that is split elsewhere draws other random numbers.
         no_log = torch.compiler.disable(_nothing) if has_compiled_code() else _nothing
-        with ExitStack() as patches:
-            patches.enter_context(self._showing(counters))
-            patches.callback(setattr, trainer, "_loggers", trainer._loggers)
+        stand_ins: patches.Subscribers = {
+            patches.LOG: no_log,
+            patches.BACKWARD: lambda _, loss, optimizer, *args, **kwargs: backward(loss, *args, **kwargs),
+            patches.OPTIMIZER_STEP: lambda _, optimizer, closure, *args, **kwargs: closure(),
+            patches.SCHEDULER_STEP: _nothing,
+        }
+        with self._showing(counters), patches.subscribed(trainer, stand_ins), ExitStack() as afterwards:
+            afterwards.callback(setattr, trainer, "_loggers", trainer._loggers)
             trainer._loggers = [DummyLogger() for _ in trainer._loggers]
-            for owner, name, stand_in in (
-                (trainer.lightning_module, "log", no_log),
-                (strategy, "backward", lambda _, loss, optimizer, *args, **kwargs: backward(loss, *args, **kwargs)),
-                (strategy, "optimizer_step", lambda _, optimizer, closure, *args, **kwargs: closure()),
-                *((config.scheduler, "step", _nothing) for config in trainer.lr_scheduler_configs),
-            ):
-                patches.enter_context(intercepted(owner, name, stand_in))
             return strategy.training_step(*arguments)
 
+    @override
     def loss_of(self, output: Any) -> Tensor | None:
-        """What Lightning would run a backward on, once `training_step` has returned this."""
         if not self._trainer.lightning_module.automatic_optimization:
             return None
         return output["loss"] if isinstance(output, Mapping) else output
@@ -90,7 +83,7 @@ class Reruns:
 def as_a_trainer_takes_it(module: Any) -> Any:
     """Of a compiled LightningModule, that is the module inside, with its steps compiled."""
     if is_a(module, "OptimizedModule") and is_a(module._orig_mod, "LightningModule"):
-        return _package(module._orig_mod).utilities.compile.from_compiled(module)
+        return lightning_of(module._orig_mod).utilities.compile.from_compiled(module)
     return module
 
 
@@ -99,7 +92,7 @@ def with_an_idle_trainer(
     module: Any, rank: int, limits: Mapping[str, float] | None, datamodule: Any
 ) -> Iterator[Reruns]:
     """Lends a LightningModule a Trainer that runs nothing, since `training_step` may read from one."""
-    package, settings = _package(module), dict(limits or {})
+    package, settings = lightning_of(module), dict(limits or {})
     batches = settings.pop("num_training_batches", math.inf)
     trainer = package.Trainer(
         strategy=package.strategies.SingleDeviceStrategy(module.device),
@@ -122,13 +115,9 @@ def with_an_idle_trainer(
         # An optimizer may need the engine or the data. In automatic optimization most steps do without one.
         with suppress(*[Exception] if module.automatic_optimization else []):
             trainer.strategy.setup_optimizers(trainer)
-        yield Reruns(trainer)
+        yield TrainerReruns(trainer)
     finally:
         module.trainer = earlier
-
-
-def _package(module: Any) -> Any:
-    return import_module("pytorch_lightning" if package_of(module) == "pytorch_lightning" else "lightning.pytorch")
 
 
 def _nothing(*_: Any, **__: Any) -> None:

@@ -1,7 +1,7 @@
 """Keeps a Trainer's `RunNotes`, and brings them into its checkpoints and out of them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,10 +11,9 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run
 from lightning_ballast.core.notes import NOTES_KEY, RunNotes
 from lightning_ballast.core.rates import base_rates, notice_new_rates
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.accumulation import divisor_without_notes
 from lightning_ballast.loops.lightning.adapters import engine_of
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
 
 _NOTES: WeakKeyDictionary[Trainer, RunNotes] = WeakKeyDictionary()
 """Those of each Trainer's last `fit`, since a checkpoint may be saved afterwards."""
@@ -25,11 +24,9 @@ def add_notes(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(NOTES_KEY, notes.entry()[NOTES_KEY])
 
 
-@contextmanager
-def taking_notes(trainer: Trainer, run: Run) -> Iterator[None]:
+def taking_notes(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
     """Enter it in the `setup` hook of `fit`. No hook comes just after the optimizers are made, or are loaded."""
     notes, earlier, connector = run.notes, _NOTES.get(trainer), trainer._checkpoint_connector
-    require(connector, "restore_training_state", "_loaded_checkpoint")
     _NOTES[trainer] = notes
     if earlier is not None and trainer.global_step > 0:  # A second `fit` goes on with the first one's run.
         notes.loss_divisor = earlier.loss_divisor
@@ -50,11 +47,7 @@ def taking_notes(trainer: Trainer, run: Run) -> Iterator[None]:
             notes.step_history = saved.step_history if saved is not None and engine_of(trainer) == "DeepSpeed" else None
             notice_new_rates(run, saved, moves_without_a_trace=_moves_rates(trainer), where="in `on_train_start`")
 
-    with (
-        intercepted(trainer.strategy, "setup", note_rates),
-        intercepted(connector, "restore_training_state", read_notes),
-    ):
-        yield
+    return patches.subscribed(trainer, {patches.STRATEGY_SETUP: note_rates, patches.RESTORE_TRAINING: read_notes})
 
 
 def _moves_rates(trainer: Any) -> bool:

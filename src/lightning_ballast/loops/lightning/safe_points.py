@@ -7,7 +7,7 @@ only notes a request. The ranks agree on it once a step and before each evaluati
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
@@ -19,11 +19,10 @@ from typing_extensions import override
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, Step, slurm
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import group_of
-from lightning_ballast.patching import intercepted
 from lightning_ballast.signals import Handler, handled_by
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.versions import require
 
 Requests = dict[str, list[int]]
 """Each reason to stop, such as a signal's name, with the ranks that have it."""
@@ -36,7 +35,6 @@ class SafePoints(Phases):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
         self._connector: Any = trainer._signal_connector
-        require(self._connector, "_sigterm_notifier_fn", "_slurm_sigusr_handler_fn", "_original_handlers")
         self.respond: Callable[[Requests], None] = self.respond_as_lightning_would
         """It is called on all ranks together."""
         self.before_asking: Callable[[], None] = lambda: None
@@ -118,29 +116,22 @@ class SafePoints(Phases):
             package = type(connector).__module__.partition(".trainer.")[0]
             raise import_module(f"{package}.utilities.exceptions").SIGTERMException
 
-    @contextmanager
-    def in_effect(self, run: Run) -> Iterator[None]:
+    def in_effect(self, run: Run) -> AbstractContextManager[None]:
         """Enter it last in the `setup` hook, so that all other patches have done their work at a safe point."""
-        trainer, self._run = self._trainer, run
-        fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        patches: list[tuple[Any, str, Callable[..., Any]]] = [
-            (self._connector, "_sigterm_notifier_fn", lambda *_: self.request("SIGTERM")),
-            (self._connector, "_slurm_sigusr_handler_fn", self._note_requeue),
-            (epoch, "on_advance_end", self._after_batch),
-            (fit, "on_advance_end", self._after_epoch),
-        ]
-        if hasattr(epoch, "_broadcast_sigterm_tensor"):  # It asks rank 0 alone, and the all-reduce replaces it.
-            patches.append((epoch, "_broadcast_sigterm_tensor", lambda _: None))
-        for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop):
-            patches.append((loop, "run", self._evaluate))
-            patches.append((loop, "_evaluation_step", self._before_evaluation_batch))
+        self._run = run
+        subscribers: patches.Subscribers = {
+            patches.SIGTERM: lambda *_: self.request("SIGTERM"),
+            patches.REQUEUE_SIGNAL: self._note_requeue,
+            patches.SIGTERM_BROADCAST: lambda _: None,
+            patches.AFTER_BATCH: self._after_batch,
+            patches.EPOCH_END: self._after_epoch,
+            patches.EVALUATION: self._evaluate,
+            patches.EVALUATION_BATCH: self._before_evaluation_batch,
             # Both of these reduce what was logged with `sync_dist`, while another rank may have batches left.
-            patches.append((loop, "_store_dataloader_outputs", partial(self._ask_before, "end of a loader")))
-            patches.append((loop, "on_run_end", partial(self._ask_before, "end")))
-        with ExitStack() as stack:
-            for patch in patches if trainer.state.fn != "predict" else ():
-                stack.enter_context(intercepted(*patch))
-            yield
+            patches.LOADER_END: partial(self._ask_before, "end of a loader"),
+            patches.EVALUATION_END: partial(self._ask_before, "end"),
+        }
+        return patches.subscribed(self._trainer, subscribers if self._trainer.state.fn != "predict" else {})
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Ballast's part in `trainer.save_checkpoint`. Lightning tells a callback neither where nor in what form it saves."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -12,16 +12,17 @@ from torch import nn
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.generation import generation_entries
+from lightning_ballast.classes import is_exactly
 from lightning_ballast.core import Feature
 from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import writing
 from lightning_ballast.locations import Url, exists, hiding_secrets, locate
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
 from lightning_ballast.loops.lightning.run_notes import add_notes
 from lightning_ballast.loops.lightning.secrets import redact_checkpoint
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
-from lightning_ballast.patching import intercepted, patch_for_good
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.strategy import Group
 
@@ -32,7 +33,7 @@ def take_part_in_saves(trainer: Trainer) -> None:
     `on_save_checkpoint` cannot replace it. It is not told the path, a weights-only save does not call it, and it comes
     after `state_dict`, which must gather when a user calls it and cannot tell a user from the Trainer.
     """
-    patch_for_good(trainer, "save_checkpoint", _save, trainer)
+    patches.subscribe_for_good(trainer, patches.SAVE, _save, trainer)
 
 
 def unused_path(group: Group, folder: str, stem: str) -> str:
@@ -55,11 +56,24 @@ def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[
             save(*args, **kwargs)
 
     trainer = trainer_of(module)
-    return nullcontext() if trainer is None else intercepted(trainer, "save_checkpoint", save_inside)
+    return nullcontext() if trainer is None else patches.subscribed(trainer, {patches.SAVE: save_inside})
 
 
-def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: Any) -> None:
-    weights_only = given[1] if len(given) > 1 else options.get("weights_only")
+def _save(trainer: Trainer, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A subclass may have arguments of its own, or save several times. So the work begins where Lightning's does."""
+    with ExitStack() as until_written:
+
+        def dump(stock: Callable[..., dict[str, Any]], weights_only: bool | None = False) -> dict[str, Any]:
+            until_written.close()
+            until_written.enter_context(_making_a_checkpoint(trainer, bool(weights_only), until_written.close))
+            return stock(weights_only)
+
+        with patches.subscribed(trainer, {patches.DUMP: dump}):
+            return save(*args, **kwargs)
+
+
+@contextmanager
+def _making_a_checkpoint(trainer: Trainer, weights_only: bool, when_written: Callable[[], None]) -> Iterator[None]:
     folder_save, additions = FolderSave(group_of(trainer)), dict[str, Any]()
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
@@ -77,19 +91,19 @@ def _save(trainer: Trainer, save: Callable[..., None], *given: Any, **options: A
             _upload_file(trainer, engine_save, url)
         else:
             engine_save(path)
+        when_written()
 
     with ExitStack() as blocks:
         features = [each for each in trainer.callbacks if isinstance(each, Feature)]  # type: ignore[attr-defined]
         # A checkpoint that neither resumes a run nor has an average of its own holds the model as it stands.
-        wants_live = (trainer.optimizers and not weights_only) or any(f.is_saved_with_live_weights() for f in features)
-        if wants_live and trainer.lightning_module is not None:  # Lightning explains a save that has no model.
+        if (trainer.optimizers and not weights_only) or any(each.is_saved_with_live_weights() for each in features):
             blocks.enter_context(shipping.showing_live_weights(trainer.lightning_module, folder_save.group))
         for feature in features if weights_only else ():
             additions |= blocks.enter_context(feature.saving_weights_only(trainer.lightning_module, features))
         if saves_folders(trainer):
             blocks.enter_context(folder_save.collecting())
-        blocks.enter_context(intercepted(trainer.strategy, "save_checkpoint", write))
-        save(*given, **options)
+        blocks.enter_context(patches.subscribed(trainer, {patches.WRITE: write}))
+        yield
 
 
 def _write_folder(trainer: Trainer, folder_save: FolderSave, engine_save: Callable[[Any], None], path: Any) -> None:
@@ -108,7 +122,7 @@ def _upload_file(trainer: Trainer, engine_save: Callable[[Any], None], url: Url)
 
     def upload(save: Callable[..., None], checkpoint: dict[str, Any], _: Any, *args: Any, **kwargs: Any) -> None:
         try:
-            if type(plugin).__name__ == "TorchCheckpointIO":
+            if is_exactly(plugin, "TorchCheckpointIO"):
                 with writing(url) as file:
                     save(checkpoint, file, *args, **kwargs)
             else:  # FSDP has made a `Path` of the URL by now.
@@ -118,5 +132,9 @@ def _upload_file(trainer: Trainer, engine_save: Callable[[Any], None], url: Url)
         except Exception as error:  # Each store has errors of its own.
             raise StorageError(f"Cannot save {url}: {error!r}. Check the store, and the room in TMPDIR.") from error
 
-    with group_of(trainer).failing_together(), hiding_secrets(url), intercepted(plugin, "save_checkpoint", upload):
+    with (
+        group_of(trainer).failing_together(),
+        hiding_secrets(url),
+        patches.subscribed(trainer, {patches.UPLOAD: upload}),
+    ):
         engine_save(str(url))

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,7 +11,7 @@ from torch.utils._pytree import tree_any, tree_map_only
 
 from lightning_ballast.core import Feature
 from lightning_ballast.locations import Url
-from lightning_ballast.patching import intercepted
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.redaction import is_redacted, redacted, with_secrets_of
 
 _PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
@@ -49,14 +48,14 @@ def keeping_secrets(trainer: Any) -> Iterator[None]:
             record.msg = redacted(str(record.msg))
         return True
 
-    with ExitStack() as patches:
-        patches.enter_context(intercepted(connector, "resume_start", resume))
+    subscribers: patches.Subscribers = {patches.RESUME: resume}
+    folders = [trainer.default_root_dir, *(getattr(saver, "dirpath", "") for saver in trainer.checkpoint_callbacks)]
+    if any(map(_has_secrets, folders)):
+        subscribers[patches.WARNING] = show
+    with patches.subscribed(trainer, subscribers), ExitStack() as afterwards:
         for logger in (logging.getLogger(f"{package}.utilities.rank_zero") for package in _PACKAGES):
             logger.addFilter(redact)
-            patches.callback(logger.removeFilter, redact)
-        folders = [trainer.default_root_dir, *(getattr(saver, "dirpath", "") for saver in trainer.checkpoint_callbacks)]
-        if any(map(_has_secrets, folders)):
-            patches.enter_context(intercepted(warnings, "showwarning", show))
+            afterwards.callback(logger.removeFilter, redact)
         yield
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from lightning.pytorch import Trainer
 
-from lightning_ballast.patching import intercepted
+from lightning_ballast.loops.lightning import patches
 
 Section = Literal["data", "forward", "backward", "optimizer", "other"]
 
@@ -52,12 +52,12 @@ class Sections:
             clock.switch(section)
             return result
 
-        loop = self._trainer.fit_loop.epoch_loop
         self._clocks.append(clock)
-        with (
-            intercepted(loop, "on_run_start", before_fetch),  # The loader's workers start there.
-            intercepted(loop, "_on_before_fetch", before_fetch),
-            intercepted(loop, "_on_after_fetch", after_fetch),
-            intercepted(loop.val_loop, "run", paused),
-        ):
+        subscribers: patches.Subscribers = {
+            patches.EPOCH_START: before_fetch,  # The loader's workers start there.
+            patches.BEFORE_FETCH: before_fetch,
+            patches.AFTER_FETCH: after_fetch,
+            patches.EVALUATION: paused,
+        }
+        with patches.subscribed(self._trainer, subscribers):
             yield

@@ -8,8 +8,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.files import scratch_folder
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import group_of
-from lightning_ballast.patching import intercepted
 
 _NAME = "ballast-stand-in.ckpt"
 
@@ -25,5 +25,5 @@ def local_stand_in(trainer: Trainer) -> Iterator[Path]:
     with ExitStack() as blocks:
         with group_of(trainer).failing_together():
             folder = blocks.enter_context(scratch_folder())
-        blocks.enter_context(intercepted(trainer.strategy, "broadcast", unless_a_stand_in))
+        blocks.enter_context(patches.subscribed(trainer, {patches.BROADCAST: unless_a_stand_in}))
         yield folder / _NAME

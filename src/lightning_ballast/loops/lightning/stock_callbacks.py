@@ -2,20 +2,22 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Feature
+from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.packages import overrides
-from lightning_ballast.patching import intercepted
 
 
 @contextmanager
 def keeping_schedules(trainer: Any) -> Iterator[None]:
     """Undoes what the block does to the learning rates, to all that sets them, and to what is frozen."""
     keepers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    keepers += [callback for callback in trainer.callbacks if is_a(callback, "BaseFinetuning", "LayerFreezer")]
+    keepers += [each for each in trainer.callbacks if is_a(each, "BaseFinetuning")]
+    keepers += [each for each in trainer.callbacks if isinstance(each, Feature) and each.freezes]
     states = [copy.deepcopy(keeper.state_dict()) for keeper in keepers]
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
@@ -41,8 +43,7 @@ def ranking_savers_first(trainer: Any) -> Iterator[None]:
             callbacks[place] = saver
 
 
-@contextmanager
-def saving_after_the_modules_hook(trainer: Any) -> Iterator[None]:
+def saving_after_the_modules_hook(trainer: Any) -> AbstractContextManager[None]:
     """`ModelCheckpoint` comes before the module's `on_train_batch_end`, whose work a resume would never make up."""
     waiting: list[Callable[[], None]] = []
 
@@ -54,9 +55,6 @@ def saving_after_the_modules_hook(trainer: Any) -> Iterator[None]:
             waiting.pop(0)()
         go_on()
 
-    with ExitStack() as patches:
-        if overrides(trainer.lightning_module, "on_train_batch_end"):
-            for saver in trainer.checkpoint_callbacks:
-                patches.enter_context(intercepted(saver, "on_train_batch_end", wait))
-            patches.enter_context(intercepted(trainer._logger_connector, "on_batch_end", call_then))
-        yield
+    if not overrides(trainer.lightning_module, "on_train_batch_end"):
+        return nullcontext()
+    return patches.subscribed(trainer, {patches.SAVER_AT_BATCH_END: wait, patches.AFTER_BATCH_HOOKS: call_then})

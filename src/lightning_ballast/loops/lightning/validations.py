@@ -1,28 +1,25 @@
 """Lets a feature judge a validation's metrics before any callback stops the run on them, or saves it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import Trainer
+from typing_extensions import override
 
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Validations
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
-from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.versions import require
+from lightning_ballast.loops.lightning import patches
 
 
-class Validations:
+class TrainerValidations(Validations):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
 
-    @contextmanager
-    def followed_by(self, judge: Callable[[Mapping[str, Any]], None], way_out: str) -> Iterator[None]:
-        """All ranks call `judge` together, with their metrics, after each validation that the schedule asks for."""
-        trainer, loop, is_due = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop, False
-        require(trainer.fit_loop, "_data_fetcher")
-        require(trainer.fit_loop.epoch_loop, "_should_check_val_fx")
-        require(loop, "_on_evaluation_end")
+    @override
+    def followed_by(self, judge: Callable[[Mapping[str, Any]], None], way_out: str) -> AbstractContextManager[None]:
+        trainer, is_due = self._trainer, False
         if not trainer.enable_validation:
             raise ConfigurationError(f"This run never validates. Give it a validation loader and step, or {way_out}")
         if trainer.world_size > 1 and getattr(trainer, "_val_check_time_interval", None) is not None:
@@ -46,23 +43,23 @@ class Validations:
                 judge(trainer.callback_metrics)
             call_hooks(*args, **kwargs)
 
-        with intercepted(loop, "run", validate), intercepted(loop, "_on_evaluation_end", before_end_hooks):
-            yield
+        return patches.subscribed(
+            trainer, {patches.EVALUATION: validate, patches.EVALUATION_END_HOOKS: before_end_hooks}
+        )
 
+    @override
     def patience_of_early_stopping(self, monitor: str | None) -> list[int]:
         return [stopper.patience for stopper in self._stoppers() if stopper.monitor == monitor]
 
+    @override
     def hold_early_stopping(self, monitor: str | None, checks_since_best: int) -> None:
-        """`EarlyStopping` has yet to count this validation, and will then have counted no more than this.
-
-        Left alone it may run ahead: it judges each rank's own value, and checks once more when a run stops early.
-        """
+        """Left alone it may run ahead: it judges each rank's own value, and checks once more at an early stop."""
         for stopper in self._stoppers():
             if stopper.monitor == monitor:
                 stopper.wait_count = min(stopper.wait_count, checks_since_best - 1)
 
+    @override
     def renew_patience(self) -> None:
-        """`EarlyStopping` and `ReduceLROnPlateau` have yet to count this validation, which then brings them to 0."""
         for stopper in self._stoppers():
             stopper.wait_count = -1
         for config in self._trainer.lr_scheduler_configs:

@@ -1,18 +1,17 @@
 """Keeps parameters that never train out of the engine's buckets and partitions, which are laid out when it starts."""
 
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run
-from lightning_ballast.patching import intercepted, patch_for_good, switched
+from lightning_ballast.loops.lightning import patches
+from lightning_ballast.patching import switched
 from lightning_ballast.strategy import Group, ShardedModel
-from lightning_ballast.strategy.versions import require
 
 
 def leaving_out(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
@@ -26,7 +25,7 @@ def leaving_out(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
         return [plain.parameters[name] for name in run.never_trained(plain)]
 
     def wrap_in_ddp(wrap: Callable[..., Any], model: nn.Module) -> Any:
-        with switched(never_trained(), on=False):
+        with switched(() if run.started else never_trained(), on=False):  # A later wrapping goes by the flags.
             return wrap(model)
 
     def start_deepspeed(start: Callable[..., Any], model: nn.Module, optimizer: Optimizer | None, *rest: Any) -> Any:
@@ -38,14 +37,10 @@ def leaving_out(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
         with switched(left_out, on=False):
             engine, wrapper = start(model, optimizer, *rest)
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        _pin_flags(engine, run, trained, left_out)
+        run.cleanup.enter_context(_pinning_flags(trainer, engine, trained, left_out))
         return engine, wrapper
 
-    if is_a(trainer.strategy, "DeepSpeedStrategy"):
-        return intercepted(trainer.strategy, "_setup_model_and_optimizer", start_deepspeed)
-    if is_a(trainer.strategy, "DDPStrategy"):
-        return intercepted(trainer.strategy, "_setup_model", wrap_in_ddp)
-    return nullcontext()
+    return patches.subscribed(trainer, {patches.DEEPSPEED_START: start_deepspeed, patches.DDP_START: wrap_in_ddp})
 
 
 def switch_off_never_trained(trainer: Trainer, run: Run) -> None:
@@ -53,10 +48,10 @@ def switch_off_never_trained(trainer: Trainer, run: Run) -> None:
     adapter = run.host.make_adapter()
     names = run.never_trained(adapter)
     run.flags.freeze_only(adapter, names)
-    if names and is_a(trainer.strategy, "FSDPStrategy"):
+    if names:
         # `fit` restores the flags, and FSDP1 then refuses to save a parameter that has no optimizer state.
         parameters = [adapter.parameters[name] for name in names]
-        patch_for_good(trainer.strategy, "optimizer_state", _state_without, parameters, list(trainer.optimizers))
+        patches.subscribe_for_good(trainer, patches.FSDP_MOMENTS, _state_without, parameters, list(trainer.optimizers))
 
 
 def _state_without(frozen: list[Tensor], optimizers: list[Optimizer], state: Callable[..., Any], optimizer: Any) -> Any:
@@ -64,7 +59,9 @@ def _state_without(frozen: list[Tensor], optimizers: list[Optimizer], state: Cal
         return state(optimizer)
 
 
-def _pin_flags(engine: Any, run: Run, trained: Collection[Tensor], left_out: Collection[Tensor]) -> None:
+def _pinning_flags(
+    trainer: Trainer, engine: Any, trained: Collection[Tensor], left_out: Collection[Tensor]
+) -> AbstractContextManager[None]:
     """DeepSpeed saves and loads by the flags of the moment, so it gets to see those that it started with.
 
     ZeRO saves a parameter that it has no master for only while its flag is off, and `fit` restores the flags.
@@ -75,8 +72,6 @@ def _pin_flags(engine: Any, run: Run, trained: Collection[Tensor], left_out: Col
         with switched(left_out, on=False), switched(trained, on=True):
             return method(*args, **kwargs)
 
-    for_saves, for_loads = ("_get_zero_frozen_param_attributes", "module_state_dict"), "load_module_state_dict"
-    require(engine, *for_saves, for_loads)  # No adapter has checked the engine yet.
-    run.cleanup.enter_context(intercepted(engine, for_loads, as_at_the_start))
-    for name in for_saves:  # These last, for a save after `fit`.
-        patch_for_good(engine, name, as_at_the_start)
+    for patch in patches.ENGINE_SAVES:
+        patches.subscribe_for_good(trainer, patch, as_at_the_start, only=engine)
+    return patches.subscribed(trainer, {patches.ENGINE_LOAD: as_at_the_start}, only=engine)

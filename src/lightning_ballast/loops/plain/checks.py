@@ -1,5 +1,6 @@
 """What a `Loop` cannot run, it refuses by name when it is made."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import SavedFeature
+from lightning_ballast.core import Capability, SavedFeature
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning import LightningHooks
 
 
-def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
+def checked_callbacks(callbacks: list[Any], capabilities: Sequence[Capability]) -> list[LightningHooks]:
     for callback in callbacks:
         name = type(callback).__name__
         if not isinstance(callback, LightningHooks):
@@ -21,9 +22,9 @@ def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
                 f"`lb.Loop` cannot run {name}, which is none of Ballast's callbacks. Call it from your loop, or "
                 "derive it from `lb.StepCallback`."
             )
-        if callback.needs_a_trainer:
+        if lacking := [kind for kind in callback.needs if not any(isinstance(each, kind) for each in capabilities)]:
             raise UnsupportedError(
-                f"`lb.Loop` cannot run {name}, which needs to see a Trainer's batches. Remove it, or use a Trainer."
+                f"`lb.Loop` cannot run {name}, which needs {lacking[0].purpose}. Remove it, or use a Trainer."
             )
         if hooks := [hook for hook in dir(callback) if hook.startswith("on_") and _is_the_users(callback, hook)]:
             raise UnsupportedError(

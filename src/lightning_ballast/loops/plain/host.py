@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Capability, Event
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.models import engines_model, users_model
+from lightning_ballast.patching import Around
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
 from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors
 from lightning_ballast.strategy.versions.of_torch import check_torch
@@ -35,6 +38,7 @@ class LoopHost:
     sink: MetricSink | None
     log_every_n_steps: int
     max_steps: float
+    capabilities: Sequence[Capability] = ()
     step: int = 0
     in_step: bool = False
     resumed_from: str | None = None
@@ -86,6 +90,9 @@ class LoopHost:
     @property
     def data_share(self) -> tuple[int, int]:
         return self.group.rank, self.group.size
+
+    def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def make_adapter(self) -> Adapter:
         setup = Setup(

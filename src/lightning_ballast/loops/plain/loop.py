@@ -73,7 +73,6 @@ class Loop:
         log_every_n_steps: arguments.Count = 50,
         log_folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._callbacks = checked_callbacks(arguments.as_list(callbacks))
         self._optimizers = arguments.as_list(optimizer)
         self._state = user_state.checked(state or {})
         self._fabric = fabric
@@ -91,6 +90,7 @@ class Loop:
             arguments.whole_number("log_every_n_steps", log_every_n_steps, at_least=1),
             math.inf if max_steps is None else arguments.whole_number("max_steps", max_steps, at_least=1),
         )
+        self._callbacks = checked_callbacks(arguments.as_list(callbacks), self._host.capabilities)
         self._configured_rates = base_rates(self._host.optimizers)
         self._run: Run | None = None
         self._backwards = 0
