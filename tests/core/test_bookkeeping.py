@@ -31,7 +31,7 @@ def test_recordings_that_cannot_be_written_give_one_warning(tmp_path):
     callbacks = [lb.NonFiniteGuard(), lb.BlackBox()]
     with logged_messages() as messages:
         fit("single", FaultyRamp(faults={1: NAN, 3: NAN}), callbacks, default_root_dir=tmp_path)
-    assert sum("goes on without this recording" in message for message in messages) == 1
+    assert sum("will lack their recording" in message for message in messages) == 1
 
 
 def test_a_hyperparameter_that_contains_itself_is_saved(tmp_path):

@@ -39,11 +39,14 @@ def report_fault(host: Host, kind: str, message: str, fault: Fault, **details: A
 
 
 @contextmanager
-def keeping_records(host: Host, consequence: str) -> Iterator[None]:
-    """No record is worth a run. If the block fails, the run goes on, with one warning for each `consequence`."""
+def keeping_records(host: Host, consequence: str, tolerated: type[Exception] = Exception) -> Iterator[None]:
+    """No record is worth a run. If the block fails, the run goes on, with one warning for each `consequence`.
+
+    Any error is tolerated by default, since each store and each logger has errors of its own.
+    """
     try:
         yield
-    except Exception as error:  # Each store and each logger has errors of its own.
+    except tolerated as error:
         if consequence not in host.lost_records:
             host.lost_records.add(consequence)
             cause = str(error) if isinstance(error, BallastError) else f"Cannot keep a record: {error!r}."

@@ -147,7 +147,7 @@ def test_a_full_disk_does_not_end_the_run(engine, full_on, tmp_path):
     with disk_that_fills_up(on_rank=full_on, at_step=1, size=lambda: 9) as fill, logged_messages() as messages:
         weights = run(tmp_path, fill)
     assert_close(weights, run(tmp_path / "with-room"), 0)
-    assert rank() or ["Cannot write the incident", "goes on without this recording"][full_on] in " ".join(messages)
+    assert rank() or ["Cannot write the incident", "will lack their recording"][full_on] in " ".join(messages)
     assert len(list((tmp_path / "ballast_recordings").iterdir())) == 1 - full_on
 
 

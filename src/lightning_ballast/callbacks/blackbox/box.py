@@ -14,7 +14,8 @@ from lightning_ballast.callbacks.blackbox.findings import Findings, conclude
 from lightning_ballast.callbacks.blackbox.rerunning import Rerunner
 from lightning_ballast.core import Batch, Batches, Event, Phases, Reruns, Run
 from lightning_ballast.core.faults import Fault
-from lightning_ballast.errors import StorageError, UnsupportedError
+from lightning_ballast.core.incidents import keeping_records
+from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.locations import Url, locate
 from lightning_ballast.loops.lightning import LightningHooks
 
@@ -139,23 +140,18 @@ class _Investigating(Phases):
         # A logger may choose its folder on each rank by itself, and rank 0's has the incidents.
         log_folder = locate(group.gather_objects(self._host.log_folder if group.rank == 0 else None)[0])
         folder = box.folder or (log_folder if isinstance(log_folder, Url) else log_folder.expanduser()) / RECORDINGS
-        samples, path, warning = None, None, ""
-        try:
+        samples, path, objection = None, None, ""
+        # Only rank 0 logs, so it has to hear of another rank's failure.
+        with keeping_records(self._host, "Some incidents will lack their recording."), group.failing_together():
             if group.rank == rank:
                 samples = capture.samples and capture.samples()
             if group.rank == rank and box.max_recordings:
                 data, objection = recordings.pack(capture, self._host, self._reruns, samples, box.max_bytes)
-                warning = objection and f"The recording leaves its batch out, since {objection}."
                 step = capture.counters.step
                 path = str(recordings.write(data, folder.absolute(), step, rank, keep=box.max_recordings))
-        except Exception as error:  # The other ranks wait below, and no recording is worth the run.
-            cause = str(error) if isinstance(error, StorageError) else f"Cannot record the step: {error!r}."
-            warning = f"{cause} The run goes on without this recording."
-        samples, path, warning = group.gather_objects((samples, path, warning))[rank]
-        if warning and (path is not None or RECORDINGS not in self._host.lost_records):
-            log.warning(warning)
-        if warning and path is None:
-            self._host.lost_records.add(RECORDINGS)
+        samples, path, objection = group.gather_objects((samples, path, objection))[rank]
+        if objection and path is not None:
+            log.warning(f"The recording leaves its batch out, since {objection}.")
         return samples, path
 
 
