@@ -1,7 +1,7 @@
 """Runs code around a method of someone else's, for a while. The hosts and the strategy layer alone may do that."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
@@ -122,5 +122,5 @@ class ModuleHook:
         if not torch.compiler.is_compiling() and self._action is not None:
             self._action()
 
-    def __reduce__(self) -> tuple[type["ModuleHook"], tuple[()]]:
-        return ModuleHook, ()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (nullcontext(), "__exit__")  # It takes any arguments, and names no class of Ballast's.

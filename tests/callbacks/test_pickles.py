@@ -23,7 +23,7 @@ PUBLIC = {
     (module.__name__, name): getattr(module, name)
     for module in (lb, lb.rules, lb.testing)
     for name in module.__all__
-    if isinstance(getattr(module, name), type) and name != "Loop"
+    if isinstance(getattr(module, name), type)
 }
 CALLBACKS = {cls for cls in PUBLIC.values() if issubclass(cls, Callback)}
 
@@ -68,7 +68,8 @@ def assert_holds_all_of(twin, original):
 @pytest.fixture(scope="module")
 def moments(tmp_path_factory):
     """For each moment of a run: the callbacks' pickle, their deep copy, and their states."""
-    callbacks, found = make_callbacks(), {}
+    folder = tmp_path_factory.mktemp("run")
+    callbacks, found = make_callbacks(folder), {}
 
     def note(moment, *_):
         states = copy.deepcopy([each.state_dict() for each in callbacks])
@@ -77,13 +78,13 @@ def moments(tmp_path_factory):
         found[f"attributes {moment}"] = {name for each in callbacks for name in record(each)["attributes"]}
 
     note("before")
-    train(callbacks, tmp_path_factory.mktemp("run"), AfterStep(4, partial(note, "during")))
+    train(callbacks, folder, AfterStep(4, partial(note, "during")))
     note("after")
     return found
 
 
 def test_the_project_has_every_callback():
-    assert {type(each) for each in make_callbacks()} >= CALLBACKS - {lb.StepCallback}
+    assert {type(each) for each in make_callbacks("snapshots")} >= CALLBACKS - {lb.StepCallback}
 
 
 @pytest.mark.parametrize("moment", ["before", "during", "after"])
@@ -112,9 +113,23 @@ def test_no_other_public_object_names_anything_private():
     assert not private_names([rules, errors, modules, others, list(PUBLIC.values())])
 
 
+def test_a_model_that_is_pickled_in_mid_run_names_nothing_private(tmp_path):
+    models, callbacks = [], [*make_callbacks(tmp_path)[:10], lb.EmbeddingCache("student"), lb.UnusedParameters(9)]
+    del callbacks[6]
+
+    def keep(_, model):
+        assert model.student._forward_hooks
+        assert not private_names(model)
+        models.append(repickled(model))
+
+    train(callbacks, tmp_path, at("on_before_backward", keep), steps=1)
+    assert_close(models[0](torch.ones(2)), Project()(torch.ones(2)), 0)
+    train([lb.EmbeddingCache("student")], tmp_path, model=models[0], steps=1)
+
+
 def test_an_unused_copy_is_the_same_in_every_setting():
     callbacks = [
-        *make_callbacks(),
+        *make_callbacks("snapshots"),
         lb.EMATeacher("a", "b", 0.5, total_steps=9, initialize=False),
         lb.GradientClip([None, 2, lb.rules.PerTensorNorm()]),
         lb.LayerFreezer({"a": 0.25, "b": [[0.1, 0.2], [0.5, -1]], 3: -1}, unit="fraction"),
@@ -139,7 +154,7 @@ def test_a_copy_has_the_state(moments, moment):
 
 
 def test_copies_train_as_the_originals_do(tmp_path):
-    originals = make_callbacks()
+    originals = make_callbacks(tmp_path)
     copies = repickled(originals)
     weights = [train(each, tmp_path).lightning_module.state_dict() for each in (originals, copies)]
     assert_close(*weights, 0)

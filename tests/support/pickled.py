@@ -1,6 +1,6 @@
 """A project that passes its callbacks to `save_hyperparameters`. It uses only what every release has made public.
 
-As a script, it writes the fixture of the release that is on the path: `python pickled.py FILE`.
+As a script, it writes the fixture of the release that is on the path: `python -m tests.support.pickled FILE`.
 """
 
 import copy
@@ -8,6 +8,7 @@ import inspect
 import pickle
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from lightning_ballast import rules
 
 STEPS = 6
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+ANY_OBJECT = {"weights_only": False} if "weights_only" in inspect.signature(Trainer.fit).parameters else {}
 
 
 class Project(LightningModule):
@@ -58,11 +60,11 @@ def given(cls, *args, **options):
     return cls(*args, **{name: options[name] for name in options.keys() & inspect.signature(cls).parameters.keys()})
 
 
-def make_callbacks(folder="pickled"):
+def make_callbacks(folder):
     """Each of the callbacks that this release has, with as few defaults as can run together."""
     is_first_release = not hasattr(lb, "Loop")
     guard = lb.NonFiniteGuard(max_consecutive=4)
-    guard.max_consecutive = 0.5 + 7  # The constructor would refuse it.
+    guard.max_consecutive = 7.5  # The constructor would refuse it.
     schedule = {"stem": [[0, 1], [4, -1]]} | ({} if is_first_release else {"head.bias": "manual"})
     thawing = None if is_first_release else rules.ThawOnPlateau("head.weight", None, patience=2)
     outliers = rules.Outliers(sigmas=50, window=4, warmup_steps=2)
@@ -80,7 +82,7 @@ def make_callbacks(folder="pickled"):
             weights_only="average",
         ),
         TaggedEMA("tagged"),
-        lb.PostHocEMA(f"/tmp/{folder}", (0.07, 0.2), snapshot_every=3000, every_n_steps=3, exclude="stem"),
+        lb.PostHocEMA(folder, (0.07, 0.2), snapshot_every=3, every_n_steps=3, exclude="stem"),
         lb.EMATeacher(decay=0.5, final_decay=0.9, buffers="copy"),
         given(lb.GradientClip, rules.ZScoreNorm(warmup_steps=2, max_norm=1), joint=True),
         given(lb.LayerFreezer, schedule, eval_mode=False, warmup_steps=2, thawing=thawing),
@@ -95,10 +97,10 @@ def make_callbacks(folder="pickled"):
         return callbacks
     return [
         *callbacks,
-        lb.BlackBox(f"memory://{folder}", max_recordings=0, rerun=False),
+        lb.BlackBox("memory://pickled", max_recordings=0, rerun=False),
         lb.ExactResume(7, strict=False),
         lb.LayerStats(3, depth=1),
-        lb.Preemption(f"memory://{folder}", requeue=False),
+        lb.Preemption("memory://pickled", requeue=False),
         lb.ReplicaCheck(5, exclude="head"),
         lb.Watchdog(900, floor=800),
     ]
@@ -116,32 +118,58 @@ class AfterStep(Callback):
 def train(callbacks, folder, *more, model=None, steps=STEPS, ckpt_path=None, **options):
     options = {"accelerator": "cpu", "default_root_dir": folder, "max_steps": steps, **QUIET, **options}
     trainer = Trainer(callbacks=[*callbacks, *more], **options)
-    trainer.fit(model or Project(), ckpt_path=ckpt_path, **({"weights_only": False} if ckpt_path else {}))
+    trainer.fit(model or Project(), ckpt_path=ckpt_path, **ANY_OBJECT)
     return trainer
+
+
+def pickle_shares(trainer):
+    """Each rank writes its average as it stands in mid-run, and rank 0 the whole of it as well."""
+    ema = trainer.callbacks[0]
+    torch.save({"ema": ema, "state": ema.state_dict()}, Path(trainer.default_root_dir, f"{trainer.global_rank}.pt"))
+
+
+def fail(trainer):
+    raise ValueError("The run has failed.")
+
+
+def others(folder):
+    """Public objects that are no callbacks, and callbacks in rare states."""
+    found = {
+        "scaler": lb.BatchScaler({"x": lb.FieldScaler([1, 2], 2)}),
+        "decoder": lb.OneHotDecoder(0),
+        "rule": rules.PowerDecay(0.1),
+        "error": lb.ConfigurationError("wrong"),
+    }
+    if hasattr(lb, "Loop"):
+        found |= {"expecting": lb.SpikeRollback(), "failed": lb.ExactResume(), "own": lb.StepCallback()}
+        found |= {"fractions": lb.LayerFreezer({"stem": [0.25, 0.5]}, unit="fraction"), "verdict": lb.Verdict.SKIP}
+        found |= {"clips": lb.GradientClip([rules.PerTensorNorm()])}
+        found["expecting"].expect_spike()
+        found["own"].note = "mine"
+        with suppress(ValueError):
+            train([found["failed"], found["clips"]], folder, AfterStep(2, fail))
+        found["states"] = {name: copy.deepcopy(found[name]).state_dict() for name in ("failed", "clips")}
+    return found
 
 
 def write_fixture(file):
     """A checkpoint from after a run, whose hyperparameters hold the callbacks from before, during and after it."""
-    callbacks, during = make_callbacks(), {}
-
-    def note(trainer):
-        during["states"] = copy.deepcopy([each.state_dict() for each in callbacks])
-        during["callbacks"] = copy.deepcopy(callbacks)
-        during["model"] = pickle.loads(pickle.dumps(trainer.lightning_module))
-        for each in callbacks:
-            if hasattr(each, "observe"):
-                each.observe(3.0)
-                each.thaw("head.bias")
-
     with tempfile.TemporaryDirectory() as folder:
+        callbacks, extras = make_callbacks(folder), {"unused": make_callbacks(folder)}
+
+        def note(trainer):
+            for freezer in (each for each in callbacks if hasattr(each, "observe")):
+                freezer.observe(3.0)
+                freezer.thaw("head.bias")
+            extras["states during"] = copy.deepcopy([each.state_dict() for each in callbacks])
+            extras["during"] = copy.deepcopy(callbacks)
+            extras["model"] = pickle.loads(pickle.dumps(trainer.lightning_module))
+
         trainer = train(callbacks, folder, AfterStep(4, note))
-        others = [lb.FieldScaler([1, 2], 2), lb.OneHotDecoder(0), callbacks[11].transform, rules.PowerDecay(0.1)]
-        trainer.lightning_module.hparams["extras"] = {
-            "unused": make_callbacks(),
-            "during": during,
-            "after": callbacks,
-            "others": others,
-        }
+        extras |= {"after": callbacks, "others": others(folder)}
+        train([lb.EMA(0.5)], folder, AfterStep(2, pickle_shares), steps=3, strategy="ddp_spawn", devices=2)
+        extras["shares"] = [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(2)]
+        trainer.lightning_module.hparams["extras"] = extras
         trainer.save_checkpoint(saved := Path(folder, "last.ckpt"))
         Path(file).write_bytes(saved.read_bytes())
 

@@ -29,7 +29,7 @@ def publish(module_name: str) -> None:
     """Makes pickle name the classes of a module's `__all__` by that module, and not by the file that defines them."""
     module = sys.modules[module_name]
     for name in module.__all__:
-        if isinstance(public := getattr(module, name), type) and name != "Loop":
+        if isinstance(public := getattr(module, name), type):
             public.__module__ = module_name
 
 
@@ -98,7 +98,7 @@ def _rebuild(blank: Pickled, pickled: Any) -> Any:
         record["arguments"] = _arguments_among(record["attributes"], public) | record["arguments"]
     check_version(record, f"the pickled {public.__name__}")
     vars(blank).update(record["attributes"])  # The constructor may reach a subclass's property that needs them.
-    _construct(blank, record["arguments"])
+    _construct(blank, tree_map(old_pickles.fetched, record["arguments"]))
     vars(blank).update(record["attributes"])
     # Under `map_location="meta"`, a reader wants no values.
     if not tree_any(lambda value: isinstance(value, Tensor) and value.is_meta, record["state"]):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
 from lightning_ballast import arguments, names
-from lightning_ballast.callbacks.embeddings.recording import Embeddings, Recorder, merging_into_forward
+from lightning_ballast.callbacks.embeddings.recording import Embeddings, RecordingHook, merging_into_forward
 from lightning_ballast.callbacks.embeddings.reentrant import LostGradient
 from lightning_ballast.core import Batch, Batches, Event, Phases, Run
 from lightning_ballast.errors import ConfigurationError
@@ -146,7 +146,7 @@ class _Caching(Phases):
             gather_for_backward = partial(_gather_for_backward, _units_around(modules[key], units))
             is_training = partial(getattr, self._run.use(Batches), "are_for_training")
             lost = LostGradient(self.cache, key, modules[key], keeps_all=owner.calls == "all", is_training=is_training)
-            recorder = Recorder(
+            recorder = RecordingHook(
                 self.cache, key, owner.calls, owner.detach, owner.to_cpu, gather_for_backward, lost.note_recomputation
             )
             self._run.cleanup.callback(modules[key].register_forward_hook(recorder).remove)

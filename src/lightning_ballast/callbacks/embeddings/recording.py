@@ -24,7 +24,7 @@ class Embeddings(dict[str, Any]):
         return ChainMap, ()  # It names no class of Ballast's, and a later run can tell it from the user's own dict.
 
 
-class Recorder:
+class RecordingHook:
     """A forward hook. A copy of it, made with a copy of the model, does nothing."""
 
     def __init__(

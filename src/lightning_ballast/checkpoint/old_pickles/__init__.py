@@ -1,6 +1,9 @@
 """Opens the pickles of the releases 632921e and 72aaecd, which name private classes by their modules.
 
 This migration is closed. Its names are those that the two releases wrote, and they never follow a move or a rename.
+
+A public class is found by its name, and a private one gets a stand-in. Pickle offers no way past a class that still has
+both its old module and its old name, so that class stands in for itself. If it can no longer do so, rename it.
 """
 
 import sys
@@ -83,15 +86,25 @@ class Fields:
     """Stands for an object of a private class, and holds what the pickle gives it."""
 
 
+class _Average:
+    def __init__(self, group: Any, parts: dict[str, Any]) -> None:
+        self.group, self.parts = group, parts
+
+
+class _Group:
+    def __init__(self, rank: int, size: int, device: Any) -> None:
+        self.rank, self.size, self.device = rank, size, device
+
+
 _STAND_INS: dict[str, Any] = {
-    # The pickles call these with arguments. A present class that has kept its module and its name gets that call.
-    "Average": lambda group, parts: _fields(group=group, parts=parts),
-    "Group": lambda rank, size, device: _fields(rank=rank, size=size, device=device),
-    # A model that was pickled during a run holds these.
+    "Average": _Average,
+    "Group": _Group,
+    "LastModel": Fields,
     "Embeddings": ChainMap,
     "ModuleHook": lambda: nullcontext().__exit__,
     "Recorder": lambda: nullcontext().__exit__,
 }
+"""The pickles call these, and give fields to all others. The last three are in a model that was pickled in mid-run."""
 
 
 def register_modules() -> None:
@@ -122,8 +135,3 @@ def _find_class(path: str, name: str) -> Any:
         if name in public.__all__:
             return getattr(public, name)
     return _STAND_INS.get(name, Fields)
-
-
-def _fields(**fields: Any) -> Fields:
-    vars(stand_in := Fields()).update(fields)
-    return stand_in

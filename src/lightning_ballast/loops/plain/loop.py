@@ -51,6 +51,7 @@ class Loop:
         ConfigurationError: An argument is wrong.
 
     Examples:
+        >>> import torch
         >>> import lightning_ballast as lb
         >>> model, ema = torch.nn.Linear(1, 1), lb.EMA()
         >>> with lb.Loop(model, torch.optim.SGD(model.parameters()), [ema]) as loop, loop.step():
