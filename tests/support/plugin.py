@@ -88,6 +88,9 @@ def pytest_collection_modifyitems(config, items):
     if lane := config.getoption("lane"):
         keep_lane(items, lane)
     leave_out(config, items, obstacle_to_test)
+    if not config.getoption("full"):
+        further = "a further combination, which runs with `--full`"
+        leave_out(config, items, lambda item: item.get_closest_marker("exhaustive") and further)
     if config.getoption("quick"):
         keep_one_case_of_each(config, items)
     elif not config.getoption("full"):
