@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.utils import prune
 
 import lightning_ballast as lb
@@ -72,6 +73,12 @@ def test_a_rollback_reaches_weights_that_were_loaded_by_assignment():
     assert_close(full_weights(fit("single", model, [at_batch(3, assign), rollback])), PlainRun().weights)
 
 
+def test_a_rollback_reaches_a_successor_that_was_renamed_before_anything_had_read_it():
+    model, rollback = Regression(batches=6, faults={5: NAN}), lb.SpikeRollback(patience=0)
+    trainer = fit("single", model, [at_batch(2, assign), at_batch(3, rename), rollback])
+    assert_close(full_weights(trainer), renamed(PlainRun().weights))
+
+
 def test_a_successor_of_another_shape_is_refused_by_an_average():
     def widen(module, optimizer):
         module.body.net[0].bias = torch.nn.Parameter(torch.zeros(1, 16, device=module.device))
@@ -107,6 +114,18 @@ def test_an_engine_that_gathers_its_weights_does_not_replace_them(engine):
         return full_weights(fit(engine, TaughtNet(3), [lb.EMA(0.5), lb.EMATeacher(STUDENT)], val_check_interval=1))
 
     assert_close(trained(engine), trained("ddp"))
+
+
+@on_engines("fsdp2", ranks=4)
+def test_nor_does_one_that_keeps_a_part_of_them_until_the_backward(engine):
+    class PartlyResharded(Regression):
+        def configure_model(self):
+            fully_shard(self.body, mesh=self.device_mesh["data_parallel"], reshard_after_forward=2)
+            fully_shard(self, mesh=self.device_mesh["data_parallel"])
+            register_fsdp_forward_method(self, "training_step")
+
+    trainer = fit(engine, PartlyResharded(batches=2), [lb.GradientClip(1e9)], limit_val_batches=0)
+    assert_close(full_weights(trainer), PlainRun().train(range(2)).weights)
 
 
 def observe(module, optimizer):

@@ -51,13 +51,9 @@ class TrainingSteps:
     def begin_batch(self, data: Any = None) -> Batch:
         begins_step, batch = not self._batch.accumulates, Batch(data)
         self._batch = batch
-        if begins_step:
-            self._adapter.replacements.look()
         self._verdicts.forget_leader()
-        for choose_trainable in self._in["choose_trainable"]:
-            choose_trainable(batch)
-        for before_forward in self._in["before_forward"]:
-            before_forward(batch)
+        self._run_phase("choose_trainable", batch)
+        self._run_phase("before_forward", batch)
         if self._judged and begins_step:
             self._forward_state.take()
         return batch
@@ -69,13 +65,11 @@ class TrainingSteps:
             wide = loss.detach().to(group.device, group.statistics_dtype, copy=True)  # The module may change it.
             self._batch.losses.append(value := host.true_loss(wide.sum() if wide.ndim else wide, self._adapter))
             self._loss.add(LossPart(value, host.epoch, host.batch_index))
-        for before_backward in self._in["before_backward"]:
-            before_backward(loss)
+        self._run_phase("before_backward", loss)
 
     def end_backward(self) -> None:
         self._adapter.updates.after_backward()
-        for after_backward in self._in["after_backward"]:
-            after_backward()
+        self._run_phase("after_backward")
         self._adapter.finish_reduction()
 
     def begin_update(self, optimizer: Optimizer) -> None:
@@ -85,6 +79,7 @@ class TrainingSteps:
         batch.accumulates = False
         self.restore_rates()  # L-BFGS begins several times in one step.
         with torch.set_grad_enabled(False):
+            self._adapter.watcher.expire()
             updates.begin(optimizer)
             self._was_applied = self._adapter.watch_step(optimizer)
             step.local_loss = self._loss.take(mean=not host.steps_by_hand)
@@ -92,8 +87,7 @@ class TrainingSteps:
             step.verdict = self._verdicts.decide(step)
             if step.verdict is Verdict.APPLY:
                 self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
-                for before_update in self._in["before_update"]:
-                    before_update(step)
+                self._run_phase("before_update", step)
                 self._scale_rates(step)
             else:
                 batch.verdict = max(batch.verdict, step.verdict)
@@ -109,8 +103,7 @@ class TrainingSteps:
             self._adapter.updates.finish(step.optimizer, applied=step.applied)
             if step.applied:
                 step.batch.applied.append(step)
-            for after_update in self._in["after_update"]:
-                after_update(step)
+            self._run_phase("after_update", step)
         if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
             self._seeds.enter("after update", step.number, self._host.data_share[0])
 
@@ -123,6 +116,7 @@ class TrainingSteps:
     def undo_bad_steps(self) -> None:
         """Call it as soon as the weights can be edited, so that no other code sees or saves the bad state."""
         batch = self._batch
+        self._adapter.watcher.expire()
         if batch.faults and batch.investigate is not None:
             with torch.no_grad():
                 self._forward_state.put_back()
@@ -139,17 +133,16 @@ class TrainingSteps:
         """If the run has `failed`, the batch has run and something else has raised, so a checkpoint may follow."""
         batch = self._batch
         self._loss.end_batch()
-        if not batch.accumulates:
-            self._adapter.replacements.look()
         if self._judged and not batch.accumulates:
             self._forward_state.forget()
         with torch.set_grad_enabled(False):
             if "afterwards" in batch.__dict__:
                 batch.afterwards.close()
-            for edit_model in self._in["edit_model"]:
-                edit_model(batch)
-            for record in self._in["record"]:
-                record(batch)
+            self._run_phase("edit_model", batch)
+            self._run_phase("record", batch)
+            if not batch.accumulates:  # If an average has moved, this check has been made already.
+                self._adapter.watcher.follow_replacements()
+            self._adapter.watcher.expire()
             # A feature may give up here, on all ranks together. The others must not depend on coming before it.
             errors = []
             for end_batch in () if failed else self._in["end_batch"]:
@@ -177,6 +170,11 @@ class TrainingSteps:
                 )
             self._unscaled_rates.append((group, rate))
             group["lr"] = rate * factor
+
+    def _run_phase(self, phase: str, *args: Any) -> None:
+        self._adapter.watcher.expire()  # The user's code, or an earlier phase, may have replaced some tensors.
+        for method in self._in[phase]:
+            method(*args)
 
     def _index_of(self, optimizer: Optimizer) -> int:
         for index, known in enumerate(self._host.optimizers):

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from lightning_ballast.core.phases import Rewindable
 from lightning_ballast.shardwise import foreach
-from lightning_ballast.shardwise.lasting import Lasting
-from lightning_ballast.strategy import Adapter, Layout, Shard
+from lightning_ballast.strategy import Adapter, Cache, Layout, Shard
 from lightning_ballast.strategy.blanks import kinds_of, sizes_and_dtypes
 from lightning_ballast.strategy.large_buffers import BufferCopy, is_large
 from lightning_ballast.strategy.module_state import BufferListing, ModuleState, ModuleStructure
@@ -128,12 +127,10 @@ class TrainingState:
         small = SmallState(scope, optimizers, (self._module, structure), updates.step_history(), marks)
         return small, tensors, signature
 
-    def _views_of(self, names: Collection[str]) -> Lasting[tuple[list[Tensor], list[Any]]]:
+    def _views_of(self, names: Collection[str]) -> Cache[tuple[list[Tensor], list[Any]]]:
         shards = [shard for name, shard in self.adapter.weights.items() if name in names]
-        views = Lasting(lambda: (values := [shard.read() for shard in shards], kinds_of(values)))
-        for shard in shards:
-            views.watch(shard.whereabouts)
-        return views
+        keys = [shard.cache_key for shard in shards]
+        return Cache(lambda: (values := [shard.read() for shard in shards], kinds_of(values)), keys)
 
     def shards(self, scope: Scope) -> dict[str, Shard]:
         shards = {f"weight/{name}": shard for name, shard in self.adapter.weights.items() if name in scope.weights}

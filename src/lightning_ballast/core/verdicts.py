@@ -62,7 +62,7 @@ class Verdicts:
         if followers is None:  # Any of them may follow, but only a NaN is known to be a fault so early.
             others = [other for other in others if not other.readings.finite]
         self._judged_ahead = {other.optimizer_index: other for other in others}
-        verdicts = map(self._judge, [step, *others])
+        verdicts = (self._judge(each) for each in (step, *others))
         return next((verdict for verdict in verdicts if verdict is not Verdict.APPLY), Verdict.APPLY)
 
     def _judge(self, step: Step) -> Verdict:
@@ -82,7 +82,7 @@ class Verdicts:
             if self._group.size > 1:
                 self._group.sum_(parts[0])
             return
-        totals = iter(self._group.sum_(torch.cat(parts)).split(list(map(len, parts))))
+        totals = iter(self._group.sum_(torch.cat(parts)).split([len(part) for part in parts]))
         for step in steps:
             step.packed = None if step.packed is None else next(totals)
             step.vectors = {key: next(totals) for key in step.vectors}

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.shardwise.blending import Blender
-from lightning_ballast.shardwise.lasting import Lasting, never_moves
 from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part, deliver
-from lightning_ballast.strategy import Group, Layout, Shard
+from lightning_ballast.strategy import Cache, Group, Layout, Shard
 
 
 @dataclass(frozen=True)
@@ -85,17 +84,17 @@ class Average:
             self._keep(shard, parts[shard.name])
 
     def misfits(self) -> list[str]:
-        """The buffers that have vanished or changed their shape, and so can have no average."""
-        return self._misfits.get() if self._buffer_shapes else []
+        """The buffers that have vanished or changed their shape, and so can have no average. Call it in a phase."""
+        return self._misfits.get()
 
     def without_misfits(self) -> "Average":
         """Itself, or the other parts in an average that follows no model. A buffer may go between two updates."""
-        if not (misfits := self.misfits()):
+        if not (misfits := _misfits(self._buffer_shapes)):
             return self
         return Average(self.group, {name: part for name, part in self.parts.items() if name not in misfits})
 
     def update(self, decay: float) -> None:
-        """Call it with autograd off. It needs no other rank."""
+        """Call it in a phase, with autograd off. It needs no other rank."""
         if self._on_host:
             self._offload.wait()
         for blender in self._beside.values():
@@ -135,9 +134,9 @@ class Average:
         self._staged_weights: dict[Tensor, Callable[[], Tensor]] = {}
         """Each place on the host that live values are copied to, with the function that reads them."""
         self._staged_buffers: dict[Tensor, Callable[[], Tensor]] = {}
-        self._views_of_weights = Lasting(partial(_read_all, self._staged_weights))
+        self._views_of_weights = Cache(partial(_read_all, self._staged_weights))
         self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
-        self._misfits = Lasting(partial(_misfits, self._buffer_shapes))
+        self._misfits = Cache(partial(_misfits, self._buffer_shapes))
 
     def give_back_pinned_memory(self) -> None:
         """That of the tensors which it has let go of."""
@@ -151,7 +150,7 @@ class Average:
         average, live = part.values, shard.read()
         if shard.parameter is None:  # Each rank looks, so that all drop a misfit together.
             self._buffer_shapes[shard.name] = live.shape, shard.read
-            self._misfits.watch(shard.whereabouts)
+            self._misfits.add_key(shard.cache_key)
         if not average.numel():
             return
         read, is_buffer = _reader(shard, part.layout), shard.parameter is None
@@ -159,16 +158,20 @@ class Average:
             stage = torch.empty_like(average, dtype=live.dtype, pin_memory=average.is_pinned())
             (self._staged_buffers if is_buffer else self._staged_weights)[stage] = read
             if not is_buffer:
-                self._views_of_weights.watch(shard.whereabouts)
-            _blender(self._on_host, is_buffer).add(shard.name, average, stage.detach, never_moves)
+                self._views_of_weights.add_key(shard.cache_key)
+            _blender(self._on_host, is_buffer).add(shard.name, average, stage.detach, _never_moves)
         else:
-            _blender(self._beside, is_buffer).add(shard.name, average, read, shard.whereabouts)
+            _blender(self._beside, is_buffer).add(shard.name, average, read, shard.cache_key)
 
 
 def _blender(blenders: dict[bool, Blender], for_buffers: bool) -> Blender:
     if for_buffers not in blenders:
         blenders[for_buffers] = Blender(for_buffers=for_buffers)
     return blenders[for_buffers]
+
+
+def _never_moves() -> None:
+    """The cache key of a tensor that the average owns."""
 
 
 def _read_all(staged: dict[Tensor, Callable[[], Tensor]]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.buckets import buckets, slices
-from lightning_ballast.shardwise.lasting import Lasting
+from lightning_ballast.strategy import Cache, CacheKey
 
 _Lists = tuple[list[Tensor], list[Tensor]]
 """Averages of one device and dtype, and the live values that they follow."""
@@ -34,11 +34,11 @@ class Blender:
     def __init__(self, *, for_buffers: bool) -> None:
         self._for_buffers = for_buffers
         self._pairs: _Pairs = {}
-        self._sorted = Lasting(partial(_sort, self._pairs, may_go_direct=not for_buffers))
+        self._sorted = Cache(partial(_sort, self._pairs, may_go_direct=not for_buffers))
 
-    def add(self, name: str, average: Tensor, read: Callable[[], Tensor], whereabouts: Callable[[], object]) -> None:
+    def add(self, name: str, average: Tensor, read: Callable[[], Tensor], cache_key: CacheKey) -> None:
         self._pairs[name] = average, read
-        self._sorted.watch(whereabouts)
+        self._sorted.add_key(cache_key)
 
     def update(self, weight: float) -> None:
         """Call it with autograd off."""
@@ -99,4 +99,4 @@ def _lerp_keeping_infinities(averages: list[Tensor], lives: Tensor, weight: floa
 
 
 def _split_like(flat: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    return flat.split_with_sizes(list(map(Tensor.numel, tensors)))
+    return flat.split_with_sizes([tensor.numel() for tensor in tensors])

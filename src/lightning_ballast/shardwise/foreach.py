@@ -10,16 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ballast.strategy.versions import importing
-
-with importing("this release of torch"):
-    from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
-
-
-def by_kind(tensors: list[Any]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
-    kinds = _group_tensors_by_device_and_dtype([tensors]) if tensors else {}
-    return {kind: lists[0] for kind, (lists, _) in kinds.items()}
-
 
 class Copier:
     """Copies into the same targets again and again, from sources of the same kinds. It sorts them only once."""
@@ -33,7 +23,7 @@ class Copier:
 
     def copy_(self, sources: Sequence[Tensor]) -> None:
         for targets, indices in self._alike:
-            torch._foreach_copy_(targets, list(map(sources.__getitem__, indices)))
+            torch._foreach_copy_(targets, [sources[index] for index in indices])
 
 
 def copy_(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

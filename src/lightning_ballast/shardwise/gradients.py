@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
-from itertools import compress
 from operator import add
 from typing import Any
 
@@ -30,8 +29,8 @@ def squared_norm(gradients: Gradients, group: Group) -> Tensor:
     """This rank's share of the squared, unscaled global norm: the sum over ranks counts each replica once."""
     counts, shares = set(gradients.replicas), []
     for replicas in sorted(counts):
-        alike = gradients if counts == {replicas} else gradients.where(map(replicas.__eq__, gradients.replicas))
-        for (device, dtype), tensors in foreach.by_kind(alike.tensors).items():
+        alike = gradients if counts == {replicas} else gradients.where(each == replicas for each in gradients.replicas)
+        for (device, dtype), tensors in alike.by_kind.items():
             wide = torch.promote_types(dtype, torch.float32)
             if device == _CPU:
                 norms = _cpu_norms(tensors, wide)
@@ -60,7 +59,7 @@ class _Alike:
     is_long_on_cpu: bool
 
     def among(self, gradients: Gradients) -> list[Tensor]:
-        return list(map(gradients.tensors.__getitem__, self.positions))
+        return [gradients.tensors[position] for position in self.positions]
 
 
 class EachTensor:
@@ -114,14 +113,18 @@ class EachTensor:
 
 def _cpu_norms(tensors: list[Tensor], wide: torch.dtype) -> Tensor:
     """The norms of pieces that cover the tensors. Small tensors are joined, and long ones are cut into chunks."""
-    sizes = list(map(Tensor.numel, tensors))
+    sizes = [tensor.numel() for tensor in tensors]
     small, norms = tensors, []
     if max(sizes) >= _SMALL:
-        small = list(compress(tensors, map(_SMALL.__gt__, sizes)))
-        if middling := list(compress(tensors, map(range(_SMALL, _CPU_CHUNK + 1).__contains__, sizes))):
-            norms += [torch.stack(torch._foreach_norm(middling, 2, dtype=wide))]
-        for tensor in compress(tensors, map(_CPU_CHUNK.__lt__, sizes)):
-            norms += _norms_of_chunks(tensor.reshape(-1), wide)
+        small = []
+        middling: list[Tensor] = []
+        for tensor, size in zip(tensors, sizes, strict=True):
+            if size > _CPU_CHUNK:
+                norms += _norms_of_chunks(tensor.reshape(-1), wide)
+            else:
+                (small if size < _SMALL else middling).append(tensor)
+        if middling:
+            norms.insert(0, torch.stack(torch._foreach_norm(middling, 2, dtype=wide)))
     step = BUCKET_ELEMENTS // _SMALL
     for start in range(0, len(small), step):
         norms += _norms_of_chunks(_flatten_dense_tensors(small[start : start + step]), wide)
@@ -143,7 +146,7 @@ def _norms_of_chunks(flat: Tensor, wide: torch.dtype) -> list[Tensor]:
 def largest_element(gradients: Gradients, group: Group) -> Tensor:
     """The largest unscaled magnitude on this rank."""
     largest = _zero(group)
-    for tensors in foreach.by_kind(gradients.tensors).values():
+    for tensors in gradients.by_kind.values():
         largest = largest.maximum(torch.stack(torch._foreach_norm(tensors, math.inf)).max().to(largest))
     return largest / _scale(gradients, largest)
 
@@ -151,26 +154,26 @@ def largest_element(gradients: Gradients, group: Group) -> Tensor:
 def multiply_(gradients: Gradients, factor: Tensor) -> None:
     if factor.is_cpu and factor == 1:  # there a look at the factor is free, and saves a pass over the gradients
         return
-    for tensors in foreach.by_kind(gradients.tensors).values():
+    for tensors in gradients.by_kind.values():
         foreach.multiply_(tensors, factor)
 
 
 def divide_(gradients: Gradients, count: int) -> None:
-    for tensors in foreach.by_kind(gradients.tensors).values():
+    for tensors in gradients.by_kind.values():
         torch._foreach_div_(tensors, count)
 
 
 def clamp_(gradients: Gradients, bound: float, norm: Tensor) -> None:
     """`bound` is in unscaled units, and `norm` is the global one."""
     if gradients.scale is None:
-        for (_, dtype), tensors in foreach.by_kind(gradients.tensors).items():
+        for (_, dtype), tensors in gradients.by_kind.items():
             within_dtype = bound if bound <= torch.finfo(dtype).max else math.inf
             torch._foreach_clamp_min_(tensors, -within_dtype)
             torch._foreach_clamp_max_(tensors, within_dtype)
         return
     # Clamping an overflow would hide it from the loss scaler. No foreach kernel takes a bound that is on the device.
     scaled = torch.full_like(norm, bound).where(norm.isfinite(), math.inf) * _scale(gradients, norm)
-    for (device, dtype), tensors in foreach.by_kind(gradients.tensors).items():
+    for (device, dtype), tensors in gradients.by_kind.items():
         upper = scaled.to(device, dtype)
         lower = -upper
         for tensor in tensors:

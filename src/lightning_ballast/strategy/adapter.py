@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
-from operator import attrgetter, is_not
 from types import NoneType
 from typing import Any
 
@@ -17,7 +15,6 @@ from torch.optim import Optimizer
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy.model import Members, ShardedModel
-from lightning_ballast.strategy.replacements import Replacements
 from lightning_ballast.strategy.setup import Setup
 from lightning_ballast.strategy.shard import Gradients, Shard
 from lightning_ballast.strategy.updates import Updates
@@ -54,16 +51,6 @@ class Adapter(ShardedModel):
         if self._scaler is not None:
             require(self._scaler, "_per_optimizer_states", "_get_scale_async")
 
-    @cached_property
-    def weights(self) -> dict[str, Shard]:
-        """A shard's `read` goes by its name, so it reaches a parameter that has replaced the first one."""
-        return self.replacements.following(super().weights)
-
-    @property
-    def tensors(self) -> dict[str, Shard]:
-        self.replacements.look()
-        return super().tensors
-
     @contextmanager
     def edit_weights(self, *, communicate: bool = True) -> Iterator[None]:
         """Makes the next forward see what the block writes to `weights`. All ranks must enter it.
@@ -72,10 +59,11 @@ class Adapter(ShardedModel):
         """
         with torch.no_grad():
             self._drop_gathered()
-            self.replacements.look()
+            self.watcher.expire()
             if self._weights_are_offloaded:
                 self.group.wait_for_device()  # Uploads of the old values may still be queued.
             yield
+            self.watcher.expire()
             self._refresh_working_copies(communicate)
             if self._gathers_without_waiting:
                 self.group.wait_for_device()
@@ -97,9 +85,7 @@ class Adapter(ShardedModel):
     def working_values(self, shards: Mapping[str, Shard]) -> dict[str, Tensor]:
         """This rank's values that a write of the user's reaches. They are the masters, unless those lie apart."""
         self._drop_gathered()
-        return {
-            name: self._working_values(shard) for name, shard in shards.items() if name not in self.replacements.lost
-        }
+        return {name: self._working_values(shard) for name, shard in shards.items() if name not in self.watcher.lost}
 
     def gathered_copies(self) -> list[Tensor]:
         """Working copies of the weights that one rank cannot rebuild from its own masters."""
@@ -129,13 +115,13 @@ class Adapter(ShardedModel):
     def gradients(self, optimizer: Optimizer) -> Gradients:
         """This rank's reduced gradients. Call it at a boundary, on all ranks."""
         members = self._members(optimizer)
-        found = list(map(attrgetter("grad"), members.parameters))
-        gradients = Gradients(self._loss_scale(optimizer), members.names[:], found, members.replicas[:])
-        kinds = set(map(type, found))
+        found: list[Any] = [parameter.grad for parameter in members.parameters]
+        gradients = Gradients(self._loss_scale(optimizer), members.names, found, members.replicas)
+        kinds = {type(gradient) for gradient in found}
         if NoneType in kinds:
-            gradients = gradients.where(map(is_not, found, repeat(None)))
+            gradients = gradients.where([gradient is not None for gradient in found])
         if members.are_real and (local := self._ordinary_local_gradients(members, gradients, kinds - {NoneType})):
-            return local if members.have_elements else local.where(map(Tensor.numel, local.tensors))
+            return local if members.have_elements else local.where([tensor.numel() for tensor in local.tensors])
         gradients = Gradients(gradients.scale)
         for parameter, name, replicas in zip(members.parameters, members.names, members.replicas, strict=True):
             if parameter.grad is not None:
@@ -214,14 +200,9 @@ class Adapter(ShardedModel):
         return []
 
     @cached_property
-    def replacements(self) -> Replacements:
-        """Let it `look` before the weights are read, if the user's code has run since it last did."""
-        return Replacements(self.module, self._locate_parameter, self._holder_of)
-
-    @cached_property
     def _weights_are_offloaded(self) -> bool:
         """Whether the engine keeps weights in host memory, and uploads them without making the host wait."""
-        return any(shard.read().is_cpu for name, shard in self.weights.items() if name not in self.replacements.lost)
+        return any(shard.read().is_cpu for name, shard in self.weights.items() if name not in self.watcher.lost)
 
     def _working_values(self, shard: Shard) -> Tensor:
         return shard.read()
@@ -231,7 +212,7 @@ class Adapter(ShardedModel):
 
     def _ordinary_local_gradients(self, members: Members, found: Gradients, kinds: set[type]) -> Gradients | None:
         """Returns None if some need the care of `_local_gradient`, which takes a call for each."""
-        return found if kinds <= {Tensor} and not any(map(attrgetter("is_sparse"), found.tensors)) else None
+        return found if kinds <= {Tensor} and not any(tensor.is_sparse for tensor in found.tensors) else None
 
     def _local_gradient(self, parameter: Any) -> Tensor:
         if not parameter.grad.is_sparse:

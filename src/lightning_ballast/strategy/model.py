@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from operator import is_not, itemgetter
+from operator import is_not
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.strategy.caching import ModelWatcher
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.large_buffers import LargeBuffers
 from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.shard import Shard
-from lightning_ballast.strategy.whereabouts import Addresses, BufferSlots
 
 Located = tuple[Layout, Callable[[], Tensor]]
 """Where a tensor's local values belong, and how to read them."""
@@ -52,6 +52,7 @@ class ShardedModel:
         self.group = group
         self.large_buffers = LargeBuffers()
         """The copies of them that the features share."""
+        self.watcher = ModelWatcher(module, self._locate_parameter, self._holder_of)
         self._optimized: WeakKeyDictionary[Optimizer, Members] = WeakKeyDictionary()
 
     @cached_property
@@ -70,11 +71,7 @@ class ShardedModel:
             for name, parameter in module._parameters.items()
             if parameter is not None
         )
-        addresses = Addresses()
-        return {
-            name: Shard(name, *self._locate_parameter(each), aliases, each, addresses.watch(*self._holder_of(each)))
-            for name, aliases, each in _merge_tied(found)
-        }
+        return {name: self.watcher.weight(name, aliases, each) for name, aliases, each in _merge_tied(found)}
 
     @property
     def buffers(self) -> dict[str, Shard]:
@@ -86,15 +83,16 @@ class ShardedModel:
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided and name not in module._non_persistent_buffers_set
         )
-        slots = BufferSlots(self.module)
+        read, key_of = self.watcher.read_buffer, self.watcher.buffer_key
         return {
-            name: Shard(name, *self._locate(partial(slots.read, name)), aliases, None, slots.watch(name))
+            name: Shard(name, *self._locate(partial(read, name)), aliases, None, key_of(name))
             for name, aliases, _ in _merge_tied(found)
         }
 
     @property
     def tensors(self) -> dict[str, Shard]:
-        """`weights` and `buffers`."""
+        """`weights` and `buffers`, as the model has them now."""
+        self.watcher.expire()
         return self.weights | self.buffers
 
     @cached_property
@@ -116,7 +114,8 @@ class ShardedModel:
 
     def named_groups(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], list[str]]]:
         """Each dict of settings that the optimizer steps by, with the names of the parameters that it applies to."""
-        return [(group, list(map(self._name_of, held))) for group, held in self._settings_and_parameters(optimizer)]
+        groups = self._settings_and_parameters(optimizer)
+        return [(group, [self._name_of(parameter) for parameter in held]) for group, held in groups]
 
     @cached_property
     def _shard_of(self) -> dict[int, Shard]:
@@ -126,7 +125,7 @@ class ShardedModel:
         # Fine-tuning callbacks add groups as they go, and a module may exchange a group's parameters for new ones.
         held, members = list(chain(*self._parameter_groups(optimizer))), self._optimized.get(optimizer)
         if members is None or len(held) != len(members.parameters) or any(map(is_not, held, members.parameters)):
-            unknown = set(map(id, held)) - self._shard_of.keys()
+            unknown = {id(parameter) for parameter in held} - self._shard_of.keys()
             if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:
                 raise UnsupportedError(
                     f"{names.listed(map(names.clean, late))} joined the model after training had started, so Ballast "
@@ -135,7 +134,7 @@ class ShardedModel:
             layouts = [self._locate_parameter(p)[0] if id(p) in unknown else self._shard_of[id(p)].layout for p in held]
             members = self._optimized[optimizer] = Members(
                 held,
-                list(map(self._name_of, held)),
+                [self._name_of(parameter) for parameter in held],
                 [layout.replicas for layout in layouts],
                 frozenset(self._name_of(parameter) for parameter in held if id(parameter) not in unknown),
                 not any(parameter.is_complex() for parameter in held),
@@ -161,7 +160,7 @@ class ShardedModel:
         """Frees the full weights that a forward left behind, so that the next one gathers them anew."""
 
     def _parameter_groups(self, optimizer: Optimizer) -> list[list[nn.Parameter]]:
-        return list(map(itemgetter("params"), optimizer.param_groups))
+        return [group["params"] for group in optimizer.param_groups]
 
     def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
         """A wrapper may share its groups with the optimizer inside it, or may have copied them before its closure."""

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.strategy.blanks import Blank, is_plain, local_values
+from lightning_ballast.strategy.caching import Contents
 from lightning_ballast.strategy.module_attributes import AttributeValues, ModuleAttributes
-from lightning_ballast.strategy.whereabouts import Children
 
 _KIND = attrgetter("shape", "dtype", "device", "layout")
 
@@ -63,7 +63,7 @@ class ModuleState:
         self._attributes = ModuleAttributes(innermost)
         self._restorable = {key: part for key, part in with_extra_state(module).items() if _overrides(part, "set")}
         self._listing = BufferListing(None, {}, {}, {}, are_local=True)
-        self._children = Children(prefixes)
+        self._children = Contents(part._modules for part in prefixes)
 
     def renewed(self) -> "ModuleState":
         """Itself, unless a submodule has joined or left, as when quantization-aware training adds its observers."""

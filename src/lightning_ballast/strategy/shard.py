@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
-from operator import not_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.versions import importing
+
+with importing("this release of torch"):
+    from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
+
+CacheKey = Callable[[], object]
+"""Its result changes when a `Cache` is out of date. `object` is a key whose result changes at each call."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +32,8 @@ class Shard:
     """The other names of a tied tensor."""
     parameter: nn.Parameter | None = None
     """None for a buffer."""
-    whereabouts: Callable[[], object] = object
-    """Its result changes whenever `read` may give other memory. Many shards share one, so that it is cheap to ask.
-    The default, `object`, gives a new result at each call, so nothing that is built from the shard is kept."""
+    cache_key: CacheKey = object
+    """Its result changes whenever `read` may give other memory. Many shards share one, so that it is cheap to ask."""
 
     @property
     def trainable(self) -> bool:
@@ -49,11 +56,18 @@ class Gradients:
             self.tensors.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
             self.replicas.append(replicas)
 
+    @cached_property
+    def by_kind(self) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
+        """The tensors of each device and dtype, which one foreach call can take."""
+        tensors: list[Any] = self.tensors
+        kinds = _group_tensors_by_device_and_dtype([tensors]) if tensors else {}
+        return {kind: lists[0] for kind, (lists, _) in kinds.items()}
+
     def without(self, names: Collection[str]) -> "Gradients":
-        return self.where(map(not_, map(names.__contains__, self.names)))
+        return self.where([name not in names for name in self.names])
 
     def where(self, flags: Iterable[object]) -> "Gradients":
-        """Those with a true flag. Like all that a step does for each tensor, it has no loop in Python."""
+        """Those with a true flag."""
         if all(flags := list(flags)):
             return self
         names, tensors = list(compress(self.names, flags)), list(compress(self.tensors, flags))

@@ -119,7 +119,7 @@ class Usage:
 
     def _predict(self, loss: Tensor) -> set[str]:
         """A reentrant checkpoint has no graph yet, so there the modules that ran stand in for it."""
-        found = set(map(self._name_of, nodes_behind(loss)))
+        found = {self._name_of(node) for node in nodes_behind(loss)}
         found.update(*(self._own_parameters.get(path, ()) for path in self._checkpointed))
         return {name for name, shard in self._model.weights.items() if name in found and shard.trainable}
 

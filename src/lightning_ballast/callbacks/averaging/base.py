@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -115,8 +114,8 @@ class Averaging(Phases, Rewindable):
         tensors: dict[str, Tensor] = {}
         for index, tracker in enumerate(self.trackers):
             parts = {} if tracker.track.state.average is None else tracker.track.state.average.parts
-            keys = map(f"{index}/".__add__, parts) if index else parts
-            tensors.update(zip(keys, map(attrgetter("values"), parts.values()), strict=True))
+            prefix = f"{index}/" if index else ""
+            tensors |= {prefix + name: part.values for name, part in parts.items()}
         return tensors
 
 

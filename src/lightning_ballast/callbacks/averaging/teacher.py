@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast import arguments, names
@@ -19,10 +17,9 @@ from lightning_ballast.rules import CosineDecay, DecayRule
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.average import Average, AverageLocation
-from lightning_ballast.shardwise.lasting import Lasting
 from lightning_ballast.shardwise.placement import LIKE_THE_WEIGHTS
 from lightning_ballast.shardwise.transfer import Part, deliver
-from lightning_ballast.strategy import Shard
+from lightning_ballast.strategy import Cache, Shard
 from lightning_ballast.strategy.blanks import is_plain
 
 
@@ -147,12 +144,8 @@ class _Teaching(Averaging):
         differs = any(students[name].layout != own.layout for name, own in weights.items())
         self._laid_out_alike = not run.adapter.group.any([differs])[0]
         self._has_masters = not run.optimized().isdisjoint(own.name for own in weights.values())
-        self._targets = Lasting(lambda: {name: own.read().data for name, own in weights.items()})
-        for own in weights.values():
-            self._targets.watch(own.whereabouts)
-        self._copier: foreach.Copier | None = None
-        self._copies_to: dict[str, Tensor] = {}
-        self._copied_names: list[str] = []
+        keys = [own.cache_key for own in weights.values()]
+        self._copier = Cache(self._make_copier, [*keys, lambda: list(self._parts)])
         self._write_teacher()
 
     @override
@@ -169,21 +162,22 @@ class _Teaching(Averaging):
     def _write_teacher(self) -> None:
         if self._run.failed and (self._has_masters or not self._laid_out_alike):
             return  # It would need the other ranks, and a resume does it anyway.
-        adapter, average = self._run.adapter, self.trackers[0].track.state.average
-        parts = {} if average is None else average.parts
+        adapter, parts = self._run.adapter, self._parts
         with adapter.edit_weights(communicate=self._has_masters):
             if self._laid_out_alike:
-                self._copy_to_the_teacher(parts)
+                self._copier.get().copy_([part.values for part in parts.values()])
             else:
                 for name, value in deliver(parts, {name: self._weights[name].layout for name in parts}, adapter.group):
                     self._weights[name].read().data.copy_(value)
 
-    def _copy_to_the_teacher(self, parts: dict[str, Part]) -> None:
-        targets, averages = self._targets.get(), list(map(attrgetter("values"), parts.values()))
-        if self._copier is None or self._copies_to is not targets or self._copied_names != list(parts):
-            self._copies_to, self._copied_names = targets, list(parts)
-            self._copier = foreach.Copier([targets[name] for name in parts], averages)
-        self._copier.copy_(averages)
+    @property
+    def _parts(self) -> dict[str, Part]:
+        average = self.trackers[0].track.state.average
+        return {} if average is None else average.parts
+
+    def _make_copier(self) -> foreach.Copier:
+        parts = self._parts
+        return foreach.Copier([self._weights[name].read().data for name in parts], [p.values for p in parts.values()])
 
 
 def _planned_steps(host: Host) -> int:

@@ -1,8 +1,6 @@
 """One average that follows one run."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
-from operator import attrgetter, is_not
 
 from lightning_ballast import log, names
 from lightning_ballast.checkpoint.average_state import AverageState
@@ -86,14 +84,9 @@ class Tracker:
     def before_update(self, step: Step) -> None:
         if self.track.state.average is None:
             return
-        if self.waiting and self._may_begin():
+        if any(shard.trainable for shard in self.waiting):
             held, frozen = step.names, step.adapter.updates.frozen
             self.begin([s for s in self.waiting if s.trainable and s.name in held and s.name not in frozen])
-
-    def _may_begin(self) -> bool:
-        """Under LoRA most of the model waits for the whole run, so this looks at no shard by itself."""
-        parameters = filter(partial(is_not, None), map(attrgetter("parameter"), self.waiting))
-        return any(map(attrgetter("requires_grad"), parameters))
 
     def begin(self, shards: list[Shard]) -> None:
         """Starts to average some of those that are `waiting`."""

@@ -204,7 +204,7 @@ class Following(Phases):
 
 def _samples(indices: list[Any]) -> list[Any] | None:
     """With several loaders there is a list for each, or None for a stream."""
-    lists = [None if each is None else list(map(_plain, each[:])) for each in indices]
+    lists = [None if each is None else [_plain(index) for index in each[:]] for each in indices]
     return lists[0] if len(lists) == 1 else lists
 
 
@@ -212,5 +212,5 @@ def _plain(index: Any) -> Any:
     """A sampler may give numpy's numbers, tensors, lists of indices, or keys of any kind."""
     index = index.tolist() if hasattr(index, "tolist") else index
     if isinstance(index, list | tuple):
-        return list(map(_plain, index))
+        return [_plain(each) for each in index]
     return index if isinstance(index, int) else str(index)

@@ -36,7 +36,7 @@ class DTensorAdapter(Adapter):
             require(parameters, "fsdp_params", "_all_gather_result", "_to_sharded", "_init_mp_dtypes")
             for member in parameters.fsdp_params:
                 require(member, "sharded_param")
-                require_declared(type(member), "_unsharded_param")
+                require_declared(type(member), "_unsharded_param", "_sharded_post_forward_param")
 
     @override
     def set_trainable(self, flags: Mapping[str, bool]) -> None:

@@ -55,6 +55,20 @@ def test_an_engines_flat_masters_may_move(engine):
     assert_close(saved_average(ema), plain_recovery.train(4).average)
 
 
+def test_a_phase_sees_the_tensors_that_an_earlier_phase_has_moved():
+    class Moving(lb.StepCallback):
+        def edit_model(self, batch):
+            move_everything(model.trainer, model)
+
+    def average(*more):
+        nonlocal model
+        fit("single", model := TaughtNet(), [lb.EMATeacher(STUDENT), *more, ema := lb.EMA(0.5)])
+        return saved_average(ema)
+
+    model = None
+    assert_close(average(Moving()), average(), 0)
+
+
 def test_a_teacher_whose_weights_move_is_still_written():
     def teacher(*more):
         model = TaughtNet()
