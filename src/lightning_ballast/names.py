@@ -118,14 +118,6 @@ class NameMap(Mapping[str, str]):
         return [reversed_paths[place][::-1] for place in backwards]
 
 
-def renamed(aliases: Mapping[str, str], present: Collection[str]) -> dict[str, str]:
-    return {name: alias for alias, name in reversed(list(aliases.items())) if name not in present and alias in present}
-
-
-def resolve(patterns: Iterable[str], known: NameMap, *, argument: str) -> set[str]:
-    return known.select(patterns, argument=argument)
-
-
 def matching(pattern: str, paths: Collection[str], *, argument: str) -> list[str]:
     if matches := [path for path in paths if path == pattern or fnmatchcase(path, pattern)]:
         return matches

@@ -134,7 +134,7 @@ def from_a_trainer(folder):
         (2, cut_short, "rank-00000.safetensors: it is cut short"),
         (2, lambda folder: (folder / "loop.pt").unlink(), "did not finish"),
         (2, lambda folder: folder / "nothing", "does not exist"),
-        (2, from_a_trainer, "saved by a Trainer.*load_averaged"),
+        (2, from_a_trainer, "it lacks weight, bias, _extra_state, body.w is not in the model"),
     ],
     ids=["another-model", "cut-short", "unfinished", "missing", "a-trainers"],
 )

@@ -50,6 +50,10 @@ class AverageState:
         return cls(**{name: state[name] for name in _COUNTERS}, aliases=state["aliases"], stored=state["average"])
 
     @property
+    def name_map(self) -> names.NameMap:
+        return names.NameMap(aliases=self.aliases)
+
+    @property
     def begun(self) -> bool:
         return self.average is not None or self.stored is not None
 
@@ -76,7 +80,8 @@ class AverageState:
                 "Pass that folder as `ckpt_path`, or make one file of it with `ballast export`."
             )
         shards = adapter.tensors
-        renamed = names.renamed(self.aliases, shards)
+        present = self.name_map.named_as_in(shards)
+        renamed = {old: present[old] for old in self.aliases.values() if present[old] != old}
         shards |= {old: replace(shards[new], name=old) for old, new in renamed.items()}
         if self.stored is not None:
             tensors.check_fit(self.stored["shapes"], shards, owner)
@@ -95,7 +100,8 @@ class AverageState:
 
     def forget(self, spellings: Collection[str]) -> list[str]:
         """These tensors' averages start afresh, from their live values. Returns those that had one."""
-        dropped = {self.aliases.get(spelling, spelling) for spelling in spellings}
+        name_map = self.name_map
+        dropped = {name_map.name_of(spelling) for spelling in spellings}
         held = self.stored["shapes"] if self.stored is not None else self.average.parts if self.average else {}
         if not (dropped := dropped & held.keys()):
             return []

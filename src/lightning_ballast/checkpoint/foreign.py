@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ballast import names
 from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.average_state import AverageState
-from lightning_ballast.errors import CheckpointError
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.swap import live_values, overwrite
 from lightning_ballast.shardwise.transfer import Part
@@ -51,19 +49,14 @@ class ForeignAverage:
         return state
 
     def _whole(self, state_dict: Mapping[str, Any], adapter: Adapter) -> Average:
-        shards = adapter.tensors
-        tied = {alias: name for name, shard in shards.items() for alias in shard.aliases}
+        shards, name_map = adapter.tensors, adapter.name_map
         found = {
-            tied.get(names.clean(key), names.clean(key)): value
+            name_map.name_of(key): value
             for key, value in state_dict.items()
             if isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith("_extra_state")
         }
-        try:
-            tensors.check_fit({name: value.shape for name, value in found.items()}, shards, self.writer)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{str(error).partition('. Use')[0]}. Its keys must be those of the LightningModule's `state_dict`."
-            ) from None
+        way_out = "Its keys must be those of the LightningModule's `state_dict`."
+        tensors.check_fit({name: value.shape for name, value in found.items()}, shards, self.writer, way_out)
         group, present = adapter.group, (name for name in shards if name in found)
         return Average(group, {name: Part(Layout.whole(found[name].shape, group), found[name]) for name in present})
 

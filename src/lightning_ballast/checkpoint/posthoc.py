@@ -41,7 +41,8 @@ def rebuilt(state: Mapping[str, Any], stored: SavedCheckpoint, wish: Wish) -> Sa
     """The average of that width at the checkpoint's step."""
     check_fields(state, _OWNER, folder=str, sigma_rels=list, every_n_steps=int, snapshots=list, averages=dict)
     rebuild = _Rebuild(state, stored, wish)
-    return SavedAverage({name: partial(rebuild.read, name) for name in rebuild.newest.readers}, rebuild.newest.aliases)
+    newest = rebuild.newest
+    return SavedAverage({name: partial(rebuild.read, name) for name in newest.readers}, newest.name_map)
 
 
 def _folders(state: Mapping[str, Any], checkpoint: Location, given: Location | None) -> list[Location]:
@@ -56,13 +57,10 @@ class _Rebuild:
         latest = [tracked(saved, stored, _OWNER) for saved in state["averages"].values()]
         first, self.newest = state["averages"][0], latest[0]
         self._steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
-        self._other_names: dict[str, list[str]] = {}
-        for alias, name in self.newest.aliases.items():
-            self._other_names.setdefault(name, []).append(alias)
-        self._described, aliases = dict(first["average"]), self.newest.aliases
+        self._described, self._names = dict(first["average"]), self.newest.name_map
         for key in ("shapes", "dtypes"):  # A snapshot of an earlier run may have a weight under its former name.
             known = self._described[key]
-            self._described[key] = {alias: known[name] for alias, name in aliases.items() if name in known} | known
+            self._described[key] = {each: known[name] for each, name in self._names.items() if name in known} | known
         self._folders = _folders(state, stored.path, wish.folder)
         self._sources = self._snapshots(state)
         self._sources |= {
@@ -84,7 +82,7 @@ class _Rebuild:
 
     def _readers(self, name: str) -> dict[Profile, partial[Any]]:
         """Before a tensor began to train, or the user last changed it, its initial value stands for each average."""
-        edited = max(self._edits.get(each, -1) for each in (name, *self._other_names.get(name, ())))
+        edited = max(self._edits.get(each, -1) for each in self._names.spellings(name))
         initials = (self._reader(name, files) for steps, files in self._initial_values if files and steps >= edited)
         initial = next(filter(None, initials), None)
         readers = {
@@ -94,8 +92,8 @@ class _Rebuild:
         return {profile: read for profile, read in readers.items() if read is not None}
 
     def _reader(self, name: str, source: _Source) -> partial[Any] | None:
-        spellings = (name, *reversed(self._other_names.get(name, ())))
-        return next((partial(source.whole, each) for each in spellings if each in source.names()), None)
+        spelling = self._names.find(name, source.names())
+        return None if spelling is None else partial(source.whole, spelling)
 
     def _snapshots(self, state: Mapping[str, Any]) -> dict[Profile, _Source]:
         wanted = [snapshot for snapshot in state["snapshots"] if snapshot["steps"] < self._steps]

@@ -43,12 +43,12 @@ def open_checkpoint(path: PathLike) -> SavedCheckpoint:
     return read_checkpoint(arguments.location("path", path))
 
 
-def check_whole(stored: SavedCheckpoint, *, every_value: bool = False) -> None:
-    """Looks at the end of each file. With `every_value` it compares all of the checkpoint with its checksums."""
+def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int = 0, ranks: int = 1) -> None:
+    """Looks at the end of each file. With `every_value` it compares a rank's share of the values with the checksums."""
 
     def check(state: Any) -> None:
         if isinstance(state, Mapping) and "shapes" in state and "files" in state:
-            ShardFiles(stored.path, state).check(every_value=every_value)
+            ShardFiles(stored.path, state).check(every_value=every_value, share=slice(rank, None, ranks))
         elif isinstance(state, Mapping):
             for item in state.values():
                 check(item)
@@ -56,7 +56,7 @@ def check_whole(stored: SavedCheckpoint, *, every_value: bool = False) -> None:
     stored.check_files()
     check({key: state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)})
     if every_value:
-        check_engine_files(stored.path)
+        check_engine_files(stored.path, rank, ranks)
         if stored.kind == "Loop":
             check(dict(enumerate([stored.contents["loop"]["model"], *stored.contents["loop"]["optimizers"]])))
 
@@ -122,9 +122,8 @@ def averaged_weights(
         wish = posthoc.Wish(sigma_rel, folder, arguments.number("max_misfit", max_misfit, above=0))
         average = posthoc.rebuilt(state_of(stored, "PostHocEMA"), stored, wish)
     keys = {names.clean(key): key for key in stored.keys}
-    renamed = names.renamed(average.aliases, keys)
-    readers = {renamed.get(name, name): read for name, read in average.readers.items()}
-    aliases = {alias: renamed.get(name, name) for alias, name in average.aliases.items()}
+    name_map = average.name_map.named_as_in(keys)
+    readers = {name_map.name_of(name): read for name, read in average.readers.items()}
     if readers and keys.keys().isdisjoint(readers):
         raise CheckpointError(
             f"{stored.path} has an average of {names.listed(average.readers)}, which its `state_dict` lacks. "
@@ -134,7 +133,7 @@ def averaged_weights(
         live = (stored.read(keys[name]) for name in (norm.left, norm.right))
         left, right = singular_vectors(readers[norm.weight](), *live)
         readers |= {norm.left: left.detach, norm.right: right.detach}
-    averaged = {key: read for name, key in keys.items() if (read := readers.get(aliases.get(name, name)))}
+    averaged = {key: read for name, key in keys.items() if (read := readers.get(name_map.name_of(name)))}
     # A checkpoint that keeps only the trainable parameters has dropped statistics that were validated.
     averaged |= {name: read for name, read in readers.items() if name not in keys}
     return AveragedWeights({key: partial(stored.read, key) for key in stored.keys} | averaged, frozenset(averaged))
@@ -142,13 +141,13 @@ def averaged_weights(
 
 def _average_of(stored: SavedCheckpoint, name: str | None) -> SavedAverage:
     if (holder := stored.contents.get(AVERAGE_IN_STATE_DICT)) and (name is None or holder == f"{PREFIX}EMA.{name}"):
-        return SavedAverage({}, {})
+        return SavedAverage({})
     ours = {key: state for key, state in ballast_states(stored).items() if key.partition(".")[0] == "EMA"}
     if not ours and name is None and (foreign := ForeignAverage.find(stored.contents)):
         if not foreign.ready:
             raise stored_averages.no_update(stored.path)
         values = foreign.average or {}
-        return SavedAverage({names.clean(key): partial(stored.fetch, value) for key, value in values.items()}, {})
+        return SavedAverage({names.clean(key): partial(stored.fetch, value) for key, value in values.items()})
     if not ours and "PostHocEMA" in ballast_states(stored):
         raise CheckpointError(
             f"{stored.path} has a PostHocEMA and no EMA. Give a width as `sigma_rel` (--sigma-rel), or export --live."

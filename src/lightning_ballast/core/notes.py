@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_ballast.checkpoint.state import check_fields, check_version, seal
+from lightning_ballast.checkpoint.state import NOTES_KEY, check_fields, check_version, seal
 from lightning_ballast.errors import CheckpointError
-
-NOTES_KEY = "ballast_run"
 
 Rates = list[list[float | None]]
 """The learning rate of each group of each optimizer."""

@@ -1,4 +1,4 @@
-"""Writes an optimizer's state, given by parameter name, into the tensors that this engine steps."""
+"""Lays an optimizer's state, given by parameter name, out for the tensors that this engine steps."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_iter
 
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizers import is_well_known
 
@@ -26,30 +28,41 @@ class Unread:
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    read_part: Callable[[Layout, int], Tensor] | None = None
+    """For files from which a rank can read its part without the rest."""
+
+    def part(self, layout: Layout, rank: int) -> Tensor:
+        return layout.cut(self.read()) if self.read_part is None else self.read_part(layout, rank)
 
 
 def check_loadable(model: ShardedModel, states: States) -> None:
     for name, fields in states.items():
         layout = model.weights[name].layout
         for field, value in fields.items():
-            is_large = isinstance(value, Unread) and value.shape not in ((), (1,), layout.shape)
-            if not layout.replicated and (is_large or isinstance(value, dict | list)):
+            shapes = {each.shape for each in tree_iter(value) if isinstance(each, Unread)} - {(), (1,)}
+            if not layout.replicated and shapes and not (isinstance(value, Unread) and value.shape == layout.shape):
                 raise CheckpointError(
                     f"The optimizer's {field!r} of {name} is not shaped like that parameter, so it cannot be sharded "
                     "with it. Go on with one device or DDP, or with the engine that saved it."
                 )
 
 
-def load_states(model: ShardedModel, optimizer: Optimizer, windows: Windows, states: States, *, is_flat: bool) -> None:
-    """It holds one whole tensor at a time. A flat partition gets the highest step count that any parameter has."""
+def laid_out(
+    model: ShardedModel, optimizer: Optimizer, windows: Windows, states: States, *, is_flat: bool, casts: bool
+) -> dict[Tensor, dict[str, Any]]:
+    """The state of each tensor that the optimizer steps. It frees the present one, and reads one tensor at a time.
+
+    A flat partition gets the highest step count that any parameter has. If it `casts`, moments get their owner's dtype.
+    """
     furthest = max(states, key=lambda name: step_of(states[name]), default="")
+    found: dict[Tensor, dict[str, Any]] = {}
     for stepped, members in windows.items():
         optimizer.state.pop(stepped, None)
         known = [(name, window) for name, window in members if name in states]
         model_name = furthest if is_flat else next((name for name, _ in known), "")
         if not model_name or not stepped.numel():
             continue
-        state = optimizer.state[stepped] = {}
+        state = found[stepped] = {}
         for field, value in states[model_name].items():
             if field == STEP:
                 state[field] = _step_count(optimizer, stepped, value)
@@ -57,20 +70,21 @@ def load_states(model: ShardedModel, optimizer: Optimizer, windows: Windows, sta
                 pieces = [
                     (model.weights[n].layout, window, states[n][field]) for n, window in known if field in states[n]
                 ]
-                state[field] = _assembled(stepped, pieces)
+                state[field] = _assembled(stepped, pieces, model.group.rank, casts=casts)
             else:
                 state[field] = _read(value, stepped.device)
+    return found
 
 
 def step_of(fields: Mapping[str, Any]) -> int:
     return int(read_all(fields.get(STEP, 0)))
 
 
-def _assembled(stepped: Tensor, pieces: list[tuple[Any, slice, Unread]]) -> Tensor:
+def _assembled(stepped: Tensor, pieces: list[tuple[Layout, slice, Unread]], rank: int, *, casts: bool) -> Tensor:
     tensor = torch.zeros_like(stepped, requires_grad=False)
     for layout, window, unread in pieces:
-        values = layout.cut(unread.read())
-        if values.is_floating_point() != tensor.is_floating_point():
+        values = unread.part(layout, rank)
+        if not casts or values.is_floating_point() != tensor.is_floating_point():
             tensor = tensor.to(values.dtype)
         target = local_values(tensor)
         target = target if window == slice(None) else target[window]

@@ -17,7 +17,7 @@ from typing_extensions import override
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import all_intercepted
 from lightning_ballast.strategy.blanks import is_plain, local_values
-from lightning_ballast.strategy.loading import States, Windows, load_states
+from lightning_ballast.strategy.loading import States, Windows, laid_out
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizer_state import OptimizerState
 from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
@@ -114,13 +114,24 @@ class Updates:
     def _stepped_in_place_of(self, name: str) -> Tensor:
         return self._model.parameters[name]
 
-    def load_states(self, optimizer: Optimizer, states: States) -> None:
-        """Replaces the state of each parameter that the optimizer holds. It needs no other rank."""
+    def load_states(self, optimizer: Optimizer, states: States, others: Mapping[Any, Any]) -> None:
+        """Replaces the optimizer's state. `others` are its entries that belong to no parameter.
+
+        It goes through `load_state_dict`, because an optimizer may override that or have hooks on it.
+        """
         held = self._model.optimized(optimizer)
         windows: Windows = {
             tensor: [(name, slice(None))] for name, tensor in self._model.parameters.items() if name in held
         }
-        load_states(self._model, optimizer, windows, states, is_flat=False)
+        found = laid_out(self._model, optimizer, windows, states, is_flat=False, casts=is_well_known(optimizer))
+        groups = optimizer.param_groups
+        numbers = {tensor: number for number, tensor in enumerate(each for group in groups for each in group["params"])}
+        optimizer.load_state_dict(
+            {
+                "state": {**others, **{numbers[tensor]: state for tensor, state in found.items()}},
+                "param_groups": [{**group, "params": [numbers[each] for each in group["params"]]} for group in groups],
+            }
+        )
 
     def _around_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning runs the forward, the backward and so the verdict in a closure, which it hands to `step`."""

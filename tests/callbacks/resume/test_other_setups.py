@@ -166,11 +166,11 @@ def write(name, path, with_the_callback=True):
     from_all_ranks(None)
 
 
-def go_on(engine, path):
+def go_on(engine, path, **options):
     """Tied and frozen weights, uneven shards, two groups, and parameters that have taken 0, 2 and 3 steps."""
     callbacks = [lb.ExactResume(), ema := lb.EMA(0.5), lb.GradientClip(), lb.LayerFreezer(SCHEDULE)]
     with logged_messages() as messages:
-        trainer = fit(engine, Net(6), callbacks, ckpt_path=path)
+        trainer = fit(engine, Net(6), callbacks, ckpt_path=path, **options)
     expected = plain_recovery.train(6, frozen=frozen, clip=True)
     assert_close(full_weights(trainer), expected.weights)
     assert_close(trainer.lightning_module.seen["validate"][-1], expected.output(averaged=True))

@@ -36,7 +36,7 @@ class AveragingCallback(SavedCallback):
     def state_dict(self) -> dict[str, Any]:
         """Call it on all ranks. The result depends neither on the engine nor on the number of ranks."""
         for tracker in self._trackers():
-            tracker.note_aliases()
+            tracker.note_names()
         return super().state_dict()
 
     @override
@@ -123,9 +123,10 @@ def select(
     adapter: Adapter, include: Collection[str], exclude: Collection[str], *, with_buffers: bool
 ) -> dict[str, Shard]:
     """Returns the tensors that are averaged, once they train."""
-    excluded = names.resolve(exclude, adapter.aliases, argument="exclude")
+    name_map = adapter.name_map
+    excluded = name_map.select(exclude, argument="exclude")
     if include:
-        excluded |= adapter.tensors.keys() - names.resolve(include, adapter.aliases, argument="include")
+        excluded |= adapter.tensors.keys() - name_map.select(include, argument="include")
     if excluded.issuperset(adapter.weights):
         choice = f"`include={list(include)}` with " * bool(include) + f"`exclude={list(exclude)}`"
         raise ConfigurationError(

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from lightning_ballast import names
 from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
 from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
-from lightning_ballast.checkpoint.tensors import check_fit
-from lightning_ballast.classes import is_a
-from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.checkpoint.tensors import fitting_keys
+from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.loops.models import adapter_outside_a_run, users_model
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average
@@ -68,35 +67,16 @@ def load_averaged(
     is_sharded = not all(shard.layout.replicated for shard in adapter.tensors.values())
     with (adapter.group if is_sharded else Group.alone()).failing_together():
         weights = read()
-        tensors = _fitting(weights, adapter, path)
-    _write(weights, tensors, adapter)
+        way_out = "So it does not fit `into`. Pass the module that trained"
+        keys = fitting_keys(weights, lambda key: weights[key].shape, adapter, str(path), way_out)
+    _write({name: weights[key] for name, key in keys.items()}, adapter)
     shipping.keep_for_good(adapter.module)
     return weights
 
 
-def _fitting(weights: dict[str, Any], adapter: Adapter, path: PathLike) -> dict[str, Tensor]:
-    """The values for the module's tensors, by their first names. The module's `strict_loading` allows gaps."""
-    found = {}
-    for name, shard in adapter.tensors.items():
-        if key := next((key for key in (name, *shard.aliases) if key in weights), None):
-            found[name] = weights[key]
-    known = {key for name, shard in adapter.tensors.items() for key in (name, *shard.aliases)}
-    known |= {names.clean(name) for name, _ in adapter.module.named_buffers()} | with_extra_state(adapter.module).keys()
-    metrics = {name for name, module in names.named_modules(adapter.module) if is_a(module, "Metric")}
-    missing = [name for name in adapter.tensors if name not in found]
-    unexpected = [key for key in weights if key not in known and key.rpartition(".")[0] not in metrics]
-    if not found or ((missing or unexpected) and getattr(adapter.module, "strict_loading", True)):
-        raise CheckpointError(
-            f"{path} does not fit `into`: it lacks {names.listed(missing) or 'nothing'}, and the module lacks "
-            f"{names.listed(unexpected) or 'nothing'}. Pass the module that trained, or set `strict_loading = False`."
-        )
-    shapes = {name: value.shape for name, value in found.items()}
-    check_fit(shapes, adapter.tensors, str(path), way_out="Pass the module that trained.")
-    return found
-
-
-def _write(weights: dict[str, Any], tensors: dict[str, Tensor], adapter: Adapter) -> None:
+def _write(weights: dict[str, Any], adapter: Adapter) -> None:
     shards, group = adapter.tensors, adapter.group
+    tensors = {name: value for name, value in weights.items() if name in shards}
     dense = {name: value for name, value in tensors.items() if is_plain(shards[name].read())}
     overwrite(adapter, Average(group, {name: Part(Layout.whole(v.shape, group), v) for name, v in dense.items()}))
     with torch.no_grad():

@@ -75,8 +75,9 @@ class EMATeacher(AveragingCallback):
         if not run.host.trains:
             return None
         adapter, (track,) = run.adapter, self._tracks
-        weights = self._pair(adapter.weights)
-        buffers = self._pair(adapter.buffers) if self.buffers != "own" else {}
+        name_map = adapter.name_map
+        weights = self._pair(adapter.weights, name_map)
+        buffers = self._pair(adapter.buffers, name_map) if self.buffers != "own" else {}
         if not weights:
             names.matching(self.teacher, dict(names.named_modules(adapter.module)), argument="teacher")
             raise ConfigurationError(
@@ -97,8 +98,8 @@ class EMATeacher(AveragingCallback):
             steps = run.host.logged_step
             track.state = AverageState(steps, steps, average=Average(adapter.group, parts))
             if from_student:
-                _move_buffers(adapter.buffers, self._pair(adapter.buffers, strict=False), 1.0)
-        elif edited := {name: own for name, own in weights.items() if run.edited & {own.name, *own.aliases}}:
+                _move_buffers(adapter.buffers, self._pair(adapter.buffers, name_map, strict=False), 1.0)
+        elif edited := {name: own for name, own in weights.items() if name_map.find(own.name, run.edited)}:
             track.state.forget(edited)
             parts = {name: Part(own.layout, own.read().data) for name, own in edited.items()}
             track.state.average = Average(adapter.group, track.state.bind(adapter, self.state_key).parts | parts)
@@ -115,9 +116,9 @@ class EMATeacher(AveragingCallback):
     def _load(self, state: dict[str, Any]) -> None:
         self._load_averages([state])
 
-    def _pair(self, shards: dict[str, Shard], *, strict: bool = True) -> dict[str, Shard]:
+    def _pair(self, shards: dict[str, Shard], name_map: names.NameMap, *, strict: bool = True) -> dict[str, Shard]:
         """Returns the teacher's shards, by the student's names."""
-        known = {spelling: shard for shard in shards.values() for spelling in (shard.name, *shard.aliases)}
+        known = {spelling: shards[name] for spelling, name in name_map.items() if name in shards}
         pairs = {}
         for name, own in known.items():
             if not name.startswith(f"{self.teacher}."):

@@ -42,7 +42,7 @@ class Tracker:
             state.average = state.bind(adapter, self._owner)
             if self._run.host.trains:
                 self._follow(state.average)
-        self.note_aliases()
+        self.note_names()
 
     def _check_own_share(self) -> None:
         """A pickle holds the share of the rank that wrote it, and every rank may have opened that one."""
@@ -53,24 +53,23 @@ class Tracker:
                 "checkpoint as `ckpt_path`, or make a new callback."
             )
 
-    def note_aliases(self) -> None:
+    def note_names(self) -> None:
         """Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name."""
-        aliases = self._former_names()
-        aliases |= {alias: name for name, shard in self.candidates.items() for alias in shard.aliases}
+        adapter, state = self._run.adapter, self.track.state
+        present = adapter.name_map
+        # Snapshots of earlier runs have a weight under its former names, and `prune.remove` gives it one of them back.
+        former = state.name_map.named_as_in(adapter.weights)
+        spellings = {
+            spelling: name
+            for spelling, name in former.items()
+            if name in adapter.weights and present.get(spelling) not in adapter.weights
+        }
+        spellings.update(present)
         followed = {id(shard.parameter): name for name, shard in self.candidates.items()}
-        for spelling, parameter in self._run.adapter.module.named_parameters(remove_duplicate=False):
-            if id(parameter) in followed and (present := names.clean(spelling)) not in self.candidates:
-                aliases[present] = followed[id(parameter)]
-        self.track.state.aliases = aliases
-
-    def _former_names(self) -> dict[str, str]:
-        """Snapshots of earlier runs have a weight under those, and `prune.remove` gives it one of them back."""
-        known, weights = self.track.state.aliases, self._run.adapter.weights
-        renamed = names.renamed(known, weights)
-        former = {alias: renamed.get(name, name) for alias, name in known.items()} | renamed
-        taken = {spelling for name, shard in weights.items() for spelling in (name, *shard.aliases)}
-        followed = weights.keys() & self.candidates.keys()
-        return {alias: name for alias, name in former.items() if alias not in taken and name in followed}
+        for key, parameter in adapter.module.named_parameters(remove_duplicate=False):
+            if id(parameter) in followed and (spelling := names.clean(key)) not in self.candidates:
+                spellings[spelling] = followed[id(parameter)]
+        state.aliases = {each: name for each, name in spellings.items() if each != name and name in self.candidates}
 
     def before_forward(self) -> None:
         state = self.track.state
@@ -151,7 +150,7 @@ class Tracker:
     def _release(self) -> None:
         state, failed = self.track.state, self._run.failed
         if state.average is not None:
-            self.note_aliases()
+            self.note_names()
             followed = state.average
             if not failed:  # Otherwise the ranks' buffers may differ, and their parts must not.
                 state.average = followed.without_misfits()

@@ -123,7 +123,7 @@ class SpikeRollback(SavedCallback):
             run.checkpoint_lacks(self, "Its statistics start afresh.")
             self._counts, self._detectors = _Counts(), {}
         adapter = run.adapter
-        excluded = names.resolve(self.exclude, adapter.aliases, argument="exclude")
+        excluded = adapter.name_map.select(self.exclude, argument="exclude")
         if trained := [name for name, shard in adapter.weights.items() if name in excluded and shard.trainable]:
             raise ConfigurationError(
                 f"`exclude` names {names.listed(trained)}, which can train, so a rollback would leave them as the "

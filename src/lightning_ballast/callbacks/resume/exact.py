@@ -24,7 +24,7 @@ class ExactResume(SavedCallback):
 
     It chooses the order of the training data, and seeds torch, numpy and `random` for each sample and each batch. It
     saves the position in the data and the running metrics. With it, `ckpt_path` takes a checkpoint that any engine
-    wrote on any number of ranks.
+    or a `Loop` wrote, on any number of ranks.
 
     Args:
         seed: All the run's randomness follows from it. By default it is that of `seed_everything`, or else torch's.
@@ -50,7 +50,7 @@ class ExactResume(SavedCallback):
     @override
     def prepare(self, run: Run) -> Following | None:
         host = typing.cast(TrainerHost, run.host)
-        run.cleanup.enter_context(moving_between_engines(host.trainer, run, self.state_key))
+        run.cleanup.enter_context(moving_between_engines(host.trainer, run))
         if not host.trains:
             return None
         following = Following(run, host, self.seed, self.strict, lambda: self._saved_for(run), self._keep)

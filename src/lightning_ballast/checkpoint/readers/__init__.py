@@ -5,7 +5,7 @@ from typing import Any
 from lightning_ballast.checkpoint.marks import check_finished
 from lightning_ballast.checkpoint.readers import loop_folder
 from lightning_ballast.checkpoint.readers.deepspeed_folder import read_deepspeed
-from lightning_ballast.checkpoint.readers.pickles import Opaque, open_file, readable
+from lightning_ballast.checkpoint.readers.pickles import Opaque, load_file, open_file, readable
 from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer, small_entries
 from lightning_ballast.errors import NotResumableError, UnfinishedCheckpointError
 from lightning_ballast.locations import Location, exists, is_file
@@ -27,7 +27,7 @@ def _read_folder(path: Location) -> SavedCheckpoint:
         raise UnfinishedCheckpointError(f"{path} does not exist. Give the path of a checkpoint file or folder.")
     check_finished(path)
     if is_file(path / loop_folder.INDEX):
-        return loop_folder.read_loop_folder(path)
+        return loop_folder.read_loop_folder(path, load_file(path / loop_folder.INDEX))
     if is_file(path / "latest"):
         return read_deepspeed(path)
     if is_file(path / "meta.pt"):
@@ -50,7 +50,18 @@ def _read_file(path: Location) -> SavedCheckpoint:
     def read(key: str) -> Any:
         return file.fetch(weights[key])
 
-    return SavedCheckpoint(path, "one file", contents, list(weights), read, optimizers=optimizers, fetch=file.fetch)
+    keys, writer = list(weights), _recorded_engine(contents)
+    return SavedCheckpoint(
+        path, "one file", contents, keys, read, optimizers=optimizers, written_by=writer, fetch=file.fetch
+    )
+
+
+def _recorded_engine(contents: dict[str, Any]) -> str:
+    """One file does not show which engine has written it, but an exact resume's state says so."""
+    states = contents.get("callbacks")
+    ours = [each for key, each in states.items() if str(key).startswith("ballast.")] if isinstance(states, dict) else []
+    positions = (state.get("resume") for state in ours if isinstance(state, dict))
+    return next((each.get("engine", "") for each in positions if isinstance(each, dict)), "")
 
 
 def _read_shards(path: Location) -> SavedCheckpoint:

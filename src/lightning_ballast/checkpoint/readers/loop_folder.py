@@ -1,31 +1,60 @@
 """A folder that `lb.Loop` wrote."""
 
+from functools import partial
 from typing import Any
 
-from lightning_ballast.checkpoint.readers.pickles import load_file, readable
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint
+from lightning_ballast.checkpoint.readers.pickles import readable
+from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
 from lightning_ballast.locations import Location
+from lightning_ballast.names import NameMap
+from lightning_ballast.strategy.loading import Unread
 
 INDEX = "loop.pt"
 """It holds all but the large tensors, and says which files have those."""
 
 
-def read_loop_folder(path: Location) -> SavedCheckpoint:
-    contents = load_file(path / INDEX)
+def read_loop_folder(path: Location, index: dict[str, Any]) -> SavedCheckpoint:
     with readable(path):
-        check_version(contents["loop"], "lb.Loop")
-        model = contents["loop"]["model"]
-        files, aliases, others = ShardFiles(path, model["tensors"]), model["aliases"], model["others"]
-        keys = [*model["tensors"]["shapes"], *aliases, *others]
-        optimizer_files = [ShardFiles(path, optimizer["tensors"]) for optimizer in contents["loop"]["optimizers"]]
-
-    def read(key: str) -> Any:
-        return others[key] if key in others else files.whole(aliases.get(key, key))
+        check_version(own := index["loop"], "lb.Loop")
+        model, shapes = own["model"], own["model"]["tensors"]["shapes"]
+        files, others = ShardFiles(path, model["tensors"]), model["others"]
+        name_map = NameMap(shapes, model["aliases"])
+        optimizers = [(each, ShardFiles(path, each["tensors"])) for each in own["optimizers"]]
 
     def check_files() -> None:
-        for each in (files, *optimizer_files):
+        for each in (files, *(their_files for _, their_files in optimizers)):
             each.check()
 
-    return SavedCheckpoint(path, "Loop", contents, keys, read, check_files)
+    return SavedCheckpoint(
+        path,
+        "Loop",
+        index,
+        [*name_map, *others],
+        read=lambda key: others[key] if key in others else files.whole(name_map[key]),
+        check_files=check_files,
+        optimizers=lambda: [_optimizer(*each) for each in optimizers],
+        written_by="Loop",
+        loss_scale=lambda: own["scaler"],
+        shapes={key: shapes[name] for key, name in name_map.items()},
+        read_part=lambda key, layout, rank: files.read(name_map[key], layout, rank),
+    )
+
+
+def is_a_schedulers(state: Any) -> bool:
+    """Tells the `state_dict` of one of torch's learning rate schedulers from the other things in a `Loop`'s `state`."""
+    return isinstance(state, dict) and ("last_epoch" in state or "_schedulers" in state)
+
+
+def _optimizer(described: dict[str, Any], files: ShardFiles) -> SavedOptimizer:
+    state = {name: dict(fields) for name, fields in described["small"].items()}
+    for key, shape in described["tensors"]["shapes"].items():
+        name, _, field = key.rpartition("/")
+        state.setdefault(name, {})[field] = Unread(tuple(shape), partial(files.whole, key), partial(files.read, key))
+    groups = zip(described["param_groups"], described["names"], strict=True)
+    saved = {
+        "state": described.get("others", {}) | state,
+        "param_groups": [{**g, "params": held} for g, held in groups],
+    }
+    return SavedOptimizer.from_state_dict(saved, kind=described["kind"])

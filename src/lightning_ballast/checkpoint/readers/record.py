@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.utils._pytree import tree_iter
 
+from lightning_ballast.checkpoint.readers.pickles import Opaque
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.locations import Location
+from lightning_ballast.strategy import Layout
 from lightning_ballast.strategy.loading import Unread
 
 _LARGE = ("optimizer_states", "current_model_state", "ema_state_dict")
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,15 @@ class SavedOptimizer:
     """The fp32 weights, where the `state_dict` has only 16-bit ones."""
     shares_step_counts: bool = False
     """Whether a parameter's count has run on while it was frozen."""
+    kind: str = ""
+    """The name of its class, which only a `Loop` records."""
 
     @classmethod
     def from_state_dict(cls, saved: Any, **more: Any) -> "SavedOptimizer":
         if not isinstance(saved, dict) or not {"param_groups"} <= saved.keys() <= {"state", "param_groups"}:
             raise CheckpointError(
-                "The optimizer has a `state_dict` of its own making, which cannot move to another engine. Go on with "
-                "the engine that saved it."
+                "The optimizer has a `state_dict` of its own making, which cannot move to another engine or to a "
+                "`Loop`. Go on with the engine that saved it."
             )
         return cls(list(saved["param_groups"]), _unread(saved.get("state", {})), **more)
 
@@ -51,16 +58,30 @@ class SavedCheckpoint:
     written_by: str = ""
     """The engine, where the files tell. For DeepSpeed it has the stage and the number of ranks."""
     loss_scale: Callable[[], dict[str, Any] | None] = lambda: None
-    """DeepSpeed's, in the form of torch's loss scaler."""
+    """That of DeepSpeed or a `Loop`, in the form of torch's loss scaler."""
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For the entries that `read` would have to put together."""
     fetch: Callable[[Any], Any] = lambda value: value
     """Reads and checks the tensors in a part of `contents`, and returns that part."""
     read_master: Callable[[str], Any] | None = None
     """As `read`, for an engine that keeps fp32 masters beside a 16-bit `state_dict`."""
+    read_part: Callable[[str, Layout, int], Tensor] | None = None
+    """Gives a rank its part of an entry, where the files allow that without reading the rest."""
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self.shapes[key] if key in self.shapes else self.read(key).shape)
+
+    def unread(self, key: str) -> Unread:
+        return Unread(self.shape_of(key), partial(self.read, key), self.read_part and partial(self.read_part, key))
+
+    def without_pickled_code(self, value: _Value) -> _Value:
+        """Returns a part of the checkpoint, unless the reader has left an object in it unbuilt."""
+        if unknown := [each.origin for each in tree_iter(value) if isinstance(each, Opaque)]:
+            raise CheckpointError(
+                f"{self.path} holds a {unknown[0]}, and this load runs no pickled code. Allow the class with "
+                "`torch.serialization.add_safe_globals`."
+            )
+        return value
 
 
 def small_entries(contents: Mapping[str, Any]) -> list[Any]:

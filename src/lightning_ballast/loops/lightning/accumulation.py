@@ -49,14 +49,18 @@ def divisor_without_notes(checkpoint: Mapping[str, Any]) -> int:
     return int(checkpoint.get("ds_config", {}).get("gradient_accumulation_steps", 1))
 
 
-def keeping_the_scale(trainer: Trainer, divisor: int) -> AbstractContextManager[None]:
-    """The optimizer's moments, the clipping limits and the learning rate all belong to the scale that a run had."""
-    if divisor == 1:
-        return nullcontext()
+def warn_of_the_scale(divisor: int) -> None:
     log.warning(
         f"This run began while Lightning and DeepSpeed both divided the loss by {divisor}. It keeps that scale, so "
         f"its gradients stay 1/{divisor} of DDP's. For the full scale, start a new run from its weights."
     )
+
+
+def keeping_the_scale(trainer: Trainer, divisor: int) -> AbstractContextManager[None]:
+    """The optimizer's moments, the clipping limits and the learning rate all belong to the scale that a run had."""
+    if divisor == 1:
+        return nullcontext()
+    warn_of_the_scale(divisor)
 
     def divided(backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
         backward(loss / divisor, *args, **kwargs)

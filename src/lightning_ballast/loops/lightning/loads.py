@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ballast.checkpoint.checksums import check_engine_files, check_file
 from lightning_ballast.checkpoint.marks import check_finished
+from lightning_ballast.checkpoint.readers.loop_folder import INDEX
 from lightning_ballast.classes import is_exactly
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.locations import Location, Url, exists, files_below, hiding_secrets, is_file, is_folder, locate
@@ -36,7 +37,7 @@ def checking_loads(trainer: Trainer) -> AbstractContextManager[None]:
         else:
             with group.failing_together():
                 if is_folder(source):
-                    check_finished(source)
+                    _check_folder(source)
                 check_engine_files(source, group.rank, group.size)
             with hiding_secrets(source), _under_a_plain_name(trainer, path) as name:
                 contents = stock(name, *args, **kwargs)
@@ -86,6 +87,12 @@ def check_same_step(group: Group, path: object, contents: Mapping[str, Any]) -> 
         raise CheckpointError(f"The ranks have loaded {listed}. Let no other job write there, and start again.")
 
 
+def _check_folder(folder: Location) -> None:
+    check_finished(folder)
+    if is_file(folder / INDEX):
+        raise CheckpointError(f"{folder} was saved by a `Loop`. To load it, add `lb.ExactResume()` to the callbacks.")
+
+
 @contextmanager
 def _under_a_plain_name(trainer: Trainer, path: Any) -> Iterator[Any]:
     """DeepSpeed finds its files with `glob`, so for `gpus=[0,1]` it would load those of the run `gpus=1`."""
@@ -106,7 +113,7 @@ def _local_copy(trainer: Trainer, url: Url) -> Iterator[Path]:
             if not exists(url):
                 raise CheckpointError(f"{url} does not exist. Give the URL of a checkpoint file or folder.")
             if has_files := is_folder(url):
-                check_finished(url)
+                _check_folder(url)
                 if engine_of(trainer) == "DeepSpeed":
                     _download_own_partitions(trainer, url, copy)
                 else:

@@ -6,13 +6,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils._pytree import tree_iter, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import log
-from lightning_ballast.checkpoint.portable import Move, Target
-from lightning_ballast.checkpoint.readers import Opaque, SavedCheckpoint, read_checkpoint
+from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoint
 from lightning_ballast.checkpoint.readers.deepspeed_folder import deepspeed_engine
+from lightning_ballast.checkpoint.readers.loop_folder import is_a_schedulers
 from lightning_ballast.checkpoint.reading import check_whole
+from lightning_ballast.checkpoint.restore import Restore, Target
 from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError
 from lightning_ballast.locations import Location, Url, exists, locate
@@ -20,14 +21,13 @@ from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import engine_of
 from lightning_ballast.loops.lightning.loads import check_same_step, intercepting_resumes, is_left_to_the_plugin
 
-_LOSS_SCALERS = ("MixedPrecision", "FSDPPrecision")
 _NOT_RESUMED = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
 
 
 @contextmanager
-def moving_between_engines(trainer: Trainer, run: Run, state_key: str) -> Iterator[None]:
-    """Enter it in the `setup` hook. The state under `state_key` tells which engine has written a single file."""
-    mover = _Mover(trainer, run, state_key)
+def moving_between_engines(trainer: Trainer, run: Run) -> Iterator[None]:
+    """Enter it in the `setup` hook."""
+    mover = _Mover(trainer, run)
     subscribers: patches.Subscribers = {
         patches.LOAD_WEIGHTS: mover.unless_moving,
         patches.RESTORE_OPTIMIZERS: mover.unless_moving,
@@ -39,9 +39,9 @@ def moving_between_engines(trainer: Trainer, run: Run, state_key: str) -> Iterat
 
 
 class _Mover:
-    def __init__(self, trainer: Trainer, run: Run, state_key: str) -> None:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer: Any = trainer
-        self._run, self._state_key = run, state_key
+        self._run = run
         self._saved: SavedCheckpoint | None = None
         self._groups_before_deepspeed: list[tuple[dict[str, Any], list[Tensor]]] = []
 
@@ -59,7 +59,7 @@ class _Mover:
             return stock(path, *args, **kwargs)
         check_same_step(group, path, self._saved.contents)
         log.info(f"Moving {path} to this run's engine, one tensor at a time.")
-        contents = {key: value for key, value in self._saved.contents.items() if key != "optimizer_states"}
+        contents = _for_lightning(self._saved)
         # The file may be replaced while the run goes on, so the small tensors must not stay mapped from it.
         contents |= {key: tree_map_only(Tensor, Tensor.clone, contents[key]) for key in contents.keys() - {"callbacks"}}
         return contents | {"state_dict": {}, "optimizer_states": []}
@@ -71,14 +71,11 @@ class _Mover:
     def load(self, restore_the_rest: Callable[[], None]) -> None:
         """Here the model is wrapped and the optimizers exist, on every engine."""
         if (saved := self._saved) is not None:
-            run, adapter = self._run, self._run.adapter
-            with adapter.group.failing_together():
-                strict = self._trainer.lightning_module.strict_loading
-                move = Move(saved, adapter, self._targets(), writer=self._writer(saved), strict=strict)
-            run.moved_step_history = move.load()
-            scalers = (saved.contents.get(key) for key in _LOSS_SCALERS)
-            if run.host.trains and (scaler := next(filter(None, scalers), None) or saved.loss_scale()):
-                adapter.set_loss_scale(scaler)
+            with self._run.host.group.failing_together():
+                restore = Restore(saved, self._run.adapter, self._targets())
+                if saved.kind == "Loop" and self._run.host.trains:
+                    self._go_on_from_a_loop(saved)
+            self._run.moved_step_history = restore.load()
         restore_the_rest()
         self._saved = None
 
@@ -91,19 +88,30 @@ class _Mover:
             saved = read_checkpoint(path)
         except NotResumableError:
             return None
-        if saved.kind == "Loop":
-            raise CheckpointError(f"{path} was saved by a `Loop`. To start from its average, use `lb.load_averaged`.")
         if self._is_native(saved):
             return None
         check_whole(saved)
-        saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])
-        needed = [value for key, value in saved.contents.items() if key not in _NOT_RESUMED]
-        if unknown := [each.origin for each in tree_iter(needed) if isinstance(each, Opaque)]:
-            raise CheckpointError(
-                f"{path} holds a {unknown[0]}, and a move to another engine runs no pickled code. Allow the class with "
-                "`torch.serialization.add_safe_globals`."
-            )
+        contents = saved.fetch(_for_lightning(saved))
+        saved.without_pickled_code([value for key, value in contents.items() if key not in _NOT_RESUMED])
         return saved
+
+    def _go_on_from_a_loop(self, saved: SavedCheckpoint) -> None:
+        """A `Loop` has no epochs, so the first one begins, at the `Loop`'s step."""
+        trainer, step = self._trainer, saved.contents["global_step"]
+        if (wanted := len(trainer.lr_scheduler_configs)) > (found := len(_for_lightning(saved)["lr_schedulers"])):
+            raise CheckpointError(
+                f"{saved.path} has the state of {found} schedulers, and this run has {wanted}. Pass each to the `Loop` "
+                "in `state`. To start a new run from its weights, load them into the model, and do not resume from it."
+            )
+        loop = trainer.fit_loop.epoch_loop
+        counters = [
+            (loop.automatic_optimization.optim_progress.optimizer.step.total, step),
+            (loop.manual_optimization.optim_step_progress.total, step),
+            (loop.batch_progress.total, step * trainer.accumulate_grad_batches),
+        ]
+        for tracker, count in counters:
+            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
+        loop._batches_that_stepped = step
 
     def _is_native(self, saved: SavedCheckpoint) -> bool:
         engine, strategy, trains = engine_of(self._trainer), self._trainer.strategy, self._run.host.trains
@@ -115,33 +123,28 @@ class _Mover:
             return saved.written_by == deepspeed_engine(zero, self._trainer.world_size) and (trains or stage < 3)
         if saved.kind == "one file" and not (trains and saved.contents.get("optimizer_states")):
             return True
-        return (
-            self._writer(saved) or ("plain" if engine == "plain" and _counts_through_groups(saved) else "")
-        ) == engine
-
-    def _writer(self, saved: SavedCheckpoint) -> str:
-        state = saved.contents.get("callbacks", {}).get(self._state_key, {}).get("resume") or {}
-        return saved.written_by or state.get("engine", "")
+        is_numbered_by_torch = engine == "plain" and not saved.written_by and _counts_through_groups(saved)
+        return is_numbered_by_torch or saved.written_by == engine
 
     def _targets(self) -> list[Target]:
+        trainer, adapter = self._trainer, self._run.adapter
         if not self._run.host.trains:
             return []
-        name_of = {id(parameter): name for name, parameter in self._run.adapter.parameters.items()}
-        targets = []
-        for optimizer in self._trainer.optimizers:
-            groups = [(group, group["params"]) for group in optimizer.param_groups]
-            if engine_of(self._trainer) == "DeepSpeed":
-                # With an optimizer from its config, one group has all that trains.
-                trained = [each for each in self._trainer.lightning_module.parameters() if each.requires_grad]
-                groups = self._groups_before_deepspeed or [(groups[0][0], trained)]
-            if any(id(parameter) not in name_of for _, held in groups for parameter in held):
-                raise CheckpointError(
-                    f"{type(optimizer).__name__} holds a parameter that is not in the model, so its state has no name "
-                    "to move under. Register it on the model."
-                )
-            held_names = [[name_of[id(parameter)] for parameter in held] for _, held in groups]
-            targets.append(Target(optimizer, [group for group, _ in groups], held_names))
-        return targets
+        if engine_of(trainer) != "DeepSpeed":
+            return [Target.of(adapter, optimizer) for optimizer in trainer.optimizers]
+        (optimizer,) = trainer.optimizers
+        # With an optimizer from its config, one group has all that trains.
+        trained = [each for each in trainer.lightning_module.parameters() if each.requires_grad]
+        return [Target.of(adapter, optimizer, self._groups_before_deepspeed or [(optimizer.param_groups[0], trained)])]
+
+
+def _for_lightning(saved: SavedCheckpoint) -> dict[str, Any]:
+    """The entries that Lightning restores by itself."""
+    contents = {key: value for key, value in saved.contents.items() if key != "optimizer_states"}
+    if saved.kind == "Loop":
+        schedulers = [state for state in contents.pop("loop")["state"].values() if is_a_schedulers(state)]
+        contents |= {"epoch": 0, "lr_schedulers": schedulers}
+    return contents
 
 
 def _counts_through_groups(saved: SavedCheckpoint) -> bool:

@@ -301,6 +301,7 @@ WRITES = [
         ("batch_progress", "_batches_that_stepped"),
         "A resume puts the counters in place, and a rerun shows those of its batch.",
     ),
+    Write("epoch loop", ("automatic_optimization", "manual_optimization"), "They go on from a `Loop`'s step count."),
     Write("fit loop", ("_combined_loader_states_to_load",), "Lightning would give each rank the state of rank 0."),
     Write("CombinedLoader", ("_iterables",), "`trainer.train_dataloader` still shows the user's loaders."),
     Write("iterator of a CombinedLoader", ("_consumed",), "A loader may have ended before the resume."),

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_iter
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
-from lightning_ballast.checkpoint.shard_files import ShardFiles
+from lightning_ballast.checkpoint.restore import Target
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.locations import Location
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Layout
@@ -18,22 +18,12 @@ from lightning_ballast.strategy.blanks import local_values
 from lightning_ballast.strategy.state_entries import is_bulky
 
 
-def names_by_group(adapter: Adapter, optimizer: Optimizer) -> list[list[str]]:
-    name_of = {id(parameter): name for name, parameter in adapter.parameters.items()}
-    if any(id(parameter) not in name_of for group in optimizer.param_groups for parameter in group["params"]):
-        raise UnsupportedError(
-            f"{type(optimizer).__name__} holds a parameter that is not in the model, so it has no name to be saved "
-            "under. Register it on the model."
-        )
-    return [[name_of[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
-
-
 def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, subfolder: str) -> dict[str, Any]:
     """Adds the large tensors to the save, and returns all else. Call it on all ranks."""
     group, kinds, parts = adapter.group, {}, {}
     small: dict[str, dict[str, Any]] = {}
     with group.failing_together():
-        held = names_by_group(adapter, optimizer)
+        held = Target.of(adapter, optimizer).names
         if not _holds_all_its_state(optimizer):
             raise UnsupportedError(
                 f"{type(optimizer).__name__} keeps state beside that of its parameters, which `loop.save` would lose. "
@@ -46,6 +36,8 @@ def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, su
                 if is_bulky(value):
                     parts[f"{name}/{field}"] = part = _part(adapter, name, field, value, optimizer)
                     kinds[name, field] = part.values.dtype
+                elif not adapter.weights[name].layout.replicated and any(is_bulky(each) for each in tree_iter(value)):
+                    raise _unmappable(optimizer, name, field, f"a {type(value).__name__}")
                 else:
                     small.setdefault(name, {})[field] = _plain(value)
     # Under FSDP1, a rank has no state at all for a parameter of which it holds nothing.
@@ -58,31 +50,9 @@ def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, su
         "names": held,
         "param_groups": [{k: v for k, v in each.items() if k != "params"} for each in optimizer.param_groups],
         "small": small,
+        "others": {key: _plain(value) for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
         "tensors": folder_save.add(Average(group, parts), subfolder),
     }
-
-
-def load(adapter: Adapter, optimizer: Optimizer, saved: dict[str, Any], folder: Location) -> None:
-    files, shapes = ShardFiles(folder, saved["tensors"]), saved["tensors"]["shapes"]
-    states = {name: dict(fields) for name, fields in saved["small"].items()}
-    for key, shape in shapes.items():
-        name, _, field = key.rpartition("/")
-        shard, parameter = adapter.weights[name], adapter.parameters[name]
-        if tuple(shape) != shard.layout.shape:
-            states.setdefault(name, {})[field] = files.whole(key)
-            continue
-        values = files.read(key, shard.layout, adapter.group.rank)
-        tensor = torch.empty_like(parameter, dtype=values.dtype, requires_grad=False)
-        local_values(tensor).copy_(values)
-        states.setdefault(name, {})[field] = tensor
-    order = {name: index for index, name in enumerate(name for members in saved["names"] for name in members)}
-    groups = zip(saved["param_groups"], saved["names"], strict=True)
-    optimizer.load_state_dict(
-        {
-            "state": {order[name]: state for name, state in states.items() if adapter.parameters[name].numel()},
-            "param_groups": [{**group, "params": [order[name] for name in members]} for group, members in groups],
-        }
-    )
 
 
 def _holds_all_its_state(optimizer: Optimizer) -> bool:
@@ -99,9 +69,13 @@ def _part(adapter: Adapter, name: str, field: str, value: Tensor, optimizer: Opt
         return Part(shard.layout, local)
     if shard.layout.replicated:
         return Part(Layout.whole(local.shape, adapter.group), local)
-    raise UnsupportedError(
-        f"{type(optimizer).__name__} keeps {field!r} of {name} in the shape {tuple(value.shape)}, which cannot be "
-        "mapped to that sharded parameter. Use DDP, or an optimizer that works element by element."
+    raise _unmappable(optimizer, name, field, f"the shape {tuple(value.shape)}")
+
+
+def _unmappable(optimizer: Optimizer, name: str, field: str, form: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(optimizer).__name__} keeps {field!r} of {name} in {form}, which cannot be mapped to that sharded "
+        "parameter. Use DDP, or an optimizer that works element by element."
     )
 
 

@@ -1,29 +1,31 @@
-"""A `Loop`'s checkpoint. Each rank writes its own shards, by clean name, so any engine and world size can load it."""
+"""A `Loop`'s saves and loads. Each rank writes its own shards, by name, so any engine and world size can load them."""
 
 import copy
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import lightning
+from torch import Tensor
+from typing_extensions import override
 
-from lightning_ballast import names
-from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.generation import generation_entries
 from lightning_ballast.checkpoint.readers import read_checkpoint
-from lightning_ballast.checkpoint.readers.loop_folder import INDEX
+from lightning_ballast.checkpoint.readers.loop_folder import INDEX, read_loop_folder
 from lightning_ballast.checkpoint.reading import check_whole
-from lightning_ballast.checkpoint.shard_files import ShardFiles
+from lightning_ballast.checkpoint.restore import Restore, Target
 from lightning_ballast.checkpoint.state import seal
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Run, SavedFeature
+from lightning_ballast.core import Phases, Run, SavedFeature
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.rates import notice_new_rates
-from lightning_ballast.errors import CheckpointError, StorageError
+from lightning_ballast.errors import StorageError
 from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.loops.lightning.accumulation import divisor_without_notes, warn_of_the_scale
 from lightning_ballast.loops.plain import index_files, optimizers, user_state
 from lightning_ballast.loops.plain.host import LoopHost
 from lightning_ballast.shardwise.average import Average
@@ -78,70 +80,59 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
 
 
 class SavedLoop:
-    """Making it checks the folder against the run, on all ranks, and changes nothing."""
+    """A checkpoint of a `Loop` or a Trainer, checked against the run. Make it on all ranks. That changes nothing."""
 
-    def __init__(self, folder: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
-        self._folder, self._host, self._state, rank = folder, host, state, host.group.rank
-        with host.group.failing_together():
-            saved = read_checkpoint(folder)
-            if saved.kind != "Loop":
-                raise CheckpointError(
-                    f"{folder} was saved by a Trainer, and a Loop resumes only from `loop.save`. To start from its "
-                    "average, use `model.load_state_dict(lb.load_averaged(path))` before you wrap the model."
-                )
-            check_whole(saved)
-            self._index = index_files.read(folder / INDEX)
-            self._own, self._notes = self._index["loop"], RunNotes.of(self._index)
-            self._user_values = user_state.read(state, host.group, folder, self._own)
-            self._check_fit(host.make_adapter())
+    def __init__(self, path: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
+        self._host, self._state, group = host, state, host.group
+        with group.failing_together():
+            saved = read_checkpoint(path)
+            if saved.kind == "Loop":  # torch's own loader knows all classes that the save has let through.
+                saved = read_loop_folder(path, index_files.read(path / INDEX))
+            self._saved, adapter = saved, host.make_adapter()
             # Damage that only showed in the middle of the load would leave the model half changed.
-            for part in (self._own["model"], *self._own["optimizers"]):
-                ShardFiles(folder, part["tensors"]).check(every_value=True, share=slice(rank, None, host.group.size))
+            check_whole(saved, every_value=True, rank=group.rank, ranks=group.size)
+            self._restore = Restore(saved, adapter, [Target.of(adapter, each) for each in host.optimizers])
+            self._notes, self._user_values = RunNotes.of(saved.contents), user_state.read(state, group, saved)
+            saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])
+            states = saved.contents.get("callbacks", {})
+            self._callback_states = {each.state_key: states.get(each.state_key) for each in _callbacks(run)}
+            saved.without_pickled_code(self._callback_states)
         # Copies of the callbacks take their states first, so that a refusal finds nothing changed.
         trial = Run(host, [copy.deepcopy(feature) for feature in run.features if isinstance(feature, SavedFeature)])
         self._load_callbacks(trial)
 
     def load_into(self, run: Run) -> None:
-        adapter, host, own = run.adapter, self._host, self._own
+        host, contents = self._host, self._saved.contents
         self._load_callbacks(run)
-        files = ShardFiles(self._folder, own["model"]["tensors"])
-        with adapter.edit_weights(), host.group.failing_together():
-            for name, shard in adapter.tensors.items():
-                shard.read().data.copy_(files.read(name, shard.layout, host.group.rank))
-        for key, part in with_extra_state(adapter.module).items():
-            part.set_extra_state(own["model"]["others"][key])
-        with host.group.failing_together():
-            for optimizer, saved in zip(host.optimizers, own["optimizers"], strict=True):
-                optimizers.load(adapter, optimizer, saved, self._folder)
-        if host.scaler is not None and own["scaler"]:
-            host.scaler.load_state_dict(own["scaler"])
+        run.moved_step_history = self._restore.load()
         for name, value in self._state.items():
             value.load_state_dict(self._user_values[name])
-        host.step, host.resumed_from = self._index["global_step"], str(self._folder)
+        host.step, host.resumed_from = contents["global_step"], str(self._saved.path)
+        run.notes.loss_divisor = divisor_without_notes(contents) if self._notes is None else self._notes.loss_divisor
+        if run.notes.loss_divisor > 1:
+            warn_of_the_scale(run.notes.loss_divisor)
+            run.phases_of_the_host.append(_KeepingTheScale(run.notes.loss_divisor))
         has_plateaus = any(is_a(value, "ReduceLROnPlateau") for value in self._state.values())
         notice_new_rates(run, self._notes, moves_without_a_trace=has_plateaus, where="after `loop.load`")
 
-    def _check_fit(self, adapter: Adapter) -> None:
-        own, shapes = self._own, self._own["model"]["tensors"]["shapes"]
-        tensors.check_fit(shapes, adapter.tensors, "lb.Loop", way_out="Use the model that it was saved for.")
-        lacking = [name for name in adapter.tensors if name not in shapes]
-        lacking += [key for key in with_extra_state(adapter.module) if key not in own["model"]["others"]]
-        lacking += [f"`state[{name!r}]`" for name in self._state if name not in self._user_values]
-        if lacking:
-            raise CheckpointError(f"{self._folder} lacks {names.listed(lacking)}. Use the set-up that saved it.")
-        held = [(type(each).__name__, optimizers.names_by_group(adapter, each)) for each in self._host.optimizers]
-        if held != [(saved["kind"], saved["names"]) for saved in own["optimizers"]]:
-            kinds = names.listed(saved["kind"] for saved in own["optimizers"])
-            raise CheckpointError(
-                f"{self._folder} was saved with {kinds}, and this loop's optimizers are of another kind, or hold or "
-                "group the parameters otherwise. Build them as the run that saved it did."
-            )
-
     def _load_callbacks(self, run: Run) -> None:
-        run.loading_from = self._folder
+        run.loading_from = self._saved.path
+        for feature in run.features:
+            feature.see_checkpoint(run, {"callbacks": {}} | self._saved.contents)
         for feature in _callbacks(run):
-            if (state := self._index["callbacks"].get(feature.state_key)) is not None:
+            if state := self._callback_states[feature.state_key]:
                 feature.load_state_dict(copy.deepcopy(state))
+
+
+@dataclass(eq=False)
+class _KeepingTheScale(Phases):
+    """A run that began with DeepSpeed's second division of the loss keeps dividing, as under a Trainer."""
+
+    divisor: int
+
+    @override
+    def before_backward(self, loss: Tensor) -> None:
+        loss.register_hook(lambda gradient: gradient / self.divisor)
 
 
 def _callbacks(run: Run) -> list[LightningHooks]:

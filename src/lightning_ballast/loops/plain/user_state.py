@@ -4,6 +4,7 @@ Rank 0's lie in the index. Of an entry that differs between the ranks, as a load
 writes its own into a file.
 """
 
+import copy
 import hashlib
 import pickle
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import names
 from lightning_ballast.checkpoint.checksums import check_file
+from lightning_ballast.checkpoint.readers import SavedCheckpoint
+from lightning_ballast.checkpoint.readers.loop_folder import is_a_schedulers
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.locations import Location
 from lightning_ballast.loops.plain import index_files
@@ -47,8 +50,20 @@ def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: st
     return {"state": own, "state_by_rank": described}
 
 
-def read(state: Mapping[str, Any], group: Group, folder: Location, index: Mapping[str, Any]) -> dict[str, Any]:
+def read(state: Mapping[str, Any], group: Group, saved: SavedCheckpoint) -> dict[str, Any]:
     """This rank's saved values. It needs no other rank."""
+    if saved.kind == "Loop":
+        values = _own_values(state, group, saved.path, saved.contents["loop"])
+    else:  # A Trainer keeps its schedulers in a list, and has nothing else that could be meant.
+        schedulers = [name for name, value in state.items() if is_a_schedulers(value.state_dict())]
+        values = dict(zip(schedulers, saved.contents.get("lr_schedulers", ()), strict=False))
+        values = copy.deepcopy(saved.without_pickled_code(values))
+    if lacking := [f"`state[{name!r}]`" for name in state if name not in values]:
+        raise CheckpointError(f"{saved.path} lacks {names.listed(lacking)}. Take that out of `state` for this load.")
+    return values
+
+
+def _own_values(state: Mapping[str, Any], group: Group, folder: Location, index: Mapping[str, Any]) -> dict[str, Any]:
     values, described = index["state"], index.get("state_by_rank")
     differing = [name for name in described["names"] if name in state] if described else []
     if described is None or not differing:

@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lightning_ballast.errors import CheckpointError, UnsupportedError
 from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, partial_step
-from lightning_ballast.strategy.loading import States, Windows, load_states
+from lightning_ballast.strategy.loading import States, Windows, laid_out
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizers import hiding, is_well_known
 from lightning_ballast.strategy.state_entries import Stepped
@@ -45,11 +45,12 @@ class DeepSpeedUpdates(Updates):
         return names, [self._model.parameters[name] for name in names]
 
     @override
-    def load_states(self, optimizer: Optimizer, states: States) -> None:
-        inner, *others = self._optimizers()
-        if others:
+    def load_states(self, optimizer: Optimizer, states: States, others: Mapping[Any, Any]) -> None:
+        inner, *more = self._optimizers()
+        if more:
             raise CheckpointError("No checkpoint can move to ZeRO-3 with partial offload. Offload all, or nothing.")
-        load_states(self._model, inner, self._windows, states, is_flat=not self._replicated)
+        found = laid_out(self._model, inner, self._windows, states, is_flat=not self._replicated, casts=True)
+        inner.state.update({**others, **found})
 
     @cached_property
     def _windows(self) -> Windows:
