@@ -17,12 +17,12 @@ from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.freezing.groups import layerwise_groups
 from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
-from lightning_ballast.callbacks.preemption.stopping import Preemption
+from lightning_ballast.callbacks.preemption import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.callbacks.replicas.check import ReplicaCheck
 from lightning_ballast.callbacks.resume.exact import ExactResume
-from lightning_ballast.callbacks.timing.timer import StepTimer, Timings
+from lightning_ballast.callbacks.timing import StepTimer, Timings
 from lightning_ballast.callbacks.unused.report import UsageReport
 from lightning_ballast.callbacks.unused.watcher import UnusedParameters
 from lightning_ballast.callbacks.watchdog.watchdog import Watchdog

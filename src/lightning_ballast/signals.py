@@ -7,6 +7,7 @@ A signal has two handlers. The system calls one in C, which is usually Python's 
 import ctypes
 import inspect
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -28,6 +29,7 @@ _sigaction: Any = ctypes.PyDLL(None).sigaction if hasattr(signal, "pthread_sigma
 """Windows has neither function, and no `faulthandler.register`."""
 _Action = ctypes.c_void_p * 64
 """It has room for any system's `struct sigaction`, which begins with the handler's address."""
+_SET_PARENT_DEATH_SIGNAL, _GET_PARENT_DEATH_SIGNAL = 1, 2
 
 
 def is_handled_only_in_c(number: int) -> bool:
@@ -59,6 +61,20 @@ def blocked(numbers: Iterable[int]) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def sigterm_at_the_parents_death() -> Iterator[None]:
+    """On Linux, the ranks that torch has spawned get SIGINT when their parent dies. Inside the block it is SIGTERM."""
+    prctl: Any = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
+    prctl(_GET_PARENT_DEATH_SIGNAL, ctypes.byref(earlier := ctypes.c_int()))
+    if is_spawned := earlier.value == signal.SIGINT:
+        prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGTERM))
+    try:
+        yield
+    finally:
+        if is_spawned:
+            prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGINT))
 
 
 class HeldSignals:

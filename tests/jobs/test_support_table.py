@@ -17,7 +17,7 @@ SUITES = {
     lb.SpikeRollback: "callbacks.recovery.test_spike_rollback",
     lb.BlackBox: "callbacks.blackbox.test_investigation",
     lb.LayerStats: "callbacks.test_layer_stats",
-    lb.StepTimer: "callbacks.timing.test_step_timer",
+    lb.StepTimer: "callbacks.test_step_timer",
     lb.EmbeddingCache: "callbacks.embeddings.test_embedding_cache",
     lb.InputNormalizer: "callbacks.test_input_normalizer",
     lb.ExactResume: "callbacks.resume.test_same_setup",

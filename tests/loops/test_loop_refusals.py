@@ -18,7 +18,7 @@ def model_and_optimizer():
 
 @pytest.mark.parametrize(
     "callback",
-    [lb.StepTimer(), lb.EmbeddingCache("body"), lb.InputNormalizer({"x": 2}), EarlyStopping("loss")],
+    [lb.BlackBox(), lb.EmbeddingCache("body"), lb.InputNormalizer({"x": 2}), EarlyStopping("loss")],
     ids=lambda callback: type(callback).__name__,
 )
 def test_a_callback_that_needs_a_trainer(callback):

@@ -1,6 +1,6 @@
 """One run of some features, whatever loop drives it. `step.py` shows the order of a training step."""
 
-from lightning_ballast.core.capabilities import Batches, Capability, Counters, Event, Reruns, Validations
+from lightning_ballast.core.capabilities import Batches, Capability, Counters, Event, Reruns, Saving, Validations
 from lightning_ballast.core.feature import Feature, LastModel, SavedFeature
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.phases import Batch, Phases, Readings, Rewindable, Step, Verdict
@@ -21,6 +21,7 @@ __all__ = [
     "Rewindable",
     "Run",
     "SavedFeature",
+    "Saving",
     "Step",
     "Validations",
     "Verdict",

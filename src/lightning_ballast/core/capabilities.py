@@ -1,11 +1,13 @@
 """What some hosts offer beyond `Host`: events to run code around, and services.
 
-A feature lists the services that it cannot do without in `needs`, and gets each with `run.use`.
+A feature lists the services that it cannot do without in `needs`, and gets each with `run.use`. `Stopping` is
+one more, and has a file of its own.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -32,6 +34,16 @@ class Event(Enum):
 class Capability(ABC):
     purpose: ClassVar[str]
     """It ends the sentence with which a host refuses a feature "which needs ..."."""
+
+
+@dataclass(frozen=True)
+class Saving(Capability):
+    """Checkpoints in the host's own format."""
+
+    purpose = "to save a checkpoint"
+
+    save: Callable[[str], None]
+    """Writes all that a resume needs to a path or URL. Call it on all ranks, at a safe point."""
 
 
 class Batches(Capability):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.capabilities import Capability, Event
 from lightning_ballast.patching import Around
 from lightning_ballast.strategy import Adapter, Group
@@ -15,6 +16,7 @@ from lightning_ballast.strategy import Adapter, Group
 class Host(Protocol):
     """A Lightning Trainer is one host, and `lb.Loop` is the other."""
 
+    activity: Activity
     capabilities: Sequence[Capability]
     run_start: dict[str, Any]
     """When the run began, at which step, and on how many ranks. It tells one restart's incidents from another's."""

@@ -172,6 +172,9 @@ class Phases:
     always_measures = False
     """Whether its `measure` gives each step an all-reduce, in which the host's own numbers can travel too."""
 
+    def after_fetch(self, data: Any) -> None:
+        """It is given each batch that the host has seen coming from the training loader."""
+
     def choose_trainable(self, batch: Batch) -> None:
         """Sets what trains in this batch."""
 

@@ -38,7 +38,7 @@ class Run:
         """All that the run changes is undone from here. That must not communicate if the run has `failed`."""
         self.failed = self.started = False
         self.error: BaseException | None = None
-        """What a Trainer's run has failed with."""
+        """What the run has failed with."""
         self.flags = FrozenFlags()
         self.seeds = Seeds(host, self.cleanup)
         self.notes = RunNotes()

@@ -10,6 +10,8 @@ with adapter.updates.controlling(optimizer):
 steps.end_update()
 steps.undo_bad_steps()
 steps.end_batch()
+
+Each call also announces the activity that it begins.
 """
 
 from collections.abc import Sequence
@@ -36,6 +38,8 @@ class TrainingSteps:
         self._host, self._adapter, self._in = host, adapter, takers_of_each_phase(features)
         self._verdicts = Verdicts(features, adapter.group)
         self._judged = adapter.updates.may_withhold = self._verdicts.judged
+        self._enter = host.activity.enter
+        self._callers_activity = "forward" if host.steps_by_hand else "other"
         self._loss, self._forward_state = StepLoss(), ForwardState(adapter)
         self._batch, self._seeds = Batch(None, accumulates=False), seeds
         self._unscaled_rates: list[tuple[dict[str, Any], Any]] = []
@@ -48,7 +52,15 @@ class TrainingSteps:
                 "Use another optimizer, or remove NonFiniteGuard and SpikeRollback."
             )
 
+    def see_data(self, data: Any) -> None:
+        """For a batch that `begin_batch` is not given."""
+        for after_fetch in self._in["after_fetch"]:
+            after_fetch(data)
+
     def begin_batch(self, data: Any = None) -> Batch:
+        self._enter("other")
+        if data is not None:
+            self.see_data(data)
         begins_step, batch = not self._batch.accumulates, Batch(data)
         self._batch = batch
         self._verdicts.forget_leader()
@@ -56,9 +68,11 @@ class TrainingSteps:
         self._run_phase("before_forward", batch)
         if self._judged and begins_step:
             self._forward_state.take()
+        self._enter("forward")
         return batch
 
     def begin_backward(self, loss: Tensor) -> None:
+        self._enter("backward")
         self._verdicts.forget_leader()
         if self._judged:
             host, group = self._host, self._adapter.group
@@ -71,9 +85,11 @@ class TrainingSteps:
         self._adapter.updates.after_backward()
         self._run_phase("after_backward")
         self._adapter.finish_reduction()
+        self._enter(self._callers_activity)
 
     def begin_update(self, optimizer: Optimizer) -> None:
         """Call it when the gradients are reduced and the engine will really step."""
+        self._enter("optimizer")
         host, updates, batch = self._host, self._adapter.updates, self._batch
         step = self._step = Step(host, batch, self._adapter, optimizer, self._index_of(optimizer), host.step)
         batch.accumulates = False
@@ -106,6 +122,7 @@ class TrainingSteps:
             self._run_phase("after_update", step)
         if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
             self._seeds.enter("after update", step.number, self._host.data_share[0])
+        self._enter(self._callers_activity)
 
     def restore_rates(self) -> None:
         """Undoes the features' factors. Call it also if the optimizer's step raises, since a checkpoint may follow."""
@@ -131,6 +148,7 @@ class TrainingSteps:
 
     def end_batch(self, *, failed: bool = False) -> None:
         """If the run has `failed`, the batch has run and something else has raised, so a checkpoint may follow."""
+        self._enter("other")
         batch = self._batch
         self._loss.end_batch()
         if self._judged and not batch.accumulates:

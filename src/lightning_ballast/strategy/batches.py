@@ -1,5 +1,7 @@
-"""How the ranks share a global batch."""
+"""How large a batch is, and how the ranks share a global one."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -7,6 +9,22 @@ from torch import Tensor
 
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy.group import Group
+
+
+def batch_length(batch: Any) -> int | None:
+    """That of its first tensor. In a batch of graphs the tensors count nodes or edges, so it is asked."""
+    if hasattr(type(batch), "num_graphs"):  # It looks at the class, since a dict's `__getattr__` may raise anything.
+        return batch.num_graphs
+    if isinstance(batch, Tensor):
+        return batch.size(0) if batch.ndim else 1
+    parts: Iterable[Any] = ()
+    if isinstance(batch, Mapping):
+        parts = batch.values()
+    elif is_dataclass(batch):
+        parts = (getattr(batch, field.name) for field in fields(batch))
+    elif isinstance(batch, Iterable) and not isinstance(batch, str | bytes | Iterator):
+        parts = batch
+    return next((length for part in parts if (length := batch_length(part))), None)
 
 
 def gather_batch(tensor: Any, share: int, group: Group) -> Tensor:

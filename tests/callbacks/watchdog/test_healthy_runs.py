@@ -98,12 +98,55 @@ def test_a_pause_in_a_loader_worker_does_not_hang_it():
 
 def test_each_activity_has_its_own_limit():
     heartbeat = Heartbeat(None, 100, {"validation": 70.0, "start-up": 130.0})
-    limits = []
-    for activity in ["step"] * 30 + ["validation", "saving", "step", "validation", "saving"]:
-        heartbeat.beat(activity, "")
+    heartbeat.is_starting, limits = False, []
+    for activity in ["forward"] * 30 + ["validation", "saving", "forward", "validation", "saving"]:
+        heartbeat.beat(activity)
         limits.append(heartbeat.limit)
     assert [limits[0], *limits[-5:]] == [650, 650, 650, 100, 350, 200]
     assert Heartbeat(7, 100, {"start-up": 130.0}).limit == 7
+
+
+class Listening(lb.StepCallback):
+    """It has a heartbeat with the defaults' floor, on a clock that the test moves."""
+
+    def __init__(self):
+        self.seconds, self.notices = 0, 0
+        self.heartbeat = Heartbeat(None, 300, {}, lambda: self.seconds)
+
+    def prepare(self, run):
+        run.host.activity.subscribers.append(self.beat)
+
+    def beat(self, activity):
+        self.notices += self.heartbeat.beat(activity)
+
+    def end_batch(self, batch):
+        self.heartbeat.is_starting = False
+
+    def work(self, minutes):
+        """Returns whether that is within the limit."""
+        self.seconds += 60 * minutes
+        return self.heartbeat.seconds_left(self.heartbeat.limit) > 0
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_in_a_loop_the_users_code_has_time_and_each_call_of_the_model_is_progress(compiled):
+    model, listening = torch.nn.Linear(1, 1), Listening()
+    model = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [listening]) as loop:
+        for number in loop.batches(range(20)):
+            if number == 2:
+                listening.notices = 0
+            with loop.step():
+                loop.backward(model(torch.ones(1)).sum())
+        assert listening.notices == 0  # Each would be a request to the store.
+        assert listening.work(29)
+        for _ in range(10):
+            model(torch.ones(1))
+            assert listening.work(29)
+        assert list(loop.batches(listening.work(6) for _ in range(2))) == [True, False]
+        with loop.step():
+            assert not listening.work(6)
+        assert not listening.work(5 * 29 + 1)
 
 
 def test_the_stores_traffic_grows_linearly():

@@ -53,7 +53,7 @@ class Following(Phases):
     @cached_property
     def _setting(self) -> Setting:
         host = self._host
-        return Setting(*host.data_share, host.loaders.accumulation, show_progress=partial(host.sections.enter, "data"))
+        return Setting(*host.data_share, host.loaders.accumulation, show_progress=partial(host.activity.enter, "data"))
 
     @cached_property
     def _bookmark(self) -> Bookmark:

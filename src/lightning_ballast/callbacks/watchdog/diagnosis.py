@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_ballast import names
+from lightning_ballast.core.activity import ACTIVITIES
 from lightning_ballast.strategy.store import JsonStore
 
 Note = float | str | None
@@ -14,20 +15,6 @@ Note = float | str | None
 FINISHED = "has finished training"
 _ENDED = "ended"
 _MOST_SUSPENSIONS = 1000
-_PLACES = {
-    "data": "its training loader",
-    "forward": "the forward",
-    "backward": "the backward",
-    "optimizer": "the optimizer's step",
-    "other": "the hooks around a step",
-    "validation": "a validation batch",
-    "validation data": "its validation loader, or the hooks at a validation's start",
-    "validation end": "the hooks at a validation's end",
-    "epoch change": "the hooks between two epochs",
-    "saving": "the save of a checkpoint",
-    "start-up": "the start-up",
-    "training end": "the hooks at the end of training",
-}
 
 
 @dataclass(frozen=True)
@@ -167,7 +154,7 @@ def _among_those_present(reports: Mapping[int, Report]) -> tuple[str, list[int],
         [] if is_anyone_in_a_collective else sorted(reports)
     ):
         first = reports[stuck[0]]
-        return "stuck", stuck, f"stuck in {_PLACES[first.phase]}, for {first.seconds:.0f} s."
+        return "stuck", stuck, f"stuck in {ACTIVITIES[first.phase]}, for {first.seconds:.0f} s."
     stacks = {rank: report.stack for rank, report in reports.items()}
     if len(set(stacks.values())) > 1:
         return "collective_mismatch", _odd_ones(stacks), f"in different collectives. {advice}"

@@ -11,10 +11,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from typing_extensions import override
+
 from lightning_ballast import log
 from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, Finding, Note, Polls, Report, diagnose
 from lightning_ballast.callbacks.watchdog.timeouts import HardTimeout, Heartbeat
-from lightning_ballast.core import Host
+from lightning_ballast.core import Batch, Host, Phases
 from lightning_ballast.core.clock import RunningClock
 from lightning_ballast.core.incidents import write_incident
 from lightning_ballast.strategy import collective_log
@@ -28,7 +30,7 @@ _SECONDS_TO_WRITE = 30
 _SECONDS_TO_EXIT = 10
 
 
-class Monitor:
+class Monitor(Phases):
     def __init__(self, host: Host, heartbeat: Heartbeat, clock: RunningClock) -> None:
         """Make it on all ranks, in the thread that trains."""
         self._host, self._group, self.heartbeat, self._now = host, host.group, heartbeat, clock.now
@@ -54,11 +56,13 @@ class Monitor:
         for thread in self._threads:
             thread.start()
 
-    def beat(self, activity: str, phase: str) -> None:
-        is_new = activity != self.heartbeat.activity
-        self.heartbeat.beat(activity, phase)
-        if is_new:
+    def beat(self, activity: str) -> None:
+        if self.heartbeat.beat(activity):
             self._follow_the_limit()
+
+    @override
+    def end_batch(self, batch: Batch) -> None:
+        self.heartbeat.is_starting = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -71,7 +75,7 @@ class Monitor:
         try:
             yield
         finally:
-            heartbeat.beat(heartbeat.activity, heartbeat.phase)
+            heartbeat.beat(heartbeat.activity)
             heartbeat.pauses -= 1
             self._follow_the_limit()
 
@@ -91,7 +95,7 @@ class Monitor:
 
     @property
     def _is_in_trouble(self) -> bool:
-        return self._error is not None or self.heartbeat.seconds_left < 0
+        return self._error is not None or self.heartbeat.seconds_left(self.heartbeat.limit) < 0
 
     @property
     def _store_answers(self) -> bool:
@@ -186,7 +190,7 @@ class Monitor:
             frames = traceback.extract_tb(error.__traceback__)
         return Report(
             self._host.step,
-            heartbeat.phase,
+            heartbeat.activity,
             heartbeat.seconds,
             self._is_in_trouble,
             "".join(frames.format()),
@@ -198,21 +202,22 @@ class Monitor:
 
     def _follow_the_limit(self) -> None:
         """The main thread does this itself, since what it does next may hold the GIL."""
-        if not self._stop.is_set():  # A pause may outlast `fit`.
+        if not self._stop.is_set():  # A pause may outlast the run.
             self._set_hard_timeout()
             self._note_the_limits_end()
 
     def _note_the_limits_end(self) -> None:
         """A rank that holds the GIL cannot answer, and must not pass for dead. The slack keeps these notes rare."""
+        heartbeat = self.heartbeat
         with self._is_noting:
-            end, slack = time.time() + self.heartbeat.seconds_left, self.heartbeat.shortest_limit / 10
+            end, slack = time.time() + heartbeat.seconds_left(heartbeat.outer_limit), heartbeat.shortest_limit / 10
             if self._store_answers and not (self._has_left or end <= self._noted_end <= end + 2 * slack):
                 self._noted_end = end + slack
                 self._leave_note(self._noted_end)
 
     def _set_hard_timeout(self) -> None:
         if not self._is_ending.locked():
-            self._hard_timeout.set(lambda: self.heartbeat.limit + 2 * self._tick)
+            self._hard_timeout.set(lambda: self.heartbeat.outer_limit + 2 * self._tick)
 
     def _leave_note(self, note: Note) -> None:
         if self._store_answers:  # Otherwise the request might hang.

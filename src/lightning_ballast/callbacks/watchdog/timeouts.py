@@ -10,13 +10,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_ballast.core.activity import SECTIONS
 from lightning_ballast.core.clock import ALARM_SIGNAL, RunningClock
 
 _STANDARD_ERROR = 2
+_KINDS = dict.fromkeys(SECTIONS, "step") | {
+    "validation data": "validation",
+    "evaluation": "between steps",
+    "training end": "start-up",  # It too comes only once.
+}
+"""Activities of one kind share a limit. Any other is a kind of its own."""
 _TOLERANCE = 5
-"""An activity may take this many times as long as it ever has."""
-_FLOORS = {"start-up": 6, "step": 1, "validation": 1}
-"""In units of the user's floor. The other activities come seldom, and vary more, so they get two."""
+"""A kind of work may take this many times as long as it ever has."""
+_FLOORS = {"start-up": 6, "between steps": 6, "step": 1, "validation": 1}
+"""In units of the user's floor. The other kinds come seldom, and vary more, so they get two.
+
+Between any two steps of a `Loop`, the user's code may do something for the first time.
+"""
 _WARM_UP_BEATS = 25
 """These are about five steps."""
 
@@ -27,14 +37,16 @@ class Heartbeat:
     def __init__(
         self, timeout: float | None, floor: float, longest: dict[str, float], now: Callable[[], float] = time.monotonic
     ) -> None:
-        """It keeps each activity's longest stretch in `longest`."""
+        """It keeps each kind's longest stretch in `longest`."""
         self._timeout, self._floor, self._longest, self._now = timeout, floor, longest, now
-        self.activity = self.phase = "start-up"
+        self.activity = self._kind = "start-up"
+        self.is_starting = True
+        """All counts as the start-up until the first batch has run."""
         self.pauses = 0
         self._beat_at = self._compiled_at = self._now()
         self._beats: Counter[str] = Counter()
         self._finished: set[str] = set()
-        """The activities that have run to their end in this process."""
+        """The kinds that have run to their end in this process."""
 
     @property
     def shortest_limit(self) -> float:
@@ -42,45 +54,70 @@ class Heartbeat:
 
     @property
     def limit(self) -> float:
-        if self.pauses:
-            return math.inf
-        activity = self.activity
-        is_known = self._beats[activity] >= _WARM_UP_BEATS if activity == "step" else activity in self._finished
-        return self._limit_of(activity) if is_known else max(self._limit_of(activity), self._limit_of("start-up"))
+        return self._present_limit_of(self._kind)
+
+    @property
+    def outer_limit(self) -> float:
+        """The limit of a rank that cannot answer. It takes a request to the store to change it.
+
+        So it stays as it is while a `Loop` goes in and out of its steps.
+        """
+        return (
+            max(self._present_limit_of(kind) for kind in ("step", "between steps")) if self._alternates else self.limit
+        )
 
     @property
     def seconds(self) -> float:
         """The time since the last progress."""
         return self._now() - self._beat_at
 
-    @property
-    def seconds_left(self) -> float:
+    def seconds_left(self, limit: float) -> float:
         """A compile puts the end off, but not beyond the limit of a start-up."""
-        limit, beat_at = self.limit, self._beat_at
+        beat_at = self._beat_at
         end = min(max(beat_at, self._compiled_at) + limit, beat_at + max(limit, self._limit_of("start-up")))
         return end - self._now()
 
-    def beat(self, activity: str, phase: str) -> None:
-        # A longer wait was excused by a compile or by another rank, and says nothing about this activity.
-        if self._longest.get(self.activity, 0) < (seconds := self.seconds) <= self.limit < math.inf:
-            self._longest[self.activity] = seconds
-        self._beats[self.activity] += 1
+    def beat(self, activity: str) -> bool:
+        """Returns whether the `outer_limit` may have changed."""
+        ended, alternated = self._kind, self._alternates
+        # A longer wait was excused by a compile or by another rank, and says nothing about this kind of work.
+        if self._longest.get(ended, 0) < (seconds := self.seconds) <= self.limit < math.inf:
+            self._longest[ended] = seconds
+        self._beats[ended] += 1
         self._beat_at = self._now()
-        if activity != self.activity:
-            self._finished.add(self.activity)
-        self.activity, self.phase = activity, phase
+        self.activity, self._kind = activity, self._kind_of(activity)
+        if self._kind == ended:
+            return False
+        self._finished.add(ended)
+        return not (alternated and self._alternates)
 
     def start_anew(self) -> None:
-        """The time so far counts neither against the limit nor towards the activity's longest stretch."""
+        """The time so far counts neither against the limit nor towards the longest stretch."""
         self._beat_at = self._now()
 
     def note_compiling(self) -> None:
         """A compile may come at any step, and may take as long as a start-up."""
         self._compiled_at = self._now()
 
-    def _limit_of(self, activity: str) -> float:
-        floor = self._floor * _FLOORS.get(activity, 2)
-        return self._timeout or max(floor, _TOLERANCE * self._longest.get(activity, 0))
+    @property
+    def _alternates(self) -> bool:
+        return self._kind == "between steps" or (self._kind == "step" and "between steps" in self._finished)
+
+    def _kind_of(self, activity: str) -> str:
+        if self.is_starting:
+            return "start-up"
+        if self._kind == "epoch change" and activity in ("data", "other"):  # The first fetch starts the workers.
+            return self._kind
+        return _KINDS.get(activity, activity)
+
+    def _present_limit_of(self, kind: str) -> float:
+        if self.pauses:
+            return math.inf
+        is_known = self._beats[kind] >= _WARM_UP_BEATS if kind == "step" else kind in self._finished
+        return self._limit_of(kind) if is_known else max(self._limit_of(kind), self._limit_of("start-up"))
+
+    def _limit_of(self, kind: str) -> float:
+        return self._timeout or max(self._floor * _FLOORS.get(kind, 2), _TOLERANCE * self._longest.get(kind, 0))
 
 
 class HardTimeout:

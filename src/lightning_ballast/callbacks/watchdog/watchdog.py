@@ -1,6 +1,5 @@
 """Ends a run that hangs, and says which rank is stuck and where."""
 
-import typing
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,14 +10,12 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.watchdog.monitor import EXIT_CODE, Monitor
 from lightning_ballast.callbacks.watchdog.timeouts import Heartbeat
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Batches, Run
+from lightning_ballast.core import Run
 from lightning_ballast.core.clock import running_clock
-from lightning_ballast.loops.lightning import TrainerHost
-from lightning_ballast.loops.lightning.activities import Activities
 
 
 class Watchdog(SavedCallback):
-    """When no rank makes progress in `fit`, it writes a "hang" incident, and ends every rank with the exit code 76.
+    """When no rank makes progress in training, it writes a "hang" incident, and ends every rank with the exit code 76.
 
     The incident names the ranks that the others wait for, and has each rank's stack. Restarting is the launcher's job.
     The time for which the job is suspended does not count.
@@ -27,12 +24,12 @@ class Watchdog(SavedCallback):
         timeout: The seconds that any stretch of the run may take, such as a forward, a save or the start-up. With
             None, each kind of stretch may take five times as long as it ever has.
         floor: The shortest limit that is learned, in seconds. It holds for steps and validation batches. Saves and the
-            ends of validations and epochs get twice as long, and whatever runs for the first time six times as long.
+            ends of validations and epochs get twice as long. Whatever runs for the first time gets six times as long,
+            and so does your own code between two steps of a `Loop`.
     """
 
     EXIT_CODE = EXIT_CODE
     checkpoint_key = "ballast.Watchdog"
-    needs = (Batches,)
 
     def __init__(self, timeout: float | None = None, *, floor: float = 300) -> None:
         self.timeout = None if timeout is None else arguments.number("timeout", timeout, above=0, at_most=1e7)
@@ -46,14 +43,17 @@ class Watchdog(SavedCallback):
 
     @override
     def prepare(self, run: Run) -> Monitor | None:
-        host = typing.cast(TrainerHost, run.host)
-        if not host.trains:
+        if not run.host.trains:
             return None
         clock = run.cleanup.enter_context(running_clock())
-        monitor = Monitor(host, Heartbeat(self.timeout, self.floor, self._longest, clock.now), clock)
+        monitor = Monitor(run.host, Heartbeat(self.timeout, self.floor, self._longest, clock.now), clock)
         run.cleanup.callback(lambda: monitor.close(run.error))
-        run.cleanup.enter_context(Activities(host.trainer, monitor.beat).reported(host.sections))
+        run.host.activity.subscribers.append(monitor.beat)
         return monitor
+
+    @override
+    def start(self, run: Run) -> Monitor | None:
+        return run.prepared[self]
 
     @override
     def _save(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_ballast.callbacks.averaging.ema import EMA
 from lightning_ballast.callbacks.blackbox.box import BlackBox
 from lightning_ballast.callbacks.clipping.clip import GradientClip
-from lightning_ballast.callbacks.preemption.stopping import Preemption
+from lightning_ballast.callbacks.preemption import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.callbacks.resume.exact import ExactResume

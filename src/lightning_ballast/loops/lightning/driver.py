@@ -15,6 +15,7 @@ from lightning_ballast.core import Batch, Feature, Run
 from lightning_ballast.locations import locate
 from lightning_ballast.loops.lightning import patches, wrapping
 from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
+from lightning_ballast.loops.lightning.activities import announcing
 from lightning_ballast.loops.lightning.adapters import check_strategy
 from lightning_ballast.loops.lightning.deepspeed_start import starting_deepspeed
 from lightning_ballast.loops.lightning.edits import noticing_edits
@@ -26,9 +27,9 @@ from lightning_ballast.loops.lightning.hybrid_checkpoints import mending_hybrid_
 from lightning_ballast.loops.lightning.raw_steps import RawSteps
 from lightning_ballast.loops.lightning.removals import removing_by_name
 from lightning_ballast.loops.lightning.run_notes import taking_notes
+from lightning_ballast.loops.lightning.safe_points import TrainerStopping
 from lightning_ballast.loops.lightning.saves import take_part_in_saves
 from lightning_ballast.loops.lightning.secrets import keeping_secrets
-from lightning_ballast.loops.lightning.sections import Section
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
 from lightning_ballast.loops.lightning.zero3_device import bring_partitioned_module_back
 from lightning_ballast.signals import HeldSignals
@@ -43,6 +44,8 @@ class Driver:
         self.leader = leader
         self.trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
+        self._stopping = TrainerStopping(self.run, trainer)
+        self.host.capabilities = (*self.host.capabilities, self._stopping)
         self._evaluations = Evaluations(trainer, self.run, self.start)
         self._batch: Batch | None = None
         self._is_in_backward = self._is_updating = False
@@ -68,9 +71,10 @@ class Driver:
         run.prepare()
         if self.host.trains and self._freezes:
             run.cleanup.enter_context(wrapping.leaving_out(trainer, run))
-        run.cleanup.enter_context(self.host.safe_points.in_effect(run))
-        run.phases_of_the_host.append(self.host.safe_points)
+        run.cleanup.enter_context(self._stopping.at_safe_points())
+        run.phases_of_the_host.append(self._stopping)
         self._evaluations.take_part()
+        run.cleanup.enter_context(announcing(trainer, self.host.activity))
 
     def start_fit(self) -> None:
         """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
@@ -107,12 +111,9 @@ class Driver:
         self._batch = None
         if self.trainer.accumulate_grad_batches > 1:  # The module may have raised it since the start.
             self._mend_accumulation()
-        self.host.sections.enter("other")
         self._batch = self.run.steps.begin_batch(data)
-        self.host.sections.enter("forward")
 
     def before_backward(self, loss: Tensor) -> None:
-        self.host.sections.enter("backward")
         self._has_gradients, self._is_in_backward = True, False
         if not self.run.started:
             self.start()
@@ -124,11 +125,9 @@ class Driver:
         if self._is_in_backward:
             self._is_in_backward = False
             self.run.steps.end_backward()
-        self.host.sections.enter(self._callers_section)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Under DeepSpeed this comes for every micro-batch. L-BFGS comes several times, and the last one counts."""
-        self.host.sections.enter("optimizer")
         if not self.run.started:
             self.start()
         self._raw_steps.announce()
@@ -146,7 +145,6 @@ class Driver:
     def end_batch(self) -> None:
         if self._batch is not None:
             self._batch = None
-            self.host.sections.enter("other")
             try:
                 self.run.steps.end_batch(failed=self.run.failed)
             finally:
@@ -205,9 +203,4 @@ class Driver:
         if self._is_updating:
             self._is_updating = False
             self.run.steps.end_update()
-        self.host.sections.enter(self._callers_section)
         return result
-
-    @cached_property
-    def _callers_section(self) -> Section:
-        return "forward" if self.host.steps_by_hand else "other"

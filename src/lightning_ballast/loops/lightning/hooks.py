@@ -82,11 +82,6 @@ class LightningHooks(Feature, EitherCallback):
             driver.end_batch()
 
     @override
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if driver := self._driver_if_leading():
-            driver.host.sections.enter("other")
-
-    @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if _leader(_members(trainer)) is self:
             make_contiguous(trainer, checkpoint)

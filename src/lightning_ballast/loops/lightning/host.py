@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from lightning_ballast import log
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Capability, Event
+from lightning_ballast.core import Capability, Event, Saving
+from lightning_ballast.core.activity import Activity
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, engine_of, group_of
@@ -23,8 +24,6 @@ from lightning_ballast.loops.lightning.loaders import TrainingLoaders
 from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
 from lightning_ballast.loops.lightning.reruns import TrainerReruns
-from lightning_ballast.loops.lightning.safe_points import SafePoints
-from lightning_ballast.loops.lightning.sections import Sections
 from lightning_ballast.loops.lightning.validations import TrainerValidations
 from lightning_ballast.patching import Around
 from lightning_ballast.strategy import Adapter, Group
@@ -37,9 +36,13 @@ class TrainerHost:
         self.trainer, self._strategy = trainer, trainer.strategy
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
-        self.batches, self.sections = TrainerBatches(trainer), Sections(trainer)
-        reruns = TrainerReruns(trainer, lambda: self.sections.enter("other"))
-        self.capabilities: Sequence[Capability] = (self.batches, reruns, TrainerValidations(trainer))
+        self.activity, self.batches = Activity(), TrainerBatches(trainer)
+        self.capabilities: Sequence[Capability] = (
+            self.batches,
+            TrainerReruns(trainer, lambda: self.activity.enter("other")),
+            Saving(lambda path: trainer.save_checkpoint(path)),
+            TrainerValidations(trainer),
+        )
         self.run_start: dict[str, Any] = {}
         self.lost_records: set[str] = set()
 
@@ -54,10 +57,6 @@ class TrainerHost:
     @cached_property
     def logged_values(self) -> LoggedValues:
         return LoggedValues(self.trainer)
-
-    @cached_property
-    def safe_points(self) -> SafePoints:
-        return SafePoints(self.trainer)
 
     @property
     def engine(self) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from lightning_ballast.classes import is_exactly
 from lightning_ballast.core import Feature
 from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import writing
-from lightning_ballast.locations import Url, exists, hiding_secrets, locate
+from lightning_ballast.locations import Url, hiding_secrets, locate
 from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.adapters import group_of, saves_folders
 from lightning_ballast.loops.lightning.packages import trainer_of
@@ -24,7 +23,6 @@ from lightning_ballast.loops.lightning.run_notes import add_notes
 from lightning_ballast.loops.lightning.secrets import redact_checkpoint
 from lightning_ballast.loops.lightning.stand_ins import local_stand_in
 from lightning_ballast.shardwise import shipping
-from lightning_ballast.strategy import Group
 
 
 def take_part_in_saves(trainer: Trainer) -> None:
@@ -34,14 +32,6 @@ def take_part_in_saves(trainer: Trainer) -> None:
     after `state_dict`, which must gather when a user calls it and cannot tell a user from the Trainer.
     """
     patches.subscribe_for_good(trainer, patches.SAVE, _save, trainer)
-
-
-def unused_path(group: Group, folder: str, stem: str) -> str:
-    """A path for a checkpoint that replaces none. Call it on all ranks."""
-    paths = (locate(folder) / f"{stem}{f'-v{version}' if version else ''}.ckpt" for version in count())
-    with group.failing_together():
-        own = next(str(path) for path in paths if not exists(path)) if group.rank == 0 else None
-    return group.gather_objects(own)[0]
 
 
 def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:

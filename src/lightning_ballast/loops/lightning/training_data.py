@@ -6,28 +6,19 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch.utils._pytree import tree_iter
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.loops.lightning.adapters import data_share
 from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.strategy.batches import batch_length
 from lightning_ballast.strategy.versions import importing
 
 with importing("this release of Lightning"):
     from lightning.pytorch.utilities._pytree import _tree_flatten
-    from lightning.pytorch.utilities.data import _extract_batch_size
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-def batch_length(batch: Any) -> int | None:
-    """That of its first tensor. In a batch of graphs the tensors count nodes or edges, so it is asked."""
-    first: Any = next(iter(tree_iter(batch)), None)
-    if hasattr(type(first), "num_graphs"):  # the class, since a dict's `__getattr__` may raise anything
-        return first.num_graphs
-    return next(filter(None, _extract_batch_size(batch)), None)
 
 
 def sample_batches(trainer: Trainer, max_samples: int | None) -> Iterator[Any]:

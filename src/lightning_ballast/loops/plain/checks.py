@@ -1,6 +1,5 @@
 """What a `Loop` cannot run, it refuses by name when it is made."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +8,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Capability, SavedFeature
+from lightning_ballast.core import SavedFeature, Saving
+from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.lightning import LightningHooks
 
 
-def checked_callbacks(callbacks: list[Any], capabilities: Sequence[Capability]) -> list[LightningHooks]:
+def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
     for callback in callbacks:
         name = type(callback).__name__
         if not isinstance(callback, LightningHooks):
@@ -22,7 +22,7 @@ def checked_callbacks(callbacks: list[Any], capabilities: Sequence[Capability]) 
                 f"`lb.Loop` cannot run {name}, which is none of Ballast's callbacks. Call it from your loop, or "
                 "derive it from `lb.StepCallback`."
             )
-        if lacking := [kind for kind in callback.needs if not any(isinstance(each, kind) for each in capabilities)]:
+        if lacking := [kind for kind in callback.needs if kind not in (Saving, Stopping)]:
             raise UnsupportedError(
                 f"`lb.Loop` cannot run {name}, which needs {lacking[0].purpose}. Remove it, or use a Trainer."
             )

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Capability, Event
+from lightning_ballast.core.activity import Activity
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.loops.models import engines_model, users_model
-from lightning_ballast.patching import Around
+from lightning_ballast.patching import Around, intercepted
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
 from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors
 from lightning_ballast.strategy.versions.of_torch import check_torch
@@ -39,6 +40,7 @@ class LoopHost:
     log_every_n_steps: int
     max_steps: float
     capabilities: Sequence[Capability] = ()
+    activity: Activity = field(default_factory=Activity)
     step: int = 0
     in_step: bool = False
     resumed_from: str | None = None
@@ -92,7 +94,12 @@ class LoopHost:
         return self.group.rank, self.group.size
 
     def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
-        return nullcontext()
+        return intercepted(self, "run_save", around) if event is Event.SAVE else nullcontext()
+
+    def run_save(self, save: Callable[[], None]) -> None:
+        """The subscribers of `Event.SAVE` run around it."""
+        with self.activity.during("saving"):
+            save()
 
     def make_adapter(self) -> Adapter:
         setup = Setup(

@@ -1,9 +1,11 @@
 """Where the time of a training step goes, and which rank holds the others up."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -11,15 +13,18 @@ import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments, log
-from lightning_ballast.callbacks.timing.gathers import GATHER, timing_gathers
-from lightning_ballast.callbacks.timing.stopwatch import CudaStopwatch, Stopwatch
-from lightning_ballast.core import Batch, Batches, Phases, Run
-from lightning_ballast.loops.lightning import LightningHooks, TrainerHost
-from lightning_ballast.loops.lightning.training_data import batch_length
+from lightning_ballast.core import Batch, Host, Phases, Run
+from lightning_ballast.core.activity import SECTIONS
+from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.patching import ModuleHook
 from lightning_ballast.rules.stragglers import delays
+from lightning_ballast.strategy.batches import batch_length
 
-SECTIONS = ("data", "forward", "backward", "optimizer", "other")
-_COLUMNS = (*SECTIONS, GATHER, "samples")
+_GATHER = "gather"
+"""The part of the forward in which the engine waits for other ranks."""
+_BETWEEN = "between steps"
+_TIMED_AS = {section: section for section in (*SECTIONS, _BETWEEN)} | {"epoch change": "other"}
+_COLUMNS = (*SECTIONS, _GATHER, "samples")
 _SAMPLED_STEPS = 5
 """Gathers are timed in this many steps of each lap, since a large model has hundreds."""
 
@@ -41,6 +46,8 @@ class Timings:
 class StepTimer(LightningHooks):
     """Splits each step into data wait, forward, backward, optimizer and the rest. Validation is left out.
 
+    In a `Loop`, the data wait and the samples are known only for batches that come from `loop.batches`.
+
     Args:
         every_n_steps: The steps in a lap. After each lap the ranks compare their times, and the means are logged.
         slow_share: A rank is slow in a lap if it holds the others up by more than this share of a step.
@@ -49,10 +56,8 @@ class StepTimer(LightningHooks):
         clock: Returns seconds. By default `time.perf_counter`, or events on CUDA.
 
     Attributes:
-        timings: The `Timings` of the latest `fit`, the same on all ranks.
+        timings: The `Timings` of the latest run, the same on all ranks.
     """
-
-    needs = (Batches,)
 
     def __init__(
         self,
@@ -71,30 +76,44 @@ class StepTimer(LightningHooks):
         self.timings = Timings()
 
     @override
+    def prepare(self, run: Run) -> "_Timing | None":
+        return _Timing(self, run.host) if run.host.trains else None
+
+    @override
     def start(self, run: Run) -> Phases | None:
-        if not (run.host.trains and isinstance(run.host, TrainerHost)):
-            return None
-        self.timings = Timings()
-        return _Timing(self, run, run.host)
+        if (timing := run.prepared[self]) is not None:
+            self.timings = Timings()
+            timing.start(run)
+        return timing
 
 
 class _Timing(Phases):
-    def __init__(self, timer: StepTimer, run: Run, host: TrainerHost) -> None:
+    def __init__(self, timer: StepTimer, host: Host) -> None:
         self._timer, self._host = timer, host
         on_cuda = timer.clock is None and host.group.device.type == "cuda"
-        self._stopwatch = (CudaStopwatch if on_cuda else Stopwatch)(timer.clock or time.perf_counter)
+        self._stopwatch = (_CudaStopwatch if on_cuda else _Stopwatch)(timer.clock or time.perf_counter)
+        self._has_started = False
         self._steps = self._lap_steps = self._samples = 0
+        self._sections: tuple[str, ...] = SECTIONS[1:]
+        """Those that are reported. The data joins them once the host has announced a fetch."""
         self._slow_laps: Counter[int] = Counter()
         self._later: deque[tuple[int, Callable[[], None]]] = deque()
-        run.cleanup.enter_context(host.sections.driving(self._stopwatch))
-        if host.group.size > 1:
-            gathers = timing_gathers(run.adapter.units(), self._stopwatch, lambda: self._lap_steps < _SAMPLED_STEPS)
-            run.cleanup.enter_context(gathers)
+        host.activity.subscribers.append(self._switch)
+
+    def start(self, run: Run) -> None:
+        """The hooks stay on and mostly do nothing, since adding and removing them would recompile a compiled model."""
+        self._has_started = True
+        start = ModuleHook(partial(self._switch_if_sampled, "forward", _GATHER))
+        end = ModuleHook(partial(self._switch_if_sampled, _GATHER, "forward"))
+        for unit in run.adapter.units() if self._host.group.size > 1 else ():
+            run.cleanup.callback(unit.outer.register_forward_pre_hook(start, prepend=True).remove)
+            register = unit.inner.register_forward_hook if unit.waits_in_call else unit.inner.register_forward_pre_hook
+            run.cleanup.callback(register(end).remove)
 
     @override
-    def before_forward(self, batch: Batch) -> None:
+    def after_fetch(self, data: Any) -> None:
         count = self._timer.batch_size or batch_length
-        self._samples += count(batch.data) or 0
+        self._samples += count(data) or 0
 
     @override
     def end_batch(self, batch: Batch) -> None:
@@ -114,7 +133,20 @@ class _Timing(Phases):
         while self._later:
             self._later.popleft()[1]()
         if self._timer.timings.steps:
-            log.info(_table(self._timer.timings))
+            log.info(_table(self._timer.timings, self._sections))
+
+    def _switch(self, activity: str) -> None:
+        if not self._has_started or activity == "saving":  # A save counts as whatever it interrupts.
+            return
+        if activity == "data":
+            self._sections = SECTIONS
+        if self._stopwatch.section == _BETWEEN and activity not in _TIMED_AS:
+            self._stopwatch.drop()  # The user's code was on its way to an evaluation, or to the end.
+        self._stopwatch.switch(_TIMED_AS.get(activity))
+
+    def _switch_if_sampled(self, old: str, new: str) -> None:
+        if self._stopwatch.section == old and self._lap_steps < _SAMPLED_STEPS:
+            self._stopwatch.switch(new)
 
     def _defer(self, action: Callable[[], None]) -> None:
         self._later.append((self._steps + self._stopwatch.lag, action))
@@ -127,8 +159,9 @@ class _Timing(Phases):
         def exchange() -> None:
             seconds, group = read(), self._host.group
             mine = {section: seconds[section] / steps for section in SECTIONS}
-            mine["forward"] += seconds[GATHER] / steps
-            mine |= {GATHER: seconds[GATHER] / min(steps, _SAMPLED_STEPS), "samples": samples / steps}
+            mine["forward"] += seconds[_GATHER] / steps
+            mine["other"] += seconds[_BETWEEN] / steps
+            mine |= {_GATHER: seconds[_GATHER] / min(steps, _SAMPLED_STEPS), "samples": samples / steps}
             fetch = group.gather_later(torch.tensor([mine[key] for key in _COLUMNS], dtype=group.statistics_dtype))
             self._defer(lambda: self._publish([dict(zip(_COLUMNS, row, strict=True)) for row in fetch()], steps, at))
 
@@ -144,12 +177,13 @@ class _Timing(Phases):
         for section in SECTIONS:
             timings.seconds[section] += (means[section] - timings.seconds[section]) * steps / timings.steps
         total = sum(means[section] for section in SECTIONS)
-        metrics = {f"time/{section}_ms": 1000 * means[section] for section in SECTIONS} | {"time/step_ms": 1000 * total}
+        metrics = {f"time/{section}_ms": 1000 * means[section] for section in self._sections}
+        metrics["time/step_ms"] = 1000 * total
         if total > 0:
             metrics["throughput/steps_per_s"] = 1 / total
             metrics |= {"throughput/samples_per_s": samples / total} if samples else {}
         self._host.log(metrics, at)
-        for rank, delay in enumerate(delays([own | {"forward": own["forward"] - own[GATHER]} for own in ranks])):
+        for rank, delay in enumerate(delays([own | {"forward": own["forward"] - own[_GATHER]} for own in ranks])):
             self._slow_laps[rank] = self._slow_laps[rank] + 1 if delay.seconds > timer.slow_share * total else 0
             if self._slow_laps[rank] == timer.slow_laps:
                 timings.slow_ranks[rank] = delay.section
@@ -160,11 +194,73 @@ class _Timing(Phases):
                 )
 
 
-def _table(timings: Timings) -> str:
+class _Stopwatch:
+    """Time belongs to one section, or to none, from one `switch` to the next."""
+
+    lag = 0
+    """The steps that should pass before marks are read, so that reading never stalls the device."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self.section: str | None = None
+        self._marks: list[tuple[str | None, Any]] = []
+
+    def switch(self, section: str | None) -> None:
+        if section != self.section:
+            self._marks.append((section, self._now()))
+            self.section = section
+
+    def drop(self) -> None:
+        """The time since the last `switch` belongs to no section after all."""
+        self._marks[-1], self.section = (None, self._marks[-1][1]), None
+
+    def cut(self) -> Callable[[], dict[str, float]]:
+        """Ends a lap. The result gives its seconds by section."""
+        now = self._now()
+        marks, self._marks = [*self._marks, (None, now)], [(self.section, now)]
+
+        def read() -> dict[str, float]:
+            self._wait_for(now)
+            seconds: dict[str, float] = defaultdict(float)
+            for (section, start), (_, end) in pairwise(marks):
+                if section is not None:
+                    seconds[section] += self._between(start, end)
+            return seconds
+
+        return read
+
+    def _now(self) -> Any:
+        return self._clock()
+
+    def _between(self, start: Any, end: Any) -> float:
+        return end - start
+
+    def _wait_for(self, mark: Any) -> None:
+        pass
+
+
+class _CudaStopwatch(_Stopwatch):
+    """An event takes its time when the device gets to it, so a wait for data counts only as far as the device idles."""
+
+    lag = 2
+
+    def _now(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        return start.elapsed_time(end) / 1000
+
+    def _wait_for(self, mark: torch.cuda.Event) -> None:
+        mark.synchronize()
+
+
+def _table(timings: Timings, sections: tuple[str, ...]) -> str:
     total = sum(timings.seconds.values())
     rows = [
         f"  {name:<10}{1000 * seconds:>10.2f} ms{seconds / (total or 1):>8.1%}"
-        for name, seconds in (timings.seconds | {"step": total}).items()
+        for name, seconds in ({name: timings.seconds[name] for name in sections} | {"step": total}).items()
     ]
     if total > 0:
         samples = f", {timings.samples / total:,.1f} samples/s" if timings.samples else ""
