@@ -13,7 +13,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support import launched_job
+from tests.support import launched_job, programs
 from tests.support.running import assert_same, incidents
 
 CONFIG = """
@@ -69,7 +69,7 @@ def cluster(folder):
     # SLURM's resolver gives no address on a host that has only 127.0.0.1.
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
-    os.environ.update(launched_job.environment(), SLURM_CONF=str(folder / "slurm.conf"))
+    os.environ.update(programs.environment(), SLURM_CONF=str(folder / "slurm.conf"))
     subprocess.run(["mungekey", f"--keyfile={folder}/munge.key"], check=True)
     files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
     munged = ["munged", "--foreground", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items())]

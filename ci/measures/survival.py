@@ -6,7 +6,7 @@ import time
 
 import torch.distributed as dist
 
-from tests.support import launched_job
+from tests.support import launched_job, programs
 from tests.support.running import assert_same
 from tests.support.watching import simulate
 
@@ -23,7 +23,7 @@ def torchrun(engine, folder, scenario):
     start = time.monotonic()
     job = subprocess.run(
         [*command, *launched_job.command(engine, folder, scenario)],
-        env=launched_job.environment() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        env=programs.environment() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
         capture_output=True,
         text=True,
         timeout=600,

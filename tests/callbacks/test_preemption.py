@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from tests.callbacks.resume.running import assert_goes_on_to_the_bit, run
-from tests.support import ROOT
 from tests.support.models import Ramp
+from tests.support.programs import run_module
 from tests.support.running import at, fit, from_all_ranks, incidents, make_trainer, on_engines, rank
 from tests.support.shuffled import Job, shuffled
 from tests.support.signalling import in_a_slurm_job, last_rank, signalling
@@ -136,10 +136,9 @@ def test_a_trial_of_the_tuner_stops_and_leaves_nothing_to_resume_from(tmp_path):
 
 @pytest.mark.slow
 def test_lightnings_launcher_lets_rank_0_finish_after_the_others_have_left(tmp_path):
-    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "BALLAST_TEST_FOLDER": str(tmp_path)}
-    job = subprocess.run([sys.executable, "-m", __name__], env=environment, timeout=120, check=False)
-    assert (job.returncode, lb.latest_checkpoint(tmp_path).name) == (75, "preempted-step=2.ckpt")
+    code, errors = run_module(__name__, tmp_path)
+    assert code == 75, errors
+    assert lb.latest_checkpoint(tmp_path).name == "preempted-step=2.ckpt"
 
 
 def test_a_checkpoint_replaces_none(tmp_path):
@@ -205,6 +204,6 @@ def test_a_wrong_time_limit(limit):
 
 if __name__ == "__main__":
     try:
-        fit("ddp", Ramp(), [lb.Preemption(os.environ["BALLAST_TEST_FOLDER"]), signalling("on_after_backward", 1)])
+        fit("ddp", Ramp(), [lb.Preemption(sys.argv[1]), signalling("on_after_backward", 1)])
     finally:
         time.sleep(9 if rank() == 0 else 0)  # The launcher looks at its ranks every five seconds.

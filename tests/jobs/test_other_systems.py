@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
 from lightning_ballast.testing import Workers
-from tests.support import launched_job
+from tests.support import programs
 from tests.support.everything import ShuffledNet, every_callback
 from tests.support.running import assert_same, at, fit, full_weights
 from tests.support.signalling import signalling
@@ -51,6 +51,6 @@ def test_without_unixs_signals_and_fork(tmp_path):
         f"import tests.support.windows; import {__name__} as test; test.use_everything(test.Path({str(tmp_path)!r}))"
     )
     options = {"capture_output": True, "text": True, "timeout": 180, "start_new_session": True}
-    job = subprocess.run([sys.executable, "-c", script], env=launched_job.environment(), check=False, **options)
+    job = subprocess.run([sys.executable, "-c", script], env=programs.environment(), check=False, **options)
     assert job.returncode == 76, job.stderr[-4000:]
     assert "the run hangs" in Path(tmp_path, "hung", "ballast_incidents.jsonl").read_text()

@@ -14,9 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lightning_ballast as lb
-from tests.support import ROOT, plain_recovery
+from tests.support import plain_recovery
 from tests.support.everything import STUDENT, TaughtNet, every_callback
 from tests.support.faulty import NAN, SPIKE
+from tests.support.programs import environment
 from tests.support.releases import obstacle_to
 from tests.support.running import assert_close, fit, full_weights
 
@@ -68,8 +69,6 @@ def test_all_callbacks_on_two_nodes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     agents = []
     try:
         for node in range(2):
@@ -78,7 +77,7 @@ def test_all_callbacks_on_two_nodes(tmp_path):
             command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "-m", __name__, tmp_path]
             with (tmp_path / f"node{node}.log").open("w") as log:
                 agents.append(
-                    subprocess.Popen(command, cwd=tmp_path / f"node{node}", env=environment, stdout=log, stderr=log)
+                    subprocess.Popen(command, cwd=tmp_path / f"node{node}", env=environment(), stdout=log, stderr=log)
                 )
         codes = [agent.wait(240) for agent in agents]
     finally:

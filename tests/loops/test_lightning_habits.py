@@ -2,9 +2,6 @@
 
 import csv
 import importlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -16,7 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_ballast as lb
-from tests.support import ROOT
+from tests.support.programs import run_module
 from tests.support.project import EXPECTED, QUIET, Project, ProjectModule, all_callbacks
 from tests.support.releases import needs
 from tests.support.running import assert_close, leftovers, on_engines
@@ -45,12 +42,8 @@ def test_both_packages(engine, name, tmp_path):
 
 @pytest.mark.slow
 def test_ddp_spawn(tmp_path):
-    script = ROOT / "tests" / "support" / "project.py"
-    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    job = subprocess.run(
-        [sys.executable, script, tmp_path], env=environment, timeout=120, capture_output=True, text=True
-    )
-    assert job.returncode == 0, job.stderr
+    code, errors = run_module("tests.support.project", tmp_path)
+    assert code == 0, errors
     assert_close(lb.load_averaged(tmp_path / "last.ckpt")["body.weight"].view(()), EXPECTED[0])
 
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
-from tests.support import ROOT
 from tests.support.everything import ShuffledNet, every_callback
 from tests.support.faulty import NAN
 from tests.support.killing import IN_A_STEP, killer
@@ -68,11 +67,6 @@ def train(engine, folder, scenario, with_preemption):
 def command(engine, folder, scenario="healthy", *, with_preemption=True):
     """What follows the interpreter or torchrun."""
     return ["-m", "tests.support.launched_job", engine, str(folder), scenario, str(with_preemption)]
-
-
-def environment():
-    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def result(folder):

@@ -36,6 +36,12 @@ for _registry in (lightning.fabric.utilities.registry, lightning_fabric.utilitie
 GLOO_AS_NCCL = "cpu:gloo,cuda:gloo"
 """Lightning turns inference mode off for the backend that is spelled "gloo", and for no other."""
 
+_IMPORTED_LATE = (
+    *("torch._dynamo", "torch.distributed._tensor", "torch.distributed.checkpoint.state_dict", "omegaconf", "s3fs"),
+    *("deepspeed.module_inject.auto_ep_config", "deepspeed.runtime.quantization.config"),
+)
+"""The engines import these in the middle of a run. The fork server passes over one that a release lacks."""
+
 _CALLS_A_POOL = 60
 _pools, _calls = {}, itertools.count(1)
 if "BALLAST_TEST_FOLDER" not in os.environ:  # the ranks inherit it
@@ -107,7 +113,7 @@ def pytest_collection_finish(session):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DS_ACCELERATOR", "cpu")
             tests = dict.fromkeys(item.module.__name__ for item in session.items if item.get_closest_marker("ranks"))
-            forkserver.set_forkserver_preload([__name__, "torch._dynamo", *tests, "tests.support.preloaded"])
+            forkserver.set_forkserver_preload([__name__, *_IMPORTED_LATE, *tests, "tests.support.preloaded"])
             capture = session.config.pluginmanager.getplugin("capturemanager")
             capture.resume_global_capture()  # What the ranks print then shows only beside a test that fails.
             forkserver.ensure_running()

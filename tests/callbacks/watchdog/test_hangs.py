@@ -4,7 +4,6 @@ import ctypes
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 
@@ -15,10 +14,10 @@ import lightning_ballast as lb
 from lightning_ballast.callbacks.watchdog import monitor
 from lightning_ballast.core.clock import ALARM_SIGNAL
 from lightning_ballast.testing import RankFailure
-from tests.support import ROOT
 from tests.support.killing import die
 from tests.support.models import Net
 from tests.support.plugin import on_ranks
+from tests.support.programs import run_module
 from tests.support.releases import obstacle_to
 from tests.support.running import fit, rank
 
@@ -128,19 +127,8 @@ def test_a_record_that_hangs_too_keeps_no_rank_alive(obstacle, tmp_path):
 
 def launched(folder, engine, action, victim):
     """Lightning starts the ranks, and rank 0 holds the store. Returns rank 0's exit code and all output."""
-    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", __name__, engine, folder, action.__name__, str(victim)]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True) as job:
-        try:
-            lines = []
-            for line in job.stderr:  # It ends when every rank has.
-                lines.append(line)
-                if action is stop and "the run hangs" in line:
-                    job.kill()  # as a launcher would
-            return job.wait(), "".join(lines)
-        finally:
-            job.kill()
+    kill_at = "the run hangs" if action is stop else None  # A launcher would do that.
+    return run_module(__name__, engine, folder, action.__name__, victim, kill_at=kill_at)
 
 
 @pytest.mark.parametrize(
