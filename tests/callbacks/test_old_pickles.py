@@ -151,6 +151,7 @@ def test_rare_states_are_kept():
     assert others["failed"].state_dict()["resume"]["step"] == 2
     for name, state in others["states"].items():
         assert_holds(others[name].state_dict(), state)
+    assert record(others["expecting"])["state"]["expects_spike"]
     assert record(others["fractions"])["arguments"]["schedule"] == {"stem": [[0.25, 0.5]]}
     assert (vars(others["own"]), others["verdict"]) == ({"note": "mine"}, lb.Verdict.SKIP)
 

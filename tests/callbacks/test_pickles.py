@@ -169,6 +169,8 @@ def test_copies_train_as_the_originals_do(tmp_path):
 def test_what_waits_for_a_run_is_kept(tmp_path):
     freezer, stopper = lb.LayerFreezer({"stem": "manual"}), lb.Preemption(tmp_path, time_limit=3600)
     freezer.thaw("stem")
+    (rollback := lb.SpikeRollback()).expect_spike()
+    assert record(repickled(rollback))["state"]["expects_spike"]
     model = train([repickled(freezer)], tmp_path, steps=1).lightning_module
     assert not torch.equal(model.stem.weight, Project().stem.weight)
     assert record(repickled(stopper))["state"] == record(stopper)["state"] != record(lb.Preemption(tmp_path))["state"]

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from lightning_ballast import log
 from lightning_ballast.callbacks.recovery.coverage import Coverage
 from lightning_ballast.callbacks.recovery.snapshot import Share, Snapshot
 from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault, Vault
-from lightning_ballast.core import Step
+from lightning_ballast.core import Host, Step
+from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.core.training_state import Scope, TrainingState
 from lightning_ballast.errors import StorageError
 from lightning_ballast.signals import uninterrupted
@@ -15,13 +15,12 @@ from lightning_ballast.signals import uninterrupted
 
 class RestorePoints:
     def __init__(
-        self, state: TrainingState, coverage: Coverage, make_vault: Callable[[], Vault], confirm_steps: int, step: int
+        self, state: TrainingState, coverage: Coverage, make_vault: Callable[[], Vault], confirm_steps: int, host: Host
     ) -> None:
         self._state, self._coverage, self._make_vault, self._confirm_steps = state, coverage, make_vault, confirm_steps
-        self._spare = make_vault()
-        self._has_warned = False
+        self._host, self._spare = host, make_vault()
         self._share: Share | None = None
-        self.confirmed = self._take(coverage.everything(), make_vault(), step)
+        self.confirmed = self._take(coverage.everything(), make_vault(), host.step)
         self._pending: Snapshot | None = None
         self._additions: list[Snapshot] = []
         """Copies of what has joined the coverage since the restore point was taken."""
@@ -82,14 +81,10 @@ class RestorePoints:
 
     def _take_if_it_fits(self, scope: Scope, vault: Vault, step: int) -> Snapshot | None:
         """A disk that fills up in mid-run must not end a healthy run."""
-        try:
+        with keeping_records(self._host, "Until then, a rollback goes back further.", StorageError):
             return self._take(scope, vault, step)
-        except StorageError as error:
-            vault.close()
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning(f"{error} The run goes on, and until then a rollback goes back further.")
-            return None
+        vault.close()
+        return None
 
     def _take(self, scope: Scope, vault: Vault, step: int) -> Snapshot:
         # One node's disk may fill up alone.

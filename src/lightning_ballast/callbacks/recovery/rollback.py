@@ -66,8 +66,6 @@ class SpikeRollback(SavedCallback):
     checkpoint_key = "ballast.SpikeRollback"
     finds_faults = holds_back_updates = True
 
-    _expects_spike = False
-
     def __init__(
         self,
         max_loss: float | None = None,
@@ -96,6 +94,7 @@ class SpikeRollback(SavedCallback):
         self.exclude = arguments.patterns("exclude", exclude)
         self._counts = _Counts()
         self._detectors: dict[int, Detector] = {}
+        self._expects_spike = False
 
     @property
     def num_rollbacks(self) -> int:
@@ -137,6 +136,15 @@ class SpikeRollback(SavedCallback):
         return {"counts": asdict(self._counts), "optimizers": detectors}
 
     @override
+    def _save_alone(self) -> dict[str, Any]:
+        return self._save() | {"expects_spike": self._expects_spike}
+
+    @override
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._expects_spike = state["expects_spike"]
+
+    @override
     def _load(self, state: dict[str, Any]) -> None:
         check_fields(state, self.state_key, counts=dict, optimizers=dict)
         counts = load_counts(_Counts, state["counts"], self.state_key)
@@ -163,7 +171,7 @@ class _RollingBack(Phases, Rewindable):
         make_vault = partial(FileVault, owner.folder) if owner.folder else MemoryVault
         features = [phases for phases in run.phases.values() if isinstance(phases, Rewindable)]
         state, coverage = TrainingState(run.adapter, features, self._excluded), Coverage(run, self._excluded)
-        points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host.step)
+        points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host)
         run.cleanup.callback(points.close)
         return points
 
