@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
@@ -40,12 +41,6 @@ def test_a_loaders_state_that_needs_pickled_code_is_refused_at_the_first_step():
     assert len(model.history) == 1
 
 
-def with_a_generator(size, *_):
-    rows = Rows()
-    rows.transforms = [Reshuffling()]
-    return DataLoader(rows, size, shuffle=True)
-
-
 def with_persistent_workers(size, *share):
     return DataLoader(Stream(*share), size, num_workers=1, persistent_workers=True)
 
@@ -53,11 +48,10 @@ def with_persistent_workers(size, *share):
 @pytest.mark.parametrize(
     ("loader", "words"),
     [
-        (with_a_generator, "dataset.transforms[0].generator is a random generator of its own"),
         (with_persistent_workers, "persistent workers"),
         (LOADERS["sequential"], "Lightning by itself would shuffle it"),
     ],
-    ids=["generator", "persistent", "sequential"],
+    ids=["persistent", "sequential"],
 )
 @on_engines("ddp")
 def test_one_warning_at_the_start(engine, loader, words):
@@ -87,9 +81,12 @@ def test_the_checkpoint_loads_with_weights_only(name, tmp_path):
 
 def test_the_seed_comes_from_the_checkpoint_the_argument_or_lightning(tmp_path, monkeypatch):
     def first_rows(seed=None, **options):
-        return run("single", Job(), resume=lb.ExactResume(seed), max_steps=2, **options).model.history[-1]["rows"]
+        job = Job()
+        job.setup = lambda stage: seed_everything(7, verbose=False)
+        return run("single", job, resume=lb.ExactResume(seed), max_steps=2, **options).model.history[-1]["rows"]
 
-    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")
     assert first_rows(callbacks=[saving(tmp_path, "on_train_batch_end")]) == first_rows(7) != first_rows(8)
     with logged_messages() as messages:
         assert first_rows(8, ckpt_path=checkpoints(tmp_path)[0]) == first_rows(7)

@@ -27,8 +27,8 @@ class ExactResume(SavedCallback):
     or a `Loop` wrote, on any number of ranks.
 
     Args:
-        seed: All the run's randomness follows from it. By default it is that of `seed_everything`, or else torch's.
-            A resumed run keeps its checkpoint's.
+        seed: All the run's randomness follows from it. By default it is the last seed that torch was given, as by
+            `seed_everything`. A resumed run keeps its checkpoint's.
         strict: If False, a resume goes on with a warning where the saved position does not fit the data any more.
 
     Raises:

@@ -1,19 +1,17 @@
 """`ExactResume` during one `fit`: it seeds each part of the run, and keeps the bookmark up to date."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 from typing_extensions import override
 
-from lightning_ballast import log, names
+from lightning_ballast import log
 from lightning_ballast.callbacks.resume import placing
 from lightning_ballast.callbacks.resume.bookmark import Bookmark, pack
 from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
-from lightning_ballast.callbacks.resume.randomness import own_generators
+from lightning_ballast.callbacks.resume.randomness import RunRandomness
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Batch, Event, Phases, Run
 from lightning_ballast.errors import UnsupportedError
@@ -41,8 +39,8 @@ class Following(Phases):
                 "them a step has used. Take `batch` instead, or remove the callback."
             )
         self._run, self._host, self.group = run, host, host.group
-        self._given_seed, self._strict, self._find_saved, self._at_the_end = seed, strict, find_saved, at_the_end
-        self._own_seed = torch.initial_seed()
+        self._strict, self._find_saved, self._at_the_end = strict, find_saved, at_the_end
+        self._randomness = RunRandomness(run, seed, self._sources)
         self._saved: dict[str, Any] | None = None
         self._is_accumulating = self._has_checked_loaders = self._has_warned_of_state = False
         run.cleanup.enter_context(host.loaders.replaced(self._make_feed))
@@ -70,30 +68,24 @@ class Following(Phases):
             return None
         if not self._is_accumulating and (progress := self._host.progress.now()) is not None:
             self._bookmark.move_to(progress, self._feeds, before_resets=True)
+            self._randomness.mark("save")
         if (own := self._bookmark.export()) is None:
             return None
         setting = self._setting
         return own | {
             "seed": setting.seed,
             "seed_class": setting.seed_class,
+            "generators": self._randomness.export(),
             "step": self._host.step,
             "engine": self._host.engine,
         }
 
     def saved_progress(self) -> Progress | None:
         self._saved, setting = self._find_saved(), self._setting
+        setting.seed, setting.seed_class = self._randomness.start(self._saved)
         if self._saved is None:
-            self._choose_seeds()
-            self._run.seeds.set(setting.seed)
             is_fresh = self._host.resumed_from is None and self._host.step == 0
             return None if is_fresh else self._host.progress.guess()
-        setting.seed = self._saved["seed"]
-        self._run.seeds.set(setting.seed)
-        setting.seed_class = next(
-            (r["seed_class"] for r in self._saved["ranks"] if r["share"] == setting.share), setting.share
-        )
-        if self._given_seed not in (None, setting.seed):
-            log.warning(f"The run goes on with its checkpoint's seed {setting.seed}, and not with {self._given_seed}.")
         return Progress(**self._saved["ranks"][0]["progress"])
 
     def place_data(self, progress: Progress) -> Progress:
@@ -103,6 +95,7 @@ class Following(Phases):
     def restore_running_state(self) -> None:
         if self._saved is not None:
             self._bookmark.restore(self._saved["ranks"], self._saved["world_size"])
+            self._randomness.restore()
 
     def open_data(self, epoch: int, *, resumes: bool) -> None:
         self._setting.has_endless_loaders = any(length_of(feed) is None for feed in self._feeds)
@@ -117,6 +110,7 @@ class Following(Phases):
             self._is_accumulating &= not progress.is_last_batch
         if not self._is_accumulating:
             self._bookmark.move_to(progress, self._feeds, before_resets=moment != "next batch")
+            self._randomness.mark(moment)
         if moment == "validation":
             self._run.seeds.enter(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
         elif moment in ("epoch start", "epoch end"):
@@ -169,13 +163,9 @@ class Following(Phases):
             self._run.seeds.enter("batch", epoch, number * self._setting.shares + self._setting.share)
         return cast(batch)
 
-    def _choose_seeds(self) -> None:
-        setting = self._setting
-        ranks = self.group.gather_objects((setting.share, self._own_seed, os.environ.get("PL_GLOBAL_SEED")))
-        _, torchs_seed, lightnings_seed = ranks[0]
-        setting.seed = int(lightnings_seed or torchs_seed) if self._given_seed is None else self._given_seed
-        seeds = {share: seed for share, seed, _ in reversed(ranks)}
-        setting.seed_class = min(share for share, seed in seeds.items() if seed == seeds[setting.share])
+    def _sources(self) -> tuple[list[Any], Any, Any]:
+        trainer: Any = self._host.trainer
+        return [feed.loader for feed in self._feeds], trainer.val_dataloaders, trainer.datamodule
 
     def _make_feed(self, loader: Any, shown: Any, number: int) -> Feed:
         setting = self._setting
@@ -184,11 +174,6 @@ class Following(Phases):
         feed = IndexedFeed(loader, shown, number, setting, may_share_out=self._host.loaders.may_share_out)
         if self._feeds:  # This is a reload.
             return feed
-        if generators := own_generators(loader.dataset, "dataset"):
-            log.warning(
-                f"{names.listed(generators, 3)} is a random generator of its own, which ExactResume cannot seed, so a "
-                "resume is not exact if it is used. Draw from torch's, numpy's or Python's global generator instead."
-            )
         if (
             feed.order.is_sequential
             and feed.order.is_shared_out

@@ -10,13 +10,13 @@ from itertools import chain, cycle, islice, tee
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.feed import AroundADataset, Feed, Setting, length_of, set_epoch
+from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of, set_epoch
 from lightning_ballast.callbacks.resume.orders import Order
-from lightning_ballast.callbacks.resume.randomness import SeedingIndices
+from lightning_ballast.callbacks.resume.randomness import SampleSeeds
 from lightning_ballast.core.generators import derive
 from lightning_ballast.errors import ConfigurationError
 
@@ -148,21 +148,32 @@ class IndexedFeed(Feed):
 
     @override
     def _read(self) -> Iterator[Any]:
-        if any(getattr(self._reader, name) != getattr(self._shown, name) for name in _KEPT_SETTINGS):
+        if any(value != getattr(self._shown, name) for name, value in self._settings.items()):
             self._reader = self._new_reader()
         # The workers are some batches ahead, and `tee` keeps those batches' indices until they arrive.
-        self._indices.rest, indices = tee(self._micro_batches(self._draw(), self.offset))
+        handed_out, indices = tee(self._micro_batches(self._draw(), self.offset))
+        is_batched, seeds = self.loader.batch_sampler is not None, self._seeds
+        self._indices.rest = (seeds.hand_out(each if is_batched else each[0], seed) for each, seed in handed_out)
         self._reader.generator.manual_seed(self._seed_for("workers", self.setting.share))
-        for batch in self._reader:
+        seeds.begin_pass()
+        batches = iter(self._reader)
+        while True:
+            with seeds.loading():
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    return
             self.offset += self._shares * self.order.batch_size
-            self._indices_given.append(next(indices))
+            self._indices_given.append(next(indices)[0])
             yield batch
 
     def _new_reader(self) -> DataLoader[Any]:
-        settings: dict[str, Any] = {name: getattr(self._shown, name) for name in _KEPT_SETTINGS}
-        settings["generator"] = torch.Generator()
+        self._settings: dict[str, Any] = {name: getattr(self._shown, name) for name in _KEPT_SETTINGS}
+        self._seeds = SampleSeeds(self._shown)
+        settings = self._settings.copy()
+        settings.update(generator=torch.Generator(), worker_init_fn=self._seeds.start_worker)
         if self.loader.batch_sampler is None:
-            return DataLoader(_Unbatched(self.loader.dataset), None, sampler=self._indices, **settings)
+            return DataLoader(self.loader.dataset, None, sampler=self._indices, **settings)
         return DataLoader(self.loader.dataset, batch_sampler=self._indices, **settings)
 
     def _batches_from(self, offset: int) -> int:
@@ -184,7 +195,7 @@ class IndexedFeed(Feed):
         seed_class = 0 if self.order.is_shared_out else self.setting.seed_class
         return self.order.draw(derive(self.setting.seed, self._number, epoch, passes, "order", seed_class))
 
-    def _micro_batches(self, order: Iterator[Any], offset: int) -> Iterator[SeedingIndices]:
+    def _micro_batches(self, order: Iterator[Any], offset: int) -> Iterator[tuple[list[Any], int]]:
         head = list(islice(order, max(self._step_size, _CHECKED_ITEMS)))
         self._check_order(head[:_CHECKED_ITEMS])
         items, size = islice(chain(head, order), offset, None), self._step_size
@@ -196,11 +207,8 @@ class IndexedFeed(Feed):
             step += islice(cycle(head), max((self._slots if self._splits_the_tail else size) - len(step), 0))
             for slot in range(self._share, self._slots, self._shares):
                 start, stop = (len(step) * edge // self._slots for edge in (slot, slot + 1))
-                indices = SeedingIndices(step[start] if self.order.has_batches else step[start:stop])
-                indices.first_seed = first_seed + (offset + start) * (
-                    _SEEDS_IN_A_BATCH if self.order.has_batches else 1
-                )
-                yield indices
+                indices = list(step[start]) if self.order.has_batches else step[start:stop]
+                yield indices, first_seed + (offset + start) * (_SEEDS_IN_A_BATCH if self.order.has_batches else 1)
             offset += size
 
     def _check_order(self, head: list[Any]) -> None:
@@ -216,14 +224,7 @@ class IndexedFeed(Feed):
 class _Indices:
     """The sampler of a loader that lives for many passes, as persistent workers need."""
 
-    rest: Iterator[SeedingIndices] = iter(())
+    rest: Iterator[Any] = iter(())
 
-    def __iter__(self) -> Iterator[SeedingIndices]:
+    def __iter__(self) -> Iterator[Any]:
         return self.rest
-
-
-class _Unbatched(AroundADataset, Dataset[Any]):
-    """With `batch_size=None`, the loader hands the dataset what its sampler yields."""
-
-    def __getitem__(self, indices: Any) -> Any:
-        return self.dataset[next(iter(indices))]
