@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from torch import nn
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_ballast as lb
 from tests.callbacks.test_step_timer import Clock, Loader
@@ -124,6 +126,31 @@ def test_a_validation_runs_to_its_end(engine, clips, tmp_path):
 @on_engines(*ENGINES)
 def test_a_validation_that_asks_is_cut_short_and_the_live_weights_are_saved(engine, tmp_path):
     assert stop_and_go_on(engine, tmp_path, moment=("validation", 3), asks_in_validation=True) == (3, [6])
+
+
+@on_engines("single", "ddp")
+def test_after_the_last_batch_it_stops_since_more_might_come(engine, tmp_path):
+    assert stop_and_go_on(engine, tmp_path, moment=("forward", STEPS - 1)) == (STEPS, [3, 6])
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4], ids=["within", "at-its-end", "in-the-next"])
+def test_epochs_of_a_stateful_loader_go_on_with_the_next_sample(stop, tmp_path):
+    def train(samples, stop=None):
+        loader = StatefulDataLoader(range(3))
+        model, loop = small_loop(lb.Preemption(tmp_path), state={"loader": loader}, log_folder=tmp_path)
+        with loop:
+            loop.load(lb.latest_checkpoint(tmp_path))
+            while loop.global_step < 6:
+                for sample in loop.batches(loader):
+                    take_a_step(model, loop)
+                    samples.append(int(sample))
+                    if loop.global_step == stop:
+                        os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(lb.Preempted):
+        train(first := [], stop)
+    train(second := [])
+    assert (len(first), first + second) == (stop, [0, 1, 2] * 2)
 
 
 @on_engines("single", "ddp")
@@ -288,3 +315,19 @@ def test_micro_batches_that_are_fetched_inside_the_step_all_count():
                     loop.backward(model(batch[:, None]).sum())
     assert timer.timings.samples == 24
     assert [timer.timings.seconds[name] for name in ("data", "forward")] == pytest.approx([0.03, 0.021])
+
+
+def test_batches_that_a_resumed_loop_passes_over_do_not_count():
+    clock = Clock()
+    model, loop = small_loop(timer := lb.StepTimer(clock=clock))
+    with loop:
+        for _ in islice(loop.batches(Loader(clock, 102, 10)), 100, None):
+            take_a_step(model, loop)
+    assert (timer.timings.samples, timer.timings.seconds["data"]) == (8, pytest.approx(0.005))
+
+
+def test_a_scripted_model_can_be_watched():
+    model = torch.jit.script(nn.Linear(1, 1))
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [timer := lb.StepTimer()]) as loop:
+        take_a_step(model, loop)
+    assert (timer.timings.steps, len(model._forward_pre_hooks)) == (1, 0)

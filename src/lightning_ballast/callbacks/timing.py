@@ -92,7 +92,8 @@ class _Timing(Phases):
         self._timer, self._host = timer, host
         on_cuda = timer.clock is None and host.group.device.type == "cuda"
         self._stopwatch = (_CudaStopwatch if on_cuda else _Stopwatch)(timer.clock or time.perf_counter)
-        self._has_started = False
+        self._has_begun = False
+        """Nothing before the first step is timed, since a resumed loop may read through many batches there."""
         self._steps = self._lap_steps = self._samples = 0
         self._sections: tuple[str, ...] = SECTIONS[1:]
         """Those that are reported. The data joins them once the host has announced a fetch."""
@@ -102,7 +103,6 @@ class _Timing(Phases):
 
     def start(self, run: Run) -> None:
         """The hooks stay on and mostly do nothing, since adding and removing them would recompile a compiled model."""
-        self._has_started = True
         start = ModuleHook(partial(self._switch_if_sampled, "forward", _GATHER))
         end = ModuleHook(partial(self._switch_if_sampled, _GATHER, "forward"))
         for unit in run.adapter.units() if self._host.group.size > 1 else ():
@@ -113,7 +113,7 @@ class _Timing(Phases):
     @override
     def after_fetch(self, data: Any) -> None:
         count = self._timer.batch_size or batch_length
-        self._samples += count(data) or 0
+        self._samples = (self._samples if self._has_begun else 0) + (count(data) or 0)
 
     @override
     def end_batch(self, batch: Batch) -> None:
@@ -136,10 +136,11 @@ class _Timing(Phases):
             log.info(_table(self._timer.timings, self._sections))
 
     def _switch(self, activity: str) -> None:
-        if not self._has_started or activity == "saving":  # A save counts as whatever it interrupts.
-            return
         if activity == "data":
             self._sections = SECTIONS
+        self._has_begun |= activity == "other"  # Each step begins with it.
+        if not self._has_begun or activity == "saving":  # A save counts as whatever it interrupts.
+            return
         if self._stopwatch.section == _BETWEEN and activity not in _TIMED_AS:
             self._stopwatch.drop()  # The user's code was on its way to an evaluation, or to the end.
         self._stopwatch.switch(_TIMED_AS.get(activity))

@@ -15,6 +15,7 @@ from lightning_ballast.callbacks.watchdog import monitor
 from lightning_ballast.core.clock import ALARM_SIGNAL
 from lightning_ballast.testing import RankFailure
 from tests.support.killing import die
+from tests.support.looping import Job
 from tests.support.models import Net
 from tests.support.plugin import on_ranks
 from tests.support.programs import run_module
@@ -98,6 +99,30 @@ def test_a_stuck_rank_is_told_from_those_that_wait(engine, ranks, place, victim,
     assert ["sleep_for_ever" in incident["stacks"][str(each)] for each in range(ranks)] == [
         each == victim for each in range(ranks)
     ]
+
+
+def hang_in_a_loop(engine, folder, place):
+    def reach(here):
+        if (here, rank(), job.loop.global_step) == (place, 1, STEP):
+            sleep_for_ever()
+
+    job = Job(engine, [lb.Watchdog(floor=2)], log_folder=folder)
+    with job.loop as loop:
+        for number in loop.batches(reach("data") or number for number in range(12)):
+            with loop.step():
+                reach("forward")
+                loop.backward(job.loss(number))
+
+
+@pytest.mark.parametrize(
+    ("engine", "place"), [case for case in [("ddp-fabric", "data"), ("fsdp2", "forward")] if not obstacle_to(case[0])]
+)
+def test_a_stuck_rank_in_a_loop(engine, place, tmp_path):
+    with pytest.raises(RankFailure) as failure:
+        on_ranks(2, hang_in_a_loop, engine, tmp_path, place)
+    assert str(failure.value).count("died with exit code 76") == 2
+    incident = the_incident(tmp_path)
+    assert [incident[key] for key in ("cause", "ranks", "step", "phase", "waiting")] == ["stuck", [1], STEP, place, [0]]
 
 
 def test_ranks_that_log_different_keys_are_in_different_collectives(tmp_path):
