@@ -19,7 +19,8 @@ from lightning_ballast.core.host import Host
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
-_NUMPYS, _PYTHONS = np.random.mtrand._rand, random._inst
+_NUMPYS: Any = np.random.mtrand._rand
+_PYTHONS: Any = random._inst
 _GLOBAL = (torch.default_generator, _NUMPYS, _PYTHONS)
 _CONTAINERS = (OrderedDict, dict, list, tuple)
 _VALUES = (str, bytes, int, float, set, NoneType, torch.Tensor, np.ndarray, np.generic, ModuleType, random.SystemRandom)
@@ -143,7 +144,7 @@ def set_seed_of(generator: Any, seed: int) -> None:
         bits = generator.bit_generator
         if type(bits) is np.random.PCG64:
             digest = int.from_bytes(hashlib.blake2b(b"%d" % seed, digest_size=32).digest(), "little")
-            state = {"state": digest >> 128, "inc": digest & (2**128 - 1) | 1}
+            state: Any = {"state": digest >> 128, "inc": digest & (2**128 - 1) | 1}
             bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         else:
             bits.state = type(bits)(seed).state
