@@ -218,7 +218,7 @@ class SampleSeeds:
         if known is not None and not known.is_new:
             return known
         held, offsets = HeldGenerators({name: source}), {} if known is None else known.offsets
-        found = {path: generator for path, generator in held.by_name().items() if path not in offsets}
+        found = {path: each for path, each in held.by_name().items() if path not in offsets and self._can_seed(each)}
         if found and known is not None:
             self._warn(
                 f"{names.listed(found, 3)} is a random generator that is made only when a sample is loaded. It cannot "
@@ -239,9 +239,14 @@ class SampleSeeds:
             )
             return
         for path, generator in owner.held.by_name().items():
-            if not self._has_workers:
-                self._borrow(generator)
-            set_seed_of(generator, seed + owner.offsets[path])
+            if path in owner.offsets:
+                if not self._has_workers:
+                    self._borrow(generator)
+                set_seed_of(generator, seed + owner.offsets[path])
+
+    def _can_seed(self, generator: Any) -> bool:
+        """A dataset may refer to the model, whose generators on a device a forked worker must not touch."""
+        return not (self._has_workers and isinstance(generator, torch.Generator) and generator.device.type != "cpu")
 
     def _borrow(self, generator: Any) -> Any:
         if id(generator) not in self._borrowed:
