@@ -298,3 +298,13 @@ def test_a_disk_that_fills_up_on_one_rank_keeps_the_restore_point_and_the_run(en
 def test_bad_arguments(make, message):
     with pytest.raises(lb.ConfigurationError, match=message):
         make()
+
+
+@pytest.mark.parametrize("step", [0, 1])
+@on_engines("zero1", "zero2")
+def test_deepspeed_shows_the_new_moments_after_a_rollback_to_the_start(engine, step):
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    fit(engine, model := FaultyNet(step + 2, faults={step: SPIKE}), [lb.SpikeRollback(max_loss=500)])
+    gradient = plain_recovery.train(step + 2, rolled_back=[step]).model["net"].blocks[0].up.weight.grad
+    assert_close(safe_get_full_optimizer_state(model.net.blocks[0].up.weight, "exp_avg"), 0.1 * gradient, 1e-7)
