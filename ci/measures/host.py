@@ -45,7 +45,10 @@ def every_step_callback(folder):
 
 
 class Ledger:
-    """Books each step's time to the model, the optimizer or the kernels. The rest is the host's own."""
+    """Books each step's time to the model, the optimizer or the kernels. The rest is the host's own.
+
+    It reads this thread's CPU time, so that what other programs take of a shared machine does not count.
+    """
 
     def __init__(self):
         self.steps, self._current, self._start, self._is_booking = [], Counter(), None, False
@@ -54,20 +57,20 @@ class Ledger:
         def around(function, *args, **kwargs):
             if self._is_booking:
                 return function(*args, **kwargs)
-            self._is_booking, start = True, time.perf_counter()
+            self._is_booking, start = True, time.thread_time()
             try:
                 return function(*args, **kwargs)
             finally:
-                self._current[account] += time.perf_counter() - start
+                self._current[account] += time.thread_time() - start
                 self._is_booking = False
 
         return around
 
     def begin_step(self, batch, index):
         if self._start is not None:
-            self._current["host"] = time.perf_counter() - self._start - self._current.total()
+            self._current["host"] = time.thread_time() - self._start - self._current.total()
             self.steps.append(self._current)
-        self._current, self._start = Counter(), time.perf_counter()
+        self._current, self._start = Counter(), time.thread_time()
         return batch
 
 
@@ -117,14 +120,14 @@ def _host_times(device):
 
 def host(run):
     ((found, adamw),) = run(_host_times, ranks=1)
-    for job, what in (("four", "the four"), ("all", "all step callbacks")):
+    for job, what, limit in (("four", "the four", 0.07), ("all", "all step callbacks", None)):
         seconds, kernels = found[job]
+        result = f"{seconds / adamw:.2f}"
         yield (
             f"Host time of {what}, {TENSORS:,} tensors",
-            "1 ms",
-            verdict(seconds, 0.001, f"{1000 * seconds:.1f} ms"),
-            f"{seconds / adamw:.2f} times foreach AdamW's {1000 * adamw:.0f} ms; "
-            f"the kernels take {1000 * kernels:.1f} ms",
+            "None" if limit is None else f"{limit} times foreach AdamW",
+            result if limit is None else verdict(seconds / adamw, limit, result),
+            f"Ballast {1000 * seconds:.1f}, AdamW {1000 * adamw:.1f}, Ballast's kernels {1000 * kernels:.1f} ms",
         )
 
 

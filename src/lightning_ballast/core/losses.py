@@ -27,8 +27,10 @@ class StepLoss:
     def take(self, *, mean: bool) -> Tensor | None:
         """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""
         if parts := self._waiting:
-            total = parts[0].value if len(parts) == 1 else torch.stack([part.value for part in parts]).sum()
-            self._last, self.parts, self._waiting = total / len(parts) if mean else total, parts, []
+            self._last, self.parts, self._waiting = parts[0].value, parts, []
+            if len(parts) > 1:
+                total = torch.stack([part.value for part in parts]).sum()
+                self._last = total / len(parts) if mean else total
         return self._last
 
     def end_batch(self) -> None:

@@ -113,8 +113,9 @@ class AdaptiveNorm(_WindowRule):
 
     @override
     def threshold(self, history: Tensor, norm: Tensor) -> Tensor:
-        mean = history.nanmean()
-        return self.mean_factor * mean + self.std_factor * (history - mean).square().nanmean().sqrt()
+        count = history.isnan().logical_not_().sum()  # Each `nanmean` would count anew, in three kernels.
+        mean = history.nansum() / count
+        return self.mean_factor * mean + self.std_factor * ((history - mean).square().nansum() / count).sqrt()
 
     @override
     def record(self, history: Tensor, norm: Tensor) -> Tensor:
