@@ -45,7 +45,7 @@ def _read_file(path: Location) -> SavedCheckpoint:
     file.fetch(small_entries(contents))
 
     def optimizers() -> list[SavedOptimizer]:
-        return list(map(SavedOptimizer.from_state_dict, file.fetch(contents.get("optimizer_states", ()))))
+        return [SavedOptimizer.from_state_dict(each) for each in file.fetch(contents.get("optimizer_states", ()))]
 
     def read(key: str) -> Any:
         return file.fetch(weights[key])

@@ -92,7 +92,7 @@ def small_entries(contents: Mapping[str, Any]) -> list[Any]:
 def _without_averages(state: Any) -> Any:
     if not isinstance(state, dict):
         return state
-    return [] if {"shapes", "dtypes", "tensors"} <= state.keys() else list(map(_without_averages, state.values()))
+    return [] if {"shapes", "dtypes", "tensors"} <= state.keys() else [_without_averages(v) for v in state.values()]
 
 
 def _unread(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -41,7 +40,7 @@ class _LeftOut(Phases):
 
     @override
     def before_backward(self, loss: Tensor) -> None:
-        if not any(map(attrgetter("requires_grad"), self._parameters.values())):
+        if not any(parameter.requires_grad for parameter in self._parameters.values()):
             return
         kept_frozen = self._run.flags.switched_off
         if thawed := [

@@ -31,7 +31,7 @@ class LoggedValues:
         items = self._loop._results.values() if with_sums else ()
         running = [item for item in items if item.meta.on_epoch and not item.has_reset and item.meta.sync.group is None]
         return {
-            "sums": list(map(_described, running)),
+            "sums": [_described(each) for each in running],
             "monitored": {
                 name: value if isinstance(value, Tensor) else float(value)
                 for name, value in self._trainer._logger_connector._callback_metrics.items()
