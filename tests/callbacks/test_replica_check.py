@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lightning_ballast as lb
-from lightning_ballast.shardwise.checksums import checksum
+from lightning_ballast.strategy.changes import checksum
 from tests.support import plain, plain_recovery
 from tests.support.models import Net
 from tests.support.releases import DEVICE
@@ -37,6 +37,14 @@ def test_any_flipped_bit_changes_the_checksum(dtype, size, place):
     assert checksum(octets.clone().view(dtype)) == before
     octets[place // 8 % len(octets)] ^= 1 << place % 8
     assert checksum(octets.view(dtype)) != before
+
+
+@pytest.mark.parametrize("distance", [1, 2 * 511, 1024])
+def test_two_values_that_change_places_change_the_checksum(distance):
+    values = torch.arange(5000.0)
+    before = checksum(values)
+    values[[0, distance]] = values[[distance, 0]]
+    assert checksum(values) != before
 
 
 def flip(tensor):

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_ballast.loops.lightning import adapter_for
+from lightning_ballast.state import OptimizerState
 from tests.support import plain, plain_recovery
 from tests.support.faulty import Branching
 from tests.support.models import VOCABULARY, Net, Network, Ramp, global_batch
@@ -202,14 +203,14 @@ def test_optimizer_state_can_be_copied_and_restored(engine):
     kept, seen = {}, []
 
     def copy_or_restore(trainer, module):
-        state = adapter_for(trainer).updates.state
+        updates = adapter_for(trainer).updates
+        state = OptimizerState(updates, *updates.optimizers())
         if trainer.global_step == 1:
-            values = {key: shard.read().clone() for key, shard in state.shards().items()}
-            kept.update(structure=state.structure(), values=values)
+            kept.update(mark=state.mark(), values={key: each.clone() for key, each in state.large_tensors().items()})
         elif trainer.global_step == 3:
-            state.rebuild(kept["structure"])
-            for key, shard in state.shards().items():
-                shard.read().data.copy_(kept["values"][key])
+            state.rewind(kept["mark"])
+            for key, tensor in state.large_tensors().items():
+                tensor.data.copy_(kept["values"][key])
         seen.append(local_moments(trainer))
 
     fit(engine, Net(3), [at("on_train_batch_end", copy_or_restore)])

@@ -11,8 +11,8 @@ from lightning_ballast.errors import CheckpointError
 from lightning_ballast.names import clean, listed, named_modules
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Group, Layout, Shard, ShardedModel
-from lightning_ballast.strategy.module_state import with_extra_state
 
 
 def shapes_and_dtypes(average: Average) -> dict[str, Any]:

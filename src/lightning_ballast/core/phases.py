@@ -16,6 +16,7 @@ from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import LossPart
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.state import Rewindable as Rewindable
 from lightning_ballast.strategy import Adapter, Gradients
 
 
@@ -222,17 +223,3 @@ def takers_of_each_phase(features: Sequence[Phases]) -> dict[str, list[Callable[
             methods = (getattr(feature, name) for feature in features)
             takers[name] = [method for method in methods if getattr(method, "__func__", None) is not default]
     return takers
-
-
-class Rewindable:
-    """Phases whose state goes back with the weights in a rollback."""
-
-    def mark(self) -> Any:
-        """Returns all that state but for `large_tensors`. The result must not change afterwards."""
-
-    def rewind(self, mark: Any) -> None:
-        """Goes back to `mark`. The `large_tensors` are filled in next."""
-
-    def large_tensors(self) -> dict[str, Tensor]:
-        """Returns this rank's tensors that a snapshot copies."""
-        return {}

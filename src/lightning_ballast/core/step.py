@@ -25,9 +25,9 @@ from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import LossPart, StepLoss
 from lightning_ballast.core.phases import Batch, Phases, Step, Verdict, takers_of_each_phase
-from lightning_ballast.core.training_state import ForwardState
 from lightning_ballast.core.verdicts import Verdicts
 from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
+from lightning_ballast.state import ForwardState
 from lightning_ballast.strategy import Adapter
 
 

@@ -10,7 +10,7 @@ from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.blanks import local_values
-from lightning_ballast.strategy.samples import Sample
+from lightning_ballast.strategy.changes import Fingerprints
 
 _BATCHES_OF_EVIDENCE = 2
 
@@ -59,7 +59,7 @@ class HandWrittenUpdates:
     def __init__(self, adapter: Adapter, way_out: str) -> None:
         self._adapter, self._way_out = adapter, way_out
         self._has_seen_a_step = False
-        self._sample: Sample | None = None
+        self._sample: Fingerprints | None = None
         self._found_no_gradients = False
         self._evidence = 0
 
@@ -69,7 +69,7 @@ class HandWrittenUpdates:
     def before_backward(self) -> None:
         if self._sample is None and not self._has_seen_a_step:
             trained = [shard for shard in self._adapter.weights.values() if shard.trainable]
-            self._sample = Sample(trained, self._adapter.group.device)
+            self._sample = Fingerprints.sampling(trained)
             gradients = (self._adapter.parameters[shard.name].grad for shard in trained)
             self._found_no_gradients = not any(
                 each is not None and local_values(each).abs().sum() > 0 for each in gradients

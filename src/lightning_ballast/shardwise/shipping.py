@@ -6,17 +6,18 @@ The live weights stay with the module, and not with a callback or a Trainer, sin
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_ballast import log, names
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.shardwise.checksums import fingerprint
 from lightning_ballast.shardwise.modes import DerivingLayers
 from lightning_ballast.shardwise.swap import Swap
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Group
+from lightning_ballast.strategy.changes import Fingerprints
 
 _ATTRIBUTE = "_ballast_shipment"
 
@@ -91,12 +92,12 @@ class _Shipment:
         self.note_the_weights()
 
     def note_the_weights(self) -> None:
-        self._fingerprints, self._parameters = self._look()
+        # Version counters miss a write through `.data`, and fingerprints one that changes nothing.
+        self._fingerprints, self._parameters = Fingerprints(partial(_values, self.swap), on_host=True), self._seen()
 
     def look_for_writes(self, group: Group | None) -> None:
-        fingerprints, parameters = self._look()
-        noted = self._parameters
-        self._changed |= {name for name, now in fingerprints.items() if now != self._fingerprints[name]}
+        parameters, noted = self._seen(), self._parameters
+        self._changed.update(self._fingerprints.changed())
         self._changed |= {name for name in noted if name not in parameters or parameters[name].id != noted[name].id}
         is_written = (
             self.is_for_good
@@ -115,12 +116,8 @@ class _Shipment:
             log.info("The weights were written to after they had become the average, so training goes on from them.")
         self.is_for_good = is_written
 
-    def _look(self) -> tuple[dict[str, Any], dict[str, "_Seen"]]:
-        """Version counters miss a write through `.data`, and fingerprints one that changes nothing."""
-        swap, adapter = self.swap, self.swap.adapter
-        values = adapter.working_values(adapter.weights | swap.replaced)
-        fingerprints = {name: fingerprint(tensor) for name, tensor in values.items() if name not in swap.folded}
-        return fingerprints, {names.clean(name): _seen(each) for name, each in adapter.module.named_parameters()}
+    def _seen(self) -> dict[str, "_Seen"]:
+        return {names.clean(name): _seen(each) for name, each in self.swap.adapter.module.named_parameters()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model has the average alone, and names no class of Ballast's."""
@@ -130,6 +127,11 @@ class _Shipment:
 class _Seen(NamedTuple):
     id: int
     version: float
+
+
+def _values(swap: Swap) -> dict[str, Tensor]:
+    values = swap.adapter.working_values(swap.adapter.weights | swap.replaced)
+    return {name: tensor for name, tensor in values.items() if name not in swap.folded}
 
 
 def _seen(parameter: Tensor) -> _Seen:

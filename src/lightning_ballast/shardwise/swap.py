@@ -1,6 +1,6 @@
 """Puts an average into the model, for a while or for good."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -8,15 +8,13 @@ from torch import Tensor
 
 from lightning_ballast.rules.buffers import SpectralNorm, singular_vectors, spectral_norms
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.shardwise.checksums import fingerprint
+from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.shardwise.modes import DerivingLayers, refresh_derived_weights
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Layout, Shard
 from lightning_ballast.strategy.blanks import is_plain
-from lightning_ballast.strategy.samples import Sample
-
-_HostCopies = list[tuple[Callable[[], Tensor], Tensor]]
+from lightning_ballast.strategy.changes import Fingerprints
 
 
 def overwrite(adapter: Adapter, average: Average) -> None:
@@ -51,9 +49,9 @@ class Swap:
         self.folded: dict[str, Shard] = {}
         """The other weights that a layer may fold the average into, when its mode changes."""
         self._layers = DerivingLayers(adapter.module, ())
-        self._live: _HostCopies | None = None
-        self._sample = Sample((), adapter.group.device)
-        self._constants: dict[str, object] = {}
+        self._live: Copies | None = None
+        self._sample = Fingerprints.sampling(())
+        self._constants = Fingerprints(dict)
         """The fingerprints of the buffers that equal their average, as those do that training never moves."""
 
     @property
@@ -83,33 +81,34 @@ class Swap:
 
     def keep(self, kept: Collection[str]) -> None:
         """These tensors stay as they are now, when the others come out."""
-        reads = {shard.read for name, shard in self.replaced.items() if name in kept}
         if self._live is not None:
-            self._live = [(read, copy) for read, copy in self._live if read not in reads]
+            self._live.drop(self.replaced.keys() & set(kept))
 
     def _enter(self, write_average: Callable[[], None]) -> None:
         adapter, replaced = self.adapter, self.replaced
         with uninterrupted():
             self._layers = layers = DerivingLayers(adapter.module, replaced)
             self.folded = {name: s for name, s in adapter.weights.items() if name not in replaced and layers.hold(name)}
-            self._live = self._copies([*replaced.values(), *self.folded.values()])
-            before = _fingerprints({name: shard for name, shard in replaced.items() if shard.parameter is None})
+            self._live = Copies(self._values(replaced | self.folded))
+            buffers = {name: shard for name, shard in replaced.items() if shard.parameter is None}
+            self._constants = Fingerprints(
+                lambda: {name: shard.read() for name, shard in buffers.items()}, on_host=True
+            )
             layers.forget()
             write_average()
             layers.derive()
             _refresh(adapter)
-            after = _fingerprints({name: replaced[name] for name in before})
-            self._constants = {name: each for name, each in before.items() if each and each == after[name]}
-            watched = (s for name, s in replaced.items() if name not in self._constants and not layers.hold(name))
-            self._sample = Sample(watched, adapter.group.device)
+            constants = self._constants.drop_changed()
+            watched = (shard for name, shard in replaced.items() if name not in constants and not layers.hold(name))
+            self._sample = Fingerprints.sampling(watched)
 
-    def _leave(self, *, keep_average: bool) -> _HostCopies:
+    def _leave(self, *, keep_average: bool) -> Copies:
         with uninterrupted():
             self._adopt_writes_to_constants()
-            live, self._live = self._live or [], None
+            live, self._live = self._live or Copies({}), None
             self.written.update(self._sample.changed())
             self._layers.forget()
-            averaged = self._copies(self.replaced.values()) if keep_average else []
+            averaged = Copies(self._values(self.replaced) if keep_average else {})
             self._put_back(live)
             self._layers.go_back()
             _refresh(self.adapter)
@@ -117,8 +116,7 @@ class Swap:
 
     def _adopt_writes_to_constants(self) -> None:
         """Validation may calibrate a threshold. Such a write would be the same on the live weights, so it stays."""
-        now = _fingerprints({name: self.replaced[name] for name in self._constants})
-        self.keep(written := [name for name, before in self._constants.items() if now[name] != before])
+        self.keep(written := self._constants.changed())
         for name in written:
             shard, part = self.replaced[name], self._average.parts.get(name)
             if (
@@ -129,20 +127,15 @@ class Swap:
             ):
                 part.values.copy_(live.data if part.layout == shard.layout else part.layout.cut(live.data))
 
-    def _copies(self, shards: Collection[Shard]) -> _HostCopies:
-        reads = [shard.read for shard in shards if is_plain(shard.read())]
-        reads += [partial(Tensor.detach, copy) for copy in self.adapter.gathered_copies()]
-        return [(read, read().data.to("cpu", copy=True)) for read in reads]
+    def _values(self, shards: Mapping[str, Shard]) -> dict[str, Tensor]:
+        values = {name: live for name, shard in shards.items() if is_plain(live := shard.read())}
+        return values | {f"/gathered/{index}": copy for index, copy in enumerate(self.adapter.gathered_copies())}
 
-    def _put_back(self, copies: _HostCopies) -> None:
+    def _put_back(self, copies: Copies) -> None:
         with self.adapter.edit_weights(communicate=False):
-            for read, kept in copies:
-                if is_plain(live := read()) and live.shape == kept.shape:  # A cache that has grown stays as it is now.
-                    live.data.copy_(kept)
-
-
-def _fingerprints(shards: dict[str, Shard]) -> dict[str, object]:
-    return {name: fingerprint(shard.read()) for name, shard in shards.items()}
+            copied = copies.values
+            shards = {name: shard for name, shard in (self.replaced | self.folded).items() if name in copied}
+            copies.put_back(self._values(shards))
 
 
 def _refresh(adapter: Adapter) -> None:

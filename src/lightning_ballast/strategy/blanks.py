@@ -1,8 +1,6 @@
 """Tells the tensors whose values can be copied out and back in from those that must be kept whole."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,29 +8,19 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Blank:
-    """Stands for a tensor whose values are kept elsewhere."""
+class TensorSpec:
+    """The kind of a tensor whose values are kept elsewhere."""
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Blank":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(tensor.shape, tensor.dtype, tensor.device)
 
     def fits(self, value: Any) -> bool:
         return is_plain(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
-
-
-def kinds_of(tensors: Collection[Tensor]) -> list[Any]:
-    """It stays equal while a `Blank` of each tensor would."""
-    return list(map(attrgetter("shape", "dtype", "device"), tensors))
-
-
-def sizes_and_dtypes(tensors: Collection[Tensor]) -> tuple[list[int], list[torch.dtype]]:
-    """Far cheaper than `kinds_of`, and enough to notice a cast or a cut that was assigned to `.data`."""
-    return list(map(Tensor.numel, tensors)), list(map(attrgetter("dtype"), tensors))
 
 
 def is_plain(value: Any) -> bool:
@@ -42,6 +30,11 @@ def is_plain(value: Any) -> bool:
     return value.is_contiguous() or all(
         step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True)
     )
+
+
+def is_bulky(value: Any) -> bool:
+    """Whether it is a plain tensor and no scalar, as an optimizer's moments are and its step counts are not."""
+    return is_plain(value) and value.ndim > 0
 
 
 def local_values(tensor: Any) -> Tensor:

@@ -106,8 +106,6 @@ class ShardedModel:
         shards = self.weights | self.buffers
         return names.NameMap(shards, {alias: name for name, shard in shards.items() for alias in shard.aliases})
 
-    aliases = name_map
-
     def optimized(self, optimizer: Optimizer) -> frozenset[str]:
         """The names of the parameters that `optimizer` holds."""
         return self._members(optimizer).in_model

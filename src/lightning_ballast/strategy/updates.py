@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import compress, repeat
 from operator import attrgetter, is_not
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,16 +17,24 @@ from typing_extensions import override
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import all_intercepted
 from lightning_ballast.strategy.blanks import is_plain, local_values
+from lightning_ballast.strategy.changes import Fingerprints
 from lightning_ballast.strategy.loading import States, Windows, laid_out
 from lightning_ballast.strategy.model import ShardedModel
-from lightning_ballast.strategy.optimizer_state import OptimizerState
 from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
-from lightning_ballast.strategy.samples import Sample
 from lightning_ballast.strategy.setup import Setup
-from lightning_ballast.strategy.state_entries import Stepped
 
 _CHECKED_STEPS = 3
 """In this many of an unknown optimizer's first steps, it is watched for moving the weights before its closure."""
+
+
+class Stepped(NamedTuple):
+    """What an optimizer steps, whether or not that has state yet: a parameter, its master or a flat partition."""
+
+    tensor: Tensor
+    replicated: bool
+    """Whether its state is the same on all ranks."""
+    is_in_model: bool = True
+    """If not, as with a wrapper's own masters, its values count as the optimizer's state."""
 
 
 class Updates:
@@ -37,7 +45,9 @@ class Updates:
 
     def __init__(self, model: ShardedModel, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         self._model, self._list_optimizers = model, optimizers
-        self.state = OptimizerState(self._optimizers, self._stepped_by, model.group)
+        self.watchers: WeakKeyDictionary[Optimizer, Callable[[Optimizer], AbstractContextManager[None]]]
+        """Each goes around the steps of an optimizer that is not well known."""
+        self.watchers = WeakKeyDictionary()
         self.frozen: frozenset[str] = frozenset()
         self._frozen_parameters: list[Tensor] = []
         self._switched_off: frozenset[str] = frozenset()
@@ -55,10 +65,14 @@ class Updates:
     def start(self, *, resumed: bool) -> None:
         """Call once, before a run that may freeze, withhold or rewind."""
         self._started = True
-        members = (member for optimizer in self._optimizers() for member in with_wrapped(optimizer))
-        has_state = any(each.state.get(stepped.tensor) for each in members for stepped in self._stepped_by(each))
+        members = self.optimizers()
+        has_state = any(each.state.get(stepped.tensor) for each in members for stepped in self.stepped_by(each))
         if not resumed and not has_state:
             self._unstepped = {name for name, shard in self._model.weights.items() if shard.trainable}
+
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers that hold the state now, and those that they wrap."""
+        return list(dict.fromkeys(member for optimizer in self._optimizers() for member in with_wrapped(optimizer)))
 
     def step_history(self) -> dict[str, Any]:
         """Which parameters have never stepped, and how many steps each has spent frozen.
@@ -108,7 +122,7 @@ class Updates:
     def state_of(self, name: str) -> list[Tensor]:
         """This rank's tensors of optimizer state for a parameter that several ranks hold."""
         stepped = self._stepped_in_place_of(name)
-        states = (optimizer.state.get(stepped, {}) for optimizer in self.state.numbers().values())
+        states = (optimizer.state.get(stepped, {}) for optimizer in self.optimizers())
         return [local_values(value) for state in states for value in state.values() if is_plain(value)]
 
     def _stepped_in_place_of(self, name: str) -> Tensor:
@@ -147,7 +161,10 @@ class Updates:
             return step(*args, **kwargs | {"closure": lambda: loss} if has_run else kwargs)
         if has_run:
             closure = self._replaying(optimizer, loss)
-        with self.state.watching(optimizer), ExitStack() as sparing:
+        with ExitStack() as watching, ExitStack() as sparing:
+            for member in with_wrapped(optimizer):
+                if (watcher := self.watchers.get(member)) is not None:
+                    watching.enter_context(watcher(member))
 
             def then_spare() -> Any:
                 sparing.close()
@@ -165,7 +182,7 @@ class Updates:
         group, sample, calls = self._model.group, None, 0
         if not is_well_known(optimizer) and self._checked.setdefault(optimizer, 0) < _CHECKED_STEPS:
             self._checked[optimizer] += 1
-            sample = Sample(self._model.weights.values(), group.device)
+            sample = Fingerprints.sampling(self._model.weights.values())
 
         def replay() -> Any:
             nonlocal calls
@@ -208,7 +225,7 @@ class Updates:
         """Those of them that do the work when the host steps `optimizer`."""
         return [optimizer]
 
-    def _stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
+    def stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
         layouts = {id(shard.parameter): shard.layout for shard in self._model.weights.values()}
         # A wrapper such as ZeroRedundancyOptimizer, or the reference Muon, gives each rank other state.
         is_alike = is_well_known(optimizer) and optimizer in self._optimizers()

@@ -26,8 +26,8 @@ from lightning_ballast.shardwise.average import Average, AverageLocation
 from lightning_ballast.shardwise.placement import PLACEMENTS
 from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
 from lightning_ballast.signals import uninterrupted
+from lightning_ballast.state import ModuleState
 from lightning_ballast.strategy import Adapter, Shard
-from lightning_ballast.strategy.module_state import ModuleState
 
 
 class EMA(AveragingCallback):
@@ -381,7 +381,7 @@ def _copy_the_rest(source: Adapter, target: Adapter, average: Average, owner: st
     """Gives another model all of the source's `state_dict` that is not averaged."""
     rest = live_values(source, but=average.parts)
     check_fit({name: p.layout.shape for name, p in rest.parts.items() if name in source.weights}, target.weights, owner)
-    ModuleState(target.module).rebuild(ModuleState(source.module).structure(), next(target.module.parameters()).device)
+    ModuleState(target.module).rebuild(ModuleState(source.module).mark(), next(target.module.parameters()).device)
     present = target.tensors
     overwrite(target, Average(rest.group, {name: part for name, part in rest.parts.items() if name in present}))
 

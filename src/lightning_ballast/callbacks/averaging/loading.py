@@ -15,9 +15,9 @@ from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.swap import overwrite
 from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Adapter, Group, Layout
 from lightning_ballast.strategy.blanks import is_plain
-from lightning_ballast.strategy.module_state import with_extra_state
 
 
 def load_averaged(

@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 
 from lightning_ballast.core import generators
 from lightning_ballast.patching import set_requires_grad
+from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.blanks import is_plain, local_values
+from lightning_ballast.strategy.changes import Fingerprints
 
 _MOST_BYTES = 1 << 30
 """The smallest tensors are copied to the host up to this sum, and the larger ones only if they are known to change."""
@@ -35,13 +37,17 @@ def preserving(adapter: Adapter, optimizers: Sequence[Optimizer], written_by_han
     parameters = (*adapter.module.parameters(), *(parameter for group in groups for parameter in group["params"]))
     flags = [(parameter, parameter.requires_grad) for parameter in parameters]
     weights = {name: shard for name, shard in adapter.weights.items() if is_plain(shard.read())}
-    tensors = [(False, tensor, tensor.detach) for tensor in found.tensors]
-    tensors += [(name in written_by_hand, shard.read(), shard.read) for name, shard in weights.items()]
-    copies, size = [], 0
-    for is_needed, tensor, read in sorted(tensors, key=lambda each: each[1].nbytes):
+
+    def tensors() -> dict[str, Tensor]:
+        others = {f"/{index}": tensor for index, tensor in enumerate(found.tensors)}
+        return others | {name: shard.read() for name, shard in weights.items()}
+
+    chosen, size = {}, 0
+    for name, tensor in sorted(tensors().items(), key=lambda each: each[1].nbytes):
         size += tensor.nbytes
-        if is_needed or size <= _MOST_BYTES:
-            copies.append((read, tensor.detach().to("cpu", copy=True)))
+        if name in written_by_hand or size <= _MOST_BYTES:
+            chosen[name] = tensor
+    copies, fingerprints = Copies(chosen), Fingerprints(chosen.copy, on_host=True)
     try:
         _hold_iterators(adapter.module)
         yield
@@ -54,10 +60,9 @@ def preserving(adapter: Adapter, optimizers: Sequence[Optimizer], written_by_han
             for parameter, flag in flags:
                 if parameter.requires_grad != flag:
                     set_requires_grad(parameter, flag)
-            for read, copy in copies:
-                # A write to a tensor that maps a read-only file would kill the process.
-                if (live := read().data).shape == copy.shape and not torch.equal(_bytes_of(live), _bytes_of(copy)):
-                    live.copy_(copy)
+            # A write to a tensor that maps a read-only file would kill the process.
+            now = tensors()
+            copies.put_back({name: now[name] for name in fingerprints.changed(now)})
 
 
 class _HeldIterator:
@@ -131,11 +136,6 @@ class _Found:
             self.tensors += [each for each in module.parameters(recurse=False) if _holds_values(each.data)]
             for child in module.children():
                 self._visit(child, _DEPTH)
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    """On the host. Unlike the values, the bytes of a NaN equal themselves."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1).view(torch.uint8)
 
 
 def _holds_values(tensor: Tensor) -> bool:

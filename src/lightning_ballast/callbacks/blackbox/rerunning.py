@@ -14,7 +14,7 @@ from lightning_ballast.callbacks.blackbox.preserving import preserving
 from lightning_ballast.callbacks.blackbox.tracing import Origin, Trace, is_bad
 from lightning_ballast.core import Reruns, Run
 from lightning_ballast.graphs import has_compiled_code
-from lightning_ballast.strategy.samples import Sample
+from lightning_ballast.strategy.changes import Fingerprints
 
 _TOLERANCE = 0.02
 """Kernels that add in any order, and 16-bit rounding, move a loss by less than this share. A fault moves it by more."""
@@ -45,7 +45,7 @@ class Rerunner:
         adapter = self._adapter = run.adapter
         self._host, self._reruns, self._randomness = run.host, run.use(Reruns), randomness
         frozen = (shard for shard in adapter.weights.values() if not shard.trainable)
-        self._frozen_at_first = Sample(frozen, adapter.group.device)
+        self._frozen_at_first = Fingerprints.sampling(frozen)
 
     def rerun(self, captures: Sequence[Capture]) -> Rerun:
         """Call it on all ranks. Compiled code draws other random numbers than eager code, and hides its modules."""
@@ -66,7 +66,7 @@ class Rerunner:
         with ExitStack() as blocks:
             blocks.callback(self._randomness.set_state, self._randomness.state())
             blocks.enter_context(preserving(adapter, self._host.optimizers, written))
-            weights = Sample(adapter.weights.values(), adapter.group.device)
+            weights = Fingerprints.sampling(adapter.weights.values())
             with adapter.rerunning():
                 # The divisor keeps 16-bit gradients within the range that they had.
                 factor = (adapter.loss_scale() or 1) / len(captures)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_ballast import log, names
-from lightning_ballast.callbacks.freezing.buffers import FrozenBuffers
 from lightning_ballast.callbacks.freezing.checks import check_plan
 from lightning_ballast.callbacks.freezing.clock import Clock
 from lightning_ballast.callbacks.freezing.manual import ManualWindows
@@ -19,6 +18,9 @@ from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules import ThawOnPlateau
+from lightning_ballast.shardwise.copies import Copies
+from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy.blanks import is_plain
 
 if TYPE_CHECKING:
     from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
@@ -47,7 +49,7 @@ class Freezing(Phases, Rewindable):
         self._announced = self._warned_of_modes = self._warned_of_flags = False
         self._modes: dict[nn.Module, bool] = {}
         """The modules that are kept in evaluation mode, each with the mode that it will thaw into."""
-        self._buffers = FrozenBuffers(run.adapter)
+        self._buffers = _FrozenBuffers(run.adapter)
         self._model_was_training = run.host.module.training
         run.cleanup.callback(self._restore_modes)
 
@@ -102,7 +104,7 @@ class Freezing(Phases, Rewindable):
         if self._warmup is not None:
             self._warmup.follow_flags()
         self._applied = None  # The buffers are about to change, so the next batch copies them anew.
-        self._buffers = FrozenBuffers(self._run.adapter)
+        self._buffers = _FrozenBuffers(self._run.adapter)
 
     def _take_decisions(self) -> None:
         if self.manual is not None:
@@ -145,7 +147,7 @@ class Freezing(Phases, Rewindable):
             self._warmup.follow_flags()
         if self._eval_mode:
             self._keep_in_eval([module for name in frozen for module in self._plan.parts.modules.get(name, ())])
-            self._buffers = FrozenBuffers(adapter, frozen)
+            self._buffers = _FrozenBuffers(adapter, frozen)
 
     def _check_something_trains(self, frozen: frozenset[str]) -> None:
         self._trainable.update(name for name, shard in self._run.adapter.weights.items() if shard.trainable)
@@ -184,3 +186,32 @@ class Freezing(Phases, Rewindable):
             module.training = self._modes.pop(module)
         for module in modules:
             self._modes.setdefault(module, module.training)
+
+
+class _FrozenBuffers:
+    """Undoes what a forward writes to the buffers of a frozen part."""
+
+    def __init__(self, adapter: Adapter, frozen: Collection[str] = ()) -> None:
+        shards = adapter.buffers.items() if frozen else ()
+        self._shards = {name: shard for name, shard in shards if name in frozen and is_plain(shard.read())}
+        self._copies = Copies(self._read(), adapter.large_buffers)
+        self._seen: dict[str, tuple[Tensor, int]] = {}
+
+    def watch(self) -> None:
+        self._seen = {name: (live, _version(live)) for name, live in self._read().items()}
+
+    def put_back(self) -> None:
+        self._copies.put_back(self._read())
+
+    def put_back_written(self) -> None:
+        """Only what was replaced or changed in place since `watch`: DDP's broadcast of rank 0's values is neither."""
+        now, seen = self._read(), self._seen.items()
+        if written := [name for name, (was, version) in seen if now[name] is not was or _version(was) != version]:
+            self._copies.put_back({name: now[name] for name in written})
+
+    def _read(self) -> dict[str, Tensor]:
+        return {name: shard.read() for name, shard in self._shards.items()}
+
+
+def _version(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lightning_ballast.callbacks.recovery.snapshot import Snapshot
 from lightning_ballast.core import Step
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.rules.spikes import severity
 from lightning_ballast.shardwise.gradients import squared_norms
+from lightning_ballast.state.snapshot import Snapshot
 
 _MOST_MODULES = 50
 _SHARE_OF_THE_WORST = 0.25
@@ -72,7 +72,7 @@ def _blown_up(step: Step, restore_point: Snapshot) -> list[str]:
     """The names, with the largest value first. Behind a normalization, such a weight may have a small gradient."""
     group = step.adapter.group
     shards = {name: shard for name, shard in step.adapter.weights.items() if shard.trainable}
-    earlier = {name: _peak(values) for name, values in restore_point.weights() if name in shards}
+    earlier = {name: _peak(values) for name, values in restore_point.values_of("weight") if name in shards}
     own = [(earlier.get(name, -1), _peak(shard.read())) for name, shard in shards.items()]
     peaks = group.gather(torch.tensor(own, dtype=torch.float32, device=group.device)).amax(0).tolist()
     # A weight that has only just thawed is in no rank's share.

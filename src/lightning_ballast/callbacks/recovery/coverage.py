@@ -1,14 +1,16 @@
-"""Which weights and optimizers the snapshots hold. A large frozen base is left out for as long as it stays still."""
+"""Which parts of the state the snapshots hold. A large frozen base is left out for as long as it stays still."""
 
 from collections.abc import Collection
 from weakref import WeakSet
 
+from torch.optim import Optimizer
+
 from lightning_ballast import log, names
 from lightning_ballast.core import Run, Step
-from lightning_ballast.core.training_state import Scope
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.state import ModuleState, OptimizerState, Rewindable, StepHistory, TrainingState, Weights
 from lightning_ballast.strategy.blanks import is_plain
-from lightning_ballast.strategy.samples import Sample
+from lightning_ballast.strategy.changes import Fingerprints
 
 
 class Coverage:
@@ -27,24 +29,30 @@ class Coverage:
         is_large = 2 * sum(sizes[name] for name in frozen) > sum(sizes.values())
         self._left_out = {name: adapter.parameters[name] for name in frozen if is_large}
         self._weights = sizes.keys() - self._left_out.keys()
-        self._sample = Sample((candidates[name] for name in self._left_out), adapter.group.device)
-        self._optimizers = WeakSet(run.host.optimizers)
-        self._numbers = set(adapter.updates.state.numbers())
+        self._sample = Fingerprints.sampling(candidates[name] for name in self._left_out)
+        self._known: WeakSet[Optimizer] = WeakSet()
+        self._optimizers: dict[str, Rewindable] = {}
+        self._add([], adapter.updates.optimizers())
+        self._stepping = WeakSet(run.host.optimizers)
+        features = [phases for phases in run.phases.values() if isinstance(phases, Rewindable)]
+        self._the_rest = {
+            "buffer": ModuleState(adapter.module, excluded),
+            **{f"feature {index}": feature for index, feature in enumerate(features)},
+            "history": StepHistory(adapter.updates),
+        }
 
-    def everything(self) -> Scope:
-        return Scope(frozenset(self._weights), frozenset(self._numbers))
+    def everything(self) -> TrainingState:
+        return TrainingState({"weight": Weights(self._adapter, self._weights), **self._optimizers, **self._the_rest})
 
-    def about_to_change(self, step: Step) -> Scope | None:
+    def about_to_change(self, step: Step) -> TrainingState | None:
         """A new optimizer, and weights that the user's code has thawed. Their values are still the old ones."""
-        thawed, numbers = [], set()
-        if any(parameter.requires_grad for parameter in self._left_out.values()):
-            thawed = [name for name, parameter in self._left_out.items() if parameter.requires_grad]
-        if step.optimizer not in self._optimizers:
-            self._optimizers.add(step.optimizer)
-            numbers = self._adapter.updates.state.numbers().keys() - self._numbers
-        return self._add(thawed, numbers)
+        thawed, optimizers = [name for name, parameter in self._left_out.items() if parameter.requires_grad], []
+        if step.optimizer not in self._stepping:
+            self._stepping.add(step.optimizer)
+            optimizers = [each for each in self._adapter.updates.optimizers() if each not in self._known]
+        return self._add(thawed, optimizers)
 
-    def found_changed(self) -> Scope | None:
+    def found_changed(self) -> TrainingState | None:
         """Frozen weights that the user's code has written to. Call it on all ranks."""
         if not self._left_out:
             return None
@@ -52,13 +60,17 @@ class Coverage:
         anywhere = self._adapter.group.any([name in here for name in self._left_out])
         if changed := [name for name, flag in zip(self._left_out, anywhere, strict=True) if flag]:
             log.info(f"{names.listed(changed, 3)} are frozen and yet change, so snapshots hold them from now on.")
-        return self._add(changed, set())
+        return self._add(changed, [])
 
-    def _add(self, weights: list[str], numbers: set[int]) -> Scope | None:
-        if not weights and not numbers:
+    def _add(self, weights: list[str], optimizers: list[Optimizer]) -> TrainingState | None:
+        """Returns the parts that have joined."""
+        if not weights and not optimizers:
             return None
         for name in weights:
             del self._left_out[name]
         self._weights.update(weights)
-        self._numbers |= numbers
-        return Scope(frozenset(weights), frozenset(numbers), with_the_rest=False)
+        self._known.update(optimizers)
+        numbered = enumerate(optimizers, len(self._optimizers))
+        joined = {f"optimizer {index}": OptimizerState(self._adapter.updates, each) for index, each in numbered}
+        self._optimizers |= joined
+        return TrainingState({"weight": Weights(self._adapter, weights), **joined})

@@ -4,23 +4,24 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from lightning_ballast.callbacks.recovery.coverage import Coverage
-from lightning_ballast.callbacks.recovery.snapshot import Share, Snapshot
-from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault, Vault
 from lightning_ballast.core import Host, Step
 from lightning_ballast.core.incidents import keeping_records
-from lightning_ballast.core.training_state import Scope, TrainingState
 from lightning_ballast.errors import StorageError
 from lightning_ballast.signals import uninterrupted
+from lightning_ballast.state import TrainingState
+from lightning_ballast.state.snapshot import FileStore, MemoryStore, Share, Snapshot, Store
+from lightning_ballast.strategy import Adapter
 
 
 class RestorePoints:
     def __init__(
-        self, state: TrainingState, coverage: Coverage, make_vault: Callable[[], Vault], confirm_steps: int, host: Host
+        self, adapter: Adapter, coverage: Coverage, make_store: Callable[[], Store], confirm_steps: int, host: Host
     ) -> None:
-        self._state, self._coverage, self._make_vault, self._confirm_steps = state, coverage, make_vault, confirm_steps
-        self._host, self._spare = host, make_vault()
+        self._adapter, self._coverage = adapter, coverage
+        self._make_store, self._confirm_steps = make_store, confirm_steps
+        self._host, self._spare = host, make_store()
         self._share: Share | None = None
-        self.confirmed = self._take(coverage.everything(), make_vault(), host.step)
+        self.confirmed = self._take(coverage.everything(), make_store(), host.step)
         self._pending: Snapshot | None = None
         self._additions: list[Snapshot] = []
         """Copies of what has joined the coverage since the restore point was taken."""
@@ -46,9 +47,8 @@ class RestorePoints:
 
     def next_size(self) -> int:
         """The bytes that a snapshot would now take on this rank."""
-        state, scope = self._state, self._coverage.everything()
-        signature = state.look(scope)[2]  # It comes first, since it finds the modules that have joined.
-        self._share = Share(state.shards(scope), state.adapter.group, signature)
+        state = self._coverage.everything()
+        self._share = Share(state, state.look(), self._adapter.group)
         return self._share.nbytes
 
     def go_back(self) -> None:
@@ -58,37 +58,37 @@ class RestorePoints:
                 snapshot.restore()
 
     def close(self) -> None:
-        for vault in self._vaults():
-            vault.close()
+        for store in self._stores():
+            store.close()
 
-    def _vaults(self) -> list[Vault]:
-        return [self._spare, self.confirmed.vault, *(addition.vault for addition in self._additions)]
+    def _stores(self) -> list[Store]:
+        return [self._spare, self.confirmed.store, *(addition.store for addition in self._additions)]
 
-    def _add(self, scope: Scope | None) -> None:
-        if scope is not None:
+    def _add(self, state: TrainingState | None) -> None:
+        if state is not None:
             step = self.confirmed.step
             # The restore point would be incomplete without it, so it cannot wait for the disk.
-            addition = self._take_if_it_fits(scope, self._make_vault(), step) or self._take(scope, MemoryVault(), step)
+            addition = self._take_if_it_fits(state, self._make_store(), step) or self._take(state, MemoryStore(), step)
             self._additions.append(addition)
 
     def _confirm(self) -> bool:
         if self._pending is None or self._healthy_steps < self._confirm_steps:
             return False
-        self._spare, self.confirmed, self._pending = self.confirmed.vault, self._pending, None
+        self._spare, self.confirmed, self._pending = self.confirmed.store, self._pending, None
         for _ in range(self._additions_before_pending):
-            self._additions.pop(0).vault.close()
+            self._additions.pop(0).store.close()
         return True
 
-    def _take_if_it_fits(self, scope: Scope, vault: Vault, step: int) -> Snapshot | None:
+    def _take_if_it_fits(self, state: TrainingState, store: Store, step: int) -> Snapshot | None:
         """A disk that fills up in mid-run must not end a healthy run."""
         with keeping_records(self._host, "Until then, a rollback goes back further.", StorageError):
-            return self._take(scope, vault, step)
-        vault.close()
+            return self._take(state, store, step)
+        store.close()
         return None
 
-    def _take(self, scope: Scope, vault: Vault, step: int) -> Snapshot:
+    def _take(self, state: TrainingState, store: Store, step: int) -> Snapshot:
         # One node's disk may fill up alone.
-        with self._state.adapter.group.failing_together() if isinstance(vault, FileVault) else nullcontext():
-            snapshot = Snapshot(self._state, scope, vault, step, self._share)
+        with self._adapter.group.failing_together() if isinstance(store, FileStore) else nullcontext():
+            snapshot = Snapshot(state, self._adapter, store, step, self._share)
         self._share = snapshot.share
         return snapshot

@@ -18,14 +18,13 @@ from lightning_ballast.callbacks.recovery.coverage import Coverage
 from lightning_ballast.callbacks.recovery.detector import Detector, History
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
-from lightning_ballast.callbacks.recovery.vaults import FileVault, MemoryVault
 from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.core import Batch, Phases, Readings, Rewindable, Run, Step, Verdict
 from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.incidents import report_fault, report_incident
-from lightning_ballast.core.training_state import TrainingState
 from lightning_ballast.errors import ConfigurationError, DivergenceError
 from lightning_ballast.rules import Outliers
+from lightning_ballast.state.snapshot import FileStore, MemoryStore
 
 
 @dataclass
@@ -168,10 +167,8 @@ class _RollingBack(Phases, Rewindable):
     def points(self) -> RestorePoints:
         """The first snapshot is taken before the first forward, when every feature has started."""
         run, owner = self._run, self._owner
-        make_vault = partial(FileVault, owner.folder) if owner.folder else MemoryVault
-        features = [phases for phases in run.phases.values() if isinstance(phases, Rewindable)]
-        state, coverage = TrainingState(run.adapter, features, self._excluded), Coverage(run, self._excluded)
-        points = RestorePoints(state, coverage, make_vault, owner.confirm_steps, run.host)
+        make_store = partial(FileStore, owner.folder) if owner.folder else MemoryStore
+        points = RestorePoints(run.adapter, Coverage(run, self._excluded), make_store, owner.confirm_steps, run.host)
         run.cleanup.callback(points.close)
         return points
 

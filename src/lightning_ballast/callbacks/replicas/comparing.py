@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_ballast.shardwise.checksums import checksum
 from lightning_ballast.strategy import Adapter, Group, Shard
+from lightning_ballast.strategy.changes import checksum
 
 
 @dataclass(frozen=True)

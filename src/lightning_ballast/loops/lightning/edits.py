@@ -11,7 +11,7 @@ from lightning_ballast import names
 from lightning_ballast.core import Run
 from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.packages import is_users
-from lightning_ballast.shardwise.checksums import fingerprint
+from lightning_ballast.strategy.changes import Fingerprints
 
 
 def noticing_edits(trainer: Any, run: Run) -> AbstractContextManager[None]:
@@ -19,21 +19,19 @@ def noticing_edits(trainer: Any, run: Run) -> AbstractContextManager[None]:
     connector = trainer._checkpoint_connector
 
     def in_the_checkpoint() -> dict[str, Any]:
-        return _fingerprints(connector._loaded_checkpoint.get("state_dict", {}))
+        return _by_name(connector._loaded_checkpoint.get("state_dict", {}))
 
     def in_the_model() -> dict[str, Any]:
         adapter = run.host.make_adapter()
-        return _fingerprints(adapter.working_values(adapter.tensors))
+        return _by_name(adapter.working_values(adapter.tensors))
 
     def compare(look: Callable[[], dict[str, Any]], call_hooks: Callable[[], None]) -> None:
-        before = look()
+        before = Fingerprints(look, on_host=True)
         call_hooks()
-        after = look()
         # A key that the hook adds is no edit: it may undo what `on_save_checkpoint` has renamed or left out.
-        edited = {name for name, earlier in before.items() if after.get(name) != earlier}
+        edited = set(before.changed())
         if edited and look is in_the_checkpoint:  # A hook may have loaded a tensor by itself, or only have cast it.
-            loaded = in_the_model()
-            edited = {name for name in edited if loaded.get(name) != before[name]}
+            edited.intersection_update(before.changed(in_the_model()))
         run.edited.update(*run.host.group.gather_objects(edited))
 
     def restore_model(stock: Callable[[], None]) -> None:
@@ -53,8 +51,8 @@ def noticing_edits(trainer: Any, run: Run) -> AbstractContextManager[None]:
     return patches.subscribed(trainer, subscribers)
 
 
-def _fingerprints(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {names.clean(key): fingerprint(_widened(value)) for key, value in values.items()}
+def _by_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {names.clean(key): _widened(value) for key, value in values.items()}
 
 
 def _widened(value: Any) -> Any:

@@ -9,8 +9,8 @@ from lightning_ballast.core import Run
 from lightning_ballast.core.unseen_steps import HandWrittenUpdates, trains_the_model
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.strategy.changes import Fingerprints
 from lightning_ballast.strategy.optimizers import with_wrapped
-from lightning_ballast.strategy.samples import Sample
 
 _WAY_OUT = (
     "Return each optimizer from `configure_optimizers`, and call `step` on what `self.optimizers()` returns, without "
@@ -29,7 +29,7 @@ class RawSteps:
             self.by_hand.note_step()
         self._watches_the_weights = host.steps_by_hand and any(each.restores_the_loop for each in run.features)
         """A resume begins where a step has ended. Until some optimizer steps, only the weights can tell that."""
-        self._sample: Sample | None = None
+        self._sample: Fingerprints | None = None
         self.may_have_updated = self.is_in_training_step = False
         self.stepping: Optimizer | None = None
         self.is_announced = False
@@ -39,7 +39,7 @@ class RawSteps:
         self.by_hand.check_last_batch()
         if self._watches_the_weights:
             adapter = self._run.adapter
-            self._sample = Sample((each for each in adapter.weights.values() if each.trainable), adapter.group.device)
+            self._sample = Fingerprints.sampling(each for each in adapter.weights.values() if each.trainable)
         self.may_have_updated, self.is_in_training_step = self._watches_the_weights, True
 
     def has_updated(self) -> bool:

@@ -239,12 +239,12 @@ class Loop:
         self._host.run_save(partial(saving.save, run, self._host, self._state, arguments.location("folder", folder)))
 
     def load(self, folder: str | os.PathLike[str] | None) -> None:
-        """Goes on from what `save` wrote, with any engine and number of ranks. Call it on all ranks.
+        """Goes on from what `save` or a Trainer wrote, with any engine and number of ranks. Call it on all ranks.
 
         With None, which `latest_checkpoint` gives before the first save, it does nothing.
 
         Args:
-            folder: The path or URL that `save` was given, or None.
+            folder: The path or URL of a checkpoint's folder or file, or None.
 
         Raises:
             CheckpointError: The folder is damaged, or was saved for another model or optimizer, or has `state` that
@@ -253,7 +253,7 @@ class Loop:
         run = self._between_steps("load")
         if folder is None:
             return
-        saved = saving.SavedLoop(arguments.location("folder", folder), run, self._host, self._state)
+        saved = saving.LoopLoad(arguments.location("folder", folder), run, self._host, self._state)
         stopping = run.use(Stopping)
         self._end_run()
         with self._starting_a_run() as run:

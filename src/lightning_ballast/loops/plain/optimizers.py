@@ -14,8 +14,7 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Layout
-from lightning_ballast.strategy.blanks import local_values
-from lightning_ballast.strategy.state_entries import is_bulky
+from lightning_ballast.strategy.blanks import is_bulky, local_values
 
 
 def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, subfolder: str) -> dict[str, Any]:

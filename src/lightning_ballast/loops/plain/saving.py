@@ -31,8 +31,8 @@ from lightning_ballast.loops.plain.host import LoopHost
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.placement import place
 from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.module_state import with_extra_state
 
 
 def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
@@ -79,7 +79,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
                 remove_folder(earlier)
 
 
-class SavedLoop:
+class LoopLoad:
     """A checkpoint of a `Loop` or a Trainer, checked against the run. Make it on all ranks. That changes nothing."""
 
     def __init__(self, path: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:

@@ -20,9 +20,9 @@ from lightning_ballast.checkpoint.readers.loop_folder import is_a_schedulers
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.locations import Location
 from lightning_ballast.loops.plain import index_files
-from lightning_ballast.shardwise.checksums import fingerprint
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.blanks import local_values
+from lightning_ballast.strategy.changes import checksum
 
 
 def checked(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,5 +86,6 @@ def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Locat
 
 def _digest(value: Any) -> str:
     """It leaves the devices out, since each rank has another. A `repr` would leave out the middle of an array."""
-    summary = tree_map_only(Tensor, lambda tensor: fingerprint(local_values(tensor).to_dense().contiguous()), value)
+    dense = tree_map_only(Tensor, lambda tensor: local_values(tensor).to_dense(), value)
+    summary = tree_map_only(Tensor, lambda tensor: (tensor.dtype, tensor.shape, int(checksum(tensor))), dense)
     return hashlib.sha256(pickle.dumps(summary)).hexdigest()

@@ -16,8 +16,7 @@ from lightning_ballast.strategy.adapters.deepspeed.partial_step import Piece, pa
 from lightning_ballast.strategy.loading import States, Windows, laid_out
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizers import hiding, is_well_known
-from lightning_ballast.strategy.state_entries import Stepped
-from lightning_ballast.strategy.updates import Updates
+from lightning_ballast.strategy.updates import Stepped, Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require
 
 
@@ -73,7 +72,7 @@ class DeepSpeedUpdates(Updates):
         return self._optimizers()
 
     @override
-    def _stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
+    def stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
         return [Stepped(tensor, self._replicated and is_well_known(optimizer)) for tensor in self._windows]
 
     @override

@@ -1,0 +1,63 @@
+"""Copies of some tensors by name, to undo what is written to them meanwhile."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_ballast.shardwise import foreach
+from lightning_ballast.strategy.blanks import is_plain
+from lightning_ballast.strategy.large_buffers import BufferCopy, LargeBuffers, is_large
+
+
+class Copies:
+    """They wait in host memory, unless `large_buffers` is given, as it is for copies that each step needs.
+
+    A small tensor's copy then lies beside it, and a large one's is the one that all features share.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], large_buffers: LargeBuffers | None = None) -> None:
+        self._store = large_buffers or LargeBuffers()
+        self._large_names = [name for name, each in tensors.items() if large_buffers and is_large(each)]
+        self._large: dict[str, BufferCopy] = self._store.copies_of({name: tensors[name] for name in self._large_names})
+        self._own = {
+            name: tensor.detach().to(tensor.device if large_buffers else "cpu", copy=True)
+            for name, tensor in tensors.items()
+            if name not in self._large
+        }
+        self._copier: foreach.Copier | None = None
+
+    @property
+    def values(self) -> dict[str, Tensor]:
+        return self._own | {name: copy.values for name, copy in self._large.items()}
+
+    def renew(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copies tensors of the same names and kinds again, into the same memory."""
+        if sources := [tensors[name] for name in self._own]:
+            self._copier = self._copier or foreach.Copier(list(self._own.values()), sources)
+            with torch.no_grad():
+                self._copier.copy_(sources)
+        if self._large_names:
+            self.release_large()
+            self._large = self._store.copies_of({name: tensors[name] for name in self._large_names})
+
+    def release_large(self) -> None:
+        """An outdated copy of a large buffer that is still held has to be moved to the host."""
+        self._large = {}
+
+    def put_back(self, tensors: Mapping[str, Tensor | None]) -> None:
+        """Writes to those that have a copy. One that has gone or changed its shape, as a cache does, stays as it is."""
+        large = {}
+        for name, copy in self.values.items():
+            if (live := tensors.get(name)) is None or not is_plain(live) or live.shape != copy.shape:
+                continue
+            if name in self._large:
+                large[name] = live
+            else:
+                live.data.copy_(copy)
+        if large:
+            self._store.put_back(large, self._large)
+
+    def drop(self, names: Collection[str]) -> None:
+        """Frees some copies that wait in host memory."""
+        self._own = {name: copy for name, copy in self._own.items() if name not in names}

@@ -1,0 +1,226 @@
+"""What a model's `state_dict` holds beside its parameters: persistent buffers, and extra state."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from typing_extensions import override
+
+from lightning_ballast import names
+from lightning_ballast.rules.buffers import is_statistic
+from lightning_ballast.shardwise.copies import Copies
+from lightning_ballast.state.parts import Look, Rewindable
+from lightning_ballast.strategy import ShardedModel
+from lightning_ballast.strategy.blanks import TensorSpec, is_plain, local_values
+from lightning_ballast.strategy.caching import Contents
+
+_NO_PART_OF_A_BUFFER = {*vars(nn.Module()), "_current_fx_name", "_trainer"}
+
+
+class _Submodules:
+    """A model's modules at one moment, each with the prefix of its keys."""
+
+    def __init__(self, root: nn.Module) -> None:
+        prefixes: dict[nn.Module, str] = {}
+        for path, part in names.named_modules(root):
+            prefixes.setdefault(part, f"{path}." if path else "")
+        # A lazy module has no values to copy until its first forward.
+        lazy = {part for part in prefixes if any(nn.parameter.is_lazy(each) for each in part.buffers(recurse=False))}
+        self._has_lazy_ones, self._children = bool(lazy), Contents(part._modules for part in prefixes)
+        self.tables = [(part._buffers, part, prefix) for part, prefix in prefixes.items() if part not in lazy]
+        innermost = {prefix: part for _, part, prefix in self.tables}  # A wrapper has the name of what it wraps.
+        self.attributes = {prefix: vars(part) for prefix, part in innermost.items() if not _is_torchs(part)}
+        self.with_extra_state = {key: part for key, part in with_extra_state(root).items() if _overrides(part, "set")}
+        self._sizes: list[int] | None = None
+
+    def are_outdated(self) -> bool:
+        """Whether a submodule has joined or left, as when quantization-aware training adds its observers."""
+        return self._has_lazy_ones or self._children.have_changed()
+
+    def attribute_slots(self) -> list[tuple[str, dict[str, Any], str]]:
+        """Reading one flat list in each step is far cheaper than a copy of each module's `__dict__`."""
+        if (sizes := [len(table) for table in self.attributes.values()]) != self._sizes:
+            self._sizes, tables = sizes, self.attributes.items()
+            self._slots = [(path, table, key) for path, table in tables for key in table.keys() - _NO_PART_OF_A_BUFFER]
+        return self._slots
+
+
+@dataclass(frozen=True)
+class ModuleMark:
+    """A copy of all but the values of the plain buffers."""
+
+    modules: _Submodules
+    buffers: dict[str, TensorSpec | Tensor | None]
+    """A tensor that cannot be filled in place, such as a sparse or an expanded one, stands here itself."""
+    extra_states: dict[str, Any]
+    slots: list[tuple[str, dict[str, Any], str]]
+    attributes: list[Any]
+    """The values in the `slots`. A cache that grows keeps its length in one, which must go back with it."""
+
+
+class ModuleState(Rewindable):
+    """The buffers and the extra state. Any forward may add a buffer, remove one or change its shape.
+
+    No buffer counts as replicated, since the ranks may have their own values, as with BatchNorm.
+    """
+
+    def __init__(self, module: nn.Module, excluded: Collection[str] = ()) -> None:
+        self._root, self._excluded, self._modules = module, excluded, _Submodules(module)
+        self._kinds: list[Any] = []
+        self._specs: dict[str, TensorSpec] = {}
+        """Those of the plain buffers. It is the same object for as long as they stay the same."""
+
+    @override
+    def mark(self) -> ModuleMark:
+        return self.look().mark
+
+    @override
+    def rewind(self, mark: ModuleMark) -> None:
+        self._modules = mark.modules  # A module that has joined since keeps its buffers.
+        self.rebuild(mark)
+
+    @override
+    def large_tensors(self) -> dict[str, Tensor]:
+        return {name: local_values(value).data for name, value in self._buffers().items() if is_plain(value)}
+
+    @override
+    def look(self) -> Look:
+        """It runs in each step, so it sorts the buffers only when their kinds have changed."""
+        if self._modules.are_outdated():
+            self._modules = _Submodules(self._root)
+        modules, buffers = self._modules, self._buffers()
+        kinds = [
+            name if each is None else (name, type(each), each.shape, each.dtype, each.device, each.layout)
+            for name, each in buffers.items()
+        ]
+        others = {} if len(buffers) == len(self._specs) else {n: v for n, v in buffers.items() if n not in self._specs}
+        if kinds != self._kinds or any(is_plain(each) for each in others.values()):
+            self._kinds = kinds
+            self._specs = {name: TensorSpec.of(each) for name, each in buffers.items() if is_plain(each)}
+            others = {name: each for name, each in buffers.items() if name not in self._specs}
+        described: dict[str, Any] = self._specs | {name: _kept_whole(each) for name, each in others.items()}
+        extra_states = {key: _copied(part.get_extra_state()) for key, part in modules.with_extra_state.items()}
+        slots = modules.attribute_slots()
+        mark = ModuleMark(modules, described, extra_states, slots, [table.get(key, ...) for _, table, key in slots])
+        return Look(mark, {name: local_values(buffers[name]) for name in self._specs}, self._specs)
+
+    def rebuild(self, mark: ModuleMark, device: torch.device | None = None) -> None:
+        """Gives this model a mark's structure. Tensors that fit stay, and new ones lie on `device` if given."""
+        present, reshaped = self._buffers(), {}
+        for table, part, prefix in self._modules.tables:
+            for key in [key for key, _ in table.items() if prefix + key in present]:
+                saved, value = mark.buffers.get(name := prefix + key), present[name]
+                if name not in mark.buffers:
+                    if not is_statistic(name):  # Pruning adds a hook too, which needs its mask.
+                        continue
+                    del table[key]
+                elif saved is value or (isinstance(saved, TensorSpec) and saved.fits(value)):
+                    continue
+                else:
+                    table[key] = _made_like(saved, device)
+                reshaped[part] = prefix
+        for name in [name for name in mark.buffers if name not in present]:
+            path, _, key = name.rpartition(".")
+            for _, part, prefix in self._modules.tables:
+                if prefix.removesuffix(".") == path and not hasattr(part, key):
+                    part.register_buffer(key, _made_like(mark.buffers[name], device))
+                    reshaped[part] = prefix
+        for part, prefix in reshaped.items():
+            if prefix in mark.modules.attributes:
+                _put_attributes_back(mark, prefix, vars(part))
+        for key, part in self._modules.with_extra_state.items():
+            if key in mark.extra_states:
+                part.set_extra_state(copy.deepcopy(mark.extra_states[key]))
+
+    def _buffers(self) -> dict[str, Any]:
+        buffers = {
+            prefix + key: value
+            for table, part, prefix in self._modules.tables
+            if table
+            for key, value in table.items()
+            if key not in part._non_persistent_buffers_set
+        }
+        return (
+            {name: each for name, each in buffers.items() if name not in self._excluded} if self._excluded else buffers
+        )
+
+
+class ForwardState:
+    """A copy of the `ModuleState`, which is all that a forward may change. It is cheap enough to take in each step."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        self._state, self._large_buffers = ModuleState(model.module), model.large_buffers
+        self._mark: ModuleMark | None = None
+        self._specs, self._copies = None, Copies({}, self._large_buffers)
+
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        return self._copies.values
+
+    @property
+    def extra_states(self) -> dict[str, Any]:
+        return {} if self._mark is None else self._mark.extra_states
+
+    def take(self) -> None:
+        self.forget()
+        self._mark, buffers, specs = self._state.look()
+        if specs is not self._specs:
+            self._specs, self._copies = specs, Copies(buffers, self._large_buffers)
+        elif buffers:
+            self._copies.renew(buffers)
+
+    def put_back(self) -> None:
+        if self._mark is not None:
+            self._state.rewind(self._mark)
+            self._copies.put_back(self._state.large_tensors())
+
+    def forget(self) -> None:
+        """Call it once the copy is not needed, or the next one of a large buffer has to move it to the host."""
+        self._mark = None
+        self._copies.release_large()
+
+
+def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
+    """The submodules that have some, by the key that `state_dict` gives it."""
+    parts = names.named_modules(module)
+    return {f"{path}._extra_state".lstrip("."): part for path, part in parts if _overrides(part, "get")}
+
+
+def _overrides(part: nn.Module, verb: str) -> bool:
+    method = f"{verb}_extra_state"
+    return getattr(type(part), method) is not getattr(nn.Module, method)
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    """Those keep nothing about a buffer in an attribute. `parametrize` puts a class of torch's on top of any other."""
+    return all(each.__module__.startswith("torch.nn.") for each in type(module).__mro__[:-1])
+
+
+def _put_attributes_back(mark: ModuleMark, prefix: str, table: dict[str, Any]) -> None:
+    """Only plain numbers and tuples go back."""
+    simple = (int, float, tuple, type(None))
+    earlier = {key: value for (own, _, key), value in zip(mark.slots, mark.attributes, strict=True) if own == prefix}
+    for key in [key for key in table.keys() - earlier.keys() - _NO_PART_OF_A_BUFFER if isinstance(table[key], simple)]:
+        del table[key]
+    table.update({key: value for key, value in earlier.items() if isinstance(value, simple)})
+
+
+def _copied(state: Any) -> Any:
+    """`deepcopy` refuses a tensor that is part of a graph."""
+    return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state))
+
+
+def _kept_whole(value: Tensor | None) -> Tensor | None:
+    """An expanded tensor cannot be written to, so it needs no copy, which could be far larger than it is."""
+    is_expanded = value is not None and value.layout == torch.strided and not value.is_quantized
+    return value if value is None or is_expanded else value.detach().clone()
+
+
+def _made_like(saved: TensorSpec | Tensor | None, device: torch.device | None) -> Tensor | None:
+    if isinstance(saved, TensorSpec):
+        return torch.empty(saved.shape, dtype=saved.dtype, device=device or saved.device)
+    return None if (kept := _kept_whole(saved)) is None else kept.to(device or kept.device)

@@ -1,0 +1,94 @@
+"""The training state is a set of named parts, each of which says how it is copied and put back."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_ballast.strategy import ShardedModel
+
+
+class Look(NamedTuple):
+    """A part of the state at one moment."""
+
+    mark: Any
+    tensors: dict[str, Tensor]
+    """Its `large_tensors`, which are not copied yet."""
+    signature: Any
+    """While it is equal, so are the tensors' keys, shapes, dtypes and devices."""
+
+
+class Rewindable:
+    """A part of the training state. Phases that derive from it go back with the weights in a rollback."""
+
+    def mark(self) -> Any:
+        """Returns all that state but for `large_tensors`. The result must not change afterwards."""
+
+    def rewind(self, mark: Any) -> None:
+        """Goes back to `mark`. The `large_tensors` are filled in next."""
+
+    def large_tensors(self) -> dict[str, Tensor]:
+        """Returns this rank's tensors that a snapshot copies."""
+        return {}
+
+    def replicated_tensors(self) -> Collection[str]:
+        """Returns the keys of those that are the same on all ranks, so that each rank need copy only a share."""
+        return ()
+
+    def look(self) -> Look:
+        """Returns all that a copy needs. Override it only where that saves time."""
+        tensors = self.large_tensors()
+        return Look(self.mark(), tensors, (list(tensors), kinds_of(tensors.values())))
+
+
+@dataclass(frozen=True)
+class TrainingState(Rewindable):
+    """Several parts as one. They are rewound in their order, and a tensor's key starts with its part's name."""
+
+    parts: Mapping[str, Rewindable]
+
+    @override
+    def mark(self) -> list[Any]:
+        return self.look().mark
+
+    @override
+    def look(self) -> Look:
+        looks = {name: part.look() for name, part in self.parts.items()}
+        tensors = {f"{name}/{key}": tensor for name, look in looks.items() for key, tensor in look.tensors.items()}
+        return Look([look.mark for look in looks.values()], tensors, {name: looks[name].signature for name in looks})
+
+    @override
+    def rewind(self, mark: list[Any]) -> None:
+        for part, own in zip(self.parts.values(), mark, strict=True):
+            part.rewind(own)
+
+    @override
+    def large_tensors(self) -> dict[str, Tensor]:
+        parts = self.parts.items()
+        return {f"{name}/{key}": tensor for name, part in parts for key, tensor in part.large_tensors().items()}
+
+    @override
+    def replicated_tensors(self) -> set[str]:
+        return {f"{name}/{key}" for name, part in self.parts.items() for key in part.replicated_tensors()}
+
+
+class Weights(Rewindable):
+    """The master values of some parameters."""
+
+    def __init__(self, model: ShardedModel, names: Collection[str]) -> None:
+        self._shards = {name: shard for name, shard in model.weights.items() if name in names}
+
+    @override
+    def large_tensors(self) -> dict[str, Tensor]:
+        return {name: shard.read() for name, shard in self._shards.items()}
+
+    @override
+    def replicated_tensors(self) -> list[str]:
+        return [name for name, shard in self._shards.items() if shard.layout.replicated]
+
+
+def kinds_of(tensors: Collection[Tensor]) -> list[list[Any]]:
+    """Three lists are far cheaper to make than a tuple for each tensor."""
+    return [[each.shape for each in tensors], [each.dtype for each in tensors], [each.device for each in tensors]]

@@ -1,0 +1,179 @@
+"""A copy of the training state, in host memory or a file. Each rank keeps its own values, and a share of the rest."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from io import BufferedRandom
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_ballast.errors import StorageError
+from lightning_ballast.files import bytes_of
+from lightning_ballast.shardwise.buckets import buckets
+from lightning_ballast.shardwise.offload import Offload
+from lightning_ballast.shardwise.placement import share_out
+from lightning_ballast.shardwise.transfer import Part, deliver
+from lightning_ballast.state.parts import Look, Rewindable
+from lightning_ballast.strategy import Adapter, Group, Layout, Shard
+
+
+class Share:
+    """What falls to this rank of a state's large tensors. It holds none of them."""
+
+    def __init__(self, state: Rewindable, look: Look, group: Group) -> None:
+        tensors, replicated = look.tensors, set(state.replicated_tensors() if group.size > 1 else ())
+        self.signature = look.signature
+        """It serves for as long as that stays the same."""
+        shared = [Shard(k, Layout.whole(t.shape, group), t.detach) for k, t in tensors.items() if k in replicated]
+        self.layouts = share_out([shard for shard in shared if shard.layout.numel], group)
+        """How the replicated tensors are shared out."""
+        self.keys = [key for key in tensors if _has_some(self.layouts.get(key))]
+        self._cuts = {key: layout for key, layout in self.layouts.items() if layout.ranges}
+        self.nbytes = sum(tensor.nbytes for tensor in self.of(tensors))
+
+    def of(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """The values of the `keys`."""
+        return [self._cuts[key].cut(tensors[key].data) if key in self._cuts else tensors[key] for key in self.keys]
+
+
+class Snapshot:
+    @torch.no_grad()
+    def __init__(self, state: Rewindable, adapter: Adapter, store: "Store", step: int, earlier: Share | None) -> None:
+        """Taking one needs no other rank. An `earlier` snapshot's share saves most of the time, if it still fits."""
+        self.step, self.store, self._state, self._adapter = step, store, state, adapter
+        look = state.look()
+        self._mark = look.mark
+        self.share = earlier if earlier and earlier.signature == look.signature else Share(state, look, adapter.group)
+        store.write(self.share.keys, self.share.of(look.tensors))
+
+    def restore(self) -> None:
+        """Call it on all ranks."""
+        layouts, group = self.share.layouts, self._adapter.group
+        with self._adapter.edit_weights():
+            self._state.rewind(self._mark)
+            tensors = self._state.large_tensors()  # They lack an optimizer that has been replaced since.
+            for key in self.share.keys:
+                if key in tensors and key not in layouts:
+                    tensors[key].data.copy_(self.store.read(key))
+            shared = [key for key in layouts if key in tensors]
+            for bucket in buckets(shared, lambda key: layouts[key].numel):
+                parts = {key: self._part(key, tensors[key].dtype) for key in bucket}
+                for key, full in deliver(
+                    parts, {key: Layout.whole(layouts[key].shape, group) for key in bucket}, group
+                ):
+                    tensors[key].data.copy_(full)
+
+    def values_of(self, part: str) -> Iterator[tuple[str, Tensor]]:
+        """This rank's share of each tensor of one part, under that part's own key."""
+        for key in self.share.keys:
+            if key.startswith(f"{part}/"):
+                yield key.removeprefix(f"{part}/"), self.store.read(key)
+
+    def _part(self, key: str, dtype: torch.dtype) -> Part:
+        layout = self.share.layouts[key]
+        values = self.store.read(key) if _has_some(layout) else torch.empty(0, dtype=dtype)
+        return Part(layout, values.reshape(layout.local_shape))
+
+
+class Store(ABC):
+    """Where one rank keeps the values of one snapshot."""
+
+    @abstractmethod
+    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
+        """Replaces all that it held. The same list of keys must come with tensors of the same kinds."""
+
+    @abstractmethod
+    def read(self, key: str) -> Tensor:
+        """On the host. It is not to be changed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the space."""
+
+
+class MemoryStore(Store):
+    """Reuses its memory from one snapshot to the next, and pins it for values on CUDA."""
+
+    def __init__(self) -> None:
+        self._copies: dict[str, Tensor] = {}
+        self._keys: list[str] = []
+        self._targets: list[Tensor] = []
+        self._buffers: set[int] = set()
+        self._offload = Offload()
+
+    @override
+    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
+        self._offload.wait()
+        if keys is not self._keys:
+            old, self._copies, self._keys = self._copies, {}, keys
+            for key, tensor in zip(keys, tensors, strict=True):
+                copy = old.pop(key, None)
+                if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
+                    copy = torch.empty_like(tensor.data, device="cpu", pin_memory=tensor.is_cuda)
+                self._copies[key] = copy
+            self._targets = list(self._copies.values())
+            self._buffers = {position for position, key in enumerate(keys) if key.startswith("buffer/")}
+        self._offload.start(self._targets, tensors, never_cloned=self._buffers)
+
+    @override
+    def read(self, key: str) -> Tensor:
+        self._offload.wait()
+        return self._copies[key]
+
+    @override
+    def close(self) -> None:
+        self._offload.wait()
+        self._copies, self._keys, self._targets = {}, [], []
+        self._offload.close()
+
+
+class FileStore(Store):
+    """One file with no name, so that jobs cannot clash, and a killed one leaves nothing behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: BufferedRandom | None = None
+        self._index: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
+
+    @override
+    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
+        self.close()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._file = file = tempfile.TemporaryFile(dir=self._folder, prefix="ballast-snapshot-")  # noqa: SIM115
+            for key, tensor in zip(keys, tensors, strict=True):
+                self._index[key] = file.tell(), tensor.shape, tensor.dtype
+                file.write(bytes_of(tensor.data.cpu().contiguous()))
+            file.flush()
+        except OSError as error:
+            self.close()
+            raise StorageError(
+                f"Cannot write a snapshot to {self._folder}: {error.strerror}. The model and the earlier snapshot "
+                "are unharmed. Make room there, or give SpikeRollback another `folder`."
+            ) from None
+
+    @override
+    def read(self, key: str) -> Tensor:
+        assert self._file is not None
+        offset, shape, dtype = self._index[key]
+        tensor = torch.empty(shape, dtype=dtype)
+        self._file.seek(offset)
+        if self._file.readinto(bytes_of(tensor)) != tensor.nbytes:
+            raise StorageError(f"A snapshot in {self._folder} is cut short. Resume from a checkpoint.")
+        return tensor
+
+    @override
+    def close(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):  # closing flushes, and the disk may be full
+                self._file.close()
+        self._file, self._index = None, {}
+
+
+def _has_some(layout: Layout | None) -> bool:
+    """A tensor that is not shared out is all this rank's."""
+    return layout is None or (layout.counted and all(layout.local_shape))
