@@ -107,7 +107,7 @@ class Step:
         factor = arguments.number("factor", factor, at_least=0)
         self.rate_factors += [(each, factor) for each in (self.optimizer.param_groups if group is None else [group])]
 
-    @property
+    @cached_property
     def names(self) -> frozenset[str]:
         """The parameters that the optimizer holds."""
         return self.adapter.optimized(self.optimizer)

@@ -122,6 +122,7 @@ class ShardedModel:
     def _members(self, optimizer: Optimizer) -> Members:
         # Fine-tuning callbacks add groups as they go, and a module may exchange a group's parameters for new ones.
         held, members = list(chain(*self._parameter_groups(optimizer))), self._optimized.get(optimizer)
+        # It runs in each step, and `map` is quicker here than a generator is.
         if members is None or len(held) != len(members.parameters) or any(map(is_not, held, members.parameters)):
             unknown = {id(parameter) for parameter in held} - self._shard_of.keys()
             if late := [name for name, parameter in self.module.named_parameters() if id(parameter) in unknown]:

@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from itertools import compress, repeat
-from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -87,7 +85,7 @@ class Updates:
     def freeze(self, names: frozenset[str]) -> None:
         """From now on, steps leave these parameters, their moments and their step counts as they are."""
         self.frozen = names
-        self._frozen_parameters = list(map(self._model.parameters.__getitem__, names))
+        self._frozen_parameters = [self._model.parameters[name] for name in names]
         self._drop_frozen_gradients()
 
     def after_backward(self) -> None:
@@ -207,9 +205,9 @@ class Updates:
         return hiding(optimizer, {self._model.parameters[name] for name in self.frozen})
 
     def _drop_frozen_gradients(self) -> None:
-        parameters = self._frozen_parameters
-        for parameter in compress(parameters, map(is_not, map(attrgetter("grad"), parameters), repeat(None))):
-            parameter.grad = None
+        for parameter in self._frozen_parameters:
+            if parameter.grad is not None:
+                parameter.grad = None
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """A later step must not inherit the gradients of one that was withheld."""

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import compress
-from operator import attrgetter, not_
 from typing import Any
 
 from torch import Tensor
@@ -34,7 +32,7 @@ class DeepSpeedUpdates(Updates):
     def after_backward(self) -> None:
         if self.spares_by_itself:
             names, parameters = self._held
-            off = frozenset(compress(names, map(not_, map(attrgetter("requires_grad"), parameters))))
+            off = frozenset(name for name, each in zip(names, parameters, strict=True) if not each.requires_grad)
             self._switched_off = self._switched_off & off if self._has_run_a_backward else off
             self._has_run_a_backward = True
 
