@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from lightning_ballast.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NOTES_KEY = "ballast_run"
 """Under it, a checkpoint records what belongs to the run and to none of its callbacks."""
 

@@ -1,6 +1,17 @@
 """One run of some features, whatever loop drives it. `step.py` shows the order of a training step."""
 
-from lightning_ballast.core.capabilities import Batches, Capability, Counters, Event, Reruns, Saving, Validations
+from lightning_ballast.core.capabilities import (
+    Batches,
+    Capability,
+    Counters,
+    Event,
+    Loaders,
+    Progress,
+    Reruns,
+    Resuming,
+    Saving,
+    Validations,
+)
 from lightning_ballast.core.feature import Feature, LastModel, SavedFeature
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.phases import Batch, Phases, Readings, Rewindable, Step, Verdict
@@ -15,9 +26,12 @@ __all__ = [
     "Feature",
     "Host",
     "LastModel",
+    "Loaders",
     "Phases",
+    "Progress",
     "Readings",
     "Reruns",
+    "Resuming",
     "Rewindable",
     "Run",
     "SavedFeature",

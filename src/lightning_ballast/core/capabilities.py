@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning_ballast.core.run import Run
 
 
 class Event(Enum):
@@ -126,3 +129,141 @@ class Validations(Capability):
     @abstractmethod
     def renew_patience(self) -> None:
         """`EarlyStopping` and `ReduceLROnPlateau` have yet to count this validation, which then brings them to 0."""
+
+
+class Loaders(Capability):
+    """The training loaders, in whose place a feature can put stand-ins."""
+
+    purpose = "to read the training data in the loop's place"
+    making: tuple[int, dict[str, Any] | None]
+    """The epoch in which the loaders were made, and the global generators before that, if it drew from them."""
+    loaded_states: list[Any]
+    """What the host itself has loaded for the loaders that have a `state_dict`. These are rank 0's."""
+
+    @property
+    @abstractmethod
+    def accumulation(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def may_share_out(self) -> bool:
+        """Whether the user leaves it to the host to give each rank its share of the samples."""
+
+    @property
+    @abstractmethod
+    def has_prefetched(self) -> bool:
+        """Whether the host holds the batch that comes after the running one."""
+
+    @abstractmethod
+    def replaced(
+        self, make: Callable[[Any, Any, int], Any], can_share_out: Callable[[Any], bool]
+    ) -> AbstractContextManager[None]:
+        """`make` gets a loader as given, as the host would read it, and its number, and returns its stand-in.
+
+        A loader that the host cannot share out among the ranks is refused, unless the stand-in `can_share_out` it.
+        """
+
+    @abstractmethod
+    def make(self, epoch: int, random_state: dict[str, Any] | None) -> None:
+        """Makes the loaders anew, as they were in an earlier `making`. Call it on all ranks."""
+
+    @abstractmethod
+    def are_due_for_a_reload(self, epochs_since_made: int) -> bool: ...
+
+    @abstractmethod
+    def start_reading(self, read_before: list[bool]) -> None:
+        """`read_before` tells for each loader whether it has come to its end in this epoch already."""
+
+    @abstractmethod
+    def set_batches_done(self, batches: int) -> None:
+        """Moves the count by which the host ends the running epoch."""
+
+    @abstractmethod
+    def other_data(self) -> tuple[Any, Any]:
+        """Returns the validation loaders and the data module."""
+
+
+Stage = Literal["before_epoch", "settled", "batch_ended", "validated", "epoch_ended"]
+"""What has last happened. After `batch_ended` a validation may be due, and after the last three a plateau scheduler."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: Stage
+    epoch: int
+    """The one that is running, or that comes next."""
+    batches: int
+    """Those of that epoch that this rank has run."""
+    is_last_batch: bool
+    total_batches: int
+    logged_step: int
+    loaders_made_in: int
+    """The epoch in which `train_dataloader` was last called."""
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        return self.stage not in ("before_epoch", "epoch_ended")
+
+
+class Resumer(Protocol):
+    """Tells a host where its run goes on, and learns of each moment at which a later one could."""
+
+    def saved_progress(self) -> Progress | None:
+        """Where the run is to go on, in the terms of the run that saved it."""
+
+    def place_data(self, progress: Progress) -> Progress:
+        """The loaders exist by now. It returns the progress in this run's terms."""
+
+    def restore_running_state(self) -> None: ...
+
+    def open_data(self, epoch: int, *, resumes: bool) -> None: ...
+
+    def reach(self, moment: str, progress: Progress) -> None:
+        """A resume could begin here. The code that follows may draw random numbers."""
+
+
+class LoggedSums(Protocol):
+    """What the module's logging has added up in the running epoch, and the values that are monitored."""
+
+    def about_to_be_reset(self, stage: str) -> set[int]:
+        """Returns the ids of the logged metric objects that the host resets once the hooks of this stage have run."""
+
+    def take(self, *, with_sums: bool) -> dict[str, Any]: ...
+
+    def restore(self, saved_ranks: list[dict[str, Any]], *, is_own: bool, shares: int = 1) -> None: ...
+
+
+class Resuming(Capability):
+    """How far the run has come, and going on from just there."""
+
+    purpose = "to go on from any moment of a run"
+    logged: LoggedSums
+
+    @property
+    @abstractmethod
+    def engine(self) -> str:
+        """The engine's name, as a checkpoint records it."""
+
+    @property
+    @abstractmethod
+    def module_adds_to_checkpoints(self) -> bool: ...
+
+    @abstractmethod
+    def from_any_engine(self, run: "Run") -> AbstractContextManager[None]:
+        """Inside the block, the host loads a checkpoint that any engine wrote on any number of ranks."""
+
+    @abstractmethod
+    def led_by(self, resumer: Resumer, feature: object) -> AbstractContextManager[None]:
+        """A trial run from which the host has taken `feature` out starts afresh."""
+
+    @abstractmethod
+    def now(self) -> Progress | None:
+        """None where a resume cannot begin. It then begins at the last moment that was reached."""
+
+    @abstractmethod
+    def coming_batch(self) -> tuple[int, int] | None:
+        """The epoch and the number of the training batch that is on its way to the device, if there is one."""
+
+    @abstractmethod
+    def guess(self) -> Progress:
+        """The progress of a checkpoint that has nothing but the host's own counters."""

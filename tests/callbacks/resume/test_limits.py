@@ -18,7 +18,7 @@ from tests.support.running import (
     on_engines,
     rank,
 )
-from tests.support.shuffled import LOADERS, STREAMS, Job, Reshuffling, Rows, StatefulStream, Stream, stateful
+from tests.support.shuffled import LOADERS, STREAMS, Job, Reshuffling, Rows, Stream
 
 
 def test_a_step_that_fetches_its_own_batches_is_refused():
@@ -28,17 +28,6 @@ def test_a_step_that_fetches_its_own_batches_is_refused():
 
     with pytest.raises(lb.UnsupportedError, match="`dataloader_iter`"):
         run("single", Fetching())
-
-
-def test_a_loaders_state_that_needs_pickled_code_is_refused_at_the_first_step():
-    class Odd(StatefulStream):
-        def state_dict(self):
-            return {"generator": random.Random()}
-
-    model = Job(lambda size, *share: stateful(Odd(*share), size))
-    with pytest.raises(lb.UnsupportedError, match=r"training loader holds a random\.Random"):
-        run("single", model)
-    assert len(model.history) == 1
 
 
 def with_persistent_workers(size, *share):
@@ -63,13 +52,13 @@ def test_one_warning_at_the_start(engine, loader, words):
 def test_a_sampler_that_cannot_repeat_its_order_is_named(tmp_path):
     def unseeded(size, *_):
         sampler = Reshuffling()
-        sampler.generator = random.Random()
+        sampler.generator = random.SystemRandom()
         return DataLoader(Rows(), size, sampler=sampler)
 
     run("single", Job(unseeded), [saving(tmp_path, "on_train_batch_end")], max_steps=1)
     with logged_messages() as messages:
         run("single", Job(unseeded), [], checkpoints(tmp_path)[0], max_epochs=1)
-    assert ["Reshuffling does not give the order" in message for message in messages] == [True]
+    assert ["(Reshuffling) does not give the batches" in message for message in messages] == [True]
 
 
 @pytest.mark.parametrize("name", ["shuffled", "torchdata-stream-with-workers", "hugging-face"])

@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, default_collate, get_worker_info
 
-import lightning_ballast as lb
 from tests.callbacks.resume.running import assert_goes_on_to_the_bit, checkpoints, run, saving
 from tests.support.running import at, on_engines
 from tests.support.shuffled import ROWS, Job, Rows, sample, shuffled
@@ -84,9 +83,10 @@ def test_a_collate_function_that_is_set_later_is_used(engine):
     assert [epoch["rows"] for epoch in epochs] == [[*range(ROWS)], [-1] * ROWS]
 
 
-def test_drop_last_that_would_drop_everything_is_refused():
-    with pytest.raises(lb.ConfigurationError, match="24 items, which is less than the global batch of 32"):
-        run("single", Job(partial(shuffled, drop_last=True)), accumulate_grad_batches=16)
+def test_drop_last_drops_a_short_batch_and_not_a_short_step():
+    job = Job(partial(shuffled, drop_last=True), size=5)
+    history = run("single", job, accumulate_grad_batches=16, max_epochs=1).model.history
+    assert [len(batch["rows"]) for batch in history] == [5] * 4
 
 
 def test_the_scripts_own_random_numbers_go_on_after_fit():

@@ -27,7 +27,7 @@ from tests.support.running import (
     rank,
     saved_average,
 )
-from tests.support.shuffled import LOADERS, ROWS, STREAMS, Job, Rows
+from tests.support.shuffled import LOADERS, ROWS, STREAMS, Job, Rows, shuffled
 
 
 def samples_by_step(model):
@@ -39,10 +39,17 @@ def samples_by_step(model):
     return steps
 
 
+def two_even_loaders(size, *_):
+    """Each length is a multiple of the global batch. Lightning splits a short last step by the ranks."""
+    return {"long": shuffled(size), "short": shuffled(size, rows=12)}
+
+
 def part(engine, loader, size, accumulate, dropout, folder, stop=None, start=None):
     """A run that saves at the step `stop`, or that goes on from the step `start`."""
     saver = at("on_train_batch_end", lambda t, _: t.global_step == stop and t.save_checkpoint(folder / f"{stop}.ckpt"))
-    model = Job(LOADERS[loader], size, dropout, plateau=False, batch_norm=False)
+    model = Job(
+        (LOADERS | {"two-even-loaders": two_even_loaders})[loader], size, dropout, plateau=False, batch_norm=False
+    )
     path = None if start is None else folder / f"{start}.ckpt"
     outcome = run(engine, model, [saver], path, accumulate_grad_batches=accumulate, max_epochs=3)
     return outcome.weights, samples_by_step(model), model.epochs
@@ -51,7 +58,9 @@ def part(engine, loader, size, accumulate, dropout, folder, stop=None, start=Non
 @pytest.mark.parametrize("seed", range(12))
 def test_any_stop_loader_and_split_of_the_global_batch(seed, tmp_path):
     choose = random.Random(seed).choice
-    loader = choose(["shuffled", "workers", "uneven", "drop-last", "weighted", "custom-sampler", "two-loaders"])
+    loader = choose(
+        ["shuffled", "workers", "own-generator", "torchdata", "weighted", "custom-sampler", "two-even-loaders"]
+    )
     splits = [
         (ranks, size, 6 // (ranks * size)) for ranks in (1, 2, 3) for size in (1, 2, 3) if 6 % (ranks * size) == 0
     ]
@@ -112,13 +121,22 @@ def test_with_another_global_batch_the_epoch_has_each_sample_once(engine, size, 
     assert sum("global batch has changed" in message for message in messages) == (rank() == 0)
 
 
-def test_a_resume_loads_no_sample_that_it_skips(tmp_path):
-    run("single", Job(), [saving(tmp_path, "on_train_batch_end")], max_steps=9)
+@pytest.mark.parametrize(("loader", "rows", "dropped"), [("uneven", 22, 0), ("drop-last", 27, 1)])
+def test_an_uneven_epoch_has_each_sample_once_on_other_ranks(loader, rows, dropped, tmp_path):
+    _, first, _ = on_ranks(2, partial(part, stop=2), "ddp", loader, 3, 1, 0, tmp_path)[0]
+    _, rest, _ = part("single", loader, 2, 3, 0, tmp_path, start=2)
+    seen = [row for step in (first[0], first[1], *(rest[n] for n in range(2, -(-rows // 6)))) for row, _ in step]
+    assert len(seen) == len(set(seen)) == rows - dropped
+    assert rest[2] == first[2]
+
+
+def test_of_what_it_skips_a_resume_loads_only_the_last_batch_to_check_it(tmp_path):
+    first = run("single", Job(), [saving(tmp_path, "on_train_batch_end")], max_steps=9).model
     rows = Rows()
     model = Job(lambda size, *_: DataLoader(rows, size, shuffle=True))
     run("single", model, [], tmp_path / "on_train_batch_end-09.ckpt", max_epochs=1)
-    assert rows.loaded == [row for batch in model.history for row in batch["rows"]]
-    assert len(rows.loaded) == 6
+    assert rows.loaded == [row for batch in first.history[-1:] + model.history for row in batch["rows"]]
+    assert len(rows.loaded) == 8
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import io
 import zlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -12,12 +13,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_ballast.callbacks.resume import metrics
-from lightning_ballast.callbacks.resume.feed import Feed
+from lightning_ballast.core.capabilities import LoggedSums, Progress
+from lightning_ballast.core.host import Host
 from lightning_ballast.core.training_state import ForwardState
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.files import bytes_of
-from lightning_ballast.loops.lightning import TrainerHost
-from lightning_ballast.loops.lightning.fit_progress import Progress
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.strategy import Adapter, Group
 from lightning_ballast.strategy.module_state import ModuleState, with_extra_state
@@ -36,23 +36,21 @@ _HARMLESS: list[Any] = [
 class Bookmark:
     """It is moved at every step, so moving it copies as little as it can, and nothing to the host."""
 
-    def __init__(self, host: TrainerHost, adapter: Adapter, *, follows_flags: bool) -> None:
+    def __init__(self, host: Host, logged: LoggedSums, adapter: Adapter, *, follows_flags: bool) -> None:
         """It `follows_flags` unless a schedule of Ballast's says what trains."""
-        self._host, self._module = host, adapter.module
+        self._host, self._logged, self._module = host, logged, adapter.module
         self._parameters = adapter.parameters if follows_flags else {}
         self._first_flags = self._flags()
         self._forward_state, self._metrics = ForwardState(adapter), metrics.RunningMetrics(adapter.module)
         self._kept: dict[str, Any] = {}
 
-    def move_to(self, progress: Progress, feeds: list[Feed], *, before_resets: bool = False) -> None:
-        logged = self._host.logged_values
-        # Lightning drops a batch that it has fetched beyond an epoch's end.
-        is_ahead = self._host.loaders.has_prefetched and progress.is_inside_epoch and not progress.is_last_batch
+    def move_to(self, progress: Progress, export_data: Callable[[], dict[str, Any]], *, before_resets: bool) -> None:
+        """`export_data` gives the positions that the loaders have now."""
+        logged = self._logged
         self._forward_state.take()
         self._kept = {
             "progress": progress,
-            "positions": [feed.position(before_last_fetch=is_ahead) for feed in feeds],
-            "loaders": feeds,
+            "export_data": export_data,
             "flags": self._flags(),
             "logged": logged.take(with_sums=progress.is_inside_epoch),
             "metrics": self._metrics.take(logged.about_to_be_reset(progress.stage), whole=before_resets),
@@ -65,8 +63,7 @@ class Bookmark:
         return {
             "progress": asdict(kept["progress"]),
             "share": self._host.data_share[0],
-            "loaders": [feed.describe() for feed in kept["loaders"]],
-            "positions": pack(kept["positions"], "The state of a training loader"),
+            **kept["export_data"](),
             "logged": tree_map_only(Tensor, _on_host, kept["logged"]),
             "metrics": metrics.export(kept["metrics"]),
             "buffers": {name: _on_host(value) for name, value in self._forward_state.buffers.items()},
@@ -96,10 +93,10 @@ class Bookmark:
                 owners[key].set_extra_state(state)
         if is_own:
             self._metrics.restore([own["metrics"]], group.device)
-            host.logged_values.restore([own["logged"]], is_own=True)
+            self._logged.restore([own["logged"]], is_own=True)
             return
         self._metrics.restore([each["metrics"] for each in shares[share::count]], group.device)
-        host.logged_values.restore([each["logged"] for each in shares], is_own=False, shares=count)
+        self._logged.restore([each["logged"] for each in shares], is_own=False, shares=count)
 
     def _flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._parameters.values()]

@@ -1,6 +1,5 @@
 """Makes a resumed run equal the uninterrupted one."""
 
-import typing
 from typing import Any
 
 import torch
@@ -9,12 +8,11 @@ from typing_extensions import override
 from lightning_ballast import arguments
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.resume.bookmark import gather
-from lightning_ballast.callbacks.resume.following import Following
+from lightning_ballast.callbacks.resume.migration import from_format_2
+from lightning_ballast.callbacks.resume.run import ResumableRun
 from lightning_ballast.checkpoint.average_state import PEER_SECONDS
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Batches, Phases, Run
-from lightning_ballast.loops.lightning import TrainerHost
-from lightning_ballast.loops.lightning.moving import moving_between_engines
+from lightning_ballast.core import Batches, Loaders, Phases, Resuming, Run
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.roll_call import all_present
 
@@ -22,14 +20,15 @@ from lightning_ballast.strategy.roll_call import all_present
 class ExactResume(SavedCallback):
     """Stop at any step, and go on with the same result: to the bit on the same set-up, and up to rounding on another.
 
-    It chooses the order of the training data, and seeds torch, numpy and `random` for each sample and each batch. It
-    saves the position in the data and the running metrics. With it, `ckpt_path` takes a checkpoint that any engine
-    or a `Loop` wrote, on any number of ranks.
+    It seeds every shuffle, sample and batch, and saves the running metrics and the position in the data. A resume
+    checks that position, and starts the epoch's data again if it cannot be found. With it, `ckpt_path` takes a
+    checkpoint that any engine or a `Loop` wrote, on any number of ranks.
 
     Args:
         seed: All the run's randomness follows from it. By default it is the last seed that torch was given, as by
             `seed_everything`. A resumed run keeps its checkpoint's.
-        strict: If False, a resume goes on with a warning where the saved position does not fit the data any more.
+        strict: If False, a resume takes a loader's own state even if that fails the check, which saves reading
+            forward but may lose samples. Data that has changed then starts its epoch again, and is not refused.
 
     Raises:
         CheckpointError: The checkpoint's position does not fit the data, or its state cannot move to this engine.
@@ -37,7 +36,7 @@ class ExactResume(SavedCallback):
     """
 
     checkpoint_key = "ballast.ExactResume"
-    needs = (Batches,)
+    needs = (Batches, Loaders, Resuming)
     holds_back_updates = restores_the_loop = True
 
     def __init__(self, seed: arguments.Count | None = None, *, strict: bool = True) -> None:
@@ -48,14 +47,13 @@ class ExactResume(SavedCallback):
         self._after_failure: tuple[dict[str, Any], Group] | None = None
 
     @override
-    def prepare(self, run: Run) -> Following | None:
-        host = typing.cast(TrainerHost, run.host)
-        run.cleanup.enter_context(moving_between_engines(host.trainer, run))
-        if not host.trains:
+    def prepare(self, run: Run) -> ResumableRun | None:
+        run.cleanup.enter_context(run.use(Resuming).from_any_engine(run))
+        if not run.host.trains:
             return None
-        following = Following(run, host, self.seed, self.strict, lambda: self._saved_for(run), self._keep)
-        run.cleanup.callback(self._keep_after_failure, run, following)
-        return following
+        resumable = ResumableRun(run, self.seed, self.strict, lambda: self._saved_for(run), self._keep)
+        run.cleanup.callback(self._keep_after_failure, run, resumable)
+        return resumable
 
     @override
     def start(self, run: Run) -> Phases | None:
@@ -66,9 +64,9 @@ class ExactResume(SavedCallback):
 
     @override
     def _save(self) -> dict[str, Any]:
-        following = self._run and self._run.prepared.get(self)
-        if following and (own := following.export()) is not None:
-            return {"resume": _whole(own, following.group, following.group)}
+        resumable = self._run and self._run.prepared.get(self)
+        if resumable and (own := resumable.export()) is not None:
+            return {"resume": _whole(own, resumable.group, resumable.group)}
         if self._after_failure is not None:
             own, group = self._after_failure
             # The position in map-style data is the same on all ranks, so one rank's word is worth saving.
@@ -92,6 +90,8 @@ class ExactResume(SavedCallback):
                 check_fields(rank, self.state_key, progress=dict, share=int, seed_class=int, loaders=list)
                 check_fields(rank, self.state_key, logged=dict, metrics=dict, buffers=dict, changed_flags=dict)
                 check_fields(rank, self.state_key, positions=torch.Tensor, extra_states=torch.Tensor)
+            if state["format_version"] == 2:
+                saved = saved | {"has_format_2": True}
         self._saved, self._after_failure = saved, None
 
     def _saved_for(self, run: Run) -> dict[str, Any] | None:
@@ -99,15 +99,17 @@ class ExactResume(SavedCallback):
         if run.checkpoint_lacks(self, "The position in the data is unknown, so this resume is not exact."):
             return None
         goes_on = self in run.loaded or (self._saved is not None and self._saved["step"] == run.host.step > 0)
-        return self._saved if goes_on else None
+        if not goes_on or (saved := self._saved) is None:
+            return None
+        return from_format_2(saved) if saved.get("has_format_2") else saved
 
     def _keep(self) -> None:
         """For a checkpoint that is saved after `fit`."""
         self._saved = self._save()["resume"]
 
-    def _keep_after_failure(self, run: Run, following: Following) -> None:
-        if run.failed and (own := following.export()) is not None:
-            self._after_failure = own, following.group
+    def _keep_after_failure(self, run: Run, resumable: ResumableRun) -> None:
+        if run.failed and (own := resumable.export()) is not None:
+            self._after_failure = own, resumable.group
 
 
 def _whole(own: dict[str, Any], group: Group, present: Group) -> dict[str, Any]:

@@ -1,60 +1,95 @@
-"""What the Trainer reads in place of a training loader."""
+"""What a loop reads in place of a training loader: the same batches, from any position on."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, NamedTuple
 
-from lightning_ballast.core.generators import derive
+from torch.utils._pytree import tree_flatten_with_path
+from torch.utils.data import DataLoader, IterableDataset
+from typing_extensions import override
+
+from lightning_ballast import log
+from lightning_ballast.callbacks.resume.cursor import Position, SeekingCursor, Snapshot, Source, Way
+from lightning_ballast.classes import is_a
+from lightning_ballast.core.generators import HeldGenerators, derive, host_state, seed_host, set_host_state
+
+_LAYOUT_KEYS = {"world_size", "num_canonical_nodes"}
+"""A state that records one of them, as litdata's and MosaicML's do, answers for a change of ranks or workers itself."""
 
 
 @dataclass
 class Setting:
     """What the feeds of one run share."""
 
-    share: int
-    shares: int
+    share: int = 0
+    shares: int = 1
     """The number of data-parallel ranks."""
-    accumulation: int
+    accumulation: int = 1
+    may_share_out: bool = True
+    """Whether the user leaves it to the loop to give each rank its share of the samples."""
     seed: int = 0
     seed_class: int = 0
     """It is the same on the ranks that the user has seeded alike, which a sampler of the user's may rely on."""
-    has_endless_loaders: bool = False
-    """Lightning then fetches one batch ahead."""
+    saved: list[dict[str, Any]] = field(default_factory=list)
+    """The descriptions of the feeds in the checkpoint that the run goes on from."""
     show_progress: Callable[[], None] = lambda: None
     """It tells a watchdog that a long read is no hang."""
 
 
-class Feed(ABC):
-    """Gives a loader's batches from any position on. It gives none until `begin_epoch`.
+class Place(NamedTuple):
+    """Where a feed stands after a batch."""
 
-    Beside a longer loader, Lightning reads a shorter one several times in an epoch. Each time is a pass.
-    """
+    position: Position
+    indices: Any = None
+    """That batch's, if the loader is map-style. The seed and the checksum are then those of its samples."""
+    seed: int = 0
+    checksum: int = 0
+
+
+class Feed(ABC):
+    """Gives no batch until `begin_epoch` or `resume`."""
+
+    cursor: SeekingCursor
+    origin: object
+    """The user's object that may remember earlier passes."""
+    is_shared_out = False
+    """Whether all ranks have one position."""
+    items_in_a_batch = 1
+    """How many of the cursor's items a batch takes."""
 
     def __init__(self, loader: Any, number: int, setting: Setting) -> None:
         self.loader, self.setting, self._number = loader, setting, number
-        self.epoch = self.passes = self.offset = 0
-        self.is_open = self._is_exhausted = False
-        self._batches: Iterator[Any] | None = None
-        self._before_last_fetch: dict[str, Any] = {}
-        self._indices_given: deque[Any] = deque([None, None], maxlen=2)
+        self.place = self.place_before = Place(Position())
+        """The latter is the place before the last fetch, for a loop that fetches one batch ahead."""
+        self.is_open = self.has_ended = False
+        self.latest_indices: deque[Any] = deque([None, None], maxlen=2)
+        self._batches: Iterator[tuple[Any, Place]] | None = None
+        self._ready: deque[tuple[Any, Place]] = deque()
+        self._scale: float | None = None
 
     @abstractmethod
     def __len__(self) -> int:
         """The batches in a pass. It raises `TypeError` if that is not known."""
 
     @abstractmethod
+    def warn_of_limits(self) -> None:
+        """Says where this loader is read in another way than it asks for, or cannot be exact."""
+
+    @abstractmethod
     def describe(self) -> dict[str, Any]:
         """What a saved position depends on."""
 
     @abstractmethod
-    def objection(self, saved: dict[str, Any]) -> str:
-        """Why a position that was saved under another description is of no use, or nothing."""
+    def change_since(self, saved: dict[str, Any]) -> str:
+        """What differs from a saved description, if that may spoil a position."""
 
     @abstractmethod
-    def translate(self, saved: dict[str, Any]) -> None:
-        """Follows `restore`, for a position from another description to which it has no objection."""
+    def translate(self, saved: dict[str, Any]) -> bool:
+        """Expresses the expected position in this set-up, and tells whether it is worth seeking."""
 
     @abstractmethod
     def batches_done(self) -> int:
@@ -64,78 +99,288 @@ class Feed(ABC):
     def guess_position(self, epoch: int, batches: int) -> None:
         """For a checkpoint that says no more than how many batches of the epoch have run."""
 
-    def position(self, *, before_last_fetch: bool = False) -> dict[str, Any]:
-        if before_last_fetch:
-            return self._before_last_fetch
-        return {"epoch": self.epoch, "passes": self.passes, "offset": self.offset}
+    @abstractmethod
+    def _read(self) -> Iterator[tuple[Any, Place]]:
+        """The rest of this pass."""
 
-    def latest_indices(self, *, is_ahead: bool) -> Any:
-        """The dataset indices of the running batch, or None. If Lightning `is_ahead`, it has fetched the next one."""
-        if self._is_exhausted and not self.setting.has_endless_loaders:  # A longer loader goes on alone.
-            return None
-        return self._indices_given[0 if is_ahead else 1]
+    @property
+    def sampler(self) -> Any:
+        """A loop tells it the epoch, as it does for a loader."""
+        return getattr(self.loader, "sampler", None)
 
-    def restore(self, position: dict[str, Any]) -> None:
-        self.epoch, self.passes, self.offset = position["epoch"], position["passes"], position["offset"]
+    @property
+    def batch_sampler(self) -> Any:
+        return getattr(self.loader, "batch_sampler", None)
 
-    def begin_epoch(self, epoch: int, *, resumes: bool) -> None:
-        if not resumes:
-            self._begin_pass(epoch, 0)
+    def set_epoch(self, epoch: int) -> None:
+        """Tells those samplers the epoch that Lightning tells."""
+        for sampler in {
+            id(each): each for each in (self.sampler, getattr(self.batch_sampler, "sampler", None))
+        }.values():
+            tell_epoch(sampler, epoch)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._begin_pass(epoch, 0)
         self.is_open = True
+
+    def export(self, place: Place) -> dict[str, Any]:
+        """What `expect` needs, for a place at which this feed has stood."""
+        at, now = place.position, self.cursor.position
+        latest = self.cursor.snapshot() if (at.epoch, at.passes) == (now.epoch, now.passes) else None
+        return {"position": dict(vars(at)), "latest": latest}
+
+    def expect(self, saved: dict[str, Any]) -> None:
+        """Takes a saved place, which `resume` or `finish` then makes true."""
+        self._expect(Position(**saved["position"]), saved["latest"])
+
+    def resume(self, *, trusts_state: bool) -> Way | None:
+        """Goes on inside the expected pass, and tells how it has got there. After None, call `restart`."""
+        self.is_open = True
+        if (way := self.cursor.seek(trusts_state=trusts_state, scale=self._scale)) is not None:
+            self.place = self.place._replace(position=self.cursor.position)
+        return way
+
+    def succeed(self, before: "Feed") -> None:
+        """Follows the feed of a loader that was made anew, perhaps around the same sampler or stream."""
+        if before.origin is self.origin and (latest := before.cursor.snapshot()) is not None:
+            self._expect(before.cursor.position, latest if before.loader is self.loader else latest | {"state": None})
+
+    def answers_for_its_layout(self) -> bool:
+        """Whether the expected state serves on any number of ranks and workers."""
+        return False
+
+    def restart(self) -> None:
+        """Starts the expected pass again."""
+        self._drop_batches()
+        self.cursor.restart()
+        self.place, self.is_open = Place(self.cursor.position), True
+
+    def look_ahead(self, batches: int) -> int:
+        """Loads so many of the coming batches, and tells how many there are."""
+        self._batches = self._batches or self._read()
+        self._ready.extend(islice(self._batches, max(batches - len(self._ready), 0)))
+        return min(len(self._ready), batches)
 
     def close(self) -> None:
         """Ends the loader's workers."""
-        self.is_open, self._batches = False, None
+        self.is_open = False
+        self._drop_batches()
+        self.cursor.close()
 
     def __iter__(self) -> "Feed":
-        if self.is_open and self._is_exhausted:
-            self._begin_pass(self.epoch, self.passes + 1)
+        if self.is_open and self.has_ended:
+            self._begin_pass(self.place.position.epoch, self.place.position.passes + 1)
         return self
 
     def __next__(self) -> Any:
         if not self.is_open:
             raise StopIteration
-        if self._may_be_prefetched():
-            self._before_last_fetch = self.position()
-        try:
-            if self._batches is None:
-                self._batches = self._read()
-            return next(self._batches)
-        except StopIteration:
-            self._is_exhausted = True
-            raise
+        self.place_before = self.place
+        if not self.look_ahead(1):
+            self.has_ended = True
+            raise StopIteration
+        batch, self.place = self._ready.popleft()
+        self.latest_indices.append(self.place.indices)
+        return batch
 
-    @abstractmethod
-    def _read(self) -> Iterator[Any]:
-        """The rest of this pass. It moves `offset` on before it yields a batch."""
+    def _expect(self, position: Position, latest: Snapshot | None) -> None:
+        self.cursor.expect(position, latest)
+        self.place = self.place._replace(position=position)
 
-    def _may_be_prefetched(self) -> bool:
-        return True
+    def _expect_unchecked(self, epoch: int, passes: int, offset: int) -> None:
+        self.place = Place(self.place.position)
+        self._expect(Position(epoch, passes, offset, head=None), None)
 
     def _begin_pass(self, epoch: int, passes: int) -> None:
-        self.epoch, self.passes, self.offset = epoch, passes, 0
-        self._batches, self._is_exhausted = None, False
+        self._drop_batches()
+        self.cursor.begin_pass(epoch, passes)
+        self.place = Place(self.cursor.position)
 
-    def _seed_for(self, *what: object) -> int:
-        return derive(self.setting.seed, self._number, self.epoch, self.passes, *what)
+    def _drop_batches(self) -> None:
+        self._batches, self.has_ended = None, False
+        self._ready.clear()
+
+    def _seed(self, position: Position, *what: object) -> int:
+        return derive(self.setting.seed, self._number, position.epoch, position.passes, *what)
+
+    def _source(self, opener: Callable[[Position], Iterable[Any]], **traits: Any) -> Source:
+        setting = self.setting
+        return Source(opener, self.set_epoch, is_quiet=setting.share > 0, show_progress=setting.show_progress, **traits)
 
 
-class AroundADataset:
-    """A `worker_init_fn` can take this for the user's dataset."""
+class StreamFeed(Feed):
+    """Any loader that cannot be read by index. Its cursor's items are this rank's batches."""
+
+    def __init__(self, loader: Any, number: int, setting: Setting) -> None:
+        super().__init__(loader, number, setting)
+        self._dataset = self.origin = getattr(loader, "dataset", loader)
+        self._reader = loader
+        if hasattr(loader, "worker_init_fn"):
+            self.worker_init_fn = loader.worker_init_fn
+            """A loop may set it, as Lightning does to seed each rank's workers differently."""
+        has_workers, is_list = getattr(loader, "num_workers", 0) > 0, isinstance(loader, Sequence)
+        if has_workers and is_a(loader, "StatefulDataLoader") and has_state(self._dataset):
+            self._reader = copy.copy(loader)
+            vars(self._reader)["dataset"] = _WithRandomState(self._dataset)
+        # With workers, the dataset's state is in their processes.
+        owners = [self._reader] if has_workers or not isinstance(loader, DataLoader) else [loader, self._dataset]
+        is_persistent = getattr(loader, "persistent_workers", False)
+        source = self._source(
+            self._open,
+            parts={} if is_list else {"loader": self._reader},
+            keeper=next(filter(has_state, owners), None),
+            forget_state=self._forget_state,
+            may_remember=not is_list and (is_persistent or not has_workers),
+            may_skip=not is_list,
+            is_iterator=isinstance(loader, Iterator),
+            is_one_shot=type(loader).__module__ in ("builtins", "itertools") and isinstance(loader, Iterator),
+        )
+        self.cursor = SeekingCursor(source)
+
+    @override
+    def warn_of_limits(self) -> None:
+        if getattr(self.loader, "persistent_workers", False):
+            log.warning(
+                "A stream's persistent workers carry their random state from one epoch to the next, so a resume after "
+                "the first epoch is not exact if they draw random numbers. Use `persistent_workers=False`."
+            )
+
+    @override
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @override
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": "a list" if isinstance(self.loader, Sequence) else "a stream",
+            "batches": length_of(self.loader),
+            "batch_size": getattr(self.loader, "batch_size", None),
+            "workers": getattr(self.loader, "num_workers", 0),
+            "shares": self.setting.shares,
+            "accumulation": self.setting.accumulation,
+        }
+
+    @override
+    def change_since(self, saved: dict[str, Any]) -> str:
+        own = self.describe()
+        if saved["kind"] != own["kind"]:
+            return f"its data was {saved['kind']}, and is now {own['kind']}"
+        if own["kind"] == "a list":
+            return difference(saved, own, batches="length")
+        if saved["shares"] != own["shares"]:
+            return f"it is a stream that {saved['shares']} ranks have read, and there are now {own['shares']}"
+        return difference(saved, own, batch_size="batch size", workers="number of workers")
+
+    @override
+    def translate(self, saved: dict[str, Any]) -> bool:
+        own, at = self.describe(), self.place.position
+        if saved["kind"] != own["kind"] or (own["kind"] == "a list" and self.change_since(saved)):
+            return False
+        if saved["accumulation"] != own["accumulation"]:
+            log.warning("The accumulation has changed, so the data goes on where it was, with another global batch.")
+        if own["kind"] == "a list" and saved["shares"] != own["shares"]:
+            self._expect_unchecked(at.epoch, at.passes, at.offset)
+        elif (saved["shares"], saved["batch_size"]) != (own["shares"], own["batch_size"]):
+            self._scale = saved["shares"] * (saved["batch_size"] or 1) / (own["shares"] * (own["batch_size"] or 1))
+            return self.answers_for_its_layout()
+        elif saved["workers"] != own["workers"]:
+            self.cursor.source.may_skip = False
+            self._scale = 1 if self.answers_for_its_layout() else None
+            return at.head is not None or self._scale is not None
+        return True
+
+    @override
+    def answers_for_its_layout(self) -> bool:
+        snapshot = self.cursor.snapshot() or self.place.position.recent or {}
+        paths = [path for path, _ in tree_flatten_with_path(snapshot.get("state"))[0]]
+        return any(getattr(step, "key", None) in _LAYOUT_KEYS for path in paths for step in path)
+
+    @override
+    def batches_done(self) -> int:
+        at = self.place.position
+        return at.passes * (length_of(self.loader) or 0) + int(at.offset * (self._scale or 1))
+
+    @override
+    def guess_position(self, epoch: int, batches: int) -> None:
+        if isinstance(self.loader, Sequence):
+            self._expect_unchecked(epoch, *divmod(batches, len(self.loader) or 1))
+        else:
+            self._expect(Position(epoch), None)
+
+    def adopt_state(self, states: list[Any]) -> None:
+        """Takes its own from the states that the loop has saved for the loaders that have one."""
+        if states and has_state(self.loader):
+            self.loader.load_state_dict(states.pop(0))
+            self._reader = self.cursor.source.keeper = self.cursor.source.parts["loader"] = self.loader
+
+    @override
+    def close(self) -> None:
+        super().close()
+        if isinstance(self._reader, DataLoader):
+            self._reader._iterator = None  # It holds the persistent workers.
+
+    @override
+    def _read(self) -> Iterator[tuple[Any, Place]]:
+        while batch := self.cursor.take(1):
+            yield batch.pop(), Place(self.cursor.position)
+
+    def _open(self, position: Position) -> Iterable[Any]:
+        seed_host(seed := self._seed(position, "stream", self.setting.seed_class))
+        if position.format_2 is not None:
+            return self._open_as_in_format_2(position, seed)
+        if getattr(self._reader, "worker_init_fn", False) is None:
+            self._reader.worker_init_fn = self.worker_init_fn
+        return self._reader
+
+    def _open_as_in_format_2(self, position: Position, seed: int) -> Iterator[Any]:
+        """It seeded the loader's generator for each pass, and the global ones for each batch."""
+        if isinstance(self._reader, DataLoader) and self._reader.generator is not None:
+            self._reader.generator.manual_seed(seed)
+        tell_epoch(self.batch_sampler, position.epoch)
+        batches, setting = (batch for batch in self._reader), self.setting
+        for offset in count(position.offset):
+            seed_host(self._seed(position, "batch", offset, setting.share if offset else setting.seed_class))
+            if not (batch := list(islice(batches, 1))):
+                return
+            yield batch.pop()
+
+    def _forget_state(self) -> None:
+        """A Hugging Face stream starts every later pass from a loaded state, and litdata all that do not end."""
+        if getattr(self._dataset, "_starting_state_dict", None) is not None:
+            self._dataset._starting_state_dict = None
+        if getattr(self.loader, "restore", None) is True:
+            self.loader.restore = False
+
+
+class _WithRandomState(IterableDataset[Any]):
+    """torchdata saves the state of each worker's dataset, and this adds that worker's generators to it."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        vars(self).update(dataset=dataset, held=None)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dataset)
+
     def __getattr__(self, name: str) -> Any:
+        """A `worker_init_fn` can take this for the user's dataset."""
         if name == "dataset":
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self if name == "dataset" else self.dataset, name, value)
+        setattr(self.dataset, name, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        held = vars(self)["held"] = self.held or HeldGenerators({"dataset": self.dataset})
+        return {"dataset": self.dataset.state_dict(), "random": host_state(), "generators": held.states()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.dataset.load_state_dict(state["dataset"])
+        HeldGenerators({"dataset": self.dataset}).restore(state.get("generators", {}))
+        set_host_state(state["random"])
 
 
 def length_of(data: Any) -> int | None:
@@ -145,10 +390,16 @@ def length_of(data: Any) -> int | None:
         return None
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Tells a loader's samplers the epoch, as Lightning would."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
-    for sampler in {id(each): each for each in samplers}.values():
-        if callable(method := getattr(sampler, "set_epoch", None)):
-            method(epoch)
+def difference(saved: dict[str, Any], own: dict[str, Any], **words: str) -> str:
+    return next(
+        (f"its {words[key]} was {saved[key]}, and is now {own[key]}" for key in words if saved[key] != own[key]), ""
+    )
+
+
+def tell_epoch(sampler: object, epoch: int) -> None:
+    if callable(method := getattr(sampler, "set_epoch", None)):
+        method(epoch)
+
+
+def has_state(owner: object) -> bool:
+    return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")

@@ -6,58 +6,28 @@ the loops start as if nothing had been loaded, and are then put in place.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any
 
 from lightning.pytorch import Trainer
+from typing_extensions import override
 
+from lightning_ballast.core import Run
+from lightning_ballast.core.capabilities import Progress, Resumer, Resuming, Stage
 from lightning_ballast.loops.lightning import patches
+from lightning_ballast.loops.lightning.adapters import engine_of
+from lightning_ballast.loops.lightning.logged_values import LoggedValues
+from lightning_ballast.loops.lightning.moving import moving_between_engines
+from lightning_ballast.loops.lightning.packages import overrides
 from lightning_ballast.loops.lightning.stock_callbacks import (
     keeping_schedules,
     ranking_savers_first,
     saving_after_the_modules_hook,
 )
 
-Stage = Literal["before_epoch", "settled", "batch_ended", "validated", "epoch_ended"]
-"""What has last happened. After `batch_ended` a validation may be due, and after the last three a plateau scheduler."""
 
-
-@dataclass(frozen=True)
-class Progress:
-    stage: Stage
-    epoch: int
-    """The one that is running, or that comes next."""
-    batches: int
-    """Those of that epoch that this rank has run."""
-    is_last_batch: bool
-    total_batches: int
-    logged_step: int
-    loaders_made_in: int
-    """The epoch in which `train_dataloader` was last called."""
-
-    @property
-    def is_inside_epoch(self) -> bool:
-        return self.stage not in ("before_epoch", "epoch_ended")
-
-
-class Follower(Protocol):
-    def saved_progress(self) -> Progress | None:
-        """Where the run is to go on, in the terms of the run that saved it."""
-
-    def place_data(self, progress: Progress) -> Progress:
-        """The loaders exist by now. It returns the progress in this run's terms."""
-
-    def restore_running_state(self) -> None: ...
-
-    def open_data(self, epoch: int, *, resumes: bool) -> None: ...
-
-    def reach(self, moment: str, progress: Progress) -> None:
-        """A resume could begin here. The code that follows may draw random numbers."""
-
-
-class FitProgress:
+class FitProgress(Resuming):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
         self._fit: Any = trainer.fit_loop
@@ -67,32 +37,48 @@ class FitProgress:
         self._epoch = 0
         self._batches_before: int | None = None
         self._resuming: Progress | None = None
+        self.logged: LoggedValues = LoggedValues(trainer)
 
+    @property
+    @override
+    def engine(self) -> str:
+        return engine_of(self._trainer)
+
+    @property
+    @override
+    def module_adds_to_checkpoints(self) -> bool:
+        return overrides(self._trainer.lightning_module, "on_save_checkpoint")
+
+    @override
+    def from_any_engine(self, run: Run) -> AbstractContextManager[None]:
+        return moving_between_engines(self._trainer, run)
+
+    @override
     def now(self) -> Progress | None:
-        """None where a resume cannot begin. It then begins at the last moment that was reached."""
         if self._batches_before is not None and self._loop.batch_progress.total.processed > self._batches_before:
             if self._trainer.training:
                 _ = self._trainer.callback_metrics  # Reading them brings in what this batch has logged.
             return self._progress("batch_ended")
         return self._progress(self._stage) if self._stage in ("validated", "epoch_ended") else None
 
+    @override
     def coming_batch(self) -> tuple[int, int] | None:
-        """The epoch and the number of the training batch that is on its way to the device, if there is one."""
         batches = self._loop.batch_progress
         is_coming = self._batches_before is not None and batches.current.ready == batches.current.processed
         return (self._epoch, batches.current.ready) if is_coming and self._trainer.training else None
 
+    @override
     def guess(self) -> Progress:
-        """The progress of a checkpoint that has nothing but Lightning's counters."""
         epochs, self._epoch = self._fit.epoch_progress.current, self._fit.epoch_progress.current.processed
         return self._progress("settled" if epochs.started > epochs.processed else "before_epoch", is_next_epoch=False)
 
+    @override
     @contextmanager
-    def followed_by(self, follower: Follower, callback: object) -> Iterator[None]:
-        """While the Tuner has taken `callback` out, its trial runs start afresh."""
-        self._follower = follower
+    def led_by(self, resumer: Resumer, feature: object) -> Iterator[None]:
+        """While the Tuner has taken `feature` out, its trial runs start afresh."""
+        self._resumer = resumer
         subscribers: patches.Subscribers = {
-            patches.FIT: partial(self._run, callback),
+            patches.FIT: partial(self._run, feature),
             patches.EPOCH_START_HOOKS: self._epoch_start_hooks,
             patches.EPOCH_START: self._start_epoch,
             patches.BATCH: self._batch,
@@ -101,7 +87,11 @@ class FitProgress:
             patches.EVALUATION_END_HOOKS: self._validation_end_hooks,
             patches.EPOCH_END: self._end_epoch,
         }
-        with patches.subscribed(self._trainer, subscribers), ranking_savers_first(self._trainer):
+        with (
+            patches.subscribed(self._trainer, subscribers),
+            ranking_savers_first(self._trainer),
+            self.logged.adopting_new_settings(),
+        ):
             yield
 
     def _progress(self, stage: Stage, *, is_next_epoch: bool = True) -> Progress:
@@ -119,7 +109,7 @@ class FitProgress:
 
     def _run(self, callback: object, run: Callable[[], None]) -> None:
         self._resuming = None
-        if callback in self._trainer.callbacks and (saved := self._follower.saved_progress()) is not None:
+        if callback in self._trainer.callbacks and (saved := self._resumer.saved_progress()) is not None:
             for loop in (self._fit, self._loop, self._loop.val_loop):
                 vars(loop).update({flag: False for flag in patches.RESTART_FLAGS if hasattr(loop, flag)})
             self._loop.val_loop.batch_progress.reset()
@@ -127,7 +117,7 @@ class FitProgress:
                 _set(tracker, saved.epoch)
             self._fit.setup_data()
             self._fit._last_train_dl_reload_epoch = saved.loaders_made_in
-            self._resuming = progress = self._follower.place_data(saved)
+            self._resuming = progress = self._resumer.place_data(saved)
             _set(self._loop.batch_progress.total, progress.total_batches)
             self._loop._batches_that_stepped = progress.logged_step
             if (
@@ -155,17 +145,17 @@ class FitProgress:
         """They run again for a resumed epoch, since they set what no checkpoint holds, such as the accumulation."""
         resuming, self._epoch, self._stage = self._resuming, self._trainer.current_epoch, None
         if resuming is not None and not resuming.is_inside_epoch:
-            self._follower.restore_running_state()
+            self._resumer.restore_running_state()
             if resuming.stage == "epoch_ended":
                 self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-        self._follower.reach("epoch start", self._progress("before_epoch", is_next_epoch=False))
+        self._resumer.reach("epoch start", self._progress("before_epoch", is_next_epoch=False))
         if resuming is None or not resuming.is_inside_epoch:
             self._resuming = None
             call_hooks()
             return
         with keeping_schedules(self._trainer):
             call_hooks()
-        self._follower.restore_running_state()
+        self._resumer.restore_running_state()
 
     def _start_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         resuming, self._resuming, batches = self._resuming, None, self._loop.batch_progress
@@ -174,10 +164,10 @@ class FitProgress:
             _set(batches.current, resuming.batches)
             batches.is_last_batch = resuming.is_last_batch
         if resuming is None or not resuming.is_last_batch:
-            self._follower.open_data(self._epoch, resumes=resuming is not None)
+            self._resumer.open_data(self._epoch, resumes=resuming is not None)
             fetcher.fetched += batches.current.ready
         if resuming is None or resuming.stage == "settled":
-            self._follower.reach("first batch", self._progress("settled"))
+            self._resumer.reach("first batch", self._progress("settled"))
             return
         done: patches.Subscribers = {patches.EVALUATION: lambda _: None} if resuming.stage == "validated" else {}
         with patches.subscribed(self._trainer, done):
@@ -200,12 +190,12 @@ class FitProgress:
             # On SIGTERM, Lightning raises when all is done.
             if self._loop._batches_that_stepped > logged_step or self._loop._should_accumulate():
                 self._stage = self._batches_before = None
-                self._follower.reach("next batch", self._progress("settled"))
+                self._resumer.reach("next batch", self._progress("settled"))
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         if not self._trainer.sanity_checking:
             self._stage = self._batches_before = None
-            self._follower.reach("validation", self._progress("batch_ended"))
+            self._resumer.reach("validation", self._progress("batch_ended"))
         return run()
 
     def _validation_end_hooks(self, call_hooks: Callable[..., None], *args: Any) -> None:
@@ -215,7 +205,7 @@ class FitProgress:
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         self._stage = self._batches_before = None
         progress = self._progress("settled")
-        self._follower.reach("epoch end", progress)
+        self._resumer.reach("epoch end", progress)
         if not progress.is_last_batch:  # The run stops early, and a resume goes on inside this epoch.
             stock()
             return
@@ -232,7 +222,7 @@ class FitProgress:
             finally:
                 if epochs.completed > completed:
                     self._stage = None
-                    self._follower.reach("next epoch", self._progress("before_epoch"))
+                    self._resumer.reach("next epoch", self._progress("before_epoch"))
 
 
 def _set(tracker: Any, count: int) -> None:

@@ -17,11 +17,10 @@ from lightning_ballast.core import Capability, Event, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.loops.lightning import patches
-from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, engine_of, group_of
+from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, group_of
 from lightning_ballast.loops.lightning.batches import TrainerBatches
 from lightning_ballast.loops.lightning.fit_progress import FitProgress
 from lightning_ballast.loops.lightning.loaders import TrainingLoaders
-from lightning_ballast.loops.lightning.logged_values import LoggedValues
 from lightning_ballast.loops.lightning.packages import overrides
 from lightning_ballast.loops.lightning.reruns import TrainerReruns
 from lightning_ballast.loops.lightning.validations import TrainerValidations
@@ -42,25 +41,11 @@ class TrainerHost:
             TrainerReruns(trainer, lambda: self.activity.enter("other")),
             Saving(lambda path: trainer.save_checkpoint(path)),
             TrainerValidations(trainer),
+            TrainingLoaders(trainer),
+            FitProgress(trainer),
         )
         self.run_start: dict[str, Any] = {}
         self.lost_records: set[str] = set()
-
-    @cached_property
-    def loaders(self) -> TrainingLoaders:
-        return TrainingLoaders(self.trainer)
-
-    @cached_property
-    def progress(self) -> FitProgress:
-        return FitProgress(self.trainer)
-
-    @cached_property
-    def logged_values(self) -> LoggedValues:
-        return LoggedValues(self.trainer)
-
-    @property
-    def engine(self) -> str:
-        return engine_of(self.trainer)
 
     @cached_property
     def group(self) -> Group:
