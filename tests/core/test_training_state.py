@@ -69,6 +69,21 @@ def test_copy_to_gives_another_model_that_state_too():
     assert fresh.body.net.largest is not model.body.net.largest
 
 
+def test_an_average_loads_into_a_module_whose_extra_state_the_checkpoint_lacks(tmp_path):
+    def with_extra_state():
+        (net := mlp()).add_module("noting", Noting())
+        return net
+
+    fit("single", model := Regression(batches=2), [lb.EMA(0.5)]).save_checkpoint(tmp_path / "2.ckpt")
+    lb.load_averaged(tmp_path / "2.ckpt", into=(fresh := Regression(with_extra_state).eval()))
+    assert_close([fresh.body(PROBE).detach()], model.seen["validate"], 0)
+
+
+class Noting(nn.Identity):
+    def get_extra_state(self):
+        return "a note"
+
+
 CONSTANTS = {
     "expanded": lambda: torch.arange(4.0).expand(3, 4),
     "sparse": lambda: torch.eye(4).to_sparse(),

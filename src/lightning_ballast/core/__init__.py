@@ -14,8 +14,9 @@ from lightning_ballast.core.capabilities import (
 )
 from lightning_ballast.core.feature import Feature, LastModel, SavedFeature
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.phases import Batch, Phases, Readings, Rewindable, Step, Verdict
+from lightning_ballast.core.phases import Batch, Phases, Readings, Step, Verdict
 from lightning_ballast.core.run import Run
+from lightning_ballast.state import Rewindable
 
 __all__ = [
     "Batch",

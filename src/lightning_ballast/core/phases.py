@@ -16,7 +16,6 @@ from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.losses import LossPart
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.state import Rewindable as Rewindable
 from lightning_ballast.strategy import Adapter, Gradients
 
 

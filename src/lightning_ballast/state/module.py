@@ -1,7 +1,7 @@
 """What a model's `state_dict` holds beside its parameters: persistent buffers, and extra state."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,9 +132,16 @@ class ModuleState(Rewindable):
         for part, prefix in reshaped.items():
             if prefix in mark.modules.attributes:
                 _put_attributes_back(mark, prefix, vars(part))
+        self.load({}, copy.deepcopy(mark.extra_states))
+
+    def load(self, buffers: Mapping[str, Tensor], extra_states: Mapping[str, Any]) -> None:
+        """Takes saved values. It passes over those that have no place in the model, or one of another shape."""
+        for name, live in self.large_tensors().items() if buffers else ():
+            if name in buffers and live.shape == buffers[name].shape:
+                live.copy_(buffers[name])
         for key, part in self._modules.with_extra_state.items():
-            if key in mark.extra_states:
-                part.set_extra_state(copy.deepcopy(mark.extra_states[key]))
+            if key in extra_states:
+                part.set_extra_state(extra_states[key])
 
     def _buffers(self) -> dict[str, Any]:
         buffers = {

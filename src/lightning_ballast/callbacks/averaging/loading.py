@@ -68,8 +68,9 @@ def load_averaged(
     with (adapter.group if is_sharded else Group.alone()).failing_together():
         weights = read()
         way_out = "So it does not fit `into`. Pass the module that trained"
-        keys = fitting_keys(weights, lambda key: weights[key].shape, adapter, str(path), way_out)
-    _write({name: weights[key] for name, key in keys.items()}, adapter)
+        present = [*weights, *with_extra_state(adapter.module)]  # A module may keep an extra state of its own.
+        keys = fitting_keys(present, lambda key: weights[key].shape, adapter, str(path), way_out)
+    _write({name: weights[key] for name, key in keys.items() if key in weights}, adapter)
     shipping.keep_for_good(adapter.module)
     return weights
 

@@ -1,7 +1,6 @@
 """All that a resume needs beside the weights and the optimizers, as it was at the last moment where one can begin."""
 
 import io
-import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,12 +14,12 @@ from torch.utils._pytree import tree_map_only
 from lightning_ballast.callbacks.resume import metrics
 from lightning_ballast.core.capabilities import LoggedSums, Progress
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.training_state import ForwardState
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.files import bytes_of
 from lightning_ballast.patching import set_requires_grad
+from lightning_ballast.state import ForwardState, ModuleState
 from lightning_ballast.strategy import Adapter, Group
-from lightning_ballast.strategy.module_state import ModuleState, with_extra_state
+from lightning_ballast.strategy.changes import checksum
 
 _NUMPY_TYPES = [type(np.dtype(kind)) for kind in "?bBhHiIlLqQefd"]
 _HARMLESS: list[Any] = [
@@ -60,6 +59,7 @@ class Bookmark:
         """This rank's part, in host memory. It needs no other rank."""
         if not (kept := self._kept):
             return None
+        lives = ModuleState(self._module).large_tensors()
         return {
             "progress": asdict(kept["progress"]),
             "share": self._host.data_share[0],
@@ -73,7 +73,7 @@ class Bookmark:
                 if flag != first
             },
             "extra_states": pack(self._forward_state.extra_states, "A module's extra state"),
-            "live_buffers": {name: _checksum(value) for name, value in ModuleState(self._module).tensors().items()},
+            "live_buffers": {name: int(checksum(value)) for name, value in lives.items()},
         }
 
     def restore(self, ranks: list[dict[str, Any]], saved_size: int) -> None:
@@ -84,13 +84,7 @@ class Bookmark:
         own = ranks[group.rank if is_own else 0]
         for name in own["changed_flags"].keys() & self._parameters.keys():
             set_requires_grad(self._parameters[name], own["changed_flags"][name])
-        lives, owners = ModuleState(self._module).tensors(), with_extra_state(host.module)
-        for name, values in own["buffers"].items():
-            if name in lives and lives[name].shape == values.shape:
-                lives[name].copy_(values)
-        for key, state in unpack(own["extra_states"]).items():
-            if key in owners:
-                owners[key].set_extra_state(state)
+        ModuleState(self._module).load(own["buffers"], unpack(own["extra_states"]))
         if is_own:
             self._metrics.restore([own["metrics"]], group.device)
             self._logged.restore([own["logged"]], is_own=True)
@@ -111,7 +105,7 @@ def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:
     buffers = {
         name: value
         for name, value in own["buffers"].items()
-        if {live.get(name) for live in candidates} != {_checksum(value)}
+        if {live.get(name) for live in candidates} != {int(checksum(value))}
     }
     return group.gather_objects(
         {key: value for key, value in own.items() if key != "live_buffers"} | {"buffers": buffers}
@@ -138,7 +132,3 @@ def unpack(packed: Tensor) -> Any:
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(bytes_of(tensor.cpu().contiguous()))

@@ -14,7 +14,7 @@ from lightning_ballast.callbacks.resume.indexed import is_indexed
 from lightning_ballast.callbacks.resume.randomness import RunRandomness
 from lightning_ballast.core import Batch, Batches, Event, Loaders, Phases, Progress, Resuming, Run
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.strategy.module_state import with_extra_state
+from lightning_ballast.state import with_extra_state
 
 
 class ResumableRun(Phases):
