@@ -6,7 +6,7 @@ import torch
 import lightning_ballast as lb
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.strategy import Group, Layout, gather_batch
-from lightning_ballast.strategy.roll_call import all_present
+from lightning_ballast.strategy.store import all_present
 from tests.jobs.test_all_together import test_in_shuffled_orders  # noqa: F401
 from tests.support.models import Net
 from tests.support.running import (

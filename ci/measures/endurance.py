@@ -16,10 +16,9 @@ from ci.measures import fitting, memory, models
 from ci.measures.compiled_optimizers import compiled_optimizers
 from ci.measures.slurm import slurm
 from ci.measures.survival import store_traffic, survival
-from lightning_ballast.checkpoint.exporting import files, weights
+from lightning_ballast.checkpoint.exporting import output, weights
 from lightning_ballast.cli import main as ballast
-from lightning_ballast.cli.demo import data
-from lightning_ballast.cli.demo.model import ByteTransformer
+from lightning_ballast.cli.demo.model import ByteTransformer, read_text, split
 from lightning_ballast.patching import intercepted
 from lightning_ballast.testing import Workers
 from tests.support import killing, plugin
@@ -102,7 +101,7 @@ def _export(path):
         most[0] = max(most[0], memory.status("RssAnon") - start)
         return result
 
-    with intercepted(weights, "bytes_of", sample), intercepted(files, "publish", sample):
+    with intercepted(weights, "bytes_of", sample), intercepted(output, "publish", sample):
         assert ballast(["export", str(path), str(path.with_suffix(".safetensors"))]) == 0
     return most[0]
 
@@ -128,13 +127,13 @@ def checkpoint_memory(folder):
 
 
 def posthoc(folder):
-    steps, text = 1000, data.read_text(None)
+    steps, text = 1000, read_text(None)
     torch.manual_seed(0)
     model, tracked = ByteTransformer(text, dropout=0), lb.EMA(lb.rules.PowerDecay(0.15), after_fit="live")
     callbacks = [lb.PostHocEMA(folder, snapshot_every=50), tracked, lb.GradientClip()]
     trainer = fitting.quietly(lambda: fitting.fit("single", "cpu", model, callbacks, max_steps=steps))
     trainer.save_checkpoint(path := folder / "last.ckpt")
-    windows = data.split(text)[1]
+    windows = split(text)[1]
 
     @torch.no_grad()
     def loss(state):

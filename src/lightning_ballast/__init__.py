@@ -9,22 +9,21 @@ from lightning_ballast.callbacks.averaging.loading import load_averaged
 from lightning_ballast.callbacks.averaging.posthoc import PostHocEMA
 from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
-from lightning_ballast.callbacks.blackbox.box import BlackBox
+from lightning_ballast.callbacks.blackbox.blackbox import BlackBox
 from lightning_ballast.callbacks.blackbox.recordings import replay
-from lightning_ballast.callbacks.clipping.clip import GradientClip
-from lightning_ballast.callbacks.embeddings.cache import EmbeddingCache
+from lightning_ballast.callbacks.clipping import GradientClip
+from lightning_ballast.callbacks.embeddings import EmbeddingCache
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
-from lightning_ballast.callbacks.freezing.groups import layerwise_groups
+from lightning_ballast.callbacks.freezing.plan import layerwise_groups
 from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption import Preemption
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
-from lightning_ballast.callbacks.replicas.check import ReplicaCheck
+from lightning_ballast.callbacks.replicas import ReplicaCheck
 from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.callbacks.timing import StepTimer, Timings
-from lightning_ballast.callbacks.unused.report import UsageReport
-from lightning_ballast.callbacks.unused.watcher import UnusedParameters
+from lightning_ballast.callbacks.unused import UnusedParameters, UsageReport
 from lightning_ballast.callbacks.watchdog.watchdog import Watchdog
 from lightning_ballast.checkpoint import old_pickles as _old_pickles
 from lightning_ballast.checkpoint.exporting import save_averaged

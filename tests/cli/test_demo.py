@@ -11,9 +11,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn import functional as F
 
 from lightning_ballast.cli import main
-from lightning_ballast.cli.demo import data
 from lightning_ballast.cli.demo.job import Job, train, train_until_preempted
-from lightning_ballast.cli.demo.model import ByteTransformer
+from lightning_ballast.cli.demo.model import GLOBAL_BATCH, ByteTransformer, read_text, split
 from tests.support import ROOT, plain
 from tests.support.plugin import quietly
 from tests.support.running import DEVICE, on_engines
@@ -22,24 +21,24 @@ STEPS = 6
 
 
 def job_on(engine, folder, **options):
-    return Job(engine, DEVICE, data.read_text(None), STEPS, 12, folder, **options)
+    return Job(engine, DEVICE, read_text(None), STEPS, 12, folder, **options)
 
 
 @pytest.fixture(scope="module")
 def plain_perplexities(tmp_path_factory):
     """Live and averaged, from a plain loop with no dropout over the batches that one undisturbed process gets."""
-    batches, text = [], data.read_text(None)
+    batches, text = [], read_text(None)
     listener = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch.cpu()))
     quietly(train, {}, (job_on("single", tmp_path_factory.mktemp("order")), None, listener))
     torch.manual_seed(0)
-    model, windows = ByteTransformer(text, dropout=0), data.split(text)[1]
+    model, windows = ByteTransformer(text, dropout=0), split(text)[1]
     optimizer, threshold = model.configure_optimizers(), plain.adaptive()
     average = [parameter.detach().clone() for parameter in model.parameters()]
 
     def loss(batch):
         return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
 
-    for step, batch in enumerate(torch.cat(batches).split(data.GLOBAL_BATCH)):
+    for step, batch in enumerate(torch.cat(batches).split(GLOBAL_BATCH)):
         optimizer.zero_grad()
         loss(batch).backward()
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
@@ -145,6 +144,6 @@ def test_bad_options_get_one_line(options, message, tmp_path, monkeypatch, capsy
 
 def test_the_shortest_file_has_a_validation_batch_that_training_never_sees():
     text = b"".join(bytes([passage]) * 132 for passage in range(60))
-    training_bytes, windows = data.split(text)
+    training_bytes, windows = split(text)
     assert windows.shape == (24, 33)
     assert set(windows.flatten().tolist()).isdisjoint(training_bytes.tolist())

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_ballast.shardwise.placement import place
+from lightning_ballast.shardwise.transfer import place
 from lightning_ballast.strategy import Group, Layout, Shard
 
 shapes = st.lists(st.lists(st.integers(0, 6), max_size=3).map(tuple), min_size=1, max_size=8)

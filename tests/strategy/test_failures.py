@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import lightning_ballast as lb
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.roll_call import all_present
+from lightning_ballast.strategy.store import all_present
 
 
 class NeedsTwoArguments(Exception):

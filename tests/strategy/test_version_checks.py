@@ -10,7 +10,7 @@ import pytorch_lightning
 import torch
 
 import lightning_ballast as lb
-from lightning_ballast.strategy.versions import checks
+from lightning_ballast.strategy import versions
 from tests.strategy.test_refusals import check_refused
 from tests.support import ROOT
 from tests.support.models import Net, Ramp, filled
@@ -129,7 +129,7 @@ def test_a_container_build_of_the_oldest_torch_and_an_untested_one_both_run(rele
 def test_the_ranges_are_those_that_pip_installs_and_that_the_oldest_set_tests():
     declared = (ROOT / "pyproject.toml").read_text()
     oldest_set = (ROOT / "ci" / "sets" / "oldest.txt").read_text()
-    for package, (oldest, untested) in checks.TESTED.items():
+    for package, (oldest, untested) in versions.TESTED.items():
         assert f'"{package.removeprefix("pytorch_")}>={oldest},<{untested}"' in declared
         assert f"\n{package.replace('_', '-')}=={oldest}.0\n" in oldest_set
 

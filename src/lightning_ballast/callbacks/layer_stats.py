@@ -10,11 +10,10 @@ from typing_extensions import override
 from lightning_ballast import arguments
 from lightning_ballast.core import Batch, Phases, Run, Step
 from lightning_ballast.loops.lightning import LightningHooks
-from lightning_ballast.shardwise.buckets import BUCKET_ELEMENTS
 from lightning_ballast.shardwise.gradients import squared_norms
-from lightning_ballast.shardwise.placement import place
+from lightning_ballast.shardwise.transfer import BUCKET_ELEMENTS, place
 from lightning_ballast.strategy import Gradients
-from lightning_ballast.strategy.blanks import is_plain
+from lightning_ballast.strategy.shard import is_plain
 
 _KEY = "ballast/layer_stats"
 

@@ -14,8 +14,7 @@ from lightning_ballast.core import Batches, Event, LastModel, Run
 from lightning_ballast.errors import CheckpointError, ConfigurationError, UnsupportedError
 from lightning_ballast.transforms import BatchScaler, FieldScaler
 from lightning_ballast.transforms.fields import replaced
-from lightning_ballast.transforms.moments import Moments
-from lightning_ballast.transforms.specs import FieldSpec
+from lightning_ballast.transforms.specs import FieldSpec, Moments
 
 _ROUNDING = 1e-5
 

@@ -15,10 +15,9 @@ from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.errors import CheckpointError, UnsupportedError
 from lightning_ballast.locations import Location, is_folder
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.shardwise.placement import place
-from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.shardwise.transfer import Part, place
 from lightning_ballast.strategy import Adapter, Group, Shard
-from lightning_ballast.strategy.roll_call import all_present
+from lightning_ballast.strategy.store import all_present
 
 PEER_SECONDS = 30.0
 _COUNTERS = ("applied_steps", "averaged_steps", "num_updates")

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from lightning_ballast import arguments, names
-from lightning_ballast.checkpoint import posthoc, stored_averages
-from lightning_ballast.checkpoint.checksums import check_engine_files
+from lightning_ballast.checkpoint import stored_averages
 from lightning_ballast.checkpoint.foreign import ForeignAverage
-from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoint
+from lightning_ballast.checkpoint.readers import SavedCheckpoint, check_engine_files, read_checkpoint
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
 from lightning_ballast.checkpoint.stored_averages import SavedAverage
@@ -119,8 +118,8 @@ def averaged_weights(
         average = _average_of(stored, name)
     else:
         folder = None if snapshots is None else arguments.location("snapshots", snapshots)
-        wish = posthoc.Wish(sigma_rel, folder, arguments.number("max_misfit", max_misfit, above=0))
-        average = posthoc.rebuilt(state_of(stored, "PostHocEMA"), stored, wish)
+        wish = stored_averages.Wish(sigma_rel, folder, arguments.number("max_misfit", max_misfit, above=0))
+        average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored, wish)
     keys = {names.clean(key): key for key in stored.keys}
     name_map = average.name_map.named_as_in(keys)
     readers = {name_map.name_of(name): read for name, read in average.readers.items()}

@@ -16,9 +16,9 @@ from lightning_ballast.errors import CheckpointError
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Adapter, ShardedModel
-from lightning_ballast.strategy.blanks import is_plain
 from lightning_ballast.strategy.loading import STEP, Unread, check_loadable, read_all, step_of
 from lightning_ballast.strategy.optimizers import is_well_known
+from lightning_ballast.strategy.shard import is_plain
 
 _NOT_LOADED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 """These say how this run's optimizer does its work, and not what it computes."""

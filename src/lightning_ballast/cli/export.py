@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from lightning_ballast.checkpoint.exporting import DTYPES, save_averaged
-from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
+from lightning_ballast.checkpoint.stored_averages import MAX_MISFIT
 from lightning_ballast.redaction import redacted
 
 

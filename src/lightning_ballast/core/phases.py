@@ -6,17 +6,88 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ballast import arguments
-from lightning_ballast.core.faults import Fault
+from lightning_ballast import arguments, names
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.losses import LossPart
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy import Adapter, Gradients
+
+# MERGED: What is known of the cause of a bad step.
+
+
+@dataclass
+class Fault:
+    """It is the same on all ranks."""
+
+    step: int
+    optimizer: int
+    norm: float
+    epoch: int | None
+    batch: int
+    """Of several micro-batches, the one with the worst loss."""
+    losses: list[float | None]
+    """Each rank's."""
+    ranks: list[int]
+    """Those at fault. Reduced gradients do not tell where they came from, so there may be none."""
+    modules: list[str]
+    """Those that carry the bad or excess gradient, with the likeliest origin first."""
+    parameters: list[str]
+    """Those whose gradient is not finite, in the model's order."""
+    findings: dict[str, Any] = field(default_factory=dict)
+    """The further fields from an investigation,"""
+    conclusion: str = ""
+    """and the same in words."""
+
+    def fields(self) -> dict[str, Any]:
+        """For an incident and for an exception."""
+        place = {"step": self.step, "optimizer": self.optimizer, "epoch": self.epoch, "batch": self.batch}
+        losses = {rank: self.losses[rank] for rank in self.ranks}
+        return place | {"ranks": self.ranks, "losses": losses, "modules": self.modules} | self.findings
+
+    def __str__(self) -> str:
+        place = f"batch {self.batch}" + ("" if self.epoch is None else f" of epoch {self.epoch}")
+        if self.ranks and len(self.losses) > 1:
+            place += f", on {names.of_ranks(self.ranks)}"
+        return f"It came with {place}. {self.conclusion}".rstrip()
+
+
+# MERGED: The true loss of a step, from what its backward passes were given.
+
+
+class LossPart(NamedTuple):
+    """The true loss of one backward, and the batch that it belongs to."""
+
+    value: Tensor
+    epoch: int | None
+    batch: int
+
+
+class StepLoss:
+    def __init__(self) -> None:
+        self._waiting: list[LossPart] = []
+        self._last: Tensor | None = None
+        self.parts: list[LossPart] = []
+        """What the last result of `take` is made of."""
+
+    def add(self, part: LossPart) -> None:
+        self._waiting.append(part)
+
+    def take(self, *, mean: bool) -> Tensor | None:
+        """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""
+        if parts := self._waiting:
+            self._last, self.parts, self._waiting = parts[0].value, parts, []
+            if len(parts) > 1:
+                total = torch.stack([part.value for part in parts]).sum()
+                self._last = total / len(parts) if mean else total
+        return self._last
+
+    def end_batch(self) -> None:
+        self._last, self.parts = None, []
 
 
 class Verdict(IntEnum):

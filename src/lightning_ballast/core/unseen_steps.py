@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.blanks import local_values
 from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.shard import local_values
 
 _BATCHES_OF_EVIDENCE = 2
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.shardwise import foreach
-from lightning_ballast.strategy.blanks import is_plain
 from lightning_ballast.strategy.large_buffers import BufferCopy, LargeBuffers, is_large
+from lightning_ballast.strategy.shard import is_plain
 
 
 class Copies:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.shardwise import foreach
-from lightning_ballast.shardwise.buckets import BUCKET_ELEMENTS
+from lightning_ballast.shardwise.transfer import BUCKET_ELEMENTS
 from lightning_ballast.strategy import Gradients, Group
 from lightning_ballast.strategy.versions import importing
 

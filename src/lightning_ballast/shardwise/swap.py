@@ -13,8 +13,8 @@ from lightning_ballast.shardwise.modes import DerivingLayers, refresh_derived_we
 from lightning_ballast.shardwise.transfer import Part, deliver
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Layout, Shard
-from lightning_ballast.strategy.blanks import is_plain
 from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.shard import is_plain
 
 
 def overwrite(adapter: Adapter, average: Average) -> None:

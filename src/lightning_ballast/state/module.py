@@ -15,8 +15,8 @@ from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.parts import Look, Rewindable
 from lightning_ballast.strategy import ShardedModel
-from lightning_ballast.strategy.blanks import TensorSpec, is_plain, local_values
 from lightning_ballast.strategy.caching import Contents
+from lightning_ballast.strategy.shard import TensorSpec, is_plain, local_values
 
 _NO_PART_OF_A_BUFFER = {*vars(nn.Module()), "_current_fx_name", "_trainer"}
 

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.state.parts import Look, Rewindable, kinds_of
-from lightning_ballast.strategy.blanks import TensorSpec, is_bulky, is_plain, local_values
 from lightning_ballast.strategy.optimizers import is_well_known
+from lightning_ballast.strategy.shard import TensorSpec, is_bulky, is_plain, local_values
 from lightning_ballast.strategy.updates import Stepped, Updates
 
 _ABSENT = object()

@@ -13,10 +13,8 @@ from typing_extensions import override
 
 from lightning_ballast.errors import StorageError
 from lightning_ballast.files import bytes_of
-from lightning_ballast.shardwise.buckets import buckets
 from lightning_ballast.shardwise.offload import Offload
-from lightning_ballast.shardwise.placement import share_out
-from lightning_ballast.shardwise.transfer import Part, deliver
+from lightning_ballast.shardwise.transfer import Part, buckets, deliver, share_out
 from lightning_ballast.state.parts import Look, Rewindable
 from lightning_ballast.strategy import Adapter, Group, Layout, Shard
 

@@ -5,10 +5,8 @@ from lightning_ballast.strategy.batches import gather_batch
 from lightning_ballast.strategy.caching import Cache
 from lightning_ballast.strategy.choose import choose_adapter
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.layout import Layout
-from lightning_ballast.strategy.model import ShardedModel
-from lightning_ballast.strategy.setup import Setup
-from lightning_ballast.strategy.shard import CacheKey, Gradients, Shard
+from lightning_ballast.strategy.model import Setup, ShardedModel
+from lightning_ballast.strategy.shard import CacheKey, Gradients, Layout, Shard
 from lightning_ballast.strategy.usage import Deadlock, Usage
 
 __all__ = [

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import set_requires_grad
-from lightning_ballast.strategy.model import Members, ShardedModel
-from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.model import Members, Setup, ShardedModel
 from lightning_ballast.strategy.shard import Gradients, Shard
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.usage import Usage

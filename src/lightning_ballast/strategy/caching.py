@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from lightning_ballast import names
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.strategy.layout import Layout
-from lightning_ballast.strategy.shard import CacheKey, Shard
+from lightning_ballast.strategy.shard import CacheKey, Layout, Shard
 from lightning_ballast.strategy.versions import of_torch
 
 _Built = TypeVar("_Built")

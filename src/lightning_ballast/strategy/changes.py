@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_ballast.strategy.blanks import is_plain
-from lightning_ballast.strategy.shard import Shard
+from lightning_ballast.strategy.shard import Shard, is_plain
 
 _COLUMNS = 511
 """It is odd, so that flipping the top bit of each word changes a row's sum."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.strategy.adapter import Adapter
-from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.model import Setup
 from lightning_ballast.strategy.versions import importing
 from lightning_ballast.strategy.versions.of_deepspeed import check_deepspeed
 

@@ -10,10 +10,9 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_iter
 
 from lightning_ballast.errors import CheckpointError
-from lightning_ballast.strategy.blanks import local_values
-from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.model import ShardedModel
 from lightning_ballast.strategy.optimizers import is_well_known
+from lightning_ballast.strategy.shard import Layout, local_values
 
 Windows = dict[Tensor, list[tuple[str, slice]]]
 """For each tensor that an optimizer steps: the parameters in it, in order, with their elements."""

@@ -1,6 +1,7 @@
 """This rank's weights and gradients, as every adapter hands them out."""
 
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -9,8 +10,114 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_ballast.strategy.layout import Layout
+from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.versions import importing
+
+# MERGED: Tells the tensors whose values can be copied out and back in from those that must be kept whole.
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The kind of a tensor whose values are kept elsewhere."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorSpec":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
+
+    def fits(self, value: Any) -> bool:
+        return is_plain(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor in which each element has its own memory, so that `copy_` can fill it."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
+        return False
+    return value.is_contiguous() or all(
+        step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True)
+    )
+
+
+def is_bulky(value: Any) -> bool:
+    """Whether it is a plain tensor and no scalar, as an optimizer's moments are and its step counts are not."""
+    return is_plain(value) and value.ndim > 0
+
+
+def local_values(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
+# MERGED: Which elements of a logical tensor this rank holds.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A box, or a range of the flattened tensor. All fields but `ranges` and `counted` are the same on all ranks."""
+
+    shape: tuple[int, ...]
+    ranges: tuple[tuple[int, int], ...] = ()
+    """(start, stop) for each leading dimension. The dimensions after those are whole."""
+    flat: bool = False
+    """Whether `ranges` indexes the flattened tensor."""
+    replicas: int = 1
+    """How many ranks hold each element."""
+    counted: bool = True
+    """Whether this rank is the one replica that speaks for its elements."""
+    source: int | None = None
+    """The rank that holds the whole tensor, when the others hold none of it."""
+
+    @classmethod
+    def whole(cls, shape: Sequence[int], group: Group) -> "Layout":
+        return cls(tuple(shape), replicas=group.size, counted=group.rank == 0)
+
+    @classmethod
+    def on_rank(cls, shape: Sequence[int], source: int, group: Group) -> "Layout":
+        if group.size == 1:
+            return cls.whole(shape, group)
+        if group.rank == source:
+            return cls(tuple(shape), source=source)
+        return cls(tuple(shape), ((0, 0),), flat=True, source=source)
+
+    @classmethod
+    def private(cls, shape: Sequence[int]) -> "Layout":
+        """For values that mean something to this rank alone."""
+        return cls(tuple(shape), tuple((0, size) for size in shape) or ((0, 1),), flat=not shape)
+
+    @classmethod
+    def flat_range(
+        cls, shape: Sequence[int], start: int, stop: int, *, replicas: int = 1, counted: bool = True
+    ) -> "Layout":
+        """The part of `start:stop` that lies inside the tensor: an engine's partition may overhang either end."""
+        numel = math.prod(shape)
+        start = min(max(start, 0), numel)
+        return cls(tuple(shape), ((start, min(max(stop, start), numel)),), True, replicas, counted)
+
+    @property
+    def replicated(self) -> bool:
+        """Whether every rank holds the whole tensor."""
+        return not self.ranges and self.source is None
+
+    @property
+    def numel(self) -> int:
+        """The size of the whole tensor."""
+        return math.prod(self.shape)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        cut = tuple(stop - start for start, stop in self.ranges)
+        return cut if self.flat else cut + self.shape[len(cut) :]
+
+    def cut(self, full: Tensor) -> Tensor:
+        """This rank's part of `full`. It is a writable view, but for a flat range of a non-contiguous tensor."""
+        if not self.ranges:
+            return full
+        index = tuple(slice(start, stop) for start, stop in self.ranges)
+        return full.reshape(-1)[index] if self.flat else full[index]
+
 
 with importing("this release of torch"):
     from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype

@@ -14,12 +14,11 @@ from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import all_intercepted
-from lightning_ballast.strategy.blanks import is_plain, local_values
 from lightning_ballast.strategy.changes import Fingerprints
 from lightning_ballast.strategy.loading import States, Windows, laid_out
-from lightning_ballast.strategy.model import ShardedModel
+from lightning_ballast.strategy.model import Setup, ShardedModel
 from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
-from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.shard import is_plain, local_values
 
 _CHECKED_STEPS = 3
 """In this many of an unknown optimizer's first steps, it is watched for moving the weights before its closure."""

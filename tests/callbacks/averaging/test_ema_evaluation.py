@@ -10,7 +10,7 @@ from torch import nn
 
 import lightning_ballast as lb
 from lightning_ballast.cli import main
-from lightning_ballast.shardwise import buckets
+from lightning_ballast.shardwise import transfer
 from tests.support import plain
 from tests.support.models import VOCABULARY, Net, Network, Ramp, filled
 from tests.support.running import (
@@ -56,7 +56,7 @@ def test_validating_changes_neither_training_nor_the_average_by_a_bit(engine, pr
 def test_tensors_larger_than_a_bucket(engine):
     model, ema, expected = Net(), lb.EMA(0.5), plain.train(6)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "BUCKET_ELEMENTS", 16)
+        patch.setattr(transfer, "BUCKET_ELEMENTS", 16)
         trainer = fit(engine, model, [ema], val_check_interval=3)
         assert_close(saved_average(ema), expected.average)
     assert_close(model.seen["validate"][-1], expected.output(averaged=True))

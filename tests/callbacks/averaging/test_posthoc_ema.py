@@ -159,7 +159,7 @@ def test_of_several_averages_one_evaluates(engine):
 
 
 def test_the_profiles_of_a_long_run_do_not_overflow():
-    from lightning_ballast.rules.posthoc import exponent, mixture
+    from lightning_ballast.rules.decay import exponent, mixture
 
     profiles = [(step, exponent(width)) for step in range(10**5, 10**7 + 1, 10**5) for width in (0.05, 0.1)]
     assert_close(torch.tensor(mixture(profiles, profiles[-1])), torch.eye(200)[-1], 1e-4)

@@ -11,7 +11,7 @@ import pytest
 from loguru import logger
 
 import lightning_ballast as lb
-from lightning_ballast.callbacks.watchdog import monitor
+from lightning_ballast.callbacks.watchdog import watchdog
 from lightning_ballast.core.clock import ALARM_SIGNAL
 from lightning_ballast.testing import RankFailure
 from tests.support.killing import die
@@ -134,10 +134,10 @@ def test_ranks_that_log_different_keys_are_in_different_collectives(tmp_path):
 
 
 def hang_with_no_way_to_tell(folder, obstacle):
-    monitor._SECONDS_TO_WRITE = 1
+    watchdog._SECONDS_TO_WRITE = 1
     if obstacle == "disk":
         os.mkfifo(folder / "pipe")
-        monitor.write_incident = lambda *_, **__: (folder / "pipe").open("w")  # It waits for a reader.
+        watchdog.write_incident = lambda *_, **__: (folder / "pipe").open("w")  # It waits for a reader.
     else:
         logger.add(lambda _: sleep_for_ever(), level="ERROR")
     hang("single", folder, "forward", 0)

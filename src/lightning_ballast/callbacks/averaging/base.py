@@ -1,24 +1,185 @@
 """What `EMA`, `PostHocEMA` and `EMATeacher` share."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast import log, names
-from lightning_ballast.callbacks.averaging.tracker import Track, Tracker
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
 from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
-from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.rules import DecayRule
 from lightning_ballast.rules.buffers import is_statistic
-from lightning_ballast.shardwise.average import Average
+from lightning_ballast.shardwise.average import Average, AverageLocation
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Group, Layout, Shard
-from lightning_ballast.strategy.blanks import is_plain
+from lightning_ballast.strategy.shard import is_plain
+
+# MERGED: One average that follows one run.
+
+
+@dataclass(eq=False)
+class Track:
+    """The settings of one average, and what of it outlives a run."""
+
+    rule: DecayRule
+    location: AverageLocation
+    every_n_steps: int = 1
+    start_step: int = 0
+    state: AverageState = field(default_factory=AverageState)
+
+
+class Tracker:
+    def __init__(self, track: Track, run: Run, candidates: dict[str, Shard], owner: str) -> None:
+        """`candidates` are the tensors that are averaged, once they train. Make it on all ranks."""
+        self.track, self.candidates, self._run, self._owner = track, dict(candidates), run, owner
+        self.waiting: list[Shard] = []
+        """A weight is its own average until it first trains, so it needs no memory until then."""
+        self._modules_of_buffers = _modules_around(candidates, run.adapter.weights)
+        run.cleanup.callback(self._release)
+        self.take_up_state()
+
+    def take_up_state(self) -> None:
+        """Lays the track's average out for this run. Call it on all ranks."""
+        state, adapter = self.track.state, self._run.adapter
+        state.interrupted = False
+        if state.begun:
+            state.check_reachable(adapter)
+            self._check_own_share()
+            state.average = state.bind(adapter, self._owner)
+            if self._run.host.trains:
+                self._follow(state.average)
+        self.note_names()
+
+    def _check_own_share(self) -> None:
+        """A pickle holds the share of the rank that wrote it, and every rank may have opened that one."""
+        average, group = self.track.state.average, self._run.adapter.group
+        if average is not None and not average.replicated and group.any([average.group.rank != group.rank])[0]:
+            raise UnsupportedError(
+                f"{self._owner} was pickled on another rank, and holds only that rank's share of the average. Pass a "
+                "checkpoint as `ckpt_path`, or make a new callback."
+            )
+
+    def note_names(self) -> None:
+        """Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name."""
+        adapter, state = self._run.adapter, self.track.state
+        present = adapter.name_map
+        # Snapshots of earlier runs have a weight under its former names, and `prune.remove` gives it one of them back.
+        former = state.name_map.named_as_in(adapter.weights)
+        spellings = {
+            spelling: name
+            for spelling, name in former.items()
+            if name in adapter.weights and present.get(spelling) not in adapter.weights
+        }
+        spellings.update(present)
+        followed = {id(shard.parameter): name for name, shard in self.candidates.items()}
+        for key, parameter in adapter.module.named_parameters(remove_duplicate=False):
+            if id(parameter) in followed and (spelling := names.clean(key)) not in self.candidates:
+                spellings[spelling] = followed[id(parameter)]
+        state.aliases = {each: name for each, name in spellings.items() if each != name and name in self.candidates}
+
+    def before_forward(self) -> None:
+        state = self.track.state
+        if state.average is None and state.applied_steps >= self.track.start_step:
+            state.average = Average(self._run.adapter.group)
+            self._follow(state.average)
+            # By its first update, SAM would have moved the weights aside.
+            held = self._run.optimized()
+            self.begin([shard for shard in self.waiting if shard.trainable and shard.name in held])
+
+    def before_update(self, step: Step) -> None:
+        if self.track.state.average is None:
+            return
+        if any(shard.trainable for shard in self.waiting):
+            held, frozen = step.names, step.adapter.updates.frozen
+            self.begin([s for s in self.waiting if s.trainable and s.name in held and s.name not in frozen])
+
+    def begin(self, shards: list[Shard]) -> None:
+        """Starts to average some of those that are `waiting`."""
+        if shards and (average := self.track.state.average) is not None:
+            average.add(shards, self.track.location)
+            self._begin_buffers(average, self.waiting, [shard.name for shard in shards])
+            self.waiting = [shard for shard in self.waiting if shard.name not in average.parts]
+
+    def update(self, applied: list[Step]) -> bool:
+        """Counts a batch with these steps, and tells whether the average has moved."""
+        track, state = self.track, self.track.state
+        if state.average is not None and (misfits := state.average.misfits()):
+            self._drop(misfits)
+            state.average.keep_only([shard for name, shard in self.candidates.items() if name in state.average.parts])
+        if all(step.names.isdisjoint(self.candidates) for step in applied):
+            return False
+        state.applied_steps += 1
+        if state.average is None:
+            return False
+        state.averaged_steps += 1
+        if state.averaged_steps % track.every_n_steps:
+            return False
+        state.average.update(track.rule.over(track.every_n_steps, state.averaged_steps))
+        state.num_updates += 1
+        return True
+
+    def mark(self) -> tuple[AverageState, frozenset[str] | None]:
+        average = self.track.state.average
+        return replace(self.track.state, average=None), None if average is None else frozenset(average.parts)
+
+    def rewind(self, counters: AverageState, averaged: frozenset[str] | None) -> None:
+        self.track.state = replace(counters, average=None if averaged is None else self.track.state.average)
+        if averaged is not None and self.track.state.average is not None:
+            self.track.state.average.keep_only([shard for shard in self.candidates.values() if shard.name in averaged])
+            self.waiting = [shard for shard in self.candidates.values() if shard.name not in averaged]
+
+    def _follow(self, average: Average) -> None:
+        """Makes the average ready for updates."""
+        shards, location = self.candidates.values(), self.track.location
+        average.follow([shard for shard in shards if shard.name in average.parts], location, self._run.adapter.group)
+        # Buffers start now, before a forward writes to them.
+        adapter, thawing = self._run.adapter, self._run.flags.switched_off.keys() - self._run.adapter.updates.constant
+        trained = [name for name, shard in adapter.weights.items() if shard.trainable or name in thawing]
+        self._begin_buffers(average, list(shards), trained)
+        self.waiting = [shard for shard in self.candidates.values() if shard.name not in average.parts]
+
+    def _begin_buffers(self, average: Average, shards: list[Shard], trained: list[str]) -> None:
+        """The statistics of a module that never trains belong to its one set of weights, and need no average."""
+        modules = {path for name in trained for path in ("", *names.paths_to(name))}
+        due = [s for s in shards if self._modules_of_buffers.get(s.name) in modules and s.name not in average.parts]
+        self._drop([s.name for s in due if (live := s.read()) is None or live.shape != s.layout.local_shape])
+        average.add([shard for shard in due if shard.name in self.candidates], self.track.location)
+
+    def _drop(self, buffers: list[str]) -> None:
+        if buffers:
+            log.info(
+                f"The buffers {names.listed(buffers)} vanish or change their shape, so they keep their live values."
+            )
+            self.candidates = {name: shard for name, shard in self.candidates.items() if name not in buffers}
+            self.waiting = [shard for shard in self.waiting if shard.name not in buffers]
+
+    def _release(self) -> None:
+        state, failed = self.track.state, self._run.failed
+        if state.average is not None:
+            self.note_names()
+            followed = state.average
+            if not failed:  # Otherwise the ranks' buffers may differ, and their parts must not.
+                state.average = followed.without_misfits()
+            followed.release()
+            state.interrupted = failed
+            # Lightning has just moved the model to the host too. Rank 0 can then export it without the others.
+            if not failed and self.candidates and all(shard.layout.replicated for shard in self.candidates.values()):
+                state.average.replicate_on_host()
+            followed.give_back_pinned_memory()
+
+
+def _modules_around(shards: dict[str, Shard], weights: dict[str, Shard]) -> dict[str, str]:
+    """For each buffer, the innermost module around it that has weights."""
+    with_weights = {path for name in weights for path in names.paths_to(name)}
+    buffers = [name for name, shard in shards.items() if shard.parameter is None]
+    return {name: max(with_weights.intersection(names.paths_to(name)), key=len, default="") for name in buffers}
+
 
 SaveAverage = Callable[[AverageState, str], dict[str, Any]]
 """Gives the stored form of an average, from its state and its place in a folder of shards."""

@@ -9,8 +9,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, select
-from lightning_ballast.callbacks.averaging.tracker import Track
+from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, Track, select
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.foreign import ForeignAverage
 from lightning_ballast.checkpoint.reading import AVERAGE_IN_STATE_DICT
@@ -18,13 +17,13 @@ from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.core import Batch, Feature, LastModel, Phases, Run, Step
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
-from lightning_ballast.loops.lightning.saves import saving_inside
-from lightning_ballast.loops.models import adapter_outside_a_run, users_model
+from lightning_ballast.loops import adapter_outside_a_run, users_model
+from lightning_ballast.loops.lightning.saving import saving_inside
 from lightning_ballast.rules import ConstantDecay, DecayRule, WarmupDecay
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average, AverageLocation
-from lightning_ballast.shardwise.placement import PLACEMENTS
 from lightning_ballast.shardwise.swap import Swap, live_values, overwrite
+from lightning_ballast.shardwise.transfer import PLACEMENTS
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.state import ModuleState
 from lightning_ballast.strategy import Adapter, Shard

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
 from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
+from lightning_ballast.checkpoint.stored_averages import MAX_MISFIT
 from lightning_ballast.checkpoint.tensors import fitting_keys
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.loops.models import adapter_outside_a_run, users_model
+from lightning_ballast.loops import adapter_outside_a_run, users_model
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.swap import overwrite
 from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Adapter, Group, Layout
-from lightning_ballast.strategy.blanks import is_plain
+from lightning_ballast.strategy.shard import is_plain
 
 
 def load_averaged(

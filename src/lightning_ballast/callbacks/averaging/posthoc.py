@@ -13,8 +13,7 @@ import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, select
-from lightning_ballast.callbacks.averaging.tracker import Track
+from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, Track, select
 from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.state import check_fields

@@ -8,8 +8,7 @@ import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments, names
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback
-from lightning_ballast.callbacks.averaging.tracker import Track
+from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, Track
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Batch, Host, Phases, Run, Verdict
 from lightning_ballast.errors import ConfigurationError
@@ -17,10 +16,9 @@ from lightning_ballast.rules import CosineDecay, DecayRule
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.average import Average, AverageLocation
-from lightning_ballast.shardwise.placement import LIKE_THE_WEIGHTS
-from lightning_ballast.shardwise.transfer import Part, deliver
+from lightning_ballast.shardwise.transfer import LIKE_THE_WEIGHTS, Part, deliver
 from lightning_ballast.strategy import Cache, Shard
-from lightning_ballast.strategy.blanks import is_plain
+from lightning_ballast.strategy.shard import is_plain
 
 
 class EMATeacher(AveragingCallback):

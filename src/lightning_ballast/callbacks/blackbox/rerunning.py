@@ -1,20 +1,180 @@
 """Runs this rank's batches of a bad step again, inside the job, and leaves no trace of that."""
 
+import io
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, copied
-from lightning_ballast.callbacks.blackbox.preserving import preserving
 from lightning_ballast.callbacks.blackbox.tracing import Origin, Trace, is_bad
-from lightning_ballast.core import Reruns, Run
+from lightning_ballast.core import Reruns, Run, generators
 from lightning_ballast.graphs import has_compiled_code
+from lightning_ballast.patching import set_requires_grad
+from lightning_ballast.shardwise.copies import Copies
+from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.shard import is_plain, local_values
+
+# MERGED: Puts back what a second call of `training_step` writes: metrics, counters, buffers, and weights set
+# MERGED: by hand.
+
+_MOST_BYTES = 1 << 30
+"""The smallest tensors are copied to the host up to this sum, and the larger ones only if they are known to change."""
+_DEPTH, _MOST_MEMBERS = 4, 10_000
+_CONTAINERS = (dict, list, set, deque)
+_VALUES = (int, float, str, bytes, tuple, type(None), np.generic, torch.device, torch.dtype)
+_SIMPLE = (*_CONTAINERS, *_VALUES, *generators.GENERATORS, Tensor, np.ndarray)
+_MODULES_OWN = vars(nn.Module()).keys() - {"_buffers"}
+
+
+@contextmanager
+def preserving(adapter: Adapter, optimizers: Sequence[Optimizer], written_by_hand: Collection[str]) -> Iterator[None]:
+    """Enter it on all ranks. Everything is restored in place, so that compiled code stays valid."""
+    found = _Found(adapter.module)
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    found.containers += [(group, _members(group)) for group in groups]
+    # A call that raises between `toggle_optimizer` and its undoing would leave parameters frozen.
+    parameters = (*adapter.module.parameters(), *(parameter for group in groups for parameter in group["params"]))
+    flags = [(parameter, parameter.requires_grad) for parameter in parameters]
+    weights = {name: shard for name, shard in adapter.weights.items() if is_plain(shard.read())}
+
+    def tensors() -> dict[str, Tensor]:
+        others = {f"/{index}": tensor for index, tensor in enumerate(found.tensors)}
+        return others | {name: shard.read() for name, shard in weights.items()}
+
+    chosen, size = {}, 0
+    for name, tensor in sorted(tensors().items(), key=lambda each: each[1].nbytes):
+        size += tensor.nbytes
+        if name in written_by_hand or size <= _MOST_BYTES:
+            chosen[name] = tensor
+    copies, fingerprints = Copies(chosen), Fingerprints(chosen.copy, on_host=True)
+    try:
+        _hold_iterators(adapter.module)
+        yield
+    finally:
+        for container, members in found.containers:
+            _refill(container, members)
+        for generator, state in found.generators:
+            generators.set_state_of(generator, state)
+        with adapter.edit_weights():
+            for parameter, flag in flags:
+                if parameter.requires_grad != flag:
+                    set_requires_grad(parameter, flag)
+            # A write to a tensor that maps a read-only file would kill the process.
+            now = tensors()
+            copies.put_back({name: now[name] for name in fingerprints.changed(now)})
+
+
+class _HeldIterator:
+    """An item that is drawn cannot be put back, so the second call must fail before it draws one."""
+
+    def __init__(self, name: str, iterator: Iterator[Any]) -> None:
+        self._name, self._iterator = name, iterator
+
+    def __iter__(self) -> "_HeldIterator":
+        return self
+
+    def __next__(self) -> Any:
+        raise RuntimeError(f"it draws from the iterator `{self._name}`, and the run would miss that item")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
+def _hold_iterators(model: nn.Module) -> None:
+    for part in model.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                vars(part)[name] = _HeldIterator(name, value)
+
+
+class _Found:
+    """The containers, the tensors and the generators that a model's attributes lead to."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.containers: list[tuple[Any, list[Any]]] = []
+        self.tensors: list[Tensor] = []
+        self.generators: list[tuple[Any, Any]] = []
+        """Each with its state."""
+        self._model, self._seen = model, {id(module) for module in model.modules()}
+        for part in model.modules():
+            self._visit_attributes(part)
+
+    def _visit_attributes(self, part: nn.Module) -> None:
+        self.containers.append((vars(part), _members(vars(part))))
+        for name in vars(part).keys() - _MODULES_OWN:
+            self._visit(vars(part)[name], _DEPTH)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if not depth or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            if _holds_values(local := local_values(value)):
+                self.tensors.append(local)
+        elif isinstance(value, np.ndarray):
+            with suppress(TypeError, ValueError):  # torch has no view of objects or strings, or of a reversed array.
+                self.tensors += [torch.from_numpy(value)] if value.flags.writeable else []
+        elif isinstance(value, generators.GENERATORS):
+            self.generators.append((value, generators.state_of(value)))
+        elif isinstance(value, nn.Module):
+            self._visit_hidden(value)
+        elif isinstance(value, _CONTAINERS):
+            self.containers.append((value, members := _members(value)))
+            for member in members if len(members) <= _MOST_MEMBERS else ():
+                self._visit(member, depth - 1)
+        elif isinstance(value, tuple):
+            for member in value[:_MOST_MEMBERS]:
+                self._visit(member, depth - 1)
+        elif _is_a_record(value):
+            self._visit(vars(value), depth)
+
+    def _visit_hidden(self, module: nn.Module) -> None:
+        """A metric or a teacher in a plain dict or list. A module around the model is the engine's."""
+        if not any(part is self._model for part in module.modules()):
+            self._visit_attributes(module)
+            self.tensors += [each for each in module.parameters(recurse=False) if _holds_values(each.data)]
+            for child in module.children():
+                self._visit(child, _DEPTH)
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    """FSDP leaves views of weights behind whose memory it has freed."""
+    is_ordinary = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_inference() or tensor.is_meta)
+    return is_ordinary and not tensor.is_nested and is_plain(tensor) and tensor.untyped_storage().size() > 0
+
+
+def _is_a_record(value: Any) -> bool:
+    """Such as a running mean. An object with anything else in it may belong to an engine or to another thread."""
+    attributes = getattr(value, "__dict__", None)
+    return type(attributes) is dict and not callable(value) and all(isinstance(v, _SIMPLE) for v in attributes.values())
+
+
+def _members(container: Any) -> list[Any]:
+    return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, members: list[Any]) -> None:
+    now = _members(container)
+    if len(now) == len(members) and all(new is old for new, old in zip(now, members, strict=True)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(members, members[len(members) // 2 :], strict=False):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(members)
+    else:
+        container.extend(members)
+
 
 _TOLERANCE = 0.02
 """Kernels that add in any order, and 16-bit rounding, move a loss by less than this share. A fault moves it by more."""

@@ -1,19 +1,216 @@
 """Freezes and thaws parts of the model: on a schedule, on a plateau or by hand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, SupportsFloat, cast
 
+from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_ballast import arguments
+from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
-from lightning_ballast.callbacks.freezing.freezing import Freezing
-from lightning_ballast.callbacks.freezing.memory import Memory
-from lightning_ballast.callbacks.freezing.plan import FreezePlan
-from lightning_ballast.core import LastModel, Phases, Run
+from lightning_ballast.callbacks.freezing.plan import Clock, FreezePlan, check_plan
+from lightning_ballast.callbacks.freezing.state import Memory
+from lightning_ballast.callbacks.freezing.thawing import ManualWindows, PlateauWatch, Warmup
+from lightning_ballast.core import Batch, LastModel, Phases, Rewindable, Run, Step
+from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules.freezing import UNITS, ThawGradually, ThawOnPlateau, parse_schedule, schedule_as_given
-from lightning_ballast.strategy import ShardedModel
+from lightning_ballast.shardwise.copies import Copies
+from lightning_ballast.strategy import Adapter, ShardedModel
+from lightning_ballast.strategy.shard import is_plain
+
+# MERGED: Applies a freezer's plan to one run.
+
+
+class Freezing(Phases, Rewindable):
+    def __init__(self, freezer: "LayerFreezer", run: Run, memory: Memory) -> None:
+        self._run, self._memory, self._eval_mode = run, memory, freezer.eval_mode
+        self._clock, rule = Clock(run.host, freezer.unit), freezer.thawing
+        self._plan = plan = FreezePlan(run.adapter, freezer.schedule, freezer.manual, rule)
+        check_plan(plan, run, self._clock, freezer.unit)
+        self._warmup = Warmup(run, freezer.warmup_steps, memory) if freezer.warmup_steps else None
+        if self._warmup is not None:
+            self._warmup.check_groups(plan.thaws_from(self._clock.span()[0]))
+        self.manual = ManualWindows(plan, run.host.group, memory) if plan.manual else None
+        self.plateau = PlateauWatch(run, rule, plan.sequence, memory) if isinstance(rule, ThawOnPlateau) else None
+        self.always_measures = self.manual is not None
+        if plan.sequence:
+            log.info(f"These parts thaw one after another: {names.listed(part.label for part in plan.sequence)}.")
+
+        self._trainable = {name for name, shard in run.adapter.weights.items() if shard.trainable}
+        self._decided: tuple[int, frozenset[str]] = (0, frozenset())
+        """The count of plateaus and what is frozen by hand, as they were when this step began."""
+        self._applied: tuple[Any, ...] | None = None
+        self._last_batch = Batch(None, accumulates=False)
+        self._announced = self._warned_of_modes = self._warned_of_flags = False
+        self._modes: dict[nn.Module, bool] = {}
+        """The modules that are kept in evaluation mode, each with the mode that it will thaw into."""
+        self._buffers = _FrozenBuffers(run.adapter)
+        self._model_was_training = run.host.module.training
+        run.cleanup.callback(self._restore_modes)
+
+    @override
+    def choose_trainable(self, batch: Batch) -> None:
+        self._model_was_training = self._run.host.module.training
+        self._note_training_modes()
+        self._switch_off_again()
+        if not self._last_batch.accumulates:  # A part that thawed in mid-step would get only some of its gradient.
+            self._take_decisions()
+        moment, (plateaus, by_hand) = self._clock.now(), self._decided
+        if self._applied != (due := (self._plan.period(moment), plateaus, by_hand)):
+            self._change_to(self._plan.frozen_at(moment, plateaus) | by_hand)
+            self._applied = due
+            self._announce(self._run.host.step)
+        self._last_batch = batch
+        for module in self._modes:
+            if module.training:  # The user's code may have called `train()` since.
+                module.training = False
+        self._buffers.watch()
+        batch.afterwards.callback(self._put_buffers_back)
+
+    @override
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        return {} if self.manual is None else self.manual.measure()
+
+    @override
+    def before_update(self, step: Step) -> None:
+        if self._warmup is not None:
+            self._warmup.before_update(step)
+
+    @override
+    def after_update(self, step: Step) -> None:
+        if self._warmup is not None:
+            self._warmup.after_update(step)
+        if self.manual is not None:
+            self.manual.after_update(step)
+
+    @override
+    def end_batch(self, batch: Batch) -> None:
+        if self.manual is not None:
+            self.manual.end_batch()
+
+    @override
+    def mark(self) -> Any:
+        """What is frozen follows the run's clock, which a rollback leaves alone. A warm-up follows the weights."""
+        return dict(self._memory.warming)
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        self._memory.warming = dict(mark)
+        if self._warmup is not None:
+            self._warmup.follow_flags()
+        self._applied = None  # The buffers are about to change, so the next batch copies them anew.
+        self._buffers = _FrozenBuffers(self._run.adapter)
+
+    def _take_decisions(self) -> None:
+        if self.manual is not None:
+            self.manual.begin_step()
+        self._decided = self._memory.plateaus.count, frozenset() if self.manual is None else self.manual.frozen
+
+    def _switch_off_again(self) -> None:
+        """peft's `disable_adapter()`, for one, switches every adapter on when it ends."""
+        if (switched_on := self._run.flags.reassert()) and not self._warned_of_flags:
+            self._warned_of_flags = True
+            log.warning(
+                f"Something has set `requires_grad=True` on {names.listed(switched_on, 3)}, which LayerFreezer has "
+                "frozen. They stay frozen. To train them, change the schedule."
+            )
+
+    def _restore_modes(self) -> None:
+        if self._model_was_training and not self._run.host.module.training and not self._run.failed:
+            return  # The user has called `eval()` on the whole model since the last batch.
+        self._keep_in_eval(())
+
+    def _put_buffers_back(self) -> None:
+        if not self._note_training_modes():
+            self._buffers.put_back_written()
+            return
+        self._buffers.put_back()  # BatchNorm's writes leave no mark.
+        if not self._warned_of_modes:
+            self._warned_of_modes = True
+            log.warning(
+                "Something calls `train()` on a frozen module inside a batch, so it runs in training mode. "
+                "LayerFreezer puts its buffers back. Move the call to `on_train_epoch_start`."
+            )
+
+    def _change_to(self, frozen: frozenset[str]) -> None:
+        adapter = self._run.adapter
+        parameters = frozen.intersection(adapter.weights)
+        self._check_something_trains(parameters)
+        self._run.flags.freeze_only(adapter, parameters)
+        adapter.updates.freeze(parameters)
+        if self._warmup is not None:
+            self._warmup.follow_flags()
+        if self._eval_mode:
+            self._keep_in_eval([module for name in frozen for module in self._plan.parts.modules.get(name, ())])
+            self._buffers = _FrozenBuffers(adapter, frozen)
+
+    def _check_something_trains(self, frozen: frozenset[str]) -> None:
+        self._trainable.update(name for name, shard in self._run.adapter.weights.items() if shard.trainable)
+        if self._trainable <= frozen:
+            raise ConfigurationError(
+                f"In step {self._run.host.step}, LayerFreezer would leave no parameter to train, and backward would "
+                "fail. Leave some part, such as the head, out of its names, or thaw one before that step."
+            )
+
+    def _announce(self, step: int) -> None:
+        memory, host, weights = self._memory, self._run.host, self._run.adapter.weights
+        before, now = set(memory.frozen), self._run.flags.switched_off
+        memory.frozen = [name for name in weights if name in now]
+        sizes = {name: shard.layout.numel for name, shard in weights.items()}
+        trainable = sum(size for name, size in sizes.items() if weights[name].trainable)
+        count = f"{trainable:,} of {sum(sizes.values()):,} parameters train."
+        if newly := [name for name in memory.frozen if name not in before or not self._announced]:
+            log.info(f"Step {step}: froze {names.summarised(newly, sizes)}. {count}")
+        if thawed := [name for name in sizes if name in before and name not in now]:
+            memory.thaws += 1
+            message = f"Step {step}: thawed {names.summarised(thawed, sizes)}. {count}"
+            report_incident(host, "thaw", message, step=step, count=memory.thaws, routine=True, parameters=thawed)
+        if newly or thawed or not self._announced:
+            host.log({"trainable_parameters": float(trainable)})
+        self._announced = True
+
+    def _note_training_modes(self) -> bool:
+        """Whether the user's code has put a frozen module into training mode. It will thaw into that mode."""
+        switched = [module for module in self._modes if module.training]
+        self._modes |= dict.fromkeys(switched, True)
+        return bool(switched)
+
+    def _keep_in_eval(self, modules: Collection[nn.Module]) -> None:
+        """Sets the flags and does not call `train`: some modules, such as LoRA layers, change their weights in it."""
+        for module in self._modes.keys() - modules:
+            module.training = self._modes.pop(module)
+        for module in modules:
+            self._modes.setdefault(module, module.training)
+
+
+class _FrozenBuffers:
+    """Undoes what a forward writes to the buffers of a frozen part."""
+
+    def __init__(self, adapter: Adapter, frozen: Collection[str] = ()) -> None:
+        shards = adapter.buffers.items() if frozen else ()
+        self._shards = {name: shard for name, shard in shards if name in frozen and is_plain(shard.read())}
+        self._copies = Copies(self._read(), adapter.large_buffers)
+        self._seen: dict[str, tuple[Tensor, int]] = {}
+
+    def watch(self) -> None:
+        self._seen = {name: (live, _version(live)) for name, live in self._read().items()}
+
+    def put_back(self) -> None:
+        self._copies.put_back(self._read())
+
+    def put_back_written(self) -> None:
+        """Only what was replaced or changed in place since `watch`: DDP's broadcast of rank 0's values is neither."""
+        now, seen = self._read(), self._seen.items()
+        if written := [name for name, (was, version) in seen if now[name] is not was or _version(was) != version]:
+            self._copies.put_back({name: now[name] for name in written})
+
+    def _read(self) -> dict[str, Tensor]:
+        return {name: shard.read() for name, shard in self._shards.items()}
+
+
+def _version(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 class LayerFreezer(SavedCallback):

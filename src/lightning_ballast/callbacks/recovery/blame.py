@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_ballast.core import Step
-from lightning_ballast.core.faults import Fault
+from lightning_ballast.core.phases import Fault
 from lightning_ballast.rules.spikes import severity
 from lightning_ballast.shardwise.gradients import squared_norms
 from lightning_ballast.state.snapshot import Snapshot

@@ -13,8 +13,8 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.recovery.blame import find_fault
 from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.core import Batch, Phases, Run, Step, Verdict
-from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.incidents import report_fault, report_incident
+from lightning_ballast.core.phases import Fault
 from lightning_ballast.errors import NonFiniteError
 from lightning_ballast.rules.spikes import severity
 

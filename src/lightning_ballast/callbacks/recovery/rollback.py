@@ -14,14 +14,13 @@ from typing_extensions import override
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.recovery.blame import find_fault
-from lightning_ballast.callbacks.recovery.coverage import Coverage
 from lightning_ballast.callbacks.recovery.detector import Detector, History
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
-from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
+from lightning_ballast.callbacks.recovery.restore_points import Coverage, RestorePoints
 from lightning_ballast.checkpoint.state import check_fields, load_counts
 from lightning_ballast.core import Batch, Phases, Readings, Rewindable, Run, Step, Verdict
-from lightning_ballast.core.faults import Fault
 from lightning_ballast.core.incidents import report_fault, report_incident
+from lightning_ballast.core.phases import Fault
 from lightning_ballast.errors import ConfigurationError, DivergenceError
 from lightning_ballast.rules import Outliers
 from lightning_ballast.state.snapshot import FileStore, MemoryStore

@@ -14,7 +14,7 @@ from lightning_ballast.checkpoint.average_state import PEER_SECONDS
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batches, Loaders, Phases, Resuming, Run
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.roll_call import all_present
+from lightning_ballast.strategy.store import all_present
 
 
 class ExactResume(SavedCallback):

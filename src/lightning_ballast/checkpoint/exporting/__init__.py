@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.checkpoint.exporting import files, pretrained
+from lightning_ballast.checkpoint.exporting import output, pretrained
 from lightning_ballast.checkpoint.exporting.output import check_output
 from lightning_ballast.checkpoint.exporting.weights import Selection
 from lightning_ballast.checkpoint.generation import recorded_generation
-from lightning_ballast.checkpoint.posthoc import MAX_MISFIT
 from lightning_ballast.checkpoint.reading import (
     PathLike,
     averaged_weights,
@@ -18,6 +17,7 @@ from lightning_ballast.checkpoint.reading import (
     live_weights,
     open_checkpoint,
 )
+from lightning_ballast.checkpoint.stored_averages import MAX_MISFIT
 from lightning_ballast.errors import ConfigurationError
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -102,9 +102,9 @@ def save_averaged(
         recipe = pretrained.Recipe(config, model_class, adapter_config, merge, max_shard_size, generation)
         count = pretrained.write(weights, out, recipe)
     elif out.name.endswith(".safetensors"):
-        count = files.write_safetensors(weights, out)
+        count = output.write_safetensors(weights, out)
     else:
-        count, left_out = files.write_checkpoint(weights, out, stored)
+        count, left_out = output.write_checkpoint(weights, out, stored)
         if left_out:
             log.warning(
                 f"The export has left out {names.listed(left_out)}, which only pickled code could rebuild, or which "

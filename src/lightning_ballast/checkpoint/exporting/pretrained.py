@@ -1,9 +1,10 @@
 """An export for `from_pretrained`. The model is built without weights and given the exported ones, and saves itself."""
 
 import copy
+import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,18 +14,93 @@ from typing import Any
 
 import safetensors
 import torch
+from torch import Tensor
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.exporting import base_model
 from lightning_ballast.checkpoint.exporting.output import publish, staging
 from lightning_ballast.checkpoint.exporting.weights import Selection
+from lightning_ballast.checkpoint.readers import open_file
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.locations import Location, entries
+from lightning_ballast.locations import Location, entries, is_folder
+
+# MERGED: What an export takes from the pretrained model that a run began with. It downloads no weights.
+
+GENERATION_CONFIG = "generation_config.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def base_weights(sources: Iterable[Any]) -> dict[str, Callable[[], Tensor]]:
+    """Readers by stored name, of the first of these folders or model names whose weights are on this machine."""
+    files = next(filter(None, map(_weight_files, filter(None, sources))), [])
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for file in files:
+        if file.suffix == ".bin":
+            saved = open_file(file)
+            readers |= {name: partial(saved.fetch, value) for name, value in saved.contents.items()}
+        else:
+            with safetensors.safe_open(file, "pt") as opened:
+                readers |= {name: partial(_read, file, name) for name in opened.keys()}  # noqa: SIM118
+    return readers
+
+
+def has_moved(value: Tensor, pretrained: Tensor) -> bool:
+    """The run may have loaded the model in 16 bits, and may have widened it again."""
+    dtypes = (pretrained.dtype, torch.bfloat16, torch.float16)
+    return not any(torch.equal(value, pretrained.to(dtype).to(value.dtype)) for dtype in dtypes)
+
+
+def generation_config(given: Any, others: Iterable[Any], recorded: Mapping[str, str] | None) -> str | None:
+    """The text of the file, or None if the model has only the defaults.
+
+    What the run has used counts, unless `given` has a file of its own and is not where the run loaded the model from.
+    """
+    is_named = isinstance(given, str | os.PathLike)
+    if is_named and not (recorded and _is_same(given, recorded["source"])) and (own := _file(given, GENERATION_CONFIG)):
+        return own.read_text("utf-8")
+    if recorded:
+        return recorded["json"]
+    if own := next(filter(None, (_file(source, GENERATION_CONFIG) for source in others if source)), None):
+        return own.read_text("utf-8")
+    if is_named and is_folder(Path(given)) and not any(map(_weight_files, filter(None, (given, *others)))):
+        raise ConfigurationError(
+            f"Neither the checkpoint nor {given} has the model's generation config, so the export would lose its stop "
+            "tokens. Add it to that folder with `model.generation_config.save_pretrained`."
+        )
+    return None
+
+
+def _is_same(first: Any, second: str) -> bool:
+    return bool(second) and Path(first).resolve() == Path(second).resolve()
+
+
+def _weight_files(source: Any) -> list[Path]:
+    for name in _WEIGHTS:
+        if index := _file(source, f"{name}.index.json", local_files_only=True):
+            parts = sorted(set(json.loads(index.read_text("utf-8"))["weight_map"].values()))
+            return list(filter(None, (_file(source, part, local_files_only=True) for part in parts)))
+        if file := _file(source, name, local_files_only=True):
+            return [file]
+    return []
+
+
+def _file(source: Any, name: str, **options: Any) -> Path | None:
+    from transformers.utils import cached_file
+
+    with suppress(OSError, ValueError):  # The model has no such file, or `source` was a folder on another machine.
+        if found := cached_file(os.fspath(source), name, **options):
+            return Path(found)
+    return None
+
+
+def _read(file: Path, name: str) -> Tensor:
+    with safetensors.safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
+
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIZE = re.compile(r"\d+(\.\d+)?[KMGT]B", re.IGNORECASE)
-_PEFT_PREFIX = "base_model.model."
+_PEFT_PREFIX = "model."
 
 
 @dataclass(frozen=True)
@@ -81,7 +157,7 @@ class _Model:
         self._bases = (self._config.name_or_path, getattr(self._adapter, "base_model_name_or_path", None))
         self._generation = None
         if base.can_generate() and not self._is_adapter_alone:
-            self._generation = base_model.generation_config(self._source, self._bases, recipe.generation)
+            self._generation = generation_config(self._source, self._bases, recipe.generation)
         self._model = self._with_adapter(base, is_blank=True)
         # A tied weight is stored under its first name.
         own_names = {id(tensor): name for name, tensor in reversed(tensors_of_base.items())}
@@ -131,7 +207,7 @@ class _Model:
         _tie_again(model, self._ties_of_base)
         model.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
         if self._generation is not None:  # transformers would refuse to save some settings that it loads.
-            (folder / base_model.GENERATION_CONFIG).write_text(self._generation, "utf-8")
+            (folder / GENERATION_CONFIG).write_text(self._generation, "utf-8")
 
     def _pretrained_base(self) -> Any:
         load = partial(self._class.from_pretrained, config=self._config, dtype=torch.float32)
@@ -190,7 +266,7 @@ class _Model:
         frozen = self._frozen_in_base
         taken_along = {own for name, own in frozen.items() if name in exported}
         left_behind = {name: own for name, own in frozen.items() if name in self._keys and own not in taken_along}
-        pretrained = base_model.base_weights(self._bases) if left_behind else {}
+        pretrained = base_weights(self._bases) if left_behind else {}
         if left_behind and not pretrained and not self._weights.averaged:
             raise ConfigurationError(
                 "The base model's weights are not on this machine, so nothing shows whether it has trained too. Give "
@@ -205,7 +281,7 @@ class _Model:
             if read is not None and not (edits_layers and ".base_layer." in name):
                 value, original = self._weights.read(self._keys[name]), read()
                 if value.shape == original.shape:
-                    return base_model.has_moved(value, original)
+                    return has_moved(value, original)
             return self._keys[name] in self._weights.averaged
 
         if trained := [own for name, own in left_behind.items() if has_trained(name, own)]:

@@ -15,10 +15,9 @@ import torch
 from lightning_ballast import arguments
 from lightning_ballast.callbacks.averaging.loading import load_averaged
 from lightning_ballast.cli import figures
-from lightning_ballast.cli.demo import plot
-from lightning_ballast.cli.demo.data import GLOBAL_BATCH, Windows, read_text, split
-from lightning_ballast.cli.demo.faults import FEWEST_STEPS, corruption_step, nan_steps
+from lightning_ballast.cli.demo.faults import FEWEST_STEPS, corruption_step, draw, nan_steps
 from lightning_ballast.cli.demo.job import Job, keep_quiet, train, train_until_preempted
+from lightning_ballast.cli.demo.model import GLOBAL_BATCH, Windows, read_text, split
 from lightning_ballast.cli.incidents import table
 from lightning_ballast.cli.incidents.reading import read_history
 from lightning_ballast.errors import ConfigurationError
@@ -138,7 +137,7 @@ def _compare_under_faults(workers: Workers, job: Job, picture: Path) -> None:
         name: [fmean(step) for step in zip(*(rank.losses for rank in ranks), strict=True)]
         for name, ranks in runs.items()
     }
-    plot.draw(picture, curves, validation)
+    draw(picture, curves, validation)
     print(f"The loss curves are in {picture}.")
 
 

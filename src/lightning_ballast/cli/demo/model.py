@@ -1,15 +1,68 @@
 """A small byte-level transformer. It knows nothing of Ballast, or of any engine."""
 
 from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from typing_extensions import override
 
-from lightning_ballast.cli.demo import data
+from lightning_ballast.errors import ConfigurationError
+
+# MERGED: Bytes in, windows of text out.
+
+CONTEXT = 32
+GLOBAL_BATCH = 24
+_WINDOW = CONTEXT + 1
+_PASSAGE = 4 * _WINDOW
+_HELD_OUT_EVERY = 10
+_VALIDATION_BATCHES = 20
+_MOST_BYTES = 2**26
+_ENOUGH_WINDOWS = 100_000
+_FEWEST_BYTES = GLOBAL_BATCH * _WINDOW * _HELD_OUT_EVERY
+
+
+def read_text(path: Path | None) -> bytes:
+    if path is None:
+        return "\n".join(topics[name] for name in sorted(topics)).encode()
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MOST_BYTES)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Cannot read --data {path}: {error.strerror}. Give the path of a text file."
+        ) from None
+    if len(text) < _FEWEST_BYTES:
+        raise ConfigurationError(f"--data {path} has {len(text):,} bytes. Give a file of at least {_FEWEST_BYTES:,}.")
+    return text
+
+
+def split(text: bytes) -> tuple[Tensor, Tensor]:
+    """Training bytes, and validation windows from every tenth passage."""
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    passages = data[: len(data) // _PASSAGE * _PASSAGE].view(-1, _PASSAGE)
+    held_out = torch.arange(len(passages)) % _HELD_OUT_EVERY == 0
+    windows = passages[held_out].view(-1, _WINDOW)
+    count = min(len(windows) // GLOBAL_BATCH, _VALIDATION_BATCHES) * GLOBAL_BATCH
+    return passages[~held_out].flatten(), windows[:: len(windows) // count][:count].long()
+
+
+class Windows(Dataset[Tensor]):
+    """They overlap in a short text, so that it too has enough of them."""
+
+    def __init__(self, data: Tensor) -> None:
+        self._windows = data.unfold(0, _WINDOW, min(max(len(data) // _ENOUGH_WINDOWS, 1), _WINDOW))
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self._windows[index].long()
+
 
 _HEADS = 4
 _WIDTH = 64
@@ -38,12 +91,12 @@ class Block(nn.Module):
 
 
 class ByteTransformer(LightningModule):
-    def __init__(self, text: bytes, micro_batch: int = data.GLOBAL_BATCH, dropout: float = DROPOUT) -> None:
+    def __init__(self, text: bytes, micro_batch: int = GLOBAL_BATCH, dropout: float = DROPOUT) -> None:
         super().__init__()
-        self._training_bytes, self._validation_windows = data.split(text)
+        self._training_bytes, self._validation_windows = split(text)
         self._micro_batch = micro_batch
         self.embed = nn.Embedding(256, _WIDTH)
-        self.position = nn.Parameter(0.1 * torch.randn(data.CONTEXT, _WIDTH))
+        self.position = nn.Parameter(0.1 * torch.randn(CONTEXT, _WIDTH))
         self.blocks = nn.Sequential(*(Block(dropout) for _ in range(_LAYERS)))
         self.norm = nn.LayerNorm(_WIDTH)
         self.head = nn.Linear(_WIDTH, 256, bias=False)
@@ -58,7 +111,7 @@ class ByteTransformer(LightningModule):
     def setup(self, stage: str) -> None:
         """Fewer ranks accumulate more, so that a step has the same samples and the same dropout on any number."""
         shares = (self.trainer.distributed_sampler_kwargs or {"num_replicas": 1})["num_replicas"]
-        self.trainer.accumulate_grad_batches = data.GLOBAL_BATCH // (self._micro_batch * shares)
+        self.trainer.accumulate_grad_batches = GLOBAL_BATCH // (self._micro_batch * shares)
 
     @override
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
@@ -70,7 +123,7 @@ class ByteTransformer(LightningModule):
 
     @override
     def train_dataloader(self) -> DataLoader[Tensor]:
-        return DataLoader(data.Windows(self._training_bytes), self._micro_batch, shuffle=True, drop_last=True)
+        return DataLoader(Windows(self._training_bytes), self._micro_batch, shuffle=True, drop_last=True)
 
     @torch.no_grad()
     def perplexity(self, wrapped: Callable[[Tensor], Tensor], device: torch.device) -> float:

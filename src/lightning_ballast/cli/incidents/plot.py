@@ -10,7 +10,7 @@ from typing import Any
 from lightning_ballast import names
 from lightning_ballast.cli import figures
 from lightning_ballast.cli.incidents.reading import Incident, Point, Run, plain_text
-from lightning_ballast.core.curves import STEPS_AROUND
+from lightning_ballast.core.incidents import STEPS_AROUND
 from lightning_ballast.errors import StorageError
 
 _MOST_ROWS, _LONGEST_TITLE = 20, 110

@@ -16,7 +16,7 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.core import Phases, Run, Step
 from lightning_ballast.loops.lightning import patches
-from lightning_ballast.loops.lightning.adapters import engine_of
+from lightning_ballast.loops.lightning.setup import engine_of
 
 
 def accumulating_as_ddp(trainer: Trainer, run: Run) -> AbstractContextManager[None]:

@@ -9,30 +9,93 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_ballast.checkpoint.marks import check_finished
+from lightning_ballast.checkpoint.folder_saves import check_finished
 from lightning_ballast.core import Batch, Feature, Run
+from lightning_ballast.core.unseen_steps import HandWrittenUpdates, trains_the_model
+from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.locations import locate
-from lightning_ballast.loops.lightning import patches, wrapping
+from lightning_ballast.loops.lightning import engine_start, patches
 from lightning_ballast.loops.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
-from lightning_ballast.loops.lightning.activities import announcing
-from lightning_ballast.loops.lightning.adapters import check_strategy
-from lightning_ballast.loops.lightning.deepspeed_start import starting_deepspeed
-from lightning_ballast.loops.lightning.edits import noticing_edits
-from lightning_ballast.loops.lightning.endings import finishing
-from lightning_ballast.loops.lightning.evaluation import Evaluations
-from lightning_ballast.loops.lightning.full_checkpoints import refusing_scrambled_loads
+from lightning_ballast.loops.lightning.engine_start import bring_partitioned_module_back, starting_deepspeed
+from lightning_ballast.loops.lightning.evaluation import Evaluations, finishing
 from lightning_ballast.loops.lightning.host import TrainerHost
-from lightning_ballast.loops.lightning.hybrid_checkpoints import mending_hybrid_loads
-from lightning_ballast.loops.lightning.raw_steps import RawSteps
-from lightning_ballast.loops.lightning.removals import removing_by_name
+from lightning_ballast.loops.lightning.loading import mending_hybrid_loads, noticing_edits, refusing_scrambled_loads
+from lightning_ballast.loops.lightning.packages import overrides
 from lightning_ballast.loops.lightning.run_notes import taking_notes
-from lightning_ballast.loops.lightning.safe_points import TrainerStopping
-from lightning_ballast.loops.lightning.saves import take_part_in_saves
+from lightning_ballast.loops.lightning.safe_points import TrainerStopping, announcing
+from lightning_ballast.loops.lightning.saving import removing_by_name, take_part_in_saves
 from lightning_ballast.loops.lightning.secrets import keeping_secrets
+from lightning_ballast.loops.lightning.setup import check_strategy
 from lightning_ballast.loops.lightning.versions import mending_checkpoints
-from lightning_ballast.loops.lightning.zero3_device import bring_partitioned_module_back
 from lightning_ballast.signals import HeldSignals
+from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.optimizers import with_wrapped
+
+# MERGED: Notices an update that goes past Lightning and its hooks, and refuses it if a callback needs to see
+# MERGED: it.
+
+_WAY_OUT = (
+    "Return each optimizer from `configure_optimizers`, and call `step` on what `self.optimizers()` returns, without "
+    "`use_pl_optimizer=False`. For SAM, call `step(closure)` in place of `first_step` and `second_step`."
+)
+
+
+class RawSteps:
+    """The driver tells it where in a batch the run is."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, host = run, run.host
+        self._acting, self._counting = run.acting_on_steps(), run.counting_steps()
+        self.by_hand = HandWrittenUpdates(run.adapter, _WAY_OUT)
+        if not (self._acting and (host.steps_by_hand or overrides(host.module, "optimizer_step"))):
+            self.by_hand.note_step()
+        self._watches_the_weights = host.steps_by_hand and any(each.restores_the_loop for each in run.features)
+        """A resume begins where a step has ended. Until some optimizer steps, only the weights can tell that."""
+        self._sample: Fingerprints | None = None
+        self.may_have_updated = self.is_in_training_step = False
+        self.stepping: Optimizer | None = None
+        self.is_announced = False
+        run.cleanup.callback(register_optimizer_step_pre_hook(self._before_any_step).remove)
+
+    def begin_training_step(self) -> None:
+        self.by_hand.check_last_batch()
+        if self._watches_the_weights:
+            adapter = self._run.adapter
+            self._sample = Fingerprints.sampling(each for each in adapter.weights.values() if each.trainable)
+        self.may_have_updated, self.is_in_training_step = self._watches_the_weights, True
+
+    def has_updated(self) -> bool:
+        """Whether the training step has ended a step of the module's own. Call it on all ranks."""
+        sample, self._sample = self._sample, None
+        if sample is not None and self._watches_the_weights:
+            return self._run.adapter.group.any([bool(sample.changed())])[0]
+        return self.may_have_updated
+
+    def announce(self) -> None:
+        self.is_announced, self._watches_the_weights = True, False
+        self.by_hand.note_step()
+
+    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self.is_in_training_step or self.is_announced or optimizer is self.stepping:
+            return
+        if self.stepping is not None and optimizer in with_wrapped(self.stepping):
+            return  # It has been handed the closure, which announces the step.
+        run = self._run
+        owner = next((each for each in run.host.optimizers if optimizer in with_wrapped(each)), None)
+        trains = trains_the_model(optimizer, run.adapter)
+        if needing := (self._counting if optimizer is owner else self._acting if trains else []):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__}.step() was called past Lightning, where {type(needing[0]).__name__} "
+                f"cannot see it. {_WAY_OUT}"
+            )
+        if owner is None:
+            run.foreign_optimizers.note_step(optimizer, (run.host.epoch, run.host.batch_index))
+        else:
+            run.adapter.updates.finish(owner, applied=True)
+        if run.host.steps_by_hand and (trains or owner is not None):
+            self.may_have_updated, self._watches_the_weights = True, False
 
 
 class Driver:
@@ -70,7 +133,7 @@ class Driver:
             run.cleanup.enter_context(mending_hybrid_loads(trainer))
         run.prepare()
         if self.host.trains and self._freezes:
-            run.cleanup.enter_context(wrapping.leaving_out(trainer, run))
+            run.cleanup.enter_context(engine_start.leaving_out(trainer, run))
         run.cleanup.enter_context(self._stopping.at_safe_points())
         run.phases_of_the_host.append(self._stopping)
         self._evaluations.take_part()
@@ -79,7 +142,7 @@ class Driver:
     def start_fit(self) -> None:
         """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
         if self._freezes:
-            wrapping.switch_off_never_trained(self.trainer, self.run)
+            engine_start.switch_off_never_trained(self.trainer, self.run)
 
     def see_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if (path := self.host.resumed_from) is not None:

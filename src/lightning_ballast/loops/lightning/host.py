@@ -17,13 +17,13 @@ from lightning_ballast.core import Capability, Event, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.loops.lightning import patches
-from lightning_ballast.loops.lightning.adapters import adapter_for, data_share, group_of
 from lightning_ballast.loops.lightning.batches import TrainerBatches
-from lightning_ballast.loops.lightning.fit_progress import FitProgress
+from lightning_ballast.loops.lightning.evaluation import TrainerValidations
 from lightning_ballast.loops.lightning.loaders import TrainingLoaders
 from lightning_ballast.loops.lightning.packages import overrides
+from lightning_ballast.loops.lightning.progress import FitProgress
 from lightning_ballast.loops.lightning.reruns import TrainerReruns
-from lightning_ballast.loops.lightning.validations import TrainerValidations
+from lightning_ballast.loops.lightning.setup import adapter_for, data_share, group_of
 from lightning_ballast.patching import Around
 from lightning_ballast.strategy import Adapter, Group
 

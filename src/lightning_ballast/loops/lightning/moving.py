@@ -18,8 +18,8 @@ from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError
 from lightning_ballast.locations import Location, Url, exists, locate
 from lightning_ballast.loops.lightning import patches
-from lightning_ballast.loops.lightning.adapters import engine_of
-from lightning_ballast.loops.lightning.loads import check_same_step, intercepting_resumes, is_left_to_the_plugin
+from lightning_ballast.loops.lightning.loading import check_same_step, intercepting_resumes, is_left_to_the_plugin
+from lightning_ballast.loops.lightning.setup import engine_of
 
 _NOT_RESUMED = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
 

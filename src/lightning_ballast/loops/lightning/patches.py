@@ -16,7 +16,7 @@ from lightning_ballast.core import Event
 from lightning_ballast.loops.lightning.packages import lightning_of, package_of
 from lightning_ballast.patching import Around, all_intercepted, patch_for_good
 from lightning_ballast.strategy.optimizers import with_wrapped
-from lightning_ballast.strategy.versions.checks import check_release, is_before, require
+from lightning_ballast.strategy.versions import check_release, is_before, require
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lightning_ballast.core.notes import NOTES_KEY, RunNotes
 from lightning_ballast.core.rates import base_rates, notice_new_rates
 from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.accumulation import divisor_without_notes
-from lightning_ballast.loops.lightning.adapters import engine_of
+from lightning_ballast.loops.lightning.setup import engine_of
 
 _NOTES: WeakKeyDictionary[Trainer, RunNotes] = WeakKeyDictionary()
 """Those of each Trainer's last `fit`, since a checkpoint may be saved afterwards."""

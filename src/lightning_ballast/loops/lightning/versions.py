@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_ballast.classes import is_a
 from lightning_ballast.loops.lightning import patches
 from lightning_ballast.loops.lightning.packages import package_of
-from lightning_ballast.strategy.versions.checks import is_before
+from lightning_ballast.strategy.versions import is_before
 
 
 def deepspeed_takes_a_timeout() -> bool:

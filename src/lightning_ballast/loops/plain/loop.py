@@ -27,8 +27,7 @@ from lightning_ballast.errors import BallastError, CheckpointError, Configuratio
 from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.loops.lightning.safe_points import LightningStopping
 from lightning_ballast.loops.plain import saving, user_state
-from lightning_ballast.loops.plain.checks import check_fabric, checked_callbacks, checked_optimizers
-from lightning_ballast.loops.plain.host import LoopHost, MetricSink
+from lightning_ballast.loops.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
 from lightning_ballast.patching import ModuleHook
 from lightning_ballast.shardwise.gradients import divide_
 from lightning_ballast.signals import uninterrupted

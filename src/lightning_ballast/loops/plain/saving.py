@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_iter
 from typing_extensions import override
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
@@ -22,17 +25,84 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, SavedFeature
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.rates import notice_new_rates
-from lightning_ballast.errors import StorageError
+from lightning_ballast.errors import StorageError, UnsupportedError
 from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.loops.lightning.accumulation import divisor_without_notes, warn_of_the_scale
-from lightning_ballast.loops.plain import index_files, optimizers, user_state
+from lightning_ballast.loops.plain import user_state
 from lightning_ballast.loops.plain.host import LoopHost
 from lightning_ballast.shardwise.average import Average
-from lightning_ballast.shardwise.placement import place
-from lightning_ballast.shardwise.transfer import Part
+from lightning_ballast.shardwise.transfer import Part, place
 from lightning_ballast.state import with_extra_state
-from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy import Adapter, Layout
+from lightning_ballast.strategy.shard import is_bulky, local_values
+
+# MERGED: An optimizer's state by parameter name, with each large tensor laid out like its parameter.
+
+
+def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, subfolder: str) -> dict[str, Any]:
+    """Adds the large tensors to the save, and returns all else. Call it on all ranks."""
+    group, kinds, parts = adapter.group, {}, {}
+    small: dict[str, dict[str, Any]] = {}
+    with group.failing_together():
+        held = Target.of(adapter, optimizer).names
+        if not _holds_all_its_state(optimizer):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__} keeps state beside that of its parameters, which `loop.save` would lose. "
+                "Use a Trainer, or another optimizer."
+            )
+        for name in (name for members in held for name in members):
+            for field, value in optimizer.state.get(adapter.parameters[name], {}).items():
+                if is_bulky(value) and value.numel() == 0:
+                    continue
+                if is_bulky(value):
+                    parts[f"{name}/{field}"] = part = _part(adapter, name, field, value, optimizer)
+                    kinds[name, field] = part.values.dtype
+                elif not adapter.weights[name].layout.replicated and any(is_bulky(each) for each in tree_iter(value)):
+                    raise _unmappable(optimizer, name, field, f"a {type(value).__name__}")
+                else:
+                    small.setdefault(name, {})[field] = _plain(value)
+    # Under FSDP1, a rank has no state at all for a parameter of which it holds nothing.
+    for their_small, their_kinds in reversed(group.gather_objects((small, kinds))):
+        small, kinds = small | their_small, kinds | their_kinds
+    for (name, field), dtype in kinds.items():
+        parts.setdefault(f"{name}/{field}", Part(adapter.weights[name].layout, torch.empty(0, dtype=dtype)))
+    return {
+        "kind": type(optimizer).__name__,
+        "names": held,
+        "param_groups": [{k: v for k, v in each.items() if k != "params"} for each in optimizer.param_groups],
+        "small": small,
+        "others": {key: _plain(value) for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
+        "tensors": folder_save.add(Average(group, parts), subfolder),
+    }
+
+
+def _holds_all_its_state(optimizer: Optimizer) -> bool:
+    """A wrapper may keep some in an inner optimizer, or beside `state` and `param_groups`."""
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):  # Its `state_dict` needs a collective first.
+        return False
+    saved = optimizer.state_dict()
+    return set(saved) == {"state", "param_groups"} and len(saved["state"]) == len(optimizer.state)
+
+
+def _part(adapter: Adapter, name: str, field: str, value: Tensor, optimizer: Optimizer) -> Part:
+    shard, local = adapter.weights[name], local_values(value).detach()
+    if value.shape == adapter.parameters[name].shape and local.shape == shard.layout.local_shape:
+        return Part(shard.layout, local)
+    if shard.layout.replicated:
+        return Part(Layout.whole(local.shape, adapter.group), local)
+    raise _unmappable(optimizer, name, field, f"the shape {tuple(value.shape)}")
+
+
+def _unmappable(optimizer: Optimizer, name: str, field: str, form: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(optimizer).__name__} keeps {field!r} of {name} in {form}, which cannot be mapped to that sharded "
+        "parameter. Use DDP, or an optimizer that works element by element."
+    )
+
+
+def _plain(value: Any) -> Any:
+    return local_values(value).detach().cpu() if isinstance(value, Tensor) else value
 
 
 def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
@@ -55,7 +125,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
                 "others": {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()},
             },
             "optimizers": [
-                optimizers.describe(adapter, optimizer, folder_save, f"optimizer-{index}")
+                describe(adapter, optimizer, folder_save, f"optimizer-{index}")
                 for index, optimizer in enumerate(host.optimizers)
             ],
             "scaler": None if host.scaler is None else host.scaler.state_dict(),
@@ -72,7 +142,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
         folder_save.write(folder)
         with host.group.failing_together():
             if host.group.rank == 0:
-                index_files.write(index, folder / INDEX)
+                user_state.write_index(index, folder / INDEX)
     with suppress(OSError):  # The save is whole, and the next one removes what is left.
         for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
             if not earlier.name.startswith(folder_save.prefix):
@@ -87,7 +157,7 @@ class LoopLoad:
         with group.failing_together():
             saved = read_checkpoint(path)
             if saved.kind == "Loop":  # torch's own loader knows all classes that the save has let through.
-                saved = read_loop_folder(path, index_files.read(path / INDEX))
+                saved = read_loop_folder(path, user_state.read_index(path / INDEX))
             self._saved, adapter = saved, host.make_adapter()
             # Damage that only showed in the middle of the load would leave the model half changed.
             check_whole(saved, every_value=True, rank=group.rank, ranks=group.size)

@@ -6,23 +6,49 @@ writes its own into a file.
 
 import copy
 import hashlib
+import io
 import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.checksums import check_file
-from lightning_ballast.checkpoint.readers import SavedCheckpoint
+from lightning_ballast.checkpoint.readers import SavedCheckpoint, check_file
 from lightning_ballast.checkpoint.readers.loop_folder import is_a_schedulers
-from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError, StorageError
+from lightning_ballast.files import writing
 from lightning_ballast.locations import Location
-from lightning_ballast.loops.plain import index_files
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.blanks import local_values
 from lightning_ballast.strategy.changes import checksum
+from lightning_ballast.strategy.shard import local_values
+
+# MERGED: The small files of a `Loop`'s checkpoint, which hold only what loads under `weights_only=True`.
+
+
+def write_index(contents: dict[str, Any], file: Location) -> None:
+    try:
+        with writing(file) as partial:
+            torch.save(contents, partial)
+            read(partial, shown_as=file)  # What cannot be loaded is refused now, and not at the resume.
+    except BallastError:
+        raise
+    except (OSError, RuntimeError) as error:
+        raise StorageError(f"Cannot write {file}: {error}. Make room there, and save again.") from None
+
+
+def read_index(file: Location, *, shown_as: Location | None = None) -> dict[str, Any]:
+    data = file.read_bytes()
+    try:
+        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+        raise CheckpointError(
+            f"The state for {shown_as or file} holds {names.listed(kinds)}, which only pickled code could rebuild. "
+            "Keep to tensors and plain containers, or allow the class with `torch.serialization.add_safe_globals`."
+        ) from error
 
 
 def checked(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +72,7 @@ def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: st
     described = {"names": differing, "folder": subfolder, "count": group.size}
     with group.failing_together():
         if group.rank > 0:
-            index_files.write({name: own[name] for name in differing if name in own}, _file(folder, described, group))
+            write_index({name: own[name] for name in differing if name in own}, _file(folder, described, group))
     return {"state": own, "state_by_rank": described}
 
 
@@ -77,7 +103,7 @@ def _own_values(state: Mapping[str, Any], group: Group, folder: Location, index:
     if group.rank == 0:
         return values
     check_file(file := _file(folder, described, group))
-    return {name: value for name, value in values.items() if name not in differing} | index_files.read(file)
+    return {name: value for name, value in values.items() if name not in differing} | read_index(file)
 
 
 def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Location:

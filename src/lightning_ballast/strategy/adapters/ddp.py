@@ -17,7 +17,7 @@ from lightning_ballast import log, names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter
-from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.model import Setup
 from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import require
 

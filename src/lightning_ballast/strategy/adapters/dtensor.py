@@ -15,10 +15,8 @@ from typing_extensions import override
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapter import Adapter, Unit
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.layout import Layout
-from lightning_ballast.strategy.model import Located, Members
-from lightning_ballast.strategy.setup import Setup
-from lightning_ballast.strategy.shard import Gradients
+from lightning_ballast.strategy.model import Located, Members, Setup
+from lightning_ballast.strategy.shard import Gradients, Layout
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import of_torch, require, require_declared

@@ -19,9 +19,8 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter, Unit
 from lightning_ballast.strategy.group import Group
-from lightning_ballast.strategy.layout import Layout
-from lightning_ballast.strategy.model import Located
-from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.model import Located, Setup
+from lightning_ballast.strategy.shard import Layout
 from lightning_ballast.strategy.updates import PaddedUpdates, Updates
 from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import require, require_declared

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_ballast.strategy.versions.checks import check_release, is_before, require
+from lightning_ballast.strategy.versions import check_release, is_before, require
 
 
 def check_deepspeed() -> None:

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.graphs import forget_compiled_code
-from lightning_ballast.strategy.versions.checks import check_release, is_before, require
+from lightning_ballast.strategy.versions import check_release, is_before, require
 
 
 def check_torch() -> None:

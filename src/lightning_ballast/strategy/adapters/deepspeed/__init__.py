@@ -10,12 +10,11 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.adapter import Adapter
-from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter, HalfStage0Adapter
 from lightning_ballast.strategy.adapters.deepspeed.partitioned import BF16Adapter, Zero12Adapter
 from lightning_ballast.strategy.adapters.deepspeed.settings import check_settings
-from lightning_ballast.strategy.adapters.deepspeed.stage0 import HalfStage0Adapter
 from lightning_ballast.strategy.adapters.deepspeed.stage3 import Zero3Adapter, Zero3InferenceAdapter
-from lightning_ballast.strategy.setup import Setup
+from lightning_ballast.strategy.model import Setup
 from lightning_ballast.strategy.versions import require
 
 # By exact type: DeepSpeed's subclasses of these (SuperOffload, Reflow) keep their data elsewhere.

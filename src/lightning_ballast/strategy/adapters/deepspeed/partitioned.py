@@ -13,14 +13,11 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.patching import intercepted
-from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter, ZeroUsage
 from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, SummingUpdates, Zero12Updates
-from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
-from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.loading import Windows
-from lightning_ballast.strategy.model import Located
-from lightning_ballast.strategy.setup import Setup
-from lightning_ballast.strategy.shard import Gradients
+from lightning_ballast.strategy.model import Located, Setup
+from lightning_ballast.strategy.shard import Gradients, Layout
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import of_deepspeed, require
 

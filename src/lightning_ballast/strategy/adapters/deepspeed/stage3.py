@@ -10,14 +10,11 @@ from typing_extensions import override
 
 from lightning_ballast.patching import patch_for_good
 from lightning_ballast.strategy.adapter import Unit
-from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter
+from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter, ZeroUsage
 from lightning_ballast.strategy.adapters.deepspeed.updates import Zero3Updates
-from lightning_ballast.strategy.adapters.deepspeed.usage import ZeroUsage
-from lightning_ballast.strategy.layout import Layout
 from lightning_ballast.strategy.loading import Windows
-from lightning_ballast.strategy.model import Located
-from lightning_ballast.strategy.setup import Setup
-from lightning_ballast.strategy.shard import Gradients
+from lightning_ballast.strategy.model import Located, Setup
+from lightning_ballast.strategy.shard import Gradients, Layout
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import require
 
