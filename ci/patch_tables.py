@@ -1,6 +1,6 @@
 """A hook of MkDocs that fills the architecture page's tables from the rows of `patches.py`."""
 
-from lightning_ballast.loops.lightning import patches
+from lightning_ballast.hosts.lightning import patches
 
 
 def on_page_markdown(markdown, **_):

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 import lightning_ballast as lb
-from lightning_ballast.loops.lightning import adapter_for
+from lightning_ballast.hosts.lightning import adapter_for
 from lightning_ballast.shardwise.offload import Offload
 from tests.support import plain, plain_recovery
 from tests.support.faulty import SPIKE, FaultyNet

@@ -44,7 +44,7 @@ from lightning_ballast.errors import (
     UnsupportedError,
     UnusedParametersError,
 )
-from lightning_ballast.loops.plain import Loop
+from lightning_ballast.hosts.plain import Loop
 from lightning_ballast.transforms import BatchScaler, FieldScaler, OneHotDecoder
 
 __version__ = "0.1.0"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_ballast.loops.lightning import adapter_for
+from lightning_ballast.hosts.lightning import adapter_for
 from lightning_ballast.state import OptimizerState
 from tests.support import plain, plain_recovery
 from tests.support.faulty import Branching

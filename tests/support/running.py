@@ -15,7 +15,7 @@ from loguru import logger
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from lightning_ballast.loops.lightning import patches
+from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.patching import LastingPatch, Wrapper
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.testing import ENGINES, engine_trainer

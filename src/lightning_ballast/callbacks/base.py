@@ -3,7 +3,7 @@
 from typing_extensions import override
 
 from lightning_ballast.core import Phases, Rewindable, Run, SavedFeature
-from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.hosts import LightningHooks
 
 
 class SavedCallback(SavedFeature, LightningHooks):

@@ -17,7 +17,7 @@ from lightning_ballast import arguments, names
 from lightning_ballast.core import Batch, Batches, Event, Phases, Run
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.graphs import forget_compiled_code, inside_custom_function
-from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.patching import ModuleHook
 from lightning_ballast.strategy import Adapter, Unit, gather_batch
 from lightning_ballast.strategy.hooks import around_forward

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_ballast import arguments
 from lightning_ballast.core import Batch, Phases, Run, Step
-from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.shardwise.gradients import squared_norms
 from lightning_ballast.shardwise.transfer import BUCKET_ELEMENTS, place
 from lightning_ballast.strategy import Gradients

@@ -20,8 +20,8 @@ from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.stopping import Requests, Stopping
 from lightning_ballast.errors import ConfigurationError, Preempted, StorageError, UnsupportedError
+from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.locations import exists
-from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.signals import is_handled_only_in_c
 from lightning_ballast.strategy import Group
 

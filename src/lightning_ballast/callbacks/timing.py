@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_ballast import arguments, log
 from lightning_ballast.core import Batch, Host, Phases, Run
 from lightning_ballast.core.activity import SECTIONS
-from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.patching import ModuleHook
 from lightning_ballast.rules.stragglers import delays
 from lightning_ballast.strategy.batches import batch_length

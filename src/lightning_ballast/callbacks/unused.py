@@ -11,7 +11,7 @@ from lightning_ballast import arguments, log, names
 from lightning_ballast.core import Batch, Phases, Run, Step
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import UnusedParametersError
-from lightning_ballast.loops.lightning import LightningHooks
+from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.names import listed
 from lightning_ballast.strategy import Deadlock, Usage
 

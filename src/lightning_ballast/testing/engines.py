@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_ballast import arguments
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.loops.lightning.versions import deepspeed_takes_a_timeout
+from lightning_ballast.hosts.lightning.versions import deepspeed_takes_a_timeout
 from lightning_ballast.strategy.versions import importing, of_torch
 from lightning_ballast.testing.cpu_deepspeed import CpuDeepSpeedStrategy
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lightning_ballast as lb
-from lightning_ballast.loops.lightning import adapter_for
+from lightning_ballast.hosts.lightning import adapter_for
 from tests.support.deep import Deep
 from tests.support.models import Block
 from tests.support.running import at, fit, from_all_ranks, incidents, on_engines

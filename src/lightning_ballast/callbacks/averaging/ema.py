@@ -17,8 +17,7 @@ from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.checkpoint.tensors import check_fit
 from lightning_ballast.core import Batch, Feature, LastModel, Phases, Run, Step
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
-from lightning_ballast.loops import adapter_outside_a_run, users_model
-from lightning_ballast.loops.lightning.saving import saving_inside
+from lightning_ballast.hosts import adapter_outside_a_run, saving_inside, users_model
 from lightning_ballast.rules import ConstantDecay, DecayRule, WarmupDecay
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average, AverageLocation

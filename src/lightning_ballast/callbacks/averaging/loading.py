@@ -10,7 +10,7 @@ from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, ope
 from lightning_ballast.checkpoint.stored_averages import MAX_MISFIT
 from lightning_ballast.checkpoint.tensors import fitting_keys
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.loops import adapter_outside_a_run, users_model
+from lightning_ballast.hosts import adapter_outside_a_run, users_model
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.swap import overwrite

@@ -18,8 +18,8 @@ from lightning_ballast.core import Batch, Batches, Event, Phases, Reruns, Run
 from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.core.phases import Fault
 from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.locations import Url, locate
-from lightning_ballast.loops.lightning import LightningHooks
 from lightning_ballast.rules.spikes import severity
 
 # MERGED: Draws the conclusion from all ranks' second runs. It does not communicate, so all ranks reach the

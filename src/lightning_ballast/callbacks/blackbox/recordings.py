@@ -18,8 +18,8 @@ from lightning_ballast.core import Counters, Host, Reruns
 from lightning_ballast.devices import moved_to
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import writing
+from lightning_ballast.hosts import as_a_trainer_takes_it, with_an_idle_trainer
 from lightning_ballast.locations import Location, Url, is_file
-from lightning_ballast.loops.lightning.reruns import as_a_trainer_takes_it, with_an_idle_trainer
 
 _FORMAT_KEY, _FORMAT = "ballast_recording", 1
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-step\d+-rank\d+\.pt")

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_ballast import arguments, log, names
 from lightning_ballast.core import Host, Run
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
-from lightning_ballast.loops import users_model
+from lightning_ballast.hosts import users_model
 from lightning_ballast.rules.freezing import WHOLE_RUN, ThawGradually, ThawOnPlateau, Window, merged
 from lightning_ballast.strategy import Group, ShardedModel
 

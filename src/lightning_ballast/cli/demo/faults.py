@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast.cli import figures
-from lightning_ballast.loops.lightning import adapter_for
+from lightning_ballast.hosts.lightning import adapter_for
 
 FEWEST_STEPS = 200
 """The detector needs its warm-up before the first fault."""

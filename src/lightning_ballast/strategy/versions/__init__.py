@@ -80,6 +80,6 @@ def _way_out() -> str:
 
 
 # MERGED: The releases that Ballast runs on. What differs between them stands in one module for each library.
-# MERGED: Lightning's is `loops/lightning/versions.py`, since this layer never sees a Trainer.
+# MERGED: Lightning's is `hosts/lightning/versions.py`, since this layer never sees a Trainer.
 
 __all__ = ["importing", "require", "require_declared"]

@@ -1,0 +1,183 @@
+"""Makes a feature a Lightning callback."""
+
+import sys
+from typing import Any, ClassVar, NoReturn
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_ballast.classes import is_a
+from lightning_ballast.core import Feature
+from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.hosts.lightning.driver import Driver
+from lightning_ballast.hosts.lightning.loading import make_contiguous
+from lightning_ballast.hosts.lightning.packages import EitherCallback
+from lightning_ballast.hosts.lightning.run_notes import add_notes
+from lightning_ballast.strategy.versions import of_torch
+
+
+class LightningHooks(Feature, EitherCallback):
+    """The first such callback in the Trainer's list passes Lightning's hooks to the driver, for all of them."""
+
+    _driver: Driver | None = None
+    _has_users_hooks: ClassVar[bool] = False
+    """A user's override may forget to call `super()`, so such a callback leads only if there is no other."""
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        members = _members(trainer)
+        if _leader(members) is self:
+            _refuse_second_trainer(trainer, members)
+            driver = Driver(trainer, members, leader=self)
+            for member in members:
+                member._driver = driver
+                driver.run.cleanup.callback(vars(member).pop, "_driver", None)
+            driver.setup()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if driver := self._driver_if_leading():
+            driver.start_fit()
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if driver := self._driver_if_leading():
+            driver.see_checkpoint(checkpoint)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start()
+
+    on_test_start = on_predict_start = on_validation_start
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if driver := self._driver_if_leading():
+            driver.start_batch(batch)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if driver := self._driver_if_leading():
+            driver.before_backward(loss)
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if driver := self._driver_if_leading():
+            driver.after_backward()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if driver := self._driver_if_leading():
+            driver.before_optimizer_step(optimizer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if driver := self._driver_if_leading():
+            driver.end_batch()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if _leader(_members(trainer)) is self:
+            make_contiguous(trainer, checkpoint)
+            if self._run is not None:
+                self._run.before_saving()
+            add_notes(trainer, checkpoint)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._driver is not None and self._driver.trainer is trainer:
+            self._driver.end()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._driver is not None and self._driver.trainer is trainer:
+            explain_failure(trainer, exception)
+            self._driver.end(exception)
+
+    def on_after_setup(self, *_: Any, **__: Any) -> NoReturn:
+        """Fabric calls only this hook and `on_after_optimizer_step`, so the callback would silently do nothing."""
+        raise UnsupportedError(
+            f"Fabric would never tell {type(self).__name__} of a training step. Take it out of "
+            "`Fabric(callbacks=...)`, and train inside `lb.Loop(model, optimizer, callbacks, fabric=fabric)`."
+        )
+
+    on_after_optimizer_step = on_after_setup
+
+    def on_init_end(self, *_: Any, **__: Any) -> NoReturn:
+        """This is the first hook that the Trainer of Hugging Face's `transformers` calls."""
+        raise UnsupportedError(
+            f"{type(self).__name__} cannot run under Hugging Face's Trainer. Train the model under a Lightning "
+            "Trainer, or in your own loop inside `lb.Loop(model, optimizer, callbacks)`."
+        )
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__().items()
+        return {key: value for key, value in state if key != "_driver"}
+
+    def _driver_if_leading(self) -> Driver | None:
+        driver = self._driver
+        return driver if driver is not None and driver.leader is self else None
+
+    def _start(self) -> None:
+        if self._driver is None:
+            raise ConfigurationError(
+                f"{type(self).__name__} was not set up for this run. If a subclass overrides `setup`, call "
+                "`super().setup`."
+            )
+        self._driver.start()
+
+
+def _refuse_second_trainer(trainer: Trainer, members: list[LightningHooks]) -> None:
+    for member in members:
+        other = None if member._driver is None else member._driver.trainer
+        if member._run is not None and other is not trainer and (other is None or other.state.status == "running"):
+            raise ConfigurationError(
+                f"This {type(member).__name__} is in use in a run that has not ended. Give the second Trainer "
+                "callbacks of its own, or none. To evaluate the average there, run it inside `with ema.averaged():`."
+            )
+
+
+def _leader(members: list[LightningHooks]) -> LightningHooks:
+    return min(members, key=lambda member: member._has_users_hooks)
+
+
+def _members(trainer: Any) -> list[LightningHooks]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, LightningHooks)]
+
+
+# MERGED: Failures that the engines have with no callback attached, and that no hook comes early enough to
+# MERGED: refuse.
+
+
+def explain_failure(trainer: Trainer, exception: BaseException) -> None:
+    """Adds the cause and the way out to an exception that names neither."""
+    if explanation := of_torch.explain(exception):
+        _add_note(exception, f"Ballast: {explanation}")
+    strategy: Any = trainer.strategy
+    loading_for_evaluation = trainer.ckpt_path is not None and trainer.state.fn != "fit"
+    cannot_load = getattr(strategy.model, "checkpoint_engine", True) is None
+    is_zero3 = is_a(strategy, "DeepSpeedStrategy") and strategy.zero_stage_3
+    fails_to_load = (isinstance(exception, AttributeError) and cannot_load) or "size mismatch" in str(exception)
+    if loading_for_evaluation and is_zero3 and fails_to_load:
+        _add_note(
+            exception,
+            "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder by itself. Add "
+            "`lb.ExactResume()` to the callbacks. Or make one file of its average with `ballast export`, and pass that "
+            "with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy.",
+        )
+
+
+def _add_note(exception: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        exception.add_note(note)
+    else:  # Python 3.10 has no notes, so the message takes it.
+        exception.args = (f"{exception}\n{note}",)

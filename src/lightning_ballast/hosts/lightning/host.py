@@ -1,0 +1,154 @@
+"""What the features may know of a Trainer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ballast import log
+from lightning_ballast.classes import is_a
+from lightning_ballast.core import Capability, Event, Saving
+from lightning_ballast.core.activity import Activity
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.batches import TrainerBatches
+from lightning_ballast.hosts.lightning.evaluation import TrainerValidations
+from lightning_ballast.hosts.lightning.loaders import TrainingLoaders
+from lightning_ballast.hosts.lightning.packages import overrides
+from lightning_ballast.hosts.lightning.progress import FitProgress
+from lightning_ballast.hosts.lightning.reruns import TrainerReruns
+from lightning_ballast.hosts.lightning.setup import adapter_for, data_share, group_of
+from lightning_ballast.patching import Around
+from lightning_ballast.strategy import Adapter, Group
+
+
+class TrainerHost:
+    """A `Host`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self._strategy = trainer, trainer.strategy
+        self.module: LightningModule = trainer.lightning_module
+        self.trains = trainer.state.fn == "fit"
+        self.activity, self.batches = Activity(), TrainerBatches(trainer)
+        self.capabilities: Sequence[Capability] = (
+            self.batches,
+            TrainerReruns(trainer, lambda: self.activity.enter("other")),
+            Saving(lambda path: trainer.save_checkpoint(path)),
+            TrainerValidations(trainer),
+            TrainingLoaders(trainer),
+            FitProgress(trainer),
+        )
+        self.run_start: dict[str, Any] = {}
+        self.lost_records: set[str] = set()
+
+    @cached_property
+    def group(self) -> Group:
+        return group_of(self.trainer)
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._strategy.optimizers
+
+    @cached_property
+    def steps_by_hand(self) -> bool:
+        return not self.module.automatic_optimization
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def logged_step(self) -> int:
+        return self.trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    @property
+    def epoch(self) -> int | None:
+        return self.trainer.current_epoch
+
+    @property
+    def batch_index(self) -> int:
+        return self.trainer.fit_loop.epoch_loop.batch_idx
+
+    @property
+    def max_steps(self) -> float:
+        return self.trainer.max_steps if self.trainer.max_steps > 0 else math.inf
+
+    @property
+    def planned_steps(self) -> float:
+        return math.inf if (steps := self.trainer.estimated_stepping_batches) == -1 else steps
+
+    @property
+    def fraction_done(self) -> float | None:
+        """Epochs are not converted to steps, since a resume with another global batch changes the steps in each."""
+        trainer, fractions = self.trainer, []
+        if self.max_steps < math.inf:
+            fractions.append(self.step / self.max_steps)
+        if 0 < self.max_epochs * self.epoch_length < math.inf:
+            steps = math.ceil(self.epoch_length / trainer.accumulate_grad_batches)
+            taken = trainer.fit_loop.epoch_loop.batch_idx // trainer.accumulate_grad_batches
+            fractions.append((trainer.current_epoch * steps + taken) / (self.max_epochs * steps))
+        return max(fractions, default=None)
+
+    @property
+    def max_epochs(self) -> float:
+        return math.inf if self.trainer.max_epochs in (None, -1) else self.trainer.max_epochs or 0
+
+    @property
+    def epoch_length(self) -> float:
+        return self.trainer.num_training_batches
+
+    @property
+    def data_share(self) -> tuple[int, int]:
+        return data_share(self.trainer)
+
+    @property
+    def resumed_from(self) -> str | None:
+        return None if self.trainer.ckpt_path is None else str(self.trainer.ckpt_path)
+
+    @property
+    def log_folder(self) -> str:
+        """As `trainer.log_dir`, but that is a collective, and is None for some loggers."""
+        logger: Any = self.trainer.logger
+        folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
+        return str(folder or self.trainer.default_root_dir)
+
+    def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
+        return patches.subscribed(self.trainer, {patches.OF_EVENT[event]: around})
+
+    def make_adapter(self) -> Adapter:
+        return adapter_for(self.trainer)
+
+    def true_loss(self, loss: Tensor, adapter: Adapter) -> Tensor:
+        loss, count = adapter.unscaled_loss(loss), self.trainer.accumulate_grad_batches
+        return loss if count == 1 else loss * count
+
+    def check_clipping(self) -> None:
+        other, engine = None, self.trainer.strategy.model
+        if value := self.trainer.gradient_clip_val:
+            other = f"`Trainer(gradient_clip_val={value})`"
+        elif is_a(engine, "DeepSpeedEngine") and (limit := engine.gradient_clipping()) > 0:  # type: ignore[union-attr,operator]
+            other = f'`"gradient_clipping": {limit}` in the DeepSpeed config'
+        if other:
+            raise ConfigurationError(f"GradientClip and {other} would both clip the gradients. Remove one of them.")
+        if overrides(self.module, "configure_gradient_clipping"):
+            log.warning(
+                "The module overrides `configure_gradient_clipping`, which runs after GradientClip has clipped."
+            )
+
+    def log(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for logger in self.trainer.loggers:
+            logger.log_metrics(dict(metrics), step=self.logged_step if step is None else step)
+
+    def log_step(self, metrics: Mapping[str, Tensor]) -> None:
+        """`LightningModule.log` takes a millisecond for each metric, and repeats old values on a skipped step."""
+        connector = self.trainer._logger_connector
+        connector._callback_metrics |= metrics
+        if metrics and self.trainer.loggers and connector.should_update_logs:
+            connector._logged_metrics.update(metrics)
+            self.log(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))

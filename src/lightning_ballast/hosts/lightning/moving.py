@@ -1,0 +1,156 @@
+"""Lets `ckpt_path` take a checkpoint that the strategy cannot load by itself. Any other is left to the strategy."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_ballast import log
+from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoint
+from lightning_ballast.checkpoint.readers.deepspeed_folder import deepspeed_engine
+from lightning_ballast.checkpoint.readers.loop_folder import is_a_schedulers
+from lightning_ballast.checkpoint.reading import check_whole
+from lightning_ballast.checkpoint.restore import Restore, Target
+from lightning_ballast.core import Run
+from lightning_ballast.errors import CheckpointError, NotResumableError
+from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.loading import check_same_step, intercepting_resumes, is_left_to_the_plugin
+from lightning_ballast.hosts.lightning.setup import engine_of
+from lightning_ballast.locations import Location, Url, exists, locate
+
+_NOT_RESUMED = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
+
+
+@contextmanager
+def moving_between_engines(trainer: Trainer, run: Run) -> Iterator[None]:
+    """Enter it in the `setup` hook."""
+    mover = _Mover(trainer, run)
+    subscribers: patches.Subscribers = {
+        patches.LOAD_WEIGHTS: mover.unless_moving,
+        patches.RESTORE_OPTIMIZERS: mover.unless_moving,
+        patches.RESTORE_TRAINING: mover.load,
+        patches.DEEPSPEED_START: mover.note_groups,
+    }
+    with intercepting_resumes(trainer, mover.read), patches.subscribed(trainer, subscribers):
+        yield
+
+
+class _Mover:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
+        self._trainer: Any = trainer
+        self._run = run
+        self._saved: SavedCheckpoint | None = None
+        self._groups_before_deepspeed: list[tuple[dict[str, Any], list[Tensor]]] = []
+
+    def note_groups(self, start: Callable[..., Any], model: Any, optimizer: Any, *rest: Any) -> Any:
+        self._groups_before_deepspeed = [
+            (group, list(group["params"])) for group in getattr(optimizer, "param_groups", ())
+        ]
+        return start(model, optimizer, *rest)
+
+    def read(self, stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        group = self._run.host.group
+        with group.failing_together():
+            self._saved = self._open_if_foreign(locate(path))
+        if self._saved is None:
+            return stock(path, *args, **kwargs)
+        check_same_step(group, path, self._saved.contents)
+        log.info(f"Moving {path} to this run's engine, one tensor at a time.")
+        contents = _for_lightning(self._saved)
+        # The file may be replaced while the run goes on, so the small tensors must not stay mapped from it.
+        contents |= {key: tree_map_only(Tensor, Tensor.clone, contents[key]) for key in contents.keys() - {"callbacks"}}
+        return contents | {"state_dict": {}, "optimizer_states": []}
+
+    def unless_moving(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._saved is None:
+            stock(*args, **kwargs)
+
+    def load(self, restore_the_rest: Callable[[], None]) -> None:
+        """Here the model is wrapped and the optimizers exist, on every engine."""
+        if (saved := self._saved) is not None:
+            with self._run.host.group.failing_together():
+                restore = Restore(saved, self._run.adapter, self._targets())
+                if saved.kind == "Loop" and self._run.host.trains:
+                    self._go_on_from_a_loop(saved)
+            self._run.moved_step_history = restore.load()
+        restore_the_rest()
+        self._saved = None
+
+    def _open_if_foreign(self, path: Location) -> SavedCheckpoint | None:
+        if isinstance(path, Url) and is_left_to_the_plugin(self._trainer, path):
+            return None
+        if not exists(path):  # Lightning says so.
+            return None
+        try:
+            saved = read_checkpoint(path)
+        except NotResumableError:
+            return None
+        if self._is_native(saved):
+            return None
+        check_whole(saved)
+        contents = saved.fetch(_for_lightning(saved))
+        saved.without_pickled_code([value for key, value in contents.items() if key not in _NOT_RESUMED])
+        return saved
+
+    def _go_on_from_a_loop(self, saved: SavedCheckpoint) -> None:
+        """A `Loop` has no epochs, so the first one begins, at the `Loop`'s step."""
+        trainer, step = self._trainer, saved.contents["global_step"]
+        if (wanted := len(trainer.lr_scheduler_configs)) > (found := len(_for_lightning(saved)["lr_schedulers"])):
+            raise CheckpointError(
+                f"{saved.path} has the state of {found} schedulers, and this run has {wanted}. Pass each to the `Loop` "
+                "in `state`. To start a new run from its weights, load them into the model, and do not resume from it."
+            )
+        loop = trainer.fit_loop.epoch_loop
+        counters = [
+            (loop.automatic_optimization.optim_progress.optimizer.step.total, step),
+            (loop.manual_optimization.optim_step_progress.total, step),
+            (loop.batch_progress.total, step * trainer.accumulate_grad_batches),
+        ]
+        for tracker, count in counters:
+            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
+        loop._batches_that_stepped = step
+
+    def _is_native(self, saved: SavedCheckpoint) -> bool:
+        engine, strategy, trains = engine_of(self._trainer), self._trainer.strategy, self._run.host.trains
+        if engine == "DeepSpeed":
+            zero = strategy.config.get("zero_optimization", {})
+            stage = zero.get("stage", 0)
+            if saved.kind == "one file":
+                return stage == 3 and strategy.load_full_weights
+            return saved.written_by == deepspeed_engine(zero, self._trainer.world_size) and (trains or stage < 3)
+        if saved.kind == "one file" and not (trains and saved.contents.get("optimizer_states")):
+            return True
+        is_numbered_by_torch = engine == "plain" and not saved.written_by and _counts_through_groups(saved)
+        return is_numbered_by_torch or saved.written_by == engine
+
+    def _targets(self) -> list[Target]:
+        trainer, adapter = self._trainer, self._run.adapter
+        if not self._run.host.trains:
+            return []
+        if engine_of(trainer) != "DeepSpeed":
+            return [Target.of(adapter, optimizer) for optimizer in trainer.optimizers]
+        (optimizer,) = trainer.optimizers
+        # With an optimizer from its config, one group has all that trains.
+        trained = [each for each in trainer.lightning_module.parameters() if each.requires_grad]
+        return [Target.of(adapter, optimizer, self._groups_before_deepspeed or [(optimizer.param_groups[0], trained)])]
+
+
+def _for_lightning(saved: SavedCheckpoint) -> dict[str, Any]:
+    """The entries that Lightning restores by itself."""
+    contents = {key: value for key, value in saved.contents.items() if key != "optimizer_states"}
+    if saved.kind == "Loop":
+        schedulers = [state for state in contents.pop("loop")["state"].values() if is_a_schedulers(state)]
+        contents |= {"epoch": 0, "lr_schedulers": schedulers}
+    return contents
+
+
+def _counts_through_groups(saved: SavedCheckpoint) -> bool:
+    """Whether the parameters may be numbered as torch does it. A wrapper's own `state_dict` counts as that."""
+    for optimizer in saved.contents["optimizer_states"]:
+        keys = [key for group in optimizer.get("param_groups", ()) for key in group["params"]]
+        if keys != list(range(len(keys))):
+            return False
+    return True

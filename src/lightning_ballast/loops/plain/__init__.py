@@ -1,5 +1,0 @@
-"""The user's own loop as a host, with or without Lightning Fabric."""
-
-from lightning_ballast.loops.plain.loop import Loop
-
-__all__ = ["Loop"]
