@@ -3,11 +3,11 @@
 import pytest
 import safetensors.torch
 import torch
-from tests.hosts.test_loop import seven_callbacks
 from torch import nn
 
 import lightning_ballast as lb
 from lightning_ballast.cli import main
+from tests.hosts.test_loop import seven_callbacks
 from tests.support import plain
 from tests.support.faulty import NAN, SPIKE
 from tests.support.looping import LOOP_ENGINES, Job, Model

@@ -326,6 +326,7 @@ def test_batches_that_a_resumed_loop_passes_over_do_not_count():
     assert (timer.timings.samples, timer.timings.seconds["data"]) == (8, pytest.approx(0.005))
 
 
+@pytest.mark.impossible(reason=None if hasattr(torch.jit, "script") else "torch 2.16 has no TorchScript")
 def test_a_scripted_model_can_be_watched():
     model = torch.jit.script(nn.Linear(1, 1))
     with lb.Loop(model, torch.optim.SGD(model.parameters()), [timer := lb.StepTimer()]) as loop:

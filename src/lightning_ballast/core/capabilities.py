@@ -9,13 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from lightning_ballast.core.run import Run
 
 
 class Event(Enum):
@@ -249,7 +246,7 @@ class Resuming(Capability):
     def module_adds_to_checkpoints(self) -> bool: ...
 
     @abstractmethod
-    def from_any_engine(self, run: "Run") -> AbstractContextManager[None]:
+    def from_any_engine(self) -> AbstractContextManager[None]:
         """Inside the block, the host loads a checkpoint that any engine wrote on any number of ranks."""
 
     @abstractmethod

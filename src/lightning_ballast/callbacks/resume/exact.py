@@ -48,7 +48,7 @@ class ExactResume(SavedCallback):
 
     @override
     def prepare(self, run: Run) -> ResumableRun | None:
-        run.cleanup.enter_context(run.use(Resuming).from_any_engine(run))
+        run.cleanup.enter_context(run.use(Resuming).from_any_engine())
         if not run.host.trains:
             return None
         resumable = ResumableRun(run, self.seed, self.strict, lambda: self._saved_for(run), self._keep)

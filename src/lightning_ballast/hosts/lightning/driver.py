@@ -22,6 +22,7 @@ from lightning_ballast.hosts.lightning.evaluation import Evaluations, finishing
 from lightning_ballast.hosts.lightning.host import TrainerHost
 from lightning_ballast.hosts.lightning.loading import mending_hybrid_loads, noticing_edits, refusing_scrambled_loads
 from lightning_ballast.hosts.lightning.packages import overrides
+from lightning_ballast.hosts.lightning.progress import FitProgress
 from lightning_ballast.hosts.lightning.run_notes import taking_notes
 from lightning_ballast.hosts.lightning.safe_points import TrainerStopping, announcing
 from lightning_ballast.hosts.lightning.saving import removing_by_name, take_part_in_saves
@@ -108,7 +109,7 @@ class Driver:
         self.trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
         self._stopping = TrainerStopping(self.run, trainer)
-        self.host.capabilities = (*self.host.capabilities, self._stopping)
+        self.host.capabilities = (*self.host.capabilities, self._stopping, FitProgress(trainer, self.run))
         self._evaluations = Evaluations(trainer, self.run, self.start)
         self._batch: Batch | None = None
         self._is_in_backward = self._is_updating = False

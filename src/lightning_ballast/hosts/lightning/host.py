@@ -21,7 +21,6 @@ from lightning_ballast.hosts.lightning.batches import TrainerBatches
 from lightning_ballast.hosts.lightning.evaluation import TrainerValidations
 from lightning_ballast.hosts.lightning.loaders import TrainingLoaders
 from lightning_ballast.hosts.lightning.packages import overrides
-from lightning_ballast.hosts.lightning.progress import FitProgress
 from lightning_ballast.hosts.lightning.reruns import TrainerReruns
 from lightning_ballast.hosts.lightning.setup import adapter_for, data_share, group_of
 from lightning_ballast.patching import Around
@@ -42,7 +41,6 @@ class TrainerHost:
             Saving(lambda path: trainer.save_checkpoint(path)),
             TrainerValidations(trainer),
             TrainingLoaders(trainer),
-            FitProgress(trainer),
         )
         self.run_start: dict[str, Any] = {}
         self.lost_records: set[str] = set()

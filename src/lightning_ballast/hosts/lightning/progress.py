@@ -25,8 +25,9 @@ from lightning_ballast.hosts.lightning.setup import engine_of
 
 
 class FitProgress(Resuming):
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer: Any = trainer
+        self._run = run
         self._fit: Any = trainer.fit_loop
         self._loop: Any = trainer.fit_loop.epoch_loop
         self._stage: Stage | None = "before_epoch"
@@ -47,8 +48,8 @@ class FitProgress(Resuming):
         return overrides(self._trainer.lightning_module, "on_save_checkpoint")
 
     @override
-    def from_any_engine(self, run: Run) -> AbstractContextManager[None]:
-        return moving_between_engines(self._trainer, run)
+    def from_any_engine(self) -> AbstractContextManager[None]:
+        return moving_between_engines(self._trainer, self._run)
 
     @override
     def now(self) -> Progress | None:
@@ -75,7 +76,7 @@ class FitProgress(Resuming):
         """While the Tuner has taken `feature` out, its trial runs start afresh."""
         self._resumer = resumer
         subscribers: patches.Subscribers = {
-            patches.FIT: partial(self._run, feature),
+            patches.FIT: partial(self._around_fit, feature),
             patches.EPOCH_START_HOOKS: self._epoch_start_hooks,
             patches.EPOCH_START: self._start_epoch,
             patches.BATCH: self._batch,
@@ -104,7 +105,7 @@ class FitProgress(Resuming):
             int(max(made_in, 0)),
         )
 
-    def _run(self, callback: object, run: Callable[[], None]) -> None:
+    def _around_fit(self, callback: object, run: Callable[[], None]) -> None:
         self._resuming = None
         if callback in self._trainer.callbacks and (saved := self._resumer.saved_progress()) is not None:
             for loop in (self._fit, self._loop, self._loop.val_loop):
