@@ -32,7 +32,7 @@ def write_index(contents: dict[str, Any], file: Location) -> None:
     try:
         with writing(file) as partial:
             torch.save(contents, partial)
-            read(partial, shown_as=file)  # What cannot be loaded is refused now, and not at the resume.
+            read_index(partial, shown_as=file)  # What cannot be loaded is refused now, and not at the resume.
     except BallastError:
         raise
     except (OSError, RuntimeError) as error:
