@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lightning_ballast as lb
-from lightning_ballast.shardwise.transfer import Part, deliver
+from lightning_ballast.shardwise.transfer import Part, redistribute
 from lightning_ballast.strategy import Group, Layout, gather_batch
 from lightning_ballast.strategy.store import all_present
 from tests.jobs.test_all_together import test_in_shuffled_orders  # noqa: F401
@@ -55,7 +55,7 @@ def test_parts_are_gathered_to_the_bit(dtype, on_host):
     }
     place = "cpu" if on_host else group.device
     parts = {name: Part(layout, layout.cut(full).to(place)) for name, layout in layouts.items()}
-    views = deliver(parts, dict.fromkeys(parts, Layout.whole((3, 5), group)), group)
+    views = redistribute(parts, dict.fromkeys(parts, Layout.whole((3, 5), group)), group)
     delivered = issued(dict, ((name, view.clone()) for name, view in views))
     assert_close(delivered, dict.fromkeys(parts, full), 0)
 

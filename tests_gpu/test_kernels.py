@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import lightning_ballast as lb
 from lightning_ballast.devices import widest_float
-from lightning_ballast.shardwise import foreach
+from lightning_ballast.shardwise.gradients import multiply_tensors_
 from tests.jobs.test_parity import check_against_plain_loop
 from tests.shardwise.test_memory_formats import test_a_channels_last_model_keeps_its_format_across_a_resume  # noqa: F401
 from tests.support import standin
@@ -51,7 +51,7 @@ def test_no_foreach_call_falls_back_to_one_kernel_for_each_tensor(rule, precisio
 def test_a_factor_keeps_the_precision_of_16_bit_gradients(dtype, tolerance, factor):
     gradients = [torch.tensor([40_000.0, -30_000.0], dtype=dtype, device=DEVICE) for _ in range(2)]
     expected = gradients[0].cpu().double() * factor
-    foreach.multiply_(gradients, torch.tensor(factor, dtype=widest_float(torch.device(DEVICE)), device=DEVICE))
+    multiply_tensors_(gradients, torch.tensor(factor, dtype=widest_float(torch.device(DEVICE)), device=DEVICE))
     assert_close([gradient.cpu() / expected for gradient in gradients], [torch.ones(2)] * 2, tolerance)
 
 

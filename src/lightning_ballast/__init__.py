@@ -26,9 +26,9 @@ from lightning_ballast.callbacks.timing import StepTimer, Timings
 from lightning_ballast.callbacks.unused import UnusedParameters, UsageReport
 from lightning_ballast.callbacks.watchdog.watchdog import Watchdog
 from lightning_ballast.checkpoint import old_pickles as _old_pickles
+from lightning_ballast.checkpoint.contents import load_normalizer
 from lightning_ballast.checkpoint.exporting import save_averaged
 from lightning_ballast.checkpoint.latest import latest_checkpoint
-from lightning_ballast.checkpoint.reading import load_normalizer
 from lightning_ballast.core import Batch, Step, Verdict
 from lightning_ballast.core.pickling import publish as _publish
 from lightning_ballast.errors import (

@@ -249,7 +249,7 @@ def hiding_secrets(place: Location) -> Iterator[None]:
             hidden.__context__ = None
 
 
-class Ranges:
+class RangeReader:
     """Reads pieces of one file. It holds no descriptor, so thousands of files can be read side by side."""
 
     def __init__(self, file: Location) -> None:

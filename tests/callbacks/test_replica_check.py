@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lightning_ballast as lb
-from lightning_ballast.strategy.changes import checksum
+from lightning_ballast.strategy.fingerprints import checksum
 from tests.support import plain, plain_recovery
 from tests.support.models import Net
 from tests.support.releases import DEVICE

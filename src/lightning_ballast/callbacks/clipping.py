@@ -22,7 +22,7 @@ from lightning_ballast.rules import (
     ZScoreNorm,
 )
 from lightning_ballast.rules.clipping import clip_coefficient, is_informative
-from lightning_ballast.shardwise.gradients import EachTensor, clamp_, largest_element, multiply_, squared_norm
+from lightning_ballast.shardwise.gradients import PerTensor, clamp_, largest_element, multiply_, squared_norm
 from lightning_ballast.strategy.model import OUTSIDE_THE_MODEL
 
 # MERGED: How each kind of rule measures and changes the gradients of one optimizer.
@@ -128,7 +128,7 @@ class _PerTensor(Clipper):
     def measure(self, step: Step) -> dict[str, Tensor]:
         if step.names is not self._held:  # Fine-tuning callbacks add parameters to an optimizer as they go.
             self._held, self._names = step.names, (*sorted(step.names), OUTSIDE_THE_MODEL)
-            self._tensors = EachTensor({name: place for place, name in enumerate(self._names)}, step.adapter.group)
+            self._tensors = PerTensor({name: place for place, name in enumerate(self._names)}, step.adapter.group)
         squares = self._tensors.squared_norms(step.gradients)
         # Their sum spares the core a second pass over the gradients.
         return {self._SQUARES: squares, "ballast/squared_norm": squares.sum()}

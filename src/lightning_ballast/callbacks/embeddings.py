@@ -20,7 +20,7 @@ from lightning_ballast.graphs import forget_compiled_code, inside_custom_functio
 from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.patching import ModuleHook
 from lightning_ballast.strategy import Adapter, Unit, gather_batch
-from lightning_ballast.strategy.hooks import around_forward
+from lightning_ballast.strategy.patches import around_forward
 from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subclass
 
 # MERGED: The hooks of `EmbeddingCache`. They are simple enough for `torch.compile` to trace.

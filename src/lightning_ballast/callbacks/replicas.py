@@ -14,7 +14,7 @@ from lightning_ballast.errors import ReplicaMismatchError
 from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Group, Shard
-from lightning_ballast.strategy.changes import checksum
+from lightning_ballast.strategy.fingerprints import checksum
 from lightning_ballast.strategy.shard import is_plain
 
 # MERGED: Compares the copies of each weight, and overwrites those that a majority outvotes.

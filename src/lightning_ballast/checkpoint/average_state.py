@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.folder_saves import FolderSave
-from lightning_ballast.checkpoint.shard_files import ShardFiles
-from lightning_ballast.checkpoint.state import check_fields
+from lightning_ballast.checkpoint.shard_files import ShardFiles, shapes_and_dtypes
+from lightning_ballast.checkpoint.state import check_fields, check_fit
 from lightning_ballast.errors import CheckpointError, UnsupportedError
 from lightning_ballast.locations import Location, is_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part, place
-from lightning_ballast.strategy import Adapter, Group, Shard
+from lightning_ballast.strategy import Adapter, Group, Layout, Shard
 from lightning_ballast.strategy.store import all_present
 
 PEER_SECONDS = 30.0
@@ -68,7 +68,7 @@ class AverageState:
         elif (save := FolderSave.under_way()) and save.group.size == self.average.group.size:
             stored = save.add(self.average.without_misfits(), folder)
         else:
-            stored = tensors.store(self.average.without_misfits())
+            stored = _gathered(self.average.without_misfits())
         return {**{name: getattr(self, name) for name in _COUNTERS}, "aliases": dict(self.aliases), "average": stored}
 
     def bind(self, adapter: Adapter | None, owner: str, checkpoint: Location | None = None) -> Average:
@@ -83,16 +83,16 @@ class AverageState:
         renamed = {old: present[old] for old in self.aliases.values() if present[old] != old}
         shards |= {old: replace(shards[new], name=old) for old, new in renamed.items()}
         if self.stored is not None:
-            tensors.check_fit(self.stored["shapes"], shards, owner)
+            check_fit(self.stored["shapes"], shards, owner)
             if checkpoint is not None and self.is_in_files:
                 averaged = {name: shards[name] for name in self.stored["shapes"]}
                 self.average = _read_own_parts(ShardFiles(checkpoint, self.stored), averaged, adapter.group)
             else:
-                self.average = tensors.restore(self.stored, adapter.group, owner)
+                self.average = _on_rank_0(self.stored, adapter.group, owner)
             self.stored = None
         assert self.average is not None
         average = self.average.without_misfits()
-        tensors.check_fit({name: part.layout.shape for name, part in average.parts.items()}, shards, owner)
+        check_fit({name: part.layout.shape for name, part in average.parts.items()}, shards, owner)
         if not renamed:
             return average
         return Average(average.group, {renamed.get(name, name): part for name, part in average.parts.items()})
@@ -148,3 +148,34 @@ def _read_own_parts(files: ShardFiles, shards: dict[str, Shard], group: Group) -
             files.check()
         parts = {name: Part(layouts[name], files.read(name, layouts[name], group.rank)) for name in shards}
     return Average(group, parts)
+
+
+def _gathered(average: Average) -> dict[str, Any]:
+    """The form for one file, with whole tensors on rank 0. Call it on all ranks, unless the average is replicated."""
+    group = average.group
+    parts = average.collect({name: Layout.on_rank(part.layout.shape, 0, group) for name, part in average.parts.items()})
+    return {
+        **shapes_and_dtypes(average),
+        "tensors": {name: part.values for name, part in parts.items() if group.rank == 0},
+    }
+
+
+def _on_rank_0(stored: Mapping[str, Any], group: Group, owner: str) -> Average:
+    """The stored tensors as an average that lies on rank 0. Call it on all ranks."""
+    with group.failing_together():
+        parts = {name: _part(stored, name, group, owner) for name in stored["shapes"]}
+    return Average(group, parts)
+
+
+def _part(stored: Mapping[str, Any], name: str, group: Group, owner: str) -> Part:
+    layout = Layout.on_rank(stored["shapes"][name], 0, group)
+    dtype = getattr(torch, str(stored["dtypes"].get(name)), None)
+    values = stored["tensors"].get(name)
+    if isinstance(dtype, torch.dtype) and group.rank != 0:
+        return Part(layout, torch.empty(0, dtype=dtype))
+    if not isinstance(values, Tensor) or (values.shape, values.dtype) != (layout.shape, dtype):
+        raise CheckpointError(
+            f"The state of {owner} lacks the values of {name!r}, or they are damaged. Only the state that rank 0 "
+            "saved holds values: use that one, or another checkpoint."
+        )
+    return Part(layout, values)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ballast.checkpoint import tensors
 from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.state import check_fit
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.swap import live_values, overwrite
 from lightning_ballast.shardwise.transfer import Part
@@ -56,7 +56,7 @@ class ForeignAverage:
             if isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith("_extra_state")
         }
         way_out = "Its keys must be those of the LightningModule's `state_dict`."
-        tensors.check_fit({name: value.shape for name, value in found.items()}, shards, self.writer, way_out)
+        check_fit({name: value.shape for name, value in found.items()}, shards, self.writer, way_out)
         group, present = adapter.group, (name for name in shards if name in found)
         return Average(group, {name: Part(Layout.whole(found[name].shape, group), found[name]) for name in present})
 

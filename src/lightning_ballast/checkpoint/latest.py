@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_ballast import arguments, locations, log
+from lightning_ballast.checkpoint.contents import PathLike, check_whole
 from lightning_ballast.checkpoint.readers import read_checkpoint
-from lightning_ballast.checkpoint.reading import PathLike, check_whole
 from lightning_ballast.errors import CheckpointError, NotResumableError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.locations import Location, Url, entries
 

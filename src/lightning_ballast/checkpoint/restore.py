@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer
-from lightning_ballast.checkpoint.state import NOTES_KEY
-from lightning_ballast.checkpoint.tensors import fitting_keys
+from lightning_ballast.checkpoint.readers.saved import SavedCheckpoint, SavedOptimizer
+from lightning_ballast.checkpoint.state import NOTES_KEY, fitting_keys
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Adapter, ShardedModel
-from lightning_ballast.strategy.loading import STEP, Unread, check_loadable, read_all, step_of
+from lightning_ballast.strategy.optimizer_state import STEP, LazyTensor, check_loadable, read_all, step_of
 from lightning_ballast.strategy.optimizers import is_well_known
 from lightning_ballast.strategy.shard import is_plain
 
@@ -100,7 +99,7 @@ class Restore:
             for name, shard in adapter.tensors.items():
                 if name in self._keys and is_plain(live := shard.read()) and live.numel():
                     master = self._masters.get(name)
-                    source = Unread(shard.layout.shape, master) if master else self._saved.unread(self._keys[name])
+                    source = LazyTensor(shard.layout.shape, master) if master else self._saved.lazy(self._keys[name])
                     live.data.copy_(source.part(shard.layout, adapter.group.rank))
         for module, state in self._extra_states.items():
             module.set_extra_state(state)
@@ -203,7 +202,7 @@ def _fits(saved: SavedOptimizer, name_of: dict[Any, str], groups: list[list[str]
             return False
         free.remove(holder)
     for key, name in name_of.items():
-        shapes = {each.shape for each in saved.state.get(key, {}).values() if isinstance(each, Unread)} - {(), (1,)}
+        shapes = {each.shape for each in saved.state.get(key, {}).values() if isinstance(each, LazyTensor)} - {(), (1,)}
         own = model.weights[name].layout.shape
         # State of one shape alone belongs to a parameter of that shape.
         if not saved.kind and len(shapes) == 1 and len(shape := shapes.pop()) == len(own) and shape != own:

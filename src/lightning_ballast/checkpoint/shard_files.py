@@ -16,14 +16,20 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
 from lightning_ballast.errors import BallastError, CheckpointError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.files import bytes_of, writing
-from lightning_ballast.locations import Location, Ranges
+from lightning_ballast.locations import Location, RangeReader
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import Layout
 
 _HEADER_START = 8
+
+
+def shapes_and_dtypes(average: Average) -> dict[str, Any]:
+    return {
+        "shapes": {name: list(part.layout.shape) for name, part in average.parts.items()},
+        "dtypes": {name: str(part.values.dtype).removeprefix("torch.") for name, part in average.parts.items()},
+    }
 
 
 def describe(average: Average, folder: str, save_id: str) -> dict[str, Any]:
@@ -124,7 +130,7 @@ class _RankFile:
     def __init__(self, path: Location, save_id: str) -> None:
         self._path = path
         try:
-            self._ranges = Ranges(path)
+            self._ranges = RangeReader(path)
             length = int.from_bytes(self._ranges.read(0, _HEADER_START), "little")
             header = json.loads(self._ranges.read(_HEADER_START, length))
             metadata, start = header.pop("__metadata__"), _HEADER_START + length

@@ -1,10 +1,18 @@
 """The envelope around each callback's state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from torch import nn
+
+from lightning_ballast import names
+from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError
+from lightning_ballast.names import clean, listed, named_modules
+from lightning_ballast.state import with_extra_state
+from lightning_ballast.strategy import Shard, ShardedModel
 
 FORMAT_VERSION = 3
 NOTES_KEY = "ballast_run"
@@ -46,3 +54,75 @@ def load_counts(kind: type[_Counts], state: Any, owner: str) -> _Counts:
     keys = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     check_fields(state, owner, **dict.fromkeys(keys, int))
     return kind(*(state[key] for key in keys))
+
+
+# MERGED: Whole tensors by clean name, as one file stores them, and the one check that stored tensors fit a
+# MERGED: model.
+
+
+def check_fit(
+    shapes: Mapping[str, Sequence[int]],
+    shards: Mapping[str, Shard],
+    owner: str,
+    way_out: str = "",
+    lacking: Sequence[str] = (),
+) -> None:
+    """Refuses a state that belongs to another model. `lacking` is what the model needs and the state does not have."""
+    faults = [f"it lacks {listed(lacking)}"] if lacking else []
+    faults += [
+        f"{name} is not in the model"
+        if name not in shards
+        else f"{name} has the shape {tuple(shape)}, but {shards[name].layout.shape} in the model"
+        for name, shape in shapes.items()
+        if name not in shards or shards[name].layout.shape != tuple(shape)
+    ]
+    if faults:
+        way_out = way_out or (
+            f"Use the model that it was made for, or remove {owner!r} from the checkpoint's 'callbacks' to start "
+            "that callback afresh."
+        )
+        raise CheckpointError(f"The state of {owner} is for another model: {listed(faults, most=3)}. {way_out}")
+
+
+def fitting_keys(
+    keys: Iterable[str], shape_of: Callable[[str], Sequence[int]], model: ShardedModel, owner: str, way_out: str
+) -> dict[str, str]:
+    """The key in a whole `state_dict` for each of a model's tensors and extra states, after `check_fit`.
+
+    As in Lightning, a module with `strict_loading = False` allows gaps. `way_out` is the start of a sentence.
+    """
+    module, shards, name_map = model.module, model.tensors, model.name_map
+    by_spelling, wanted = {clean(key): key for key in keys}, [*shards, *with_extra_state(module)]
+    found = {name: by_spelling[spelling] for name in wanted if (spelling := name_map.find(name, by_spelling))}
+    shapes, lacking = {name: shape_of(key) for name, key in found.items() if name in shards}, []
+    if getattr(module, "strict_loading", True) or not found:
+        known = {*name_map, *wanted, *(clean(name) for name, _ in module.named_buffers())}
+        metrics = {path for path, part in named_modules(module) if is_a(part, "Metric")}
+        shapes |= {key: () for key in by_spelling if key not in known and key.rpartition(".")[0] not in metrics}
+        lacking = [name for name in wanted if name not in found]
+    has_gaps = lacking or not shapes.keys() <= shards.keys()
+    allowing_gaps = ", or set `strict_loading = False` on the module" if has_gaps and found else ""
+    check_fit(shapes, shards, owner, f"{way_out}{allowing_gaps}.", lacking)
+    return found
+
+
+# MERGED: The generation config of a Hugging Face model, such as its stop tokens. Neither its weights nor its
+# MERGED: config has it.
+
+KEY = "ballast_generation_configs"
+
+
+def generation_entries(root: nn.Module) -> dict[str, Any]:
+    """What to add to a checkpoint. That is nothing for most models."""
+    found = {}
+    for name, module in names.named_modules(root):
+        if is_a(config := vars(module).get("generation_config"), "GenerationConfig"):
+            with suppress(TypeError, ValueError):  # A setting that JSON cannot hold must not cost the checkpoint.
+                found[name] = {"json": config.to_json_string(), "source": str(getattr(module, "name_or_path", ""))}  # type: ignore[union-attr]
+    return {KEY: found} if found else {}
+
+
+def recorded_generation(contents: Mapping[str, Any], module: str | None) -> Mapping[str, str] | None:
+    """That of the outermost model in `module`."""
+    start = f"{module.rstrip('.')}." if module else ""
+    return next((each for name, each in contents.get(KEY, {}).items() if f"{name}.".startswith(start)), None)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.reading import (
+from lightning_ballast.checkpoint.contents import (
     AVERAGE_IN_STATE_DICT,
     PREFIX,
     ballast_states,

@@ -94,7 +94,9 @@ def _rebuild(blank: Pickled, pickled: Any) -> Any:
     if pickled.keys() == {_KEY}:
         record = pickled[_KEY]
     else:
-        record = old_pickles.migrate(public.__name__, pickled)
+        from lightning_ballast.checkpoint.old_pickles.conversions import convert  # Only an old pickle pays for it.
+
+        record = convert(public.__name__, pickled)
         record["arguments"] = _arguments_among(record["attributes"], public) | record["arguments"]
     check_version(record, f"the pickled {public.__name__}")
     vars(blank).update(record["attributes"])  # The constructor may reach a subclass's property that needs them.

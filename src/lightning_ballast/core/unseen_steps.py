@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from lightning_ballast import names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.shard import local_values
 
 _BATCHES_OF_EVIDENCE = 2

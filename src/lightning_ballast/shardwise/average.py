@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.offload import Offload
-from lightning_ballast.shardwise.transfer import Part, buckets, deliver, place, slices
+from lightning_ballast.shardwise.transfer import Part, buckets, place, redistribute, slices
 from lightning_ballast.strategy import Cache, CacheKey, Group, Layout, Shard
 
 # MERGED: Moves many averages towards their live values, in as few calls as their kinds allow.
@@ -153,7 +153,7 @@ class Average:
         by_name = {shard.name: shard for shard in shards}
         layouts = place(by_name.values(), location.placement, group)
         old, moved = self.parts, {}
-        for name, values in deliver(old, layouts, self.group):
+        for name, values in redistribute(old, layouts, self.group):
             live = _reader(by_name[name], layouts[name])()
             moved[name] = old[name] = Part(layouts[name], location.copy(values, live))  # frees the old
         self.group, self._parts = group, {}
@@ -208,7 +208,7 @@ class Average:
         with torch.inference_mode(False):
             moved = {
                 name: values.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                for name, values in deliver(self.parts, layouts, self.group)
+                for name, values in redistribute(self.parts, layouts, self.group)
             }
         return {name: Part(layout, moved[name]) for name, layout in layouts.items()}
 

@@ -1,11 +1,11 @@
 """Copies of some tensors by name, to undo what is written to them meanwhile."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_ballast.shardwise import foreach
 from lightning_ballast.strategy.large_buffers import BufferCopy, LargeBuffers, is_large
 from lightning_ballast.strategy.shard import is_plain
 
@@ -25,7 +25,7 @@ class Copies:
             for name, tensor in tensors.items()
             if name not in self._large
         }
-        self._copier: foreach.Copier | None = None
+        self._copier: Copier | None = None
 
     @property
     def values(self) -> dict[str, Tensor]:
@@ -34,7 +34,7 @@ class Copies:
     def renew(self, tensors: Mapping[str, Tensor]) -> None:
         """Copies tensors of the same names and kinds again, into the same memory."""
         if sources := [tensors[name] for name in self._own]:
-            self._copier = self._copier or foreach.Copier(list(self._own.values()), sources)
+            self._copier = self._copier or Copier(list(self._own.values()), sources)
             with torch.no_grad():
                 self._copier.copy_(sources)
         if self._large_names:
@@ -61,3 +61,23 @@ class Copies:
     def drop(self, names: Collection[str]) -> None:
         """Frees some copies that wait in host memory."""
         self._own = {name: copy for name, copy in self._own.items() if name not in names}
+
+
+# MERGED: Works on many tensors in a few kernels.  On CUDA, a `torch._foreach_*` call falls back to one kernel
+# MERGED: for each tensor, and says nothing of it, unless all its tensors have one device and dtype, and those
+# MERGED: that are paired have the same strides.
+
+
+class Copier:
+    """Copies into the same targets again and again, from sources of the same kinds. It sorts them only once."""
+
+    def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        kinds: dict[tuple[Any, ...], list[int]] = {}
+        for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            kind = target.device, target.dtype, source.device, source.dtype, target.stride() == source.stride()
+            kinds.setdefault(kind, []).append(index)
+        self._alike = [([targets[index] for index in indices], indices) for indices in kinds.values()]
+
+    def copy_(self, sources: Sequence[Tensor]) -> None:
+        for targets, indices in self._alike:
+            torch._foreach_copy_(targets, [sources[index] for index in indices])

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.transfer import BUCKET_ELEMENTS
 from lightning_ballast.strategy import Gradients, Group
 from lightning_ballast.strategy.versions import importing
@@ -45,7 +44,7 @@ def squared_norm(gradients: Gradients, group: Group) -> Tensor:
 
 def squared_norms(gradients: Gradients, places: Mapping[str, int], group: Group) -> Tensor:
     """As `squared_norm`, for each tensor by itself. `places` numbers the names, alike on all ranks, from 0."""
-    return EachTensor(places, group).squared_norms(gradients)
+    return PerTensor(places, group).squared_norms(gradients)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class _Alike:
         return [gradients.tensors[position] for position in self.positions]
 
 
-class EachTensor:
+class PerTensor:
     """Measures and scales gradients one by one, through vectors in which each name has its place.
 
     Keep it from step to step: it sorts the tensors anew only when other parameters have gradients than last time.
@@ -155,7 +154,21 @@ def multiply_(gradients: Gradients, factor: Tensor) -> None:
     if factor.is_cpu and factor == 1:  # there a look at the factor is free, and saves a pass over the gradients
         return
     for tensors in gradients.by_kind.values():
-        foreach.multiply_(tensors, factor)
+        multiply_tensors_(tensors, factor)
+
+
+def multiply_tensors_(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiplies tensors of one device and dtype. The factor stays on the device, so the host does not wait for it."""
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if device.type == "cpu":  # There each tensor is a call in any case.
+        torch._foreach_mul_(tensors, factor.to(device, torch.promote_types(dtype, torch.float32)))
+    elif dtype == torch.float16:
+        # A small factor would underflow in float16. The loss scaler's kernel takes one in float32.
+        wide = factor.to(device, torch.float32)
+        torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(wide), wide)
+    else:
+        # Rounding the factor to bfloat16 costs as much precision as rounding each product does.
+        torch._foreach_mul_(tensors, factor.to(device, dtype))
 
 
 def divide_(gradients: Gradients, count: int) -> None:

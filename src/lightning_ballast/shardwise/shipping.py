@@ -17,7 +17,7 @@ from lightning_ballast.shardwise.modes import DerivingLayers
 from lightning_ballast.shardwise.swap import Swap
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Group
-from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints
 
 _ATTRIBUTE = "_ballast_shipment"
 

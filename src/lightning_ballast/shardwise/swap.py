@@ -10,10 +10,10 @@ from lightning_ballast.rules.buffers import SpectralNorm, singular_vectors, spec
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.shardwise.modes import DerivingLayers, refresh_derived_weights
-from lightning_ballast.shardwise.transfer import Part, deliver
+from lightning_ballast.shardwise.transfer import Part, redistribute
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter, Layout, Shard
-from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.shard import is_plain
 
 
@@ -147,7 +147,7 @@ def _write(adapter: Adapter, average: Average) -> None:
     shards = adapter.tensors
     with adapter.edit_weights():
         vectors = [each for norm in spectral_norms(average.parts, shards) for each in _vectors(norm, average, shards)]
-        for name, values in deliver(
+        for name, values in redistribute(
             average.parts, {name: shards[name].layout for name in average.parts}, average.group
         ):
             shards[name].read().data.copy_(values)
@@ -157,6 +157,6 @@ def _write(adapter: Adapter, average: Average) -> None:
 
 def _vectors(norm: SpectralNorm, average: Average, shards: dict[str, Shard]) -> Iterator[tuple[Shard, Tensor]]:
     whole = Layout.whole(shards[norm.weight].layout.shape, average.group)
-    ((_, weight),) = deliver(average.parts, {norm.weight: whole}, average.group)
+    ((_, weight),) = redistribute(average.parts, {norm.weight: whole}, average.group)
     left, right = shards[norm.left], shards[norm.right]
     return zip((left, right), singular_vectors(weight.to(left.read().device), left.read(), right.read()), strict=True)

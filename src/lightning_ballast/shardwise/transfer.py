@@ -104,7 +104,9 @@ class Part:
     values: Tensor
 
 
-def deliver(parts: Mapping[str, Part], targets: Mapping[str, Layout], group: Group) -> Iterator[tuple[str, Tensor]]:
+def redistribute(
+    parts: Mapping[str, Part], targets: Mapping[str, Layout], group: Group
+) -> Iterator[tuple[str, Tensor]]:
     """Yields what this rank holds of each target. Call it on all ranks, unless every part is replicated.
 
     A part that is already laid out as wanted yields its own `values`. Other results are views to copy at once.

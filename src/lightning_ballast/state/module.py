@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise.copies import Copies
-from lightning_ballast.state.parts import Look, Rewindable
+from lightning_ballast.state.parts import Rewindable, StateView
 from lightning_ballast.strategy import ShardedModel
 from lightning_ballast.strategy.caching import Contents
 from lightning_ballast.strategy.shard import TensorSpec, is_plain, local_values
@@ -76,7 +76,7 @@ class ModuleState(Rewindable):
 
     @override
     def mark(self) -> ModuleMark:
-        return self.look().mark
+        return self.view().mark
 
     @override
     def rewind(self, mark: ModuleMark) -> None:
@@ -88,7 +88,7 @@ class ModuleState(Rewindable):
         return {name: local_values(value).data for name, value in self._buffers().items() if is_plain(value)}
 
     @override
-    def look(self) -> Look:
+    def view(self) -> StateView:
         """It runs in each step, so it sorts the buffers only when their kinds have changed."""
         if self._modules.are_outdated():
             self._modules = _Submodules(self._root)
@@ -106,7 +106,7 @@ class ModuleState(Rewindable):
         extra_states = {key: _copied(part.get_extra_state()) for key, part in modules.with_extra_state.items()}
         slots = modules.attribute_slots()
         mark = ModuleMark(modules, described, extra_states, slots, [table.get(key, ...) for _, table, key in slots])
-        return Look(mark, {name: local_values(buffers[name]) for name in self._specs}, self._specs)
+        return StateView(mark, {name: local_values(buffers[name]) for name in self._specs}, self._specs)
 
     def rebuild(self, mark: ModuleMark, device: torch.device | None = None) -> None:
         """Gives this model a mark's structure. Tensors that fit stay, and new ones lie on `device` if given."""
@@ -174,7 +174,7 @@ class ForwardState:
 
     def take(self) -> None:
         self.forget()
-        self._mark, buffers, specs = self._state.look()
+        self._mark, buffers, specs = self._state.view()
         if specs is not self._specs:
             self._specs, self._copies = specs, Copies(buffers, self._large_buffers)
         elif buffers:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast.state.parts import Look, Rewindable, kinds_of
+from lightning_ballast.state.parts import Rewindable, StateView, kinds_of
 from lightning_ballast.strategy.optimizers import is_well_known
 from lightning_ballast.strategy.shard import TensorSpec, is_bulky, is_plain, local_values
 from lightning_ballast.strategy.updates import Stepped, Updates
@@ -85,12 +85,12 @@ class OptimizerState(Rewindable):
 
     @override
     def mark(self) -> OptimizerMark | None:
-        return self.look().mark
+        return self.view().mark
 
     @override
-    def look(self) -> Look:
+    def view(self) -> StateView:
         if (optimizer := self._optimizer()) is None:
-            return Look(None, {}, None)
+            return StateView(None, {}, None)
         (listing, values), state = self._entries(optimizer), self._own_state(optimizer)
         scalars = [torch.stack([values[at] for at in positions]).detach() for positions in listing.scalars.values()]
         other_entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
@@ -98,7 +98,7 @@ class OptimizerState(Rewindable):
         groups = [_settings(group) for group in optimizer.param_groups]
         rest = [values[position] for position in listing.others], other_entries, attributes, _tables(optimizer), groups
         mark = OptimizerMark(listing, scalars, *_copy(rest, listing.tensors))
-        return Look(mark, listing.large_tensors(values), [listing, kinds_of(listing.outside_the_model.values())])
+        return StateView(mark, listing.large_tensors(values), [listing, kinds_of(listing.outside_the_model.values())])
 
     @override
     def rewind(self, mark: OptimizerMark | None) -> None:
@@ -128,7 +128,7 @@ class OptimizerState(Rewindable):
 
     @override
     def large_tensors(self) -> dict[str, Tensor]:
-        return self.look().tensors
+        return self.view().tensors
 
     @override
     def replicated_tensors(self) -> list[str]:

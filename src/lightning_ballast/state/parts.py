@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_ballast.strategy import ShardedModel
 
 
-class Look(NamedTuple):
+class StateView(NamedTuple):
     """A part of the state at one moment."""
 
     mark: Any
@@ -37,10 +37,10 @@ class Rewindable:
         """Returns the keys of those that are the same on all ranks, so that each rank need copy only a share."""
         return ()
 
-    def look(self) -> Look:
+    def view(self) -> StateView:
         """Returns all that a copy needs. Override it only where that saves time."""
         tensors = self.large_tensors()
-        return Look(self.mark(), tensors, (list(tensors), kinds_of(tensors.values())))
+        return StateView(self.mark(), tensors, (list(tensors), kinds_of(tensors.values())))
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,15 @@ class TrainingState(Rewindable):
 
     @override
     def mark(self) -> list[Any]:
-        return self.look().mark
+        return self.view().mark
 
     @override
-    def look(self) -> Look:
-        looks = {name: part.look() for name, part in self.parts.items()}
-        tensors = {f"{name}/{key}": tensor for name, look in looks.items() for key, tensor in look.tensors.items()}
-        return Look([look.mark for look in looks.values()], tensors, {name: looks[name].signature for name in looks})
+    def view(self) -> StateView:
+        views = {name: part.view() for name, part in self.parts.items()}
+        tensors = {f"{name}/{key}": tensor for name, view in views.items() for key, tensor in view.tensors.items()}
+        return StateView(
+            [view.mark for view in views.values()], tensors, {name: views[name].signature for name in views}
+        )
 
     @override
     def rewind(self, mark: list[Any]) -> None:

@@ -14,17 +14,17 @@ from typing_extensions import override
 from lightning_ballast.errors import StorageError
 from lightning_ballast.files import bytes_of
 from lightning_ballast.shardwise.offload import Offload
-from lightning_ballast.shardwise.transfer import Part, buckets, deliver, share_out
-from lightning_ballast.state.parts import Look, Rewindable
+from lightning_ballast.shardwise.transfer import Part, buckets, redistribute, share_out
+from lightning_ballast.state.parts import Rewindable, StateView
 from lightning_ballast.strategy import Adapter, Group, Layout, Shard
 
 
 class Share:
     """What falls to this rank of a state's large tensors. It holds none of them."""
 
-    def __init__(self, state: Rewindable, look: Look, group: Group) -> None:
-        tensors, replicated = look.tensors, set(state.replicated_tensors() if group.size > 1 else ())
-        self.signature = look.signature
+    def __init__(self, state: Rewindable, view: StateView, group: Group) -> None:
+        tensors, replicated = view.tensors, set(state.replicated_tensors() if group.size > 1 else ())
+        self.signature = view.signature
         """It serves for as long as that stays the same."""
         shared = [Shard(k, Layout.whole(t.shape, group), t.detach) for k, t in tensors.items() if k in replicated]
         self.layouts = share_out([shard for shard in shared if shard.layout.numel], group)
@@ -40,13 +40,15 @@ class Share:
 
 class Snapshot:
     @torch.no_grad()
-    def __init__(self, state: Rewindable, adapter: Adapter, store: "Store", step: int, earlier: Share | None) -> None:
+    def __init__(
+        self, state: Rewindable, adapter: Adapter, store: "SnapshotStore", step: int, earlier: Share | None
+    ) -> None:
         """Taking one needs no other rank. An `earlier` snapshot's share saves most of the time, if it still fits."""
         self.step, self.store, self._state, self._adapter = step, store, state, adapter
-        look = state.look()
-        self._mark = look.mark
-        self.share = earlier if earlier and earlier.signature == look.signature else Share(state, look, adapter.group)
-        store.write(self.share.keys, self.share.of(look.tensors))
+        view = state.view()
+        self._mark = view.mark
+        self.share = earlier if earlier and earlier.signature == view.signature else Share(state, view, adapter.group)
+        store.write(self.share.keys, self.share.of(view.tensors))
 
     def restore(self) -> None:
         """Call it on all ranks."""
@@ -60,7 +62,7 @@ class Snapshot:
             shared = [key for key in layouts if key in tensors]
             for bucket in buckets(shared, lambda key: layouts[key].numel):
                 parts = {key: self._part(key, tensors[key].dtype) for key in bucket}
-                for key, full in deliver(
+                for key, full in redistribute(
                     parts, {key: Layout.whole(layouts[key].shape, group) for key in bucket}, group
                 ):
                     tensors[key].data.copy_(full)
@@ -77,7 +79,7 @@ class Snapshot:
         return Part(layout, values.reshape(layout.local_shape))
 
 
-class Store(ABC):
+class SnapshotStore(ABC):
     """Where one rank keeps the values of one snapshot."""
 
     @abstractmethod
@@ -93,7 +95,7 @@ class Store(ABC):
         """Frees the space."""
 
 
-class MemoryStore(Store):
+class MemoryStore(SnapshotStore):
     """Reuses its memory from one snapshot to the next, and pins it for values on CUDA."""
 
     def __init__(self) -> None:
@@ -129,7 +131,7 @@ class MemoryStore(Store):
         self._offload.close()
 
 
-class FileStore(Store):
+class FileStore(SnapshotStore):
     """One file with no name, so that jobs cannot clash, and a killed one leaves nothing behind."""
 
     def __init__(self, folder: Path) -> None:

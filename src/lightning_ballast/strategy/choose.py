@@ -40,7 +40,7 @@ def check_deepspeed_config(config: dict[str, object]) -> None:
     """Refuses a release or a config under which the engine should not even start."""
     check_deepspeed()
     with importing("DeepSpeed"):
-        from lightning_ballast.strategy.adapters.deepspeed.settings import check_config
+        from lightning_ballast.strategy.adapters.deepspeed import check_config
     check_config(config)
 
 

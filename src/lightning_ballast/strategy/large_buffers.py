@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_ballast.strategy.changes import Fingerprint, differing
+from lightning_ballast.strategy.fingerprints import Fingerprint, differing
 
 _LARGE_BYTES = 2**17
 _QUIET_LOOKS = 100

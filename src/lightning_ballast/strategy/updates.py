@@ -14,9 +14,9 @@ from typing_extensions import override
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import all_intercepted
-from lightning_ballast.strategy.changes import Fingerprints
-from lightning_ballast.strategy.loading import States, Windows, laid_out
+from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.model import Setup, ShardedModel
+from lightning_ballast.strategy.optimizer_state import States, Windows, laid_out
 from lightning_ballast.strategy.optimizers import hiding, is_well_known, with_wrapped
 from lightning_ballast.strategy.shard import is_plain, local_values
 

@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_ballast import log, names
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.average_state import AverageState
-from lightning_ballast.checkpoint.tensors import shapes_and_dtypes
+from lightning_ballast.checkpoint.shard_files import shapes_and_dtypes
 from lightning_ballast.core import Batch, Phases, Rewindable, Run, Step
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.rules import DecayRule

@@ -11,10 +11,9 @@ from typing_extensions import override
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, Track, select
 from lightning_ballast.checkpoint.average_state import AverageState
+from lightning_ballast.checkpoint.contents import AVERAGE_IN_STATE_DICT
 from lightning_ballast.checkpoint.foreign import ForeignAverage
-from lightning_ballast.checkpoint.reading import AVERAGE_IN_STATE_DICT
-from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.checkpoint.tensors import check_fit
+from lightning_ballast.checkpoint.state import check_fields, check_fit
 from lightning_ballast.core import Batch, Feature, LastModel, Phases, Run, Step
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.hosts import adapter_outside_a_run, saving_inside, users_model

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.reading import PathLike, averaged_weights, open_checkpoint
+from lightning_ballast.checkpoint.contents import PathLike, averaged_weights, open_checkpoint
+from lightning_ballast.checkpoint.state import fitting_keys
 from lightning_ballast.checkpoint.stored_averages import MAX_MISFIT
-from lightning_ballast.checkpoint.tensors import fitting_keys
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts import adapter_outside_a_run, users_model
 from lightning_ballast.shardwise import shipping

@@ -14,9 +14,9 @@ from lightning_ballast.core import Batch, Host, Phases, Run, Verdict
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules import CosineDecay, DecayRule
 from lightning_ballast.rules.buffers import is_statistic
-from lightning_ballast.shardwise import foreach
 from lightning_ballast.shardwise.average import Average, AverageLocation
-from lightning_ballast.shardwise.transfer import LIKE_THE_WEIGHTS, Part, deliver
+from lightning_ballast.shardwise.copies import Copier
+from lightning_ballast.shardwise.transfer import LIKE_THE_WEIGHTS, Part, redistribute
 from lightning_ballast.strategy import Cache, Shard
 from lightning_ballast.strategy.shard import is_plain
 
@@ -166,7 +166,9 @@ class _Teaching(Averaging):
             if self._laid_out_alike:
                 self._copier.get().copy_([part.values for part in parts.values()])
             else:
-                for name, value in deliver(parts, {name: self._weights[name].layout for name in parts}, adapter.group):
+                for name, value in redistribute(
+                    parts, {name: self._weights[name].layout for name in parts}, adapter.group
+                ):
                     self._weights[name].read().data.copy_(value)
 
     @property
@@ -174,9 +176,9 @@ class _Teaching(Averaging):
         average = self.trackers[0].track.state.average
         return {} if average is None else average.parts
 
-    def _make_copier(self) -> foreach.Copier:
+    def _make_copier(self) -> Copier:
         parts = self._parts
-        return foreach.Copier([self._weights[name].read().data for name in parts], [p.values for p in parts.values()])
+        return Copier([self._weights[name].read().data for name in parts], [p.values for p in parts.values()])
 
 
 def _planned_steps(host: Host) -> int:

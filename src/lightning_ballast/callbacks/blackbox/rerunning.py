@@ -20,7 +20,7 @@ from lightning_ballast.graphs import has_compiled_code
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.shard import is_plain, local_values
 
 # MERGED: Puts back what a second call of `training_step` writes: metrics, counters, buffers, and weights set

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lightning_ballast import names
 from lightning_ballast.callbacks.blackbox.capture import tensors_in
 from lightning_ballast.graphs import nodes_behind
-from lightning_ballast.strategy.hooks import around_every_backward
+from lightning_ballast.strategy.patches import around_every_backward
 from lightning_ballast.strategy.shard import local_values
 from lightning_ballast.strategy.versions.of_torch import without_accumulation_hooks
 

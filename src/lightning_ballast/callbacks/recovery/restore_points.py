@@ -12,9 +12,9 @@ from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.errors import StorageError, UnsupportedError
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.state import ModuleState, OptimizerState, Rewindable, StepHistory, TrainingState, Weights
-from lightning_ballast.state.snapshot import FileStore, MemoryStore, Share, Snapshot, Store
+from lightning_ballast.state.snapshot import FileStore, MemoryStore, Share, Snapshot, SnapshotStore
 from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.shard import is_plain
 
 # MERGED: Which parts of the state the snapshots hold. A large frozen base is left out for as long as it stays
@@ -86,7 +86,12 @@ class Coverage:
 
 class RestorePoints:
     def __init__(
-        self, adapter: Adapter, coverage: Coverage, make_store: Callable[[], Store], confirm_steps: int, host: Host
+        self,
+        adapter: Adapter,
+        coverage: Coverage,
+        make_store: Callable[[], SnapshotStore],
+        confirm_steps: int,
+        host: Host,
     ) -> None:
         self._adapter, self._coverage = adapter, coverage
         self._make_store, self._confirm_steps = make_store, confirm_steps
@@ -119,7 +124,7 @@ class RestorePoints:
     def next_size(self) -> int:
         """The bytes that a snapshot would now take on this rank."""
         state = self._coverage.everything()
-        self._share = Share(state, state.look(), self._adapter.group)
+        self._share = Share(state, state.view(), self._adapter.group)
         return self._share.nbytes
 
     def go_back(self) -> None:
@@ -132,7 +137,7 @@ class RestorePoints:
         for store in self._stores():
             store.close()
 
-    def _stores(self) -> list[Store]:
+    def _stores(self) -> list[SnapshotStore]:
         return [self._spare, self.confirmed.store, *(addition.store for addition in self._additions)]
 
     def _add(self, state: TrainingState | None) -> None:
@@ -150,14 +155,14 @@ class RestorePoints:
             self._additions.pop(0).store.close()
         return True
 
-    def _take_if_it_fits(self, state: TrainingState, store: Store, step: int) -> Snapshot | None:
+    def _take_if_it_fits(self, state: TrainingState, store: SnapshotStore, step: int) -> Snapshot | None:
         """A disk that fills up in mid-run must not end a healthy run."""
         with keeping_records(self._host, "Until then, a rollback goes back further.", StorageError):
             return self._take(state, store, step)
         store.close()
         return None
 
-    def _take(self, state: TrainingState, store: Store, step: int) -> Snapshot:
+    def _take(self, state: TrainingState, store: SnapshotStore, step: int) -> Snapshot:
         # One node's disk may fill up alone.
         with self._adapter.group.failing_together() if isinstance(store, FileStore) else nullcontext():
             snapshot = Snapshot(state, self._adapter, store, step, self._share)

@@ -19,7 +19,7 @@ from lightning_ballast.files import bytes_of
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.state import ForwardState, ModuleState
 from lightning_ballast.strategy import Adapter, Group
-from lightning_ballast.strategy.changes import checksum
+from lightning_ballast.strategy.fingerprints import checksum
 
 _NUMPY_TYPES = [type(np.dtype(kind)) for kind in "?bBhHiIlLqQefd"]
 _HARMLESS: list[Any] = [

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.checkpoint.exporting import output, pretrained
-from lightning_ballast.checkpoint.exporting.output import check_output
-from lightning_ballast.checkpoint.exporting.weights import Selection
-from lightning_ballast.checkpoint.generation import recorded_generation
-from lightning_ballast.checkpoint.reading import (
+from lightning_ballast.checkpoint.contents import (
     PathLike,
     averaged_weights,
     has_an_average,
     live_weights,
     open_checkpoint,
 )
+from lightning_ballast.checkpoint.exporting import output, pretrained
+from lightning_ballast.checkpoint.exporting.output import check_output
+from lightning_ballast.checkpoint.exporting.weights import Selection
+from lightning_ballast.checkpoint.state import recorded_generation
 from lightning_ballast.checkpoint.stored_averages import MAX_MISFIT
 from lightning_ballast.errors import ConfigurationError
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from lightning_ballast import locations, names
+from lightning_ballast.checkpoint.contents import PREFIX
 from lightning_ballast.checkpoint.exporting.weights import Selection
 from lightning_ballast.checkpoint.readers import Opaque, SavedCheckpoint
-from lightning_ballast.checkpoint.reading import PREFIX
 from lightning_ballast.errors import BallastError, ConfigurationError, StorageError
 from lightning_ballast.files import replacing
 from lightning_ballast.locations import Location, Url, entries

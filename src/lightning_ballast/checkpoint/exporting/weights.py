@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lightning_ballast import arguments, names
-from lightning_ballast.checkpoint.reading import AveragedWeights
+from lightning_ballast.checkpoint.contents import AveragedWeights
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.files import bytes_of
 

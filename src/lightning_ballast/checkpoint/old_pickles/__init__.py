@@ -115,13 +115,6 @@ def register_modules() -> None:
             vars(module)["__getattr__"] = partial(_find_class, path)
 
 
-def migrate(class_name: str, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Turns the attributes of an old callback into its arguments, the user's attributes and its state."""
-    from lightning_ballast.checkpoint.old_pickles import conversions
-
-    return conversions.convert(class_name, attributes)
-
-
 def fetched(value: Any) -> Any:
     """Under FSDP, Lightning unpickles a checkpoint with placeholders for its tensors. This reads one."""
     return value._load_tensor() if hasattr(type(value), "_load_tensor") else value

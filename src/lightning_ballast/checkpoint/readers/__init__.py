@@ -7,10 +7,10 @@ from lightning_ballast.checkpoint.readers import loop_folder
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.deepspeed_folder import read_deepspeed
 from lightning_ballast.checkpoint.readers.pickles import Opaque, load_file, open_file, readable
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer, small_entries
+from lightning_ballast.checkpoint.readers.saved import SavedCheckpoint, SavedOptimizer, small_entries
 from lightning_ballast.errors import NotResumableError, UnfinishedCheckpointError
 from lightning_ballast.locations import Location, exists, files_below, is_file
-from lightning_ballast.strategy.loading import Unread, read_all
+from lightning_ballast.strategy.optimizer_state import LazyTensor, read_all
 from lightning_ballast.strategy.versions import importing
 
 __all__ = ["Opaque", "SavedCheckpoint", "open_file", "read_checkpoint"]
@@ -67,8 +67,8 @@ def _recorded_engine(contents: dict[str, Any]) -> str:
 
 def _read_shards(path: Location) -> SavedCheckpoint:
     with importing("sharded checkpoints"):
-        from lightning_ballast.checkpoint.readers.shard_folder import ShardFolder, read_entries
-    folder = ShardFolder(path)
+        from lightning_ballast.checkpoint.readers.dcp_folder import DcpFolder, read_entries
+    folder = DcpFolder(path)
     with readable(path):
         tree, file = folder.tree(), open_file(path / "meta.pt")
         file.fetch(small_entries(contents := dict(file.contents)))
@@ -82,7 +82,7 @@ def _read_shards(path: Location) -> SavedCheckpoint:
     def read(key: str) -> Any:
         return read_all(read_entries(weights[key]))
 
-    shapes = {key: entry.shape for key, entry in weights.items() if isinstance(entry, Unread)}
+    shapes = {key: entry.shape for key, entry in weights.items() if isinstance(entry, LazyTensor)}
     return SavedCheckpoint(
         path,
         "sharded",
@@ -112,8 +112,8 @@ def check_engine_files(path: Location, rank: int = 0, ranks: int = 1) -> None:
         check_file(file)
     if ".metadata" in files:
         with importing("sharded checkpoints"):
-            from lightning_ballast.checkpoint.readers.shard_folder import ShardFolder
-        ShardFolder(path).check_values([name for name in files if name.endswith(".distcp")][share])
+            from lightning_ballast.checkpoint.readers.dcp_folder import DcpFolder
+        DcpFolder(path).check_values([name for name in files if name.endswith(".distcp")][share])
 
 
 def check_file(file: Location, share: slice = slice(None), *, shown_as: Location | None = None) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lightning_ballast.checkpoint.readers.archives import open_archive
 from lightning_ballast.checkpoint.readers.pickles import SavedFile, open_file, readable
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer, small_entries
+from lightning_ballast.checkpoint.readers.saved import SavedCheckpoint, SavedOptimizer, small_entries
 from lightning_ballast.locations import Location, entries
-from lightning_ballast.strategy.loading import Unread
+from lightning_ballast.strategy.optimizer_state import LazyTensor
 
 # MERGED: Finds each parameter, and its optimizer state, in the flat partitions that ZeRO's ranks have saved.
 
@@ -66,9 +66,9 @@ class Partitions:
                 found[field] = value
             elif value.ndim == 1 and len(value) >= size:
                 flats = [state.get(field, value) for state in states]
-                found[field] = Unread(tuple(place.shape), partial(_joined, place, flats))
+                found[field] = LazyTensor(tuple(place.shape), partial(_joined, place, flats))
             elif value.numel() == 1:
-                found[field] = Unread(tuple(value.shape), value.detach)
+                found[field] = LazyTensor(tuple(value.shape), value.detach)
             else:
                 raise ValueError(f"the optimizer's {field!r} is not shaped like its partition, so it has no owner")
         return found

@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 from lightning_ballast.checkpoint.readers.pickles import readable
-from lightning_ballast.checkpoint.readers.record import SavedCheckpoint, SavedOptimizer
+from lightning_ballast.checkpoint.readers.saved import SavedCheckpoint, SavedOptimizer
 from lightning_ballast.checkpoint.shard_files import ShardFiles
 from lightning_ballast.checkpoint.state import check_version
 from lightning_ballast.locations import Location
 from lightning_ballast.names import NameMap
-from lightning_ballast.strategy.loading import Unread
+from lightning_ballast.strategy.optimizer_state import LazyTensor
 
 INDEX = "loop.pt"
 """It holds all but the large tensors, and says which files have those."""
@@ -51,7 +51,9 @@ def _optimizer(described: dict[str, Any], files: ShardFiles) -> SavedOptimizer:
     state = {name: dict(fields) for name, fields in described["small"].items()}
     for key, shape in described["tensors"]["shapes"].items():
         name, _, field = key.rpartition("/")
-        state.setdefault(name, {})[field] = Unread(tuple(shape), partial(files.whole, key), partial(files.read, key))
+        state.setdefault(name, {})[field] = LazyTensor(
+            tuple(shape), partial(files.whole, key), partial(files.read, key)
+        )
     groups = zip(described["param_groups"], described["names"], strict=True)
     saved = {
         "state": described.get("others", {}) | state,

@@ -31,7 +31,7 @@ from lightning_ballast.hosts.lightning.setup import check_strategy
 from lightning_ballast.hosts.lightning.versions import mending_checkpoints
 from lightning_ballast.locations import locate
 from lightning_ballast.signals import HeldSignals
-from lightning_ballast.strategy.changes import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.optimizers import with_wrapped
 
 # MERGED: Notices an update that goes past Lightning and its hooks, and refuses it if a callback needs to see

@@ -15,7 +15,7 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.patching import switched
 from lightning_ballast.strategy import Group, ShardedModel
-from lightning_ballast.strategy.engine_fixes import without_an_idle_step
+from lightning_ballast.strategy.patches import without_an_idle_step
 
 
 def leaving_out(trainer: Trainer, run: Run) -> AbstractContextManager[None]:

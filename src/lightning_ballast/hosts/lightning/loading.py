@@ -26,8 +26,8 @@ from lightning_ballast.hosts.lightning.packages import is_users
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of, saves_folders
 from lightning_ballast.locations import Location, Url, exists, files_below, hiding_secrets, is_file, is_folder, locate
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.changes import Fingerprints
-from lightning_ballast.strategy.engine_fixes import gathering_moments_from_all_ranks
+from lightning_ballast.strategy.fingerprints import Fingerprints
+from lightning_ballast.strategy.patches import gathering_moments_from_all_ranks
 from lightning_ballast.strategy.versions import importing
 
 _PARTITION = re.compile(r"zero_pp_rank_(\d+)_")
@@ -156,14 +156,14 @@ def _download_own_partitions(trainer: Trainer, url: Url, copy: Path) -> None:
 
 def _fetching_own_pieces(url: Url, copy: Path, group: Group) -> AbstractContextManager[None]:
     with importing("sharded checkpoints"):
-        from lightning_ballast.checkpoint.readers.shard_folder import ShardFolder
+        from lightning_ballast.checkpoint.readers.dcp_folder import DcpFolder
     for name in ("meta.pt", ".metadata"):
         if not is_file(url / name):
             raise CheckpointError(
                 f"{url} has no {name!r}, so it is no sharded checkpoint. To load another engine's, add `ExactResume`."
             )
         _download(url / name, copy / name)
-    return ShardFolder(url).filling(copy, group)
+    return DcpFolder(url).filling(copy, group)
 
 
 def _download(url: Url, target: Path) -> None:

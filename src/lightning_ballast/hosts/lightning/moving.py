@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import log
+from lightning_ballast.checkpoint.contents import check_whole
 from lightning_ballast.checkpoint.readers import SavedCheckpoint, read_checkpoint
 from lightning_ballast.checkpoint.readers.deepspeed_folder import deepspeed_engine
 from lightning_ballast.checkpoint.readers.loop_folder import is_a_schedulers
-from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.checkpoint.restore import Restore, Target
 from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError, NotResumableError

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ballast.checkpoint.folder_saves import FolderSave
-from lightning_ballast.checkpoint.generation import generation_entries
+from lightning_ballast.checkpoint.state import generation_entries
 from lightning_ballast.classes import is_exactly
 from lightning_ballast.core import Feature
 from lightning_ballast.errors import BallastError, StorageError

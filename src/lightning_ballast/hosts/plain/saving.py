@@ -14,13 +14,12 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_iter
 from typing_extensions import override
 
+from lightning_ballast.checkpoint.contents import check_whole
 from lightning_ballast.checkpoint.folder_saves import FolderSave
-from lightning_ballast.checkpoint.generation import generation_entries
 from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.checkpoint.readers.loop_folder import INDEX, read_loop_folder
-from lightning_ballast.checkpoint.reading import check_whole
 from lightning_ballast.checkpoint.restore import Restore, Target
-from lightning_ballast.checkpoint.state import seal
+from lightning_ballast.checkpoint.state import generation_entries, seal
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, SavedFeature
 from lightning_ballast.core.notes import RunNotes

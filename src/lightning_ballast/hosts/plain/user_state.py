@@ -22,7 +22,7 @@ from lightning_ballast.errors import BallastError, CheckpointError, Configuratio
 from lightning_ballast.files import writing
 from lightning_ballast.locations import Location
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.changes import checksum
+from lightning_ballast.strategy.fingerprints import checksum
 from lightning_ballast.strategy.shard import local_values
 
 # MERGED: The small files of a `Loop`'s checkpoint, which hold only what loads under `weights_only=True`.

@@ -14,8 +14,8 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter
 from lightning_ballast.strategy.adapters.deepspeed.updates import DeepSpeedUpdates
-from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located, Setup, ShardedModel
+from lightning_ballast.strategy.optimizer_state import Windows
 from lightning_ballast.strategy.shard import Shard
 from lightning_ballast.strategy.updates import Updates
 from lightning_ballast.strategy.usage import Deadlock, Usage

@@ -15,8 +15,8 @@ from typing_extensions import override
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter, ZeroUsage
 from lightning_ballast.strategy.adapters.deepspeed.updates import BF16Updates, SummingUpdates, Zero12Updates
-from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located, Setup
+from lightning_ballast.strategy.optimizer_state import Windows
 from lightning_ballast.strategy.shard import Gradients, Layout
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import of_deepspeed, require

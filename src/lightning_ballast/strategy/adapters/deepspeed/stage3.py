@@ -12,8 +12,8 @@ from lightning_ballast.patching import patch_for_good
 from lightning_ballast.strategy.adapter import Unit
 from lightning_ballast.strategy.adapters.deepspeed.base import DeepSpeedAdapter, ZeroUsage
 from lightning_ballast.strategy.adapters.deepspeed.updates import Zero3Updates
-from lightning_ballast.strategy.loading import Windows
 from lightning_ballast.strategy.model import Located, Setup
+from lightning_ballast.strategy.optimizer_state import Windows
 from lightning_ballast.strategy.shard import Gradients, Layout
 from lightning_ballast.strategy.usage import Usage
 from lightning_ballast.strategy.versions import require

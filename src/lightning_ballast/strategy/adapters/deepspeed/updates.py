@@ -13,8 +13,8 @@ from torch.optim import SGD, Adam, Adamax, AdamW, Optimizer, RAdam
 from typing_extensions import override
 
 from lightning_ballast.errors import CheckpointError, UnsupportedError
-from lightning_ballast.strategy.loading import States, Windows, laid_out
 from lightning_ballast.strategy.model import ShardedModel
+from lightning_ballast.strategy.optimizer_state import States, Windows, laid_out
 from lightning_ballast.strategy.optimizers import hiding, is_well_known
 from lightning_ballast.strategy.updates import Stepped, Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require

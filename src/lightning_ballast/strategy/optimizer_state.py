@@ -22,7 +22,7 @@ STEP = "step"
 
 
 @dataclass(frozen=True)
-class Unread:
+class LazyTensor:
     """A whole tensor in a checkpoint."""
 
     shape: tuple[int, ...]
@@ -38,8 +38,8 @@ def check_loadable(model: ShardedModel, states: States) -> None:
     for name, fields in states.items():
         layout = model.weights[name].layout
         for field, value in fields.items():
-            shapes = {each.shape for each in tree_iter(value) if isinstance(each, Unread)} - {(), (1,)}
-            if not layout.replicated and shapes and not (isinstance(value, Unread) and value.shape == layout.shape):
+            shapes = {each.shape for each in tree_iter(value) if isinstance(each, LazyTensor)} - {(), (1,)}
+            if not layout.replicated and shapes and not (isinstance(value, LazyTensor) and value.shape == layout.shape):
                 raise CheckpointError(
                     f"The optimizer's {field!r} of {name} is not shaped like that parameter, so it cannot be sharded "
                     "with it. Go on with one device or DDP, or with the engine that saved it."
@@ -65,7 +65,7 @@ def laid_out(
         for field, value in states[model_name].items():
             if field == STEP:
                 state[field] = _step_count(optimizer, stepped, value)
-            elif isinstance(value, Unread) and value.shape == model.weights[model_name].layout.shape:
+            elif isinstance(value, LazyTensor) and value.shape == model.weights[model_name].layout.shape:
                 pieces = [
                     (model.weights[n].layout, window, states[n][field]) for n, window in known if field in states[n]
                 ]
@@ -79,10 +79,10 @@ def step_of(fields: Mapping[str, Any]) -> int:
     return int(read_all(fields.get(STEP, 0)))
 
 
-def _assembled(stepped: Tensor, pieces: list[tuple[Layout, slice, Unread]], rank: int, *, casts: bool) -> Tensor:
+def _assembled(stepped: Tensor, pieces: list[tuple[Layout, slice, LazyTensor]], rank: int, *, casts: bool) -> Tensor:
     tensor = torch.zeros_like(stepped, requires_grad=False)
-    for layout, window, unread in pieces:
-        values = unread.part(layout, rank)
+    for layout, window, lazy in pieces:
+        values = lazy.part(layout, rank)
         if not casts or values.is_floating_point() != tensor.is_floating_point():
             tensor = tensor.to(values.dtype)
         target = local_values(tensor)
@@ -108,7 +108,7 @@ def read_all(value: Any) -> Any:
 
 
 def _read(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Unread):
+    if isinstance(value, LazyTensor):
         return value.read().to(device, copy=True)
     if type(value) in (list, tuple):
         return type(value)(_read(item, device) for item in value)

@@ -13,10 +13,10 @@ from torch.distributed.checkpoint import CheckpointException, filesystem, metada
 
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
-from lightning_ballast.locations import Location, Ranges
+from lightning_ballast.locations import Location, RangeReader
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.loading import Unread
+from lightning_ballast.strategy.optimizer_state import LazyTensor
 
 _RECORDS = {
     f"{record.__module__}.{record.__name__}": record
@@ -48,12 +48,12 @@ def read_entries(branch: Any) -> Any:
     )
 
 
-class ShardFolder:
+class DcpFolder:
     """torch's own reader unpickles the index, and any entry that is no tensor, with no restriction."""
 
     def __init__(self, path: Location) -> None:
         self._path = path
-        self._files: dict[str, Ranges] = {}
+        self._files: dict[str, RangeReader] = {}
 
     def tree(self) -> dict[str, Any]:
         """The nested dicts that were saved, with a list as a dict by index. Pass a branch to `read_entries`."""
@@ -65,7 +65,7 @@ class ShardFolder:
                 branch = branch.setdefault(parent, {})
             read = partial(self.read, key)
             branch[last] = (
-                Unread(tuple(entry.size), read) if isinstance(entry, metadata.TensorStorageMetadata) else read
+                LazyTensor(tuple(entry.size), read) if isinstance(entry, metadata.TensorStorageMetadata) else read
             )
         return tree
 
@@ -159,10 +159,10 @@ class ShardFolder:
             check_archive(io.BytesIO(data))
         return data
 
-    def _file(self, name: str) -> Ranges:
+    def _file(self, name: str) -> RangeReader:
         if name not in self._files:
             try:
-                self._files[name] = Ranges(self._path / name)
+                self._files[name] = RangeReader(self._path / name)
             except FileNotFoundError:
                 raise EOFError(f"{name} is missing") from None
         return self._files[name]

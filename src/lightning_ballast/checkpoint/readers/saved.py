@@ -12,7 +12,7 @@ from lightning_ballast.checkpoint.readers.pickles import Opaque
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.locations import Location
 from lightning_ballast.strategy import Layout
-from lightning_ballast.strategy.loading import Unread
+from lightning_ballast.strategy.optimizer_state import LazyTensor
 
 _LARGE = ("optimizer_states", "current_model_state", "ema_state_dict")
 _Value = TypeVar("_Value")
@@ -24,7 +24,7 @@ class SavedOptimizer:
 
     groups: list[dict[str, Any]]
     state: dict[Any, Any]
-    """Its tensors are `Unread`."""
+    """Its tensors are `LazyTensor`."""
     masters: dict[Any, Callable[[], Tensor]] = field(default_factory=dict)
     """The fp32 weights, where the `state_dict` has only 16-bit ones."""
     shares_step_counts: bool = False
@@ -39,7 +39,7 @@ class SavedOptimizer:
                 "The optimizer has a `state_dict` of its own making, which cannot move to another engine or to a "
                 "`Loop`. Go on with the engine that saved it."
             )
-        return cls(list(saved["param_groups"]), _unread(saved.get("state", {})), **more)
+        return cls(list(saved["param_groups"]), _lazy(saved.get("state", {})), **more)
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class SavedCheckpoint:
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self.shapes[key] if key in self.shapes else self.read(key).shape)
 
-    def unread(self, key: str) -> Unread:
-        return Unread(self.shape_of(key), partial(self.read, key), self.read_part and partial(self.read_part, key))
+    def lazy(self, key: str) -> LazyTensor:
+        return LazyTensor(self.shape_of(key), partial(self.read, key), self.read_part and partial(self.read_part, key))
 
     def without_pickled_code(self, value: _Value) -> _Value:
         """Returns a part of the checkpoint, unless the reader has left an object in it unbuilt."""
@@ -95,9 +95,9 @@ def _without_averages(state: Any) -> Any:
     return [] if {"shapes", "dtypes", "tensors"} <= state.keys() else [_without_averages(v) for v in state.values()]
 
 
-def _unread(value: Any) -> Any:
+def _lazy(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return Unread(tuple(value.shape), value.detach)
+        return LazyTensor(tuple(value.shape), value.detach)
     if type(value) in (list, tuple):
-        return type(value)(map(_unread, value))
-    return {key: _unread(item) for key, item in value.items()} if isinstance(value, dict) else value
+        return type(value)(map(_lazy, value))
+    return {key: _lazy(item) for key, item in value.items()} if isinstance(value, dict) else value
