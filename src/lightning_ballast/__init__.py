@@ -14,7 +14,7 @@ from lightning_ballast.callbacks.blackbox.recordings import replay
 from lightning_ballast.callbacks.clipping import GradientClip
 from lightning_ballast.callbacks.embeddings import EmbeddingCache
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
-from lightning_ballast.callbacks.freezing.plan import layerwise_groups
+from lightning_ballast.callbacks.freezing.parts import layerwise_groups
 from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption import Preemption

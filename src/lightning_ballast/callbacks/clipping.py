@@ -25,147 +25,7 @@ from lightning_ballast.rules.clipping import clip_coefficient, is_informative
 from lightning_ballast.shardwise.gradients import PerTensor, clamp_, largest_element, multiply_, squared_norm
 from lightning_ballast.strategy.model import OUTSIDE_THE_MODEL
 
-# MERGED: How each kind of rule measures and changes the gradients of one optimizer.
-
 Rule = NormRule | ByValue | PerTensorNorm
-
-
-@dataclass(frozen=True)
-class Record:
-    """What one optimizer's applied steps have been like."""
-
-    history: Tensor
-    steps: int
-    clipped_steps: Tensor
-    names: tuple[str, ...] = ()
-    """The parameters that the history's columns belong to, if it has one for each."""
-
-    def to(self, *where: Any) -> "Record":
-        return Record(self.history.to(*where), self.steps, self.clipped_steps.to(*where), self.names)
-
-
-class Clipper:
-    """Leaves the gradients as they are. Its subclasses clip."""
-
-    def __init__(self) -> None:
-        self.metrics: dict[str, Tensor] = {}
-        """Those of the latest `clip`."""
-
-    def measure(self, step: Step) -> dict[str, Tensor]:
-        return {}
-
-    def fitted(self, record: Record | None) -> Record:
-        """Returns the record that this step builds on."""
-        return record or Record(torch.empty(0), 0, torch.zeros(()))
-
-    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
-        """Returns whether it has changed anything."""
-        return torch.zeros_like(norm)
-
-    def clip_alike(self, step: Step) -> None:
-        """Does to another optimizer's gradients what the latest `clip` did. Only a global norm allows that."""
-        raise NotImplementedError
-
-    def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
-        """Returns the history after an applied step."""
-        return history
-
-
-class _ByNorm(Clipper):
-    def __init__(self, rule: NormRule) -> None:
-        super().__init__()
-        self._rule, self._coefficient = rule, torch.ones(())
-
-    @override
-    def fitted(self, record: Record | None) -> Record:
-        return record or Record(self._rule.start(), 0, torch.zeros(()))
-
-    @override
-    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
-        threshold = self.metrics["max_grad_norm"] = self._rule.threshold(history, norm)
-        self._coefficient = clip_coefficient(norm, threshold)
-        self.clip_alike(step)
-        return self._coefficient < 1
-
-    @override
-    def clip_alike(self, step: Step) -> None:
-        multiply_(step.gradients, self._coefficient)
-
-    @override
-    def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
-        rule = self._rule
-        if type(rule) is AdaptiveNorm:  # Its threshold takes more kernels than all the rest.
-            new = rule.record_under(self.metrics["max_grad_norm"], history, norm)
-        else:
-            new = rule.record(history, norm)
-        return new.where(is_informative(norm), history)
-
-
-class _ByValue(Clipper):
-    def __init__(self, rule: ByValue) -> None:
-        super().__init__()
-        self._bound = rule.max_value
-
-    @override
-    def measure(self, step: Step) -> dict[str, Tensor]:
-        return {"ranks_over_max_value": largest_element(step.gradients, step.adapter.group) > self._bound}
-
-    @override
-    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
-        clamp_(step.gradients, self._bound, norm)
-        return step.totals["ranks_over_max_value"] > 0
-
-
-class _PerTensor(Clipper):
-    _SQUARES = "ballast/squared_norms_to_clip"
-
-    def __init__(self, rule: PerTensorNorm) -> None:
-        super().__init__()
-        self._rule = rule
-        self._held: frozenset[str] | None = None
-
-    @override
-    def measure(self, step: Step) -> dict[str, Tensor]:
-        if step.names is not self._held:  # Fine-tuning callbacks add parameters to an optimizer as they go.
-            self._held, self._names = step.names, (*sorted(step.names), OUTSIDE_THE_MODEL)
-            self._tensors = PerTensor({name: place for place, name in enumerate(self._names)}, step.adapter.group)
-        squares = self._tensors.squared_norms(step.gradients)
-        # Their sum spares the core a second pass over the gradients.
-        return {self._SQUARES: squares, "ballast/squared_norm": squares.sum()}
-
-    @override
-    def fitted(self, record: Record | None) -> Record:
-        """The history goes by name, since another engine's optimizer may hold more parameters, or fewer."""
-        record = record or Record(self._rule.start(0), 0, torch.zeros(()))
-        if record.names == self._names:
-            return record
-        columns = {name: column for column, name in enumerate(record.names)}
-        with_blank = torch.cat([record.history, self._rule.start(1).to(record.history)], dim=1)
-        history = with_blank[:, [columns.get(name, -1) for name in self._names]]
-        return replace(record, history=history, names=self._names)
-
-    @override
-    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
-        norms = step.vectors[self._SQUARES].sqrt()
-        coefficients = self._rule.coefficients(history, norms, norm)
-        self._tensors.multiply_(step.gradients, coefficients)
-        self._clipped_norms = coefficients * norms
-        clipped = self.metrics["clipped_tensors"] = (self._clipped_norms < norms).sum().to(norm)
-        return clipped > 0
-
-    @override
-    def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
-        return self._rule.record(history, self._clipped_norms).where(norm.isfinite(), history)
-
-
-def clipper_for(rule: Rule | None) -> Clipper:
-    if isinstance(rule, NormRule):
-        return _ByNorm(rule)
-    if isinstance(rule, ByValue):
-        return _ByValue(rule)
-    return Clipper() if rule is None else _PerTensor(rule)
-
-
 _NAMED_RULES = {
     "adaptive": AdaptiveNorm,
     "zscore": ZScoreNorm,
@@ -206,7 +66,7 @@ class GradientClip(SavedCallback):
             raise ConfigurationError(
                 f"`joint=True` joins norms under one threshold, and {self.rule} has none such. Remove `joint`."
             )
-        self._records: dict[int, Record] = {}
+        self._records: dict[int, _Record] = {}
         self._model = LastModel()
 
     @override
@@ -265,7 +125,7 @@ class GradientClip(SavedCallback):
             log.warning(f"The checkpoint clipped with {state['rule']}, not {self.rule}. The history starts afresh.")
         self._records, self._model = records, LastModel()  # The state belongs to whichever model runs next.
 
-    def _record_from(self, saved: dict[str, Any], rule: Rule | None) -> Record:
+    def _record_from(self, saved: dict[str, Any], rule: Rule | None) -> "_Record":
         history, names = saved["history"], tuple(saved.get("names", ()))
         if isinstance(rule, NormRule):
             history = rule.resume(history)
@@ -274,15 +134,17 @@ class GradientClip(SavedCallback):
                 f"The state of {self.state_key} is damaged: its history does not fit its {len(names)} names. Use "
                 f"another checkpoint, or remove {self.state_key!r} from this one's 'callbacks'."
             )
-        return Record(history, saved["steps"], torch.tensor(saved["clipped_steps"]), names)
+        return _Record(history, saved["steps"], torch.tensor(saved["clipped_steps"]), names)
 
 
 class _Clipping(Phases, Rewindable):
+    """Clips each step of one run, and keeps the callback's records."""
+
     reads_norm = True
 
     def __init__(self, clip: GradientClip, run: Run) -> None:
         self._clip, self._host = clip, run.host
-        self._clippers: dict[int, Clipper] = {}
+        self._clippers: dict[int, _Clipper] = {}
         self._clipped = torch.zeros(())
         self._metrics: dict[str, Tensor] = {}
 
@@ -315,7 +177,7 @@ class _Clipping(Phases, Rewindable):
         metrics = {"grad_norm": norm}
         if step.applied:
             clipper, old = self._clipper(step), self._clip._records[index]
-            new = Record(
+            new = _Record(
                 clipper.recorded(old.history, norm), old.steps + 1, old.clipped_steps + self._clipped, old.names
             )
             self._clip._records[index] = new
@@ -336,10 +198,10 @@ class _Clipping(Phases, Rewindable):
         metrics, self._metrics = self._metrics, {}
         self._host.log_step(metrics)
 
-    def _clipper(self, step: Step) -> Clipper:
+    def _clipper(self, step: Step) -> "_Clipper":
         if (index := self._index(step)) not in self._clippers:
             self._clip._check_optimizers(self._host)  # The module may have set up others since the start.
-            self._clippers[index] = clipper_for(self._clip._rule_of(index))
+            self._clippers[index] = _clipper_for(self._clip._rule_of(index))
         return self._clippers[index]
 
     def _follows(self, step: Step) -> bool:
@@ -353,8 +215,147 @@ class _Clipping(Phases, Rewindable):
         return (step.norm.square() + step.totals[_OTHERS]).sqrt() if _OTHERS in step.measured else step.norm
 
 
+@dataclass(frozen=True)
+class _Record:
+    """What one optimizer's applied steps have been like."""
+
+    history: Tensor
+    steps: int
+    clipped_steps: Tensor
+    names: tuple[str, ...] = ()
+    """The parameters that the history's columns belong to, if it has one for each."""
+
+    def to(self, *where: Any) -> "_Record":
+        return _Record(self.history.to(*where), self.steps, self.clipped_steps.to(*where), self.names)
+
+
+class _Clipper:
+    """Measures and changes the gradients of one optimizer.
+
+    Each kind of rule has a subclass. This class is for an optimizer that is not clipped.
+    """
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, Tensor] = {}
+        """Those of the latest `clip`."""
+
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        return {}
+
+    def fitted(self, record: _Record | None) -> _Record:
+        """Returns the record that this step builds on."""
+        return record or _Record(torch.empty(0), 0, torch.zeros(()))
+
+    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
+        """Clips the gradients, and returns whether that has changed anything."""
+        return torch.zeros_like(norm)
+
+    def clip_alike(self, step: Step) -> None:
+        """Does to another optimizer's gradients what the latest `clip` did. Only a global norm allows that."""
+        raise NotImplementedError
+
+    def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
+        """Returns the history after an applied step."""
+        return history
+
+
+class _NormClipper(_Clipper):
+    def __init__(self, rule: NormRule) -> None:
+        super().__init__()
+        self._rule, self._coefficient = rule, torch.ones(())
+
+    @override
+    def fitted(self, record: _Record | None) -> _Record:
+        return record or _Record(self._rule.start(), 0, torch.zeros(()))
+
+    @override
+    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
+        threshold = self.metrics["max_grad_norm"] = self._rule.threshold(history, norm)
+        self._coefficient = clip_coefficient(norm, threshold)
+        self.clip_alike(step)
+        return self._coefficient < 1
+
+    @override
+    def clip_alike(self, step: Step) -> None:
+        multiply_(step.gradients, self._coefficient)
+
+    @override
+    def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
+        rule = self._rule
+        if type(rule) is AdaptiveNorm:  # Its threshold takes more kernels than all the rest.
+            new = rule.record_under(self.metrics["max_grad_norm"], history, norm)
+        else:
+            new = rule.record(history, norm)
+        return new.where(is_informative(norm), history)
+
+
+class _ValueClipper(_Clipper):
+    def __init__(self, rule: ByValue) -> None:
+        super().__init__()
+        self._bound = rule.max_value
+
+    @override
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        return {"ranks_over_max_value": largest_element(step.gradients, step.adapter.group) > self._bound}
+
+    @override
+    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
+        clamp_(step.gradients, self._bound, norm)
+        return step.totals["ranks_over_max_value"] > 0
+
+
+class _PerTensorClipper(_Clipper):
+    _SQUARES = "ballast/squared_norms_to_clip"
+
+    def __init__(self, rule: PerTensorNorm) -> None:
+        super().__init__()
+        self._rule = rule
+        self._held: frozenset[str] | None = None
+
+    @override
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        if step.names is not self._held:  # Fine-tuning callbacks add parameters to an optimizer as they go.
+            self._held, self._names = step.names, (*sorted(step.names), OUTSIDE_THE_MODEL)
+            self._tensors = PerTensor({name: place for place, name in enumerate(self._names)}, step.adapter.group)
+        squares = self._tensors.squared_norms(step.gradients)
+        # Their sum spares the core a second pass over the gradients.
+        return {self._SQUARES: squares, "ballast/squared_norm": squares.sum()}
+
+    @override
+    def fitted(self, record: _Record | None) -> _Record:
+        """Matches the history's columns by name, since another engine's optimizer may hold other parameters."""
+        record = record or _Record(self._rule.start(0), 0, torch.zeros(()))
+        if record.names == self._names:
+            return record
+        columns = {name: column for column, name in enumerate(record.names)}
+        with_blank = torch.cat([record.history, self._rule.start(1).to(record.history)], dim=1)
+        history = with_blank[:, [columns.get(name, -1) for name in self._names]]
+        return replace(record, history=history, names=self._names)
+
+    @override
+    def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
+        norms = step.vectors[self._SQUARES].sqrt()
+        coefficients = self._rule.coefficients(history, norms, norm)
+        self._tensors.multiply_(step.gradients, coefficients)
+        self._clipped_norms = coefficients * norms
+        clipped = self.metrics["clipped_tensors"] = (self._clipped_norms < norms).sum().to(norm)
+        return clipped > 0
+
+    @override
+    def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
+        return self._rule.record(history, self._clipped_norms).where(norm.isfinite(), history)
+
+
+def _clipper_for(rule: Rule | None) -> _Clipper:
+    if isinstance(rule, NormRule):
+        return _NormClipper(rule)
+    if isinstance(rule, ByValue):
+        return _ValueClipper(rule)
+    return _Clipper() if rule is None else _PerTensorClipper(rule)
+
+
 def _is_a_list(max_norm: Any) -> bool:
-    """A tensor with one number in it is a number."""
+    """Whether it lists rules. A tensor with one number in it is a number."""
     return arguments.is_list(max_norm) and not arguments.is_number(max_norm)
 
 

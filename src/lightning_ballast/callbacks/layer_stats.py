@@ -58,9 +58,10 @@ class _Report:
 
 
 class _Measuring(Phases):
-    """An update is known only after its step's all-reduce, so a report travels in that of the next step.
+    """Measures the steps of one run that are due, and logs their reports.
 
-    If no other callback makes one, the report has its own at once.
+    An update is known only after its step's all-reduce, so a report travels in that of the next step. If no other
+    callback makes one, the report has its own at once.
     """
 
     def __init__(self, stats: LayerStats, run: Run) -> None:
@@ -78,7 +79,7 @@ class _Measuring(Phases):
         self._report: _Report | None = None
         self._waiting: _Report | None = None
         self._before: dict[str, Tensor] = {}
-        self._has_a_ride = False
+        self._joins_the_next_step = False
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
@@ -89,7 +90,7 @@ class _Measuring(Phases):
 
     @override
     def before_update(self, step: Step) -> None:
-        """The copies go to the host, since the device is at its fullest now."""
+        """Copies the weights to the host, since the device is at its fullest now."""
         if self._report is not None and step.optimizer_index in self._report.gradients:
             self._before = {name: self._own_part(name).to("cpu", copy=True) for name in self._trained_by(step)}
 
@@ -100,7 +101,7 @@ class _Measuring(Phases):
             self._waiting = None
         if (report := self._report) is not None and step.optimizer_index in report.gradients:
             self._periods[step.optimizer_index] = self._period()
-            self._has_a_ride = step.packed is not None and self._group.size > 1
+            self._joins_the_next_step = step.packed is not None and self._group.size > 1
             report.stepped[step.optimizer_index] = self._trained_by(step)
             report.updates += self._squared_updates()
 
@@ -109,7 +110,7 @@ class _Measuring(Phases):
         report, self._report = self._report, None
         if report is not None and report.stepped:
             self._waiting = report
-            if not self._has_a_ride:
+            if not self._joins_the_next_step:
                 self.end_training()
 
     @override
@@ -126,7 +127,7 @@ class _Measuring(Phases):
         return frozenset(name for name in names if self._shards[name].trainable)
 
     def _own_part(self, name: str) -> Tensor:
-        """Each element is in the part of just one rank."""
+        """Returns this rank's part of a weight. Each element is in the part of just one rank."""
         shard, layout = self._shards[name], self._layouts[name]
         values = shard.read().detach()
         if not layout.counted:
@@ -141,7 +142,7 @@ class _Measuring(Phases):
         return _Report(self._host.logged_step, squares, torch.zeros_like(squares))
 
     def _squared_updates(self) -> Tensor:
-        """The differences are formed a bucket at a time, so that they take little of the device's memory."""
+        """Returns the squared norm of each update. It goes a bucket at a time, to spare the device's memory."""
         total, bucket, size = squared_norms(Gradients(), self._places, self._group), Gradients(), 0
         while self._before:
             name, before = self._before.popitem()
@@ -166,7 +167,8 @@ class _Measuring(Phases):
 
 
 def _module_of(parameter: str, depth: int | None) -> str:
-    """
+    """Returns the name under which a parameter is reported.
+
     >>> [_module_of("net.blocks.3.up.weight", depth) for depth in (None, 1, 9)], _module_of("scale", None)
     (['net.blocks.3', 'net', 'net.blocks.3.up'], 'scale')
     """
@@ -176,5 +178,5 @@ def _module_of(parameter: str, depth: int | None) -> str:
 
 
 def _is_numeric(values: Tensor) -> bool:
-    """The elements of a quantized weight are codes, and their norm would mean nothing."""
+    """Whether a norm of the values means anything. Those of a quantized weight are codes."""
     return is_plain(values) and (values.is_floating_point() or values.is_complex()) and values.element_size() > 1

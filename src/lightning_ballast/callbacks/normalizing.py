@@ -120,7 +120,10 @@ class InputNormalizer(SavedCallback):
 
 
 class _Scaling:
-    """It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback."""
+    """Scales the batches of one run, and fits the statistics that are missing.
+
+    It begins before the run starts, and follows the transfer of batches, since the Tuner calls no callback.
+    """
 
     def __init__(self, owner: InputNormalizer, run: Run) -> None:
         self._owner, self._run, self._host, self._batches = owner, run, run.host, run.use(Batches)
@@ -161,7 +164,10 @@ class _Scaling:
         return self._batches.each_loaders_part(to_device(*args, **kwargs), scale)
 
     def _convert(self, cast: Callable[[Any], Any], batch: Any) -> Any:
-        """A 16-bit run casts the batch first of all, which would round away what lies beside a large mean."""
+        """Casts the batch, but not the fields that are still to be scaled.
+
+        A 16-bit run casts the batch first of all, which would round away what lies beside a large mean.
+        """
 
         def each_field(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
             for path in self._owner._specs:
@@ -182,7 +188,7 @@ class _Scaling:
         return each_field(converted, lambda _: originals.pop(0))
 
     def _fit(self) -> None:
-        """Call it on all ranks."""
+        """Fits the missing statistics to the training data. Call it on all ranks."""
         group, moments = self._host.group, dict[str, Moments]()
 
         def add(path: str, new: Moments) -> None:
@@ -221,7 +227,7 @@ def _another_scaling(paths: list[str]) -> CheckpointError:
 
 
 def _same(first: FieldScaler | None, second: FieldScaler | None) -> bool:
-    """It allows for rounding, since a script may compute its fixed values at each start."""
+    """Whether they scale alike, up to rounding, since a script may compute its fixed values at each start."""
     if first is None or second is None:
         return False
     if (first.dim, first.mean.shape, first.std.shape) != (second.dim, second.mean.shape, second.std.shape):

@@ -128,7 +128,7 @@ class Preemption(LightningHooks):
         return deadline
 
     def _make_folder(self) -> None:
-        """A wrong path must not wait to be found until the job has seconds left."""
+        """Makes `dirpath` now, so that a wrong path is not found only when the job has seconds left."""
         try:
             self.dirpath.mkdir(parents=True, exist_ok=True)
         except StorageError:
@@ -203,7 +203,7 @@ class _Deadline:
         self._longest_gap = self._longest_save = self._guessed_save = 0.0
 
     def guess_saving_time(self, parameters: int) -> None:
-        """The guess holds until a save has been timed."""
+        """Sets the time that is assumed for a save until one has been timed."""
         self._guessed_save = min(parameters * _BYTES_A_PARAMETER / _BYTES_A_SECOND, _LONGEST_GUESS)
 
     def time_a_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -212,7 +212,7 @@ class _Deadline:
         self._longest_save = max(self._longest_save, self._now() - start)
 
     def is_near(self) -> bool:
-        """Ask at each chance to stop. The wait for the next chance is learned from the gaps between the questions."""
+        """Whether it is time to stop. Ask at each chance, since it learns the wait from the gaps between the calls."""
         now = self._now()
         if self._last_asked is not None:
             self._longest_gap = max(self._longest_gap, now - self._last_asked)
@@ -223,7 +223,7 @@ class _Deadline:
 
 
 def _default_signals(stopping: Stopping) -> tuple[str, ...]:
-    """The user may have told the host of yet another signal, and Windows has only SIGTERM."""
+    """Returns the usual signals that this system has, and the one that the user has told the host of."""
     requeue = [] if stopping.requeue_signal is None else [stopping.requeue_signal.name]
     return tuple(dict.fromkeys(["SIGTERM", *(name for name in _WARNINGS if hasattr(signal, name)), *requeue]))
 
@@ -238,7 +238,7 @@ def _unclaimed(signals: Sequence[str], stopping: Stopping) -> Iterator[str]:
 
 
 def _name_of(value: Any) -> str:
-    """It takes what `kill` and `scancel` take, such as "USR2" or 12."""
+    """Returns a signal's name from what `kill` and `scancel` take, such as "USR2" or 12."""
     name = ""
     with suppress(KeyError, ValueError):
         if isinstance(value, str) and not value.strip().isdecimal():

@@ -17,61 +17,6 @@ from lightning_ballast.strategy import Adapter, Group, Shard
 from lightning_ballast.strategy.fingerprints import checksum
 from lightning_ballast.strategy.shard import is_plain
 
-# MERGED: Compares the copies of each weight, and overwrites those that a majority outvotes.
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """One part of one parameter, whose copies differ."""
-
-    name: str
-    ranks: list[int]
-    """Those outside the majority, or all that hold the part if there is none."""
-    source: int | None
-    """A rank in the majority."""
-
-
-def find_mismatches(shards: list[Shard], group: Group) -> list[Mismatch]:
-    """Call it on all ranks. While all is well, it takes one all-reduce of one number for each tensor."""
-    own = torch.stack([checksum(shard.read()).to(group.device) for shard in shards])
-    # One copy weighs as much as all others together, so equal copies cancel, whichever ranks hold them.
-    weights = [shard.layout.replicas - 1 if shard.layout.counted else -1 for shard in shards]
-    if not (unequal := group.sum_(own * own.new_tensor(weights)).nonzero().flatten().tolist()):
-        return []
-    found = {(shards[index].name, shards[index].layout.ranges): own[index].item() for index in unequal}
-    copies: dict[tuple[str, object], dict[int, int]] = {}
-    for rank, checksums in enumerate(group.gather_objects(found)):
-        for part, value in checksums.items():
-            copies.setdefault(part, {})[rank] = value
-    return [_vote(name, by_rank) for (name, _), by_rank in copies.items() if len(set(by_rank.values())) > 1]
-
-
-def repair(mismatches: list[Mismatch], adapter: Adapter) -> None:
-    """Call it on all ranks. The outvoted ranks get the majority's weights, and its optimizer state for them."""
-    group = adapter.group
-    with adapter.edit_weights():
-        for mismatch in mismatches:
-            assert mismatch.source is not None
-            own = [adapter.weights[mismatch.name].read().data, *adapter.updates.state_of(mismatch.name)]
-            kinds = group.gather_objects([(tensor.shape, tensor.dtype) for tensor in own])[mismatch.source]
-            for index, (shape, dtype) in enumerate(kinds):
-                values = torch.empty(shape, dtype=dtype, device=group.device)
-                if group.rank == mismatch.source:
-                    values.copy_(own[index])
-                group.broadcast_(values.view(-1).view(torch.uint8), mismatch.source)
-                # An optimizer may keep a parameter's state on one rank alone, and then only the weight is copied.
-                if group.rank in mismatch.ranks and (index == 0 or len(own) == len(kinds)):
-                    own[index].copy_(values)
-
-
-def _vote(name: str, checksums: dict[int, int]) -> Mismatch:
-    usual, votes = Counter(checksums.values()).most_common(1)[0]
-    if 2 * votes <= len(checksums):
-        return Mismatch(name, list(checksums), None)
-    source = next(rank for rank, value in checksums.items() if value == usual)
-    return Mismatch(name, [rank for rank, value in checksums.items() if value != usual], source)
-
-
 _MOST_ROLLBACKS = 2
 """A mismatch that comes back after each of this many rollbacks is no accident."""
 
@@ -113,13 +58,26 @@ class ReplicaCheck(LightningHooks):
         return _Checking(run, shards, self.every_n_steps)
 
 
+@dataclass(frozen=True)
+class _Mismatch:
+    """One part of one parameter, whose copies differ."""
+
+    name: str
+    ranks: list[int]
+    """Those outside the majority, or all that hold the part if there is none."""
+    source: int | None
+    """A rank in the majority."""
+
+
 class _Checking(Phases):
+    """Compares the replicas when a check is due, heals what it can, and reports when the batch is over."""
+
     def __init__(self, run: Run, shards: list[Shard], every_n_steps: int) -> None:
         self._run, self._shards, self._every_n_steps = run, shards, every_n_steps
         self._is_due = False
-        self._found: list[Mismatch] = []
+        self._found: list[_Mismatch] = []
         self._remedy = ""
-        self._earlier: list[Mismatch] = []
+        self._earlier: list[_Mismatch] = []
         self._count = self._rollbacks = 0
 
     @override
@@ -157,24 +115,68 @@ class _Checking(Phases):
         self._is_due, adapter = False, self._run.adapter
         if self._run.failed:  # The other ranks may be gone.
             return
-        self._found = find_mismatches(self._shards, adapter.group)
+        self._found = _find_mismatches(self._shards, adapter.group)
         if not self._found:
             self._rollbacks = 0
         elif all(mismatch.source is not None for mismatch in self._found):
             self._remedy = "repair"
             with uninterrupted():
-                repair(self._found, adapter)
+                _repair(self._found, adapter)
         elif batch.restore_snapshot is not None and self._rollbacks < _MOST_ROLLBACKS:
             batch.restore_snapshot()
             batch.applied.clear()
             self._rollbacks += 1
             # A snapshot leaves out the weights that never train.
-            self._remedy = "none" if find_mismatches(self._shards, adapter.group) else "rollback"
+            self._remedy = "none" if _find_mismatches(self._shards, adapter.group) else "rollback"
         else:
             self._remedy = "none"
 
 
-def _likely_cause(found: list[Mismatch], earlier: list[Mismatch]) -> str:
+def _find_mismatches(shards: list[Shard], group: Group) -> list[_Mismatch]:
+    """Compares the copies of each weight.
+
+    Call it on all ranks. While all is well, it takes one all-reduce of one number for each tensor.
+    """
+    own = torch.stack([checksum(shard.read()).to(group.device) for shard in shards])
+    # One copy weighs as much as all others together, so equal copies cancel, whichever ranks hold them.
+    weights = [shard.layout.replicas - 1 if shard.layout.counted else -1 for shard in shards]
+    if not (unequal := group.sum_(own * own.new_tensor(weights)).nonzero().flatten().tolist()):
+        return []
+    found = {(shards[index].name, shards[index].layout.ranges): own[index].item() for index in unequal}
+    copies: dict[tuple[str, object], dict[int, int]] = {}
+    for rank, checksums in enumerate(group.gather_objects(found)):
+        for part, value in checksums.items():
+            copies.setdefault(part, {})[rank] = value
+    return [_vote(name, by_rank) for (name, _), by_rank in copies.items() if len(set(by_rank.values())) > 1]
+
+
+def _repair(mismatches: list[_Mismatch], adapter: Adapter) -> None:
+    """Gives the outvoted ranks the majority's weights, and its optimizer state for them. Call it on all ranks."""
+    group = adapter.group
+    with adapter.edit_weights():
+        for mismatch in mismatches:
+            assert mismatch.source is not None
+            own = [adapter.weights[mismatch.name].read().data, *adapter.updates.state_of(mismatch.name)]
+            kinds = group.gather_objects([(tensor.shape, tensor.dtype) for tensor in own])[mismatch.source]
+            for index, (shape, dtype) in enumerate(kinds):
+                values = torch.empty(shape, dtype=dtype, device=group.device)
+                if group.rank == mismatch.source:
+                    values.copy_(own[index])
+                group.broadcast_(values.view(-1).view(torch.uint8), mismatch.source)
+                # An optimizer may keep a parameter's state on one rank alone, and then only the weight is copied.
+                if group.rank in mismatch.ranks and (index == 0 or len(own) == len(kinds)):
+                    own[index].copy_(values)
+
+
+def _vote(name: str, checksums: dict[int, int]) -> _Mismatch:
+    usual, votes = Counter(checksums.values()).most_common(1)[0]
+    if 2 * votes <= len(checksums):
+        return _Mismatch(name, list(checksums), None)
+    source = next(rank for rank, value in checksums.items() if value == usual)
+    return _Mismatch(name, [rank for rank, value in checksums.items() if value != usual], source)
+
+
+def _likely_cause(found: list[_Mismatch], earlier: list[_Mismatch]) -> str:
     if again := sorted({each.name for each in found} & {each.name for each in earlier}):
         return (
             f" {names.listed(again)} has differed before, so the likely cause is code that writes to it on each rank "

@@ -2,11 +2,11 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
-from statistics import fmean
+from itertools import accumulate, pairwise
+from statistics import fmean, median_low
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from lightning_ballast.core import Batch, Host, Phases, Run
 from lightning_ballast.core.activity import SECTIONS
 from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.patching import ModuleHook
-from lightning_ballast.rules.stragglers import delays
 from lightning_ballast.strategy.batches import batch_length
 
 _GATHER = "gather"
@@ -27,20 +26,8 @@ _TIMED_AS = {section: section for section in (*SECTIONS, _BETWEEN)} | {"epoch ch
 _COLUMNS = (*SECTIONS, _GATHER, "samples")
 _SAMPLED_STEPS = 5
 """Gathers are timed in this many steps of each lap, since a large model has hundreds."""
-
-
-@dataclass
-class Timings:
-    """Means over the ranks and the steps so far. A step includes all its micro-batches."""
-
-    steps: int = 0
-    """How many steps were timed."""
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SECTIONS, 0.0))
-    """For one step, by section."""
-    samples: float = 0.0
-    """In one step, on all ranks together."""
-    slow_ranks: dict[int, str] = field(default_factory=dict)
-    """The ranks that were named as slow, each with the section in which it lost its time."""
+_ORDER = ("optimizer", "other", "data", "forward")
+"""The sections from the end of backward, which all ranks leave together."""
 
 
 class StepTimer(LightningHooks):
@@ -87,7 +74,23 @@ class StepTimer(LightningHooks):
         return timing
 
 
+@dataclass
+class Timings:
+    """Means over the ranks and the steps so far. A step includes all its micro-batches."""
+
+    steps: int = 0
+    """How many steps were timed."""
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SECTIONS, 0.0))
+    """For one step, by section."""
+    samples: float = 0.0
+    """In one step, on all ranks together."""
+    slow_ranks: dict[int, str] = field(default_factory=dict)
+    """The ranks that were named as slow, each with the section in which it lost its time."""
+
+
 class _Timing(Phases):
+    """Times one run in laps, and compares the ranks after each."""
+
     def __init__(self, timer: StepTimer, host: Host) -> None:
         self._timer, self._host = timer, host
         on_cuda = timer.clock is None and host.group.device.type == "cuda"
@@ -102,7 +105,10 @@ class _Timing(Phases):
         host.activity.subscribers.append(self._switch)
 
     def start(self, run: Run) -> None:
-        """The hooks stay on and mostly do nothing, since adding and removing them would recompile a compiled model."""
+        """Hooks the engine's units, to time the gathering of their weights.
+
+        The hooks stay on and mostly do nothing, since adding and removing them would recompile a compiled model.
+        """
         start = ModuleHook(partial(self._switch_if_sampled, "forward", _GATHER))
         end = ModuleHook(partial(self._switch_if_sampled, _GATHER, "forward"))
         for unit in run.adapter.units() if self._host.group.size > 1 else ():
@@ -153,7 +159,10 @@ class _Timing(Phases):
         self._later.append((self._steps + self._stopwatch.lag, action))
 
     def _end_lap(self) -> None:
-        """Each stage waits until the device is long done with the one before. All ranks wait equally many steps."""
+        """Has the lap's times read, exchanged and published in later steps.
+
+        Each stage waits until the device is long done with the one before. All ranks wait equally many steps.
+        """
         read, steps, samples, at = self._stopwatch.cut(), self._lap_steps, self._samples, self._host.logged_step
         self._lap_steps = self._samples = 0
 
@@ -184,7 +193,7 @@ class _Timing(Phases):
             metrics["throughput/steps_per_s"] = 1 / total
             metrics |= {"throughput/samples_per_s": samples / total} if samples else {}
         self._host.log(metrics, at)
-        for rank, delay in enumerate(delays([own | {"forward": own["forward"] - own[_GATHER]} for own in ranks])):
+        for rank, delay in enumerate(_delays([own | {"forward": own["forward"] - own[_GATHER]} for own in ranks])):
             self._slow_laps[rank] = self._slow_laps[rank] + 1 if delay.seconds > timer.slow_share * total else 0
             if self._slow_laps[rank] == timer.slow_laps:
                 timings.slow_ranks[rank] = delay.section
@@ -196,7 +205,7 @@ class _Timing(Phases):
 
 
 class _Stopwatch:
-    """Time belongs to one section, or to none, from one `switch` to the next."""
+    """Adds up the time by section. From one `switch` to the next, it belongs to one section or to none."""
 
     lag = 0
     """The steps that should pass before marks are read, so that reading never stalls the device."""
@@ -241,7 +250,10 @@ class _Stopwatch:
 
 
 class _CudaStopwatch(_Stopwatch):
-    """An event takes its time when the device gets to it, so a wait for data counts only as far as the device idles."""
+    """A stopwatch of CUDA events.
+
+    An event takes its time when the device gets to it, so a wait for data counts only as far as the device idles.
+    """
 
     lag = 2
 
@@ -268,3 +280,33 @@ def _table(timings: Timings, sections: tuple[str, ...]) -> str:
         rows.append(f"  {1 / total:,.2f} steps/s{samples}")
     rows += [f"  rank {rank} was slow in '{section}'" for rank, section in timings.slow_ranks.items()]
     return "\n".join([f"StepTimer: the mean of {timings.steps:,} steps", *rows])
+
+
+@dataclass(frozen=True)
+class _Delay:
+    """How far one rank falls behind the typical one."""
+
+    seconds: float
+    section: str
+    """Where most of it arises."""
+
+
+def _delays(ranks: Sequence[Mapping[str, float]]) -> list[_Delay]:
+    """How far each rank falls behind the typical one, from each rank's seconds in each section.
+
+    All ranks take equally long for a whole step, and a fast one looks slow in the section in which it waits. But
+    waiting only lets it catch up with the slow rank: that one alone is ever behind in the running sum.
+
+    >>> fast = {"optimizer": 1, "other": 0, "data": 1, "forward": 7}
+    >>> _delays([fast, fast | {"data": 5, "forward": 3}])
+    [_Delay(seconds=0, section='optimizer'), _Delay(seconds=4, section='data')]
+    """
+    sums = [list(accumulate(rank[section] for section in _ORDER)) for rank in ranks]
+    typical = [median_low(column) for column in zip(*sums, strict=True)]
+    result = []
+    for own in sums:
+        behind = [mine - usual for mine, usual in zip(own, typical, strict=True)]
+        peak = behind.index(max(behind))
+        growth = [after - before for before, after in zip([0, *behind], behind[: peak + 1], strict=False)]
+        result.append(_Delay(behind[peak], _ORDER[growth.index(max(growth))]))
+    return result

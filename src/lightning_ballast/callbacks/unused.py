@@ -12,10 +12,7 @@ from lightning_ballast.core import Batch, Phases, Run, Step
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import UnusedParametersError
 from lightning_ballast.hosts import LightningHooks
-from lightning_ballast.names import listed
 from lightning_ballast.strategy import Deadlock, Usage
-
-# MERGED: What `UnusedParameters` found, and how it is told.
 
 _MOST_MODULES = 20
 _WHY_UNUSED = {
@@ -25,113 +22,6 @@ _WHY_UNUSED = {
     "checkpointed": "it ran in a reentrant checkpoint, which needs an input that requires grad: "
     "pass `use_reentrant=False`",
 }
-
-
-@dataclass(frozen=True)
-class UsageReport:
-    """What `UnusedParameters` has found. It is the same on all ranks, and names are in the model's order."""
-
-    never_used: list[str] = field(default_factory=list)
-    """Trainable, but no rank's backward reached them."""
-    rank_dependent: dict[str, list[int]] = field(default_factory=dict)
-    """In some step only some ranks used them: those ranks."""
-    step_dependent: list[str] = field(default_factory=list)
-    """Used in some of the watched steps only."""
-    not_in_optimizer: list[str] = field(default_factory=list)
-    """Trainable, but in no optimizer."""
-    frozen: list[str] = field(default_factory=list)
-    """Not trainable in any watched step. They are no finding."""
-    backward_ran: bool = True
-    """False if no backward ran at all."""
-
-    @property
-    def has_findings(self) -> bool:
-        """Whether anything is amiss."""
-        unused = self.never_used or self.rank_dependent or self.step_dependent
-        return bool(unused or self.not_in_optimizer or not self.backward_ran)
-
-
-class Tally:
-    """Adds up what each rank used in each step."""
-
-    def __init__(self) -> None:
-        self._trainable: set[str] = set()
-        self._used: set[str] = set()
-        self._left_out: set[str] = set()
-        self._ranks: dict[str, set[int]] = {}
-        self._backward_ran = False
-
-    def add(self, trainable: Collection[str], used: Sequence[set[str]] | None, *, exact: bool = True) -> None:
-        self._trainable.update(trainable)
-        if used is None:
-            return
-        self._backward_ran = True
-        somewhere = set.union(*used)
-        self._used |= somewhere
-        if exact:
-            self._left_out |= set(trainable) - somewhere
-        for name in somewhere - set.intersection(*used):
-            self._ranks.setdefault(name, set()).update(rank for rank, reached in enumerate(used) if name in reached)
-
-    def report(self, order: Collection[str], optimized: Collection[str]) -> UsageReport:
-        trainable = [name for name in order if name in self._trainable]
-        return UsageReport(
-            never_used=[name for name in trainable if name in self._left_out and name not in self._used],
-            rank_dependent={name: sorted(self._ranks[name]) for name in trainable if name in self._ranks},
-            step_dependent=[name for name in trainable if name in self._left_out and name in self._used],
-            not_in_optimizer=[name for name in trainable if name not in optimized],
-            frozen=[name for name in order if name not in self._trainable],
-            backward_ran=self._backward_ran,
-        )
-
-
-def describe(report: UsageReport, ran: Mapping[str, str], when: str) -> str:
-    """`ran` is `Usage.ran`."""
-    frozen = f" {len(report.frozen)} frozen ones were left aside." if report.frozen else ""
-    if not report.has_findings:
-        return f"UnusedParameters: all is well. Every rank used every trainable parameter {when}.{frozen}"
-    lines = [f"UnusedParameters has findings {when}.{frozen}"]
-    if not report.backward_ran:
-        lines.append(
-            "Backward never ran, so nothing trains. Return the loss from `training_step`, "
-            "or in manual optimization call `self.manual_backward(loss)`."
-        )
-    lines += _section(
-        "Never used. Remove or freeze them, or connect them to the loss:",
-        (
-            (name, _WHY_UNUSED[ran.get(module)] if (module := name.rpartition(".")[0]) else "")
-            for name in report.never_used
-        ),
-    )
-    lines += _section(
-        "Used by some ranks only. Use them on every rank, if need be multiplied by 0:",
-        (
-            (name, f"rank{'s' * (len(ranks) > 1)} {listed(map(str, ranks), 8)}")
-            for name, ranks in report.rank_dependent.items()
-        ),
-    )
-    lines += _section(
-        "Used in some steps or micro-batches only. DDP then needs `action='fill'` or `find_unused_parameters=True`:",
-        ((name, "") for name in report.step_dependent),
-    )
-    lines += _section(
-        "Trainable, but in no optimizer. Add them in `configure_optimizers`, or freeze them:",
-        ((name, "") for name in report.not_in_optimizer),
-    )
-    return "\n".join(lines)
-
-
-def _section(title: str, remarks: Iterable[tuple[str, str]]) -> list[str]:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for name, remark in remarks:
-        module, _, own = name.rpartition(".")
-        groups.setdefault((module or "(the model itself)", remark), []).append(own)
-    lines = [f"  {module}: {listed(own)}{remark and f' ({remark})'}" for (module, remark), own in groups.items()]
-    if len(lines) > _MOST_MODULES:
-        lines[_MOST_MODULES:] = [f"  and {len(lines) - _MOST_MODULES} more modules: see `.report`"]
-    return lines and [title, *lines]
-
-
 _MOST_BATCHES_A_MANUAL_STEP = 100
 
 
@@ -167,12 +57,70 @@ class UnusedParameters(LightningHooks):
         return _Watching(self, run)
 
 
-class _Watch:
+@dataclass(frozen=True)
+class UsageReport:
+    """What `UnusedParameters` has found. It is the same on all ranks, and names are in the model's order."""
+
+    never_used: list[str] = field(default_factory=list)
+    """Trainable, but no rank's backward reached them."""
+    rank_dependent: dict[str, list[int]] = field(default_factory=dict)
+    """In some step only some ranks used them: those ranks."""
+    step_dependent: list[str] = field(default_factory=list)
+    """Used in some of the watched steps only."""
+    not_in_optimizer: list[str] = field(default_factory=list)
+    """Trainable, but in no optimizer."""
+    frozen: list[str] = field(default_factory=list)
+    """Not trainable in any watched step. They are no finding."""
+    backward_ran: bool = True
+    """False if no backward ran at all."""
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether anything is amiss."""
+        unused = self.never_used or self.rank_dependent or self.step_dependent
+        return bool(unused or self.not_in_optimizer or not self.backward_ran)
+
+
+class _Tally:
+    """Adds up what each rank used in each step."""
+
+    def __init__(self) -> None:
+        self._trainable: set[str] = set()
+        self._used: set[str] = set()
+        self._left_out: set[str] = set()
+        self._ranks: dict[str, set[int]] = {}
+        self._backward_ran = False
+
+    def add(self, trainable: Collection[str], used: Sequence[set[str]] | None, *, exact: bool = True) -> None:
+        self._trainable.update(trainable)
+        if used is None:
+            return
+        self._backward_ran = True
+        somewhere = set.union(*used)
+        self._used |= somewhere
+        if exact:
+            self._left_out |= set(trainable) - somewhere
+        for name in somewhere - set.intersection(*used):
+            self._ranks.setdefault(name, set()).update(rank for rank, reached in enumerate(used) if name in reached)
+
+    def report(self, order: Collection[str], optimized: Collection[str]) -> UsageReport:
+        trainable = [name for name in order if name in self._trainable]
+        return UsageReport(
+            never_used=[name for name in trainable if name in self._left_out and name not in self._used],
+            rank_dependent={name: sorted(self._ranks[name]) for name in trainable if name in self._ranks},
+            step_dependent=[name for name in trainable if name in self._left_out and name in self._used],
+            not_in_optimizer=[name for name in trainable if name not in optimized],
+            frozen=[name for name in order if name not in self._trainable],
+            backward_ran=self._backward_ran,
+        )
+
+
+class _WatchedSteps:
     """The first steps after a start or a thaw. It is `over` once it has been reported."""
 
     def __init__(self, usage: Usage, first_step: int) -> None:
         self.usage, self.first_step = usage, first_step
-        self.tally = Tally()
+        self.tally = _Tally()
         self.steps = 0
         self.over = False
         self.start_step()
@@ -190,11 +138,13 @@ class _Watch:
 
 
 class _Watching(Phases):
+    """Begins a watch at the start of a run and after each thaw, and reports what it has found."""
+
     def __init__(self, owner: UnusedParameters, run: Run) -> None:
         self._owner, self._run = owner, run
         self._frozen: frozenset[str] | None = None
         """What was frozen in the last batch, or None before the first."""
-        self._watch: _Watch | None = None
+        self._watch: _WatchedSteps | None = None
         """None while no hooks are on. With "fill" they stay on after the watch is over."""
         run.cleanup.callback(self._remove_hooks)
 
@@ -205,7 +155,7 @@ class _Watching(Phases):
         is_due = before is None or (before is not self._frozen and before - self._frozen)
         if is_due and (self._watch is None or self._watch.over):
             self._remove_hooks()
-            self._watch = _Watch(adapter.watch_usage(), self._run.host.step)
+            self._watch = _WatchedSteps(adapter.watch_usage(), self._run.host.step)
         if (watch := self._watch) is None:
             return
         if not watch.over:
@@ -238,13 +188,13 @@ class _Watching(Phases):
 
     @override
     def end_training(self) -> None:
-        """A run may be shorter than the watch."""
+        """Concludes a watch that is longer than the run."""
         if (watch := self._watch) is not None and not watch.over:
             if not watch.steps:
                 watch.count_step()
             self._conclude(watch)
 
-    def _step_is_over(self, watch: _Watch, batch: Batch) -> bool:
+    def _step_is_over(self, watch: _WatchedSteps, batch: Batch) -> bool:
         host = self._run.host
         if not host.steps_by_hand:
             return not batch.accumulates
@@ -252,7 +202,7 @@ class _Watching(Phases):
         by_itself = not (batch.accumulates or watch.stepped)
         return all_stepped or by_itself or not watch.backward_ran or watch.batches == _MOST_BATCHES_A_MANUAL_STEP
 
-    def _stop_at(self, watch: _Watch, deadlock: Deadlock | None) -> None:
+    def _stop_at(self, watch: _WatchedSteps, deadlock: Deadlock | None) -> None:
         if deadlock is None:
             return
         if (so_far := watch.usage.take()) and any(so_far):
@@ -262,13 +212,13 @@ class _Watching(Phases):
         watch.steps += 1
         self._conclude(watch, f"The engine cannot go on without {names.listed(deadlock.names)}. {deadlock.explanation}")
 
-    def _conclude(self, watch: _Watch, fatal: str = "") -> None:
+    def _conclude(self, watch: _WatchedSteps, fatal: str = "") -> None:
         usage = watch.usage
         run = self._run
         optimized = run.optimized().union(*map(run.adapter.optimized, run.foreign_optimizers))
         self._owner.report = report = watch.tally.report(run.adapter.weights, optimized)
         when = f"in {watch.steps} step{'s' * (watch.steps > 1)} from step {watch.first_step}"
-        summary = describe(report, usage.ran, when) if report.has_findings or not fatal else ""
+        summary = _describe(report, usage.ran, when) if report.has_findings or not fatal else ""
         message = f"{summary}\n{fatal}".strip()
         watch.over = True
         if not (usage.stop_watching() and self._owner.action == "fill"):
@@ -286,3 +236,50 @@ class _Watching(Phases):
         if self._watch is not None:
             self._watch.usage.close()
             self._watch = None
+
+
+def _describe(report: UsageReport, ran: Mapping[str, str], when: str) -> str:
+    """Puts the report into words. `ran` is `Usage.ran`."""
+    frozen = f" {len(report.frozen)} frozen ones were left aside." if report.frozen else ""
+    if not report.has_findings:
+        return f"UnusedParameters: all is well. Every rank used every trainable parameter {when}.{frozen}"
+    lines = [f"UnusedParameters has findings {when}.{frozen}"]
+    if not report.backward_ran:
+        lines.append(
+            "Backward never ran, so nothing trains. Return the loss from `training_step`, "
+            "or in manual optimization call `self.manual_backward(loss)`."
+        )
+    lines += _section(
+        "Never used. Remove or freeze them, or connect them to the loss:",
+        (
+            (name, _WHY_UNUSED[ran.get(module)] if (module := name.rpartition(".")[0]) else "")
+            for name in report.never_used
+        ),
+    )
+    lines += _section(
+        "Used by some ranks only. Use them on every rank, if need be multiplied by 0:",
+        (
+            (name, f"rank{'s' * (len(ranks) > 1)} {names.listed(map(str, ranks), 8)}")
+            for name, ranks in report.rank_dependent.items()
+        ),
+    )
+    lines += _section(
+        "Used in some steps or micro-batches only. DDP then needs `action='fill'` or `find_unused_parameters=True`:",
+        ((name, "") for name in report.step_dependent),
+    )
+    lines += _section(
+        "Trainable, but in no optimizer. Add them in `configure_optimizers`, or freeze them:",
+        ((name, "") for name in report.not_in_optimizer),
+    )
+    return "\n".join(lines)
+
+
+def _section(title: str, remarks: Iterable[tuple[str, str]]) -> list[str]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, remark in remarks:
+        module, _, own = name.rpartition(".")
+        groups.setdefault((module or "(the model itself)", remark), []).append(own)
+    lines = [f"  {module}: {names.listed(own)}{remark and f' ({remark})'}" for (module, remark), own in groups.items()]
+    if len(lines) > _MOST_MODULES:
+        lines[_MOST_MODULES:] = [f"  and {len(lines) - _MOST_MODULES} more modules: see `.report`"]
+    return lines and [title, *lines]

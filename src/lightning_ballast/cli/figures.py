@@ -18,7 +18,7 @@ def check_can_draw(path: Path, flag: str) -> None:
 
 
 def save(figure: Any, path: Path) -> None:
-    """As PNG, unless the name ends in `.svg` or `.pdf`."""
+    """Writes the figure as PNG, unless the name ends in `.svg` or `.pdf`."""
     suffix = path.suffix.lower().removeprefix(".")
     try:
         figure.savefig(path, format=suffix if suffix in ("svg", "pdf") else "png")

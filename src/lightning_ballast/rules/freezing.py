@@ -1,4 +1,4 @@
-"""When a name is frozen."""
+"""The windows in which a name is frozen, and the rules that thaw parts in turn."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,6 +14,8 @@ MANUAL = "manual"
 
 @dataclass(frozen=True, order=True)
 class Window:
+    """A stretch of the run in which something is frozen."""
+
     start: float
     stop: float
     """The first step, epoch or fraction after it, or infinity."""

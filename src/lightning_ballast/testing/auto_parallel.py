@@ -19,7 +19,7 @@ from lightning_ballast.strategy.versions import of_torch
 
 
 class AutoParallelStrategy(ModelParallelStrategy):
-    """Leaves a module alone if its `configure_model` has sharded it."""
+    """Shards any module, unless its `configure_model` has done that."""
 
     def __init__(self, units: Collection[type[nn.Module]] = (), **options: Any) -> None:
         super().__init__(**options)

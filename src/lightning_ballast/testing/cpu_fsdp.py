@@ -21,7 +21,7 @@ from lightning_ballast.strategy.versions import require
 
 
 class CpuFSDPStrategy(FSDPStrategy):
-    """Lightning demands a GPU for `FSDPStrategy` itself, and not for a subclass."""
+    """FSDP on the CPU. Lightning demands a GPU for `FSDPStrategy` itself, and not for a subclass."""
 
     def __init__(self, **options: Any) -> None:
         require(fsdp, "_get_full_state_dict_context")

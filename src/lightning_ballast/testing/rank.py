@@ -27,6 +27,8 @@ _LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "LSB_", "JSM_", "OMPI_", "PMI_"
 
 @dataclass
 class Reply:
+    """What a call has returned on this rank, or its traceback."""
+
     value: Any = None
     traceback: str = ""
 
@@ -43,6 +45,7 @@ def serve(
     stack_file: Path,
     stack_requests: Connection,
 ) -> None:
+    """Joins the process group, and runs the calls that come through `connection`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they would under a launcher.
     stacks = stack_file.open("w")
@@ -105,7 +108,7 @@ def _answer(connection: Connection, task: Callable[[], Any], environment: dict[s
 
 
 def _exit_with_parent() -> None:
-    """A parent that is killed cannot end its ranks."""
+    """Ends this rank when its parent has gone, since a parent that is killed cannot do that."""
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(1)

@@ -19,74 +19,6 @@ from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.graphs import nodes_behind
 from lightning_ballast.testing.model_calls import OutputKey, bind, loss_of, to_device_of
 
-# MERGED: Lends a module and an optimizer to a check, and gives them back as they were.
-
-
-@contextmanager
-def borrowed(module: nn.Module, optimizer: Optimizer) -> Iterator[None]:
-    """The real objects and not copies, since a loss function may refer to them, and not all modules can be copied."""
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    plain = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
-    tensors = {*module.parameters(), *module.buffers(), *plain, *held}
-    values = {
-        tensor: (tensor.data, tensor.detach().clone(), _gradient(tensor), tensor.requires_grad) for tensor in tensors
-    }
-    attributes = [(owner, _Attributes(owner)) for owner in (*module.modules(), optimizer)]
-    groups = [(group, dict(group)) for group in optimizer.param_groups]
-    optimizer.state = defaultdict(dict, {key: copy.deepcopy(state) for key, state in optimizer.state.items()})
-    try:
-        yield
-    finally:
-        for owner, saved in attributes:
-            saved.put_back(owner)
-        for group, settings in groups:
-            group.clear()
-            group.update(settings)
-        for tensor, (storage, value, gradient, flag) in values.items():
-            tensor.data = storage
-            tensor.data.copy_(value)
-            if tensor.is_leaf:
-                tensor.requires_grad_(flag).grad = gradient
-
-
-@contextmanager
-def seeded_apart() -> Iterator[None]:
-    """Dropout then does the same in every run, and the caller's random numbers are not disturbed."""
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            random.seed(0)
-            np.random.seed(0)
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-class _Attributes:
-    """An object's attributes, and the contents of those that are dicts, lists or sets."""
-
-    def __init__(self, owner: object) -> None:
-        self._own = dict(vars(owner))
-        self._contents = [
-            (value, copy.copy(value)) for value in self._own.values() if isinstance(value, dict | list | set)
-        ]
-
-    def put_back(self, owner: object) -> None:
-        vars(owner).clear()
-        vars(owner).update(self._own)
-        container: Any
-        for container, contents in self._contents:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-
-
-def _gradient(tensor: Tensor) -> Tensor | None:
-    return tensor.grad if tensor.is_leaf else None
-
 
 class Reason(str, Enum):
     """Why a parameter was not updated. If the steps differ, the last in this list is given."""
@@ -104,7 +36,7 @@ class Reason(str, Enum):
 
 @dataclass(frozen=True)
 class UpdateReport:
-    """Names in the module's order. A tied parameter appears once.
+    """What `check_parameters_updated` has found. Names are in the module's order, and a tied parameter appears once.
 
     Attributes:
         frozen: The parameters with `requires_grad=False`.
@@ -171,7 +103,7 @@ def check_parameters_updated(
     stepper = _optimizer(optimizer, trainable.values(), lr)
     held = {parameter for group in stepper.param_groups for parameter in group["params"]}
     outcomes: dict[str, set[Reason | None]] = {name: set() for name in trainable}
-    with torch.inference_mode(False), torch.enable_grad(), borrowed(module, stepper), seeded_apart():
+    with torch.inference_mode(False), torch.enable_grad(), _borrowed(module, stepper), _seeded_apart():
         args, keywords = bind(module, to_device_of(module, inputs), to_device_of(module, dict(kwargs or {})))
         target = to_device_of(module, target)
         module.train()
@@ -254,7 +186,10 @@ def _optimizer(given: Any, parameters: Iterable[nn.Parameter], lr: float) -> Opt
 
 
 class _SignDescent(Optimizer):
-    """Any gradient moves its weight, however small it is and however narrow the dtype, so no machine differs."""
+    """Moves each weight by a fixed stride against its gradient.
+
+    Any gradient moves its weight, however small it is and however narrow the dtype, so no machine differs.
+    """
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
         super().__init__(parameters, {"lr": lr})
@@ -271,7 +206,10 @@ class _SignDescent(Optimizer):
 
 
 def _backward(loss: Tensor, wanted: list[Tensor]) -> None:
-    """Leaves the gradients of other leaves as they were. `backward(inputs=...)` fails on a reentrant checkpoint."""
+    """Runs the backward for the wanted leaves.
+
+    Leaves the gradients of other leaves as they were. `backward(inputs=...)` fails on a reentrant checkpoint.
+    """
     leaves = {node.variable for node in nodes_behind(loss) if hasattr(node, "variable")}
     others = {leaf: leaf.grad for leaf in leaves.difference(wanted)}
     for leaf in others:
@@ -298,3 +236,72 @@ def _outcome(fault: Reason | None, before: Tensor, after: Tensor) -> Reason | No
     if torch.equal(before, after):
         return fault or Reason.TOO_SMALL
     return fault and Reason.WEIGHT_DECAY_ALONE
+
+
+@contextmanager
+def _borrowed(module: nn.Module, optimizer: Optimizer) -> Iterator[None]:
+    """Lends a module and an optimizer to a check, and gives them back as they were.
+
+    Copies would not do, since a loss function may refer to the real objects, and not all modules can be copied.
+    """
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    plain = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
+    tensors = {*module.parameters(), *module.buffers(), *plain, *held}
+    values = {
+        tensor: (tensor.data, tensor.detach().clone(), _gradient(tensor), tensor.requires_grad) for tensor in tensors
+    }
+    attributes = [(owner, _Attributes(owner)) for owner in (*module.modules(), optimizer)]
+    groups = [(group, dict(group)) for group in optimizer.param_groups]
+    optimizer.state = defaultdict(dict, {key: copy.deepcopy(state) for key, state in optimizer.state.items()})
+    try:
+        yield
+    finally:
+        for owner, saved in attributes:
+            saved.put_back(owner)
+        for group, settings in groups:
+            group.clear()
+            group.update(settings)
+        for tensor, (storage, value, gradient, flag) in values.items():
+            tensor.data = storage
+            tensor.data.copy_(value)
+            if tensor.is_leaf:
+                tensor.requires_grad_(flag).grad = gradient
+
+
+@contextmanager
+def _seeded_apart() -> Iterator[None]:
+    """Seeds the generators for the block, so dropout is the same in every run, and then puts them back."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            random.seed(0)
+            np.random.seed(0)
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class _Attributes:
+    """An object's attributes, and the contents of those that are dicts, lists or sets."""
+
+    def __init__(self, owner: object) -> None:
+        self._own = dict(vars(owner))
+        self._contents = [
+            (value, copy.copy(value)) for value in self._own.values() if isinstance(value, dict | list | set)
+        ]
+
+    def put_back(self, owner: object) -> None:
+        vars(owner).clear()
+        vars(owner).update(self._own)
+        container: Any
+        for container, contents in self._contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _gradient(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf else None

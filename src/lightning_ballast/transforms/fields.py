@@ -18,7 +18,9 @@ class _Absent(Exception):
 
 
 def replaced(batch: Any, path: str, change: Callable[[Tensor], Tensor], *, optional: bool = False) -> Any:
-    """`change` gets each tensor of the field. "" is the batch itself, and a part "*" is every item.
+    """Returns the batch with `change` applied to each tensor of the field at `path`.
+
+    The path "" is the batch itself, and a part "*" is every item.
 
     >>> import torch
     >>> replaced(({"pos": torch.ones(1)}, "label"), "0.pos", torch.neg)

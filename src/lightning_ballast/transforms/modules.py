@@ -1,4 +1,4 @@
-"""The transforms."""
+"""The modules that scale a field or a batch, and that decode a categorical field."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

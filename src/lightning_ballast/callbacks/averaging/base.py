@@ -20,11 +20,12 @@ from lightning_ballast.shardwise.transfer import Part
 from lightning_ballast.strategy import Adapter, Group, Layout, Shard
 from lightning_ballast.strategy.shard import is_plain
 
-# MERGED: One average that follows one run.
+SaveAverage = Callable[[AverageState, str], dict[str, Any]]
+"""Gives the stored form of an average, from its state and its place in a folder of shards."""
 
 
 @dataclass(eq=False)
-class Track:
+class TrackedAverage:
     """The settings of one average, and what of it outlives a run."""
 
     rule: DecayRule
@@ -34,8 +35,112 @@ class Track:
     state: AverageState = field(default_factory=AverageState)
 
 
-class Tracker:
-    def __init__(self, track: Track, run: Run, candidates: dict[str, Shard], owner: str) -> None:
+class AveragingCallback(SavedCallback):
+    """A callback that keeps one or more averages of the weights, and saves and loads them."""
+
+    _tracks: list[TrackedAverage]
+
+    @property
+    def local_bytes(self) -> int:
+        """The memory that the averages take on this rank."""
+        return sum(track.state.average.local_bytes for track in self._tracks if track.state.average)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the state, which depends on no engine and no number of ranks. Call it on all ranks."""
+        for updater in self._updaters():
+            updater.note_names()
+        return super().state_dict()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        return self._save_with(AverageState.save)
+
+    @override
+    def _save_alone(self) -> dict[str, Any]:
+        return self._save_with(_save_own_share)
+
+    def _save_with(self, save: SaveAverage) -> dict[str, Any]:
+        return save(self._tracks[0].state, self.state_key)
+
+    @override
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        for track in self._tracks:
+            _take_own_share(track.state)
+
+    def _forget_edited(self, run: Run) -> set[str]:
+        """Drops and returns the names that the user has changed in the checkpoint, which their average would hide."""
+        tracks = self._tracks if self in run.loaded else []
+        if dropped := {name for track in tracks for name in track.state.forget(run.edited)}:
+            log.info(
+                f"`on_load_checkpoint` has changed {names.listed(sorted(dropped))}, so {type(self).__name__} averages "
+                "from the new values on."
+            )
+        return dropped
+
+    def _updaters(self) -> "list[AverageUpdater]":
+        phases = self._run and self._run.phases.get(self)
+        return phases.updaters if isinstance(phases, AveragingPhases) else []
+
+    def _load_averages(self, saved: list[Mapping[str, Any]]) -> None:
+        """Loads a state into each average. A refusal changes nothing.
+
+        An average in the checkpoint's folder is read now, while that is sure to exist.
+        """
+        run = self._run
+        states = [AverageState.load(state, self.state_key) for state in saved]
+        running = run.adapter if run is not None and run.started else None
+        for state in states:
+            if run is not None and run.loading_from is not None and state.is_in_files:
+                state.bind(running or run.host.make_adapter(), self.state_key, run.loading_from)
+            elif state.begun and (running or state.is_in_files):
+                state.bind(running, self.state_key)
+        for track, state in zip(self._tracks, states, strict=True):
+            track.state = state
+        for updater in self._updaters():
+            updater.take_up_state()
+
+
+class AveragingPhases(Phases, Rewindable):
+    """The part of an `AveragingCallback` in one run. A subclass says when the averages move."""
+
+    def __init__(self, callback: AveragingCallback, run: Run, candidates: dict[str, Shard]) -> None:
+        self.updaters = [AverageUpdater(track, run, candidates, callback.state_key) for track in callback._tracks]
+
+    @override
+    def before_forward(self, batch: Batch) -> None:
+        for updater in self.updaters:
+            updater.before_forward()
+
+    @override
+    def before_update(self, step: Step) -> None:
+        for updater in self.updaters:
+            updater.before_update(step)
+
+    @override
+    def mark(self) -> Any:
+        return [updater.mark() for updater in self.updaters]
+
+    @override
+    def rewind(self, mark: Any) -> None:
+        for updater, own in zip(self.updaters, mark, strict=True):
+            updater.rewind(*own)
+
+    @override
+    def large_tensors(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for index, updater in enumerate(self.updaters):
+            parts = {} if updater.track.state.average is None else updater.track.state.average.parts
+            prefix = f"{index}/" if index else ""
+            tensors |= {prefix + name: part.values for name, part in parts.items()}
+        return tensors
+
+
+class AverageUpdater:
+    """Updates one average during one run."""
+
+    def __init__(self, track: TrackedAverage, run: Run, candidates: dict[str, Shard], owner: str) -> None:
         """`candidates` are the tensors that are averaged, once they train. Make it on all ranks."""
         self.track, self.candidates, self._run, self._owner = track, dict(candidates), run, owner
         self.waiting: list[Shard] = []
@@ -57,7 +162,7 @@ class Tracker:
         self.note_names()
 
     def _check_own_share(self) -> None:
-        """A pickle holds the share of the rank that wrote it, and every rank may have opened that one."""
+        """Refuses a pickle that holds another rank's share: every rank may have opened the one that rank 0 wrote."""
         average, group = self.track.state.average, self._run.adapter.group
         if average is not None and not average.replicated and group.any([average.group.rank != group.rank])[0]:
             raise UnsupportedError(
@@ -66,7 +171,10 @@ class Tracker:
             )
 
     def note_names(self) -> None:
-        """Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name."""
+        """Notes the other names that the averaged weights go by.
+
+        Pruning and parametrizations rename a weight in mid-run, and a checkpoint then has it under the new name.
+        """
         adapter, state = self._run.adapter, self.track.state
         present = adapter.name_map
         # Snapshots of earlier runs have a weight under its former names, and `prune.remove` gives it one of them back.
@@ -145,7 +253,10 @@ class Tracker:
         self.waiting = [shard for shard in self.candidates.values() if shard.name not in average.parts]
 
     def _begin_buffers(self, average: Average, shards: list[Shard], trained: list[str]) -> None:
-        """The statistics of a module that never trains belong to its one set of weights, and need no average."""
+        """Starts to average the buffers of the modules that train.
+
+        The statistics of a module that never trains belong to its one set of weights, and need no average.
+        """
         modules = {path for name in trained for path in ("", *names.paths_to(name))}
         due = [s for s in shards if self._modules_of_buffers.get(s.name) in modules and s.name not in average.parts]
         self._drop([s.name for s in due if (live := s.read()) is None or live.shape != s.layout.local_shape])
@@ -174,113 +285,7 @@ class Tracker:
             followed.give_back_pinned_memory()
 
 
-def _modules_around(shards: dict[str, Shard], weights: dict[str, Shard]) -> dict[str, str]:
-    """For each buffer, the innermost module around it that has weights."""
-    with_weights = {path for name in weights for path in names.paths_to(name)}
-    buffers = [name for name, shard in shards.items() if shard.parameter is None]
-    return {name: max(with_weights.intersection(names.paths_to(name)), key=len, default="") for name in buffers}
-
-
-SaveAverage = Callable[[AverageState, str], dict[str, Any]]
-"""Gives the stored form of an average, from its state and its place in a folder of shards."""
-
-
-class AveragingCallback(SavedCallback):
-    _tracks: list[Track]
-
-    @property
-    def local_bytes(self) -> int:
-        """The memory that the averages take on this rank."""
-        return sum(track.state.average.local_bytes for track in self._tracks if track.state.average)
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        """Call it on all ranks. The result depends neither on the engine nor on the number of ranks."""
-        for tracker in self._trackers():
-            tracker.note_names()
-        return super().state_dict()
-
-    @override
-    def _save(self) -> dict[str, Any]:
-        return self._save_with(AverageState.save)
-
-    @override
-    def _save_alone(self) -> dict[str, Any]:
-        return self._save_with(_save_own_share)
-
-    def _save_with(self, save: SaveAverage) -> dict[str, Any]:
-        return save(self._tracks[0].state, self.state_key)
-
-    @override
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
-        for track in self._tracks:
-            _take_own_share(track.state)
-
-    def _forget_edited(self, run: Run) -> set[str]:
-        """An average of the old values would hide what the user has changed in the checkpoint. Returns the names."""
-        tracks = self._tracks if self in run.loaded else []
-        if dropped := {name for track in tracks for name in track.state.forget(run.edited)}:
-            log.info(
-                f"`on_load_checkpoint` has changed {names.listed(sorted(dropped))}, so {type(self).__name__} averages "
-                "from the new values on."
-            )
-        return dropped
-
-    def _trackers(self) -> list[Tracker]:
-        phases = self._run and self._run.phases.get(self)
-        return phases.trackers if isinstance(phases, Averaging) else []
-
-    def _load_averages(self, saved: list[Mapping[str, Any]]) -> None:
-        """An average in the checkpoint's folder is read now, while that is sure to exist. A refusal changes nothing."""
-        run = self._run
-        states = [AverageState.load(state, self.state_key) for state in saved]
-        running = run.adapter if run is not None and run.started else None
-        for state in states:
-            if run is not None and run.loading_from is not None and state.is_in_files:
-                state.bind(running or run.host.make_adapter(), self.state_key, run.loading_from)
-            elif state.begun and (running or state.is_in_files):
-                state.bind(running, self.state_key)
-        for track, state in zip(self._tracks, states, strict=True):
-            track.state = state
-        for tracker in self._trackers():
-            tracker.take_up_state()
-
-
-class Averaging(Phases, Rewindable):
-    def __init__(self, callback: AveragingCallback, run: Run, candidates: dict[str, Shard]) -> None:
-        self.trackers = [Tracker(track, run, candidates, callback.state_key) for track in callback._tracks]
-
-    @override
-    def before_forward(self, batch: Batch) -> None:
-        for tracker in self.trackers:
-            tracker.before_forward()
-
-    @override
-    def before_update(self, step: Step) -> None:
-        for tracker in self.trackers:
-            tracker.before_update(step)
-
-    @override
-    def mark(self) -> Any:
-        return [tracker.mark() for tracker in self.trackers]
-
-    @override
-    def rewind(self, mark: Any) -> None:
-        for tracker, own in zip(self.trackers, mark, strict=True):
-            tracker.rewind(*own)
-
-    @override
-    def large_tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for index, tracker in enumerate(self.trackers):
-            parts = {} if tracker.track.state.average is None else tracker.track.state.average.parts
-            prefix = f"{index}/" if index else ""
-            tensors |= {prefix + name: part.values for name, part in parts.items()}
-        return tensors
-
-
-def select(
+def select_tensors(
     adapter: Adapter, include: Collection[str], exclude: Collection[str], *, with_buffers: bool
 ) -> dict[str, Shard]:
     """Returns the tensors that are averaged, once they train."""
@@ -299,6 +304,13 @@ def select(
         for name, shard in adapter.tensors.items()
         if name not in excluded and (shard.parameter is not None or (with_buffers and _has_an_average(shard)))
     }
+
+
+def _modules_around(shards: dict[str, Shard], weights: dict[str, Shard]) -> dict[str, str]:
+    """For each buffer, the innermost module around it that has weights."""
+    with_weights = {path for name in weights for path in names.paths_to(name)}
+    buffers = [name for name, shard in shards.items() if shard.parameter is None]
+    return {name: max(with_weights.intersection(names.paths_to(name)), key=len, default="") for name in buffers}
 
 
 def _save_own_share(state: AverageState, folder: str) -> dict[str, Any]:
@@ -323,6 +335,6 @@ def _take_own_share(state: AverageState) -> None:
 
 
 def _has_an_average(buffer: Shard) -> bool:
-    """Values of 8 bits are quantized, and an expanded tensor is a constant."""
+    """Whether the buffer can be averaged. Values of 8 bits are quantized, and an expanded tensor is a constant."""
     values = buffer.read()
     return values.is_floating_point() and values.itemsize > 1 and is_plain(values) and is_statistic(buffer.name)

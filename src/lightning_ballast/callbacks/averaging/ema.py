@@ -9,7 +9,13 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, Track, select
+from lightning_ballast.callbacks.averaging.base import (
+    AveragingCallback,
+    AveragingPhases,
+    SaveAverage,
+    TrackedAverage,
+    select_tensors,
+)
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.contents import AVERAGE_IN_STATE_DICT
 from lightning_ballast.checkpoint.foreign import ForeignAverage
@@ -95,7 +101,7 @@ class EMA(AveragingCallback):
             None if device is None else arguments.device("device", device),
             arguments.flag("pin_memory", pin_memory),
         )
-        self._tracks = [Track(self.rule, location, self.every_n_steps, self.start_step)]
+        self._tracks = [TrackedAverage(self.rule, location, self.every_n_steps, self.start_step)]
         self._model = LastModel()
         self._foreign: ForeignAverage | None = None
         self._swap: Swap | None = None
@@ -210,7 +216,7 @@ class EMA(AveragingCallback):
     @override
     def start(self, run: Run) -> Phases:
         host, (track,) = run.host, self._tracks
-        candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
+        candidates = select_tensors(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
         outcome = "The average starts afresh." if host.trains else "The module's weights are used as they are."
         if host.resumed_from is not None and not host.trains:
             outcome = "The checkpoint's own weights are used."
@@ -226,7 +232,7 @@ class EMA(AveragingCallback):
             track.state = AverageState()
         elif self.evaluate and not host.trains and not self.num_updates and not shipping.is_shipped(host.module):
             log.warning(f"EMA has made no update yet. {outcome}")
-        phases = _Following(self, run, candidates)
+        phases = _EMAPhases(self, run, candidates)
         self._model = LastModel(host.module, host.group)
         return phases
 
@@ -311,7 +317,7 @@ class EMA(AveragingCallback):
             shipping.ship(run.adapter, self._state.bind(run.adapter, self.state_key), self._state.forget)
 
     def _ship_if_failed(self, run: Run) -> None:
-        """A `predict` that fails on one bad input must not leave another model behind than it has found."""
+        """Puts the average back, since a `predict` that fails on a bad input must leave the model as it found it."""
         if run.failed and self._ships and not shipping.is_shipped(run.host.module):
             with suppress(Exception):  # The run's own error is the one to show.
                 self._ship(run)
@@ -383,7 +389,9 @@ def _copy_the_rest(source: Adapter, target: Adapter, average: Average, owner: st
     overwrite(target, Average(rest.group, {name: part for name, part in rest.parts.items() if name in present}))
 
 
-class _Following(Averaging):
+class _EMAPhases(AveragingPhases):
+    """Moves the average after each applied step, and refuses to train while it is in the model."""
+
     def __init__(self, ema: EMA, run: Run, candidates: dict[str, Shard]) -> None:
         super().__init__(ema, run, candidates)
         self._ema = ema
@@ -400,4 +408,4 @@ class _Following(Averaging):
 
     @override
     def record(self, batch: Batch) -> None:
-        self.trackers[0].update(batch.applied)
+        self.updaters[0].update(batch.applied)

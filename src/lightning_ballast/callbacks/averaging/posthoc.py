@@ -13,7 +13,13 @@ import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, SaveAverage, Track, select
+from lightning_ballast.callbacks.averaging.base import (
+    AveragingCallback,
+    AveragingPhases,
+    SaveAverage,
+    TrackedAverage,
+    select_tensors,
+)
 from lightning_ballast.checkpoint import shard_files
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.checkpoint.state import check_fields
@@ -82,7 +88,7 @@ class PostHocEMA(AveragingCallback):
         self.include = arguments.patterns("include", include)
         self.exclude = arguments.patterns("exclude", exclude)
         location = AverageLocation("sharded", None if device is None else arguments.device("device", device), True)
-        self._tracks = [Track(rule, location, stride) for rule in rules]
+        self._tracks = [TrackedAverage(rule, location, stride) for rule in rules]
         self._run_id = ""
         self._snapshots: list[dict[str, Any]] = []
 
@@ -102,8 +108,8 @@ class PostHocEMA(AveragingCallback):
                 track.state = AverageState()
         edited = self._forget_edited(run)
         self._edits = {**self._edits, **dict.fromkeys(edited, self._tracks[0].state.averaged_steps)}
-        candidates = select(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
-        return _Recording(self, run, candidates, edited)
+        candidates = select_tensors(run.adapter, self.include, self.exclude, with_buffers=self.buffers == "average")
+        return _PostHocPhases(self, run, candidates, edited)
 
     @override
     def _arguments(self) -> dict[str, Any]:
@@ -162,7 +168,9 @@ def _check_writable(folder: Location) -> None:
         ) from None
 
 
-class _Recording(Averaging):
+class _PostHocPhases(AveragingPhases):
+    """Moves the averages after each applied step, and writes their snapshots."""
+
     def __init__(self, owner: PostHocEMA, run: Run, candidates: dict[str, Shard], edited: set[str]) -> None:
         super().__init__(owner, run, candidates)
         self._owner, self._host, self._group = owner, run.host, run.host.group
@@ -172,21 +180,21 @@ class _Recording(Averaging):
 
     @override
     def before_update(self, step: Step) -> None:
-        """A rebuild mixes all snapshots, so it needs the early value of a weight that begins to train late."""
-        first = self.trackers[0]
+        """Writes the early value of a weight that begins to train late, since a rebuild mixes all snapshots."""
+        first = self.updaters[0]
         waiting = first.waiting
         super().before_update(step)
         updates = step.adapter.updates
         if thawing := updates.frozen - updates.constant:
-            for tracker in self.trackers:
-                tracker.begin([shard for shard in tracker.waiting if shard.name in thawing])
+            for updater in self.updaters:
+                updater.begin([shard for shard in updater.waiting if shard.name in thawing])
         if len(first.waiting) < len(waiting) or self._edited:
             self._write_initial_values({shard.name for shard in waiting} | self._edited)
             self._edited = set()
 
     @override
     def record(self, batch: Batch) -> None:
-        moved = [tracker.update(batch.applied) for tracker in self.trackers]
+        moved = [updater.update(batch.applied) for updater in self.updaters]
         self._snapshot_is_due = moved[0] and self._steps % self._owner.snapshot_every == 0
 
     @override
@@ -200,7 +208,7 @@ class _Recording(Averaging):
 
     @override
     def rewind(self, mark: Any) -> None:
-        """The snapshots of undone steps leave this run's list. Their files stay if a checkpoint may list them."""
+        """Takes the snapshots of undone steps off this run's list. Their files stay if a checkpoint may list them."""
         super().rewind(mark)
         owner, steps = self._owner, self._steps
         for each in (*owner._snapshots, *owner._initial_values):
@@ -211,10 +219,10 @@ class _Recording(Averaging):
 
     @property
     def _steps(self) -> int:
-        return self.trackers[0].track.state.averaged_steps
+        return self.updaters[0].track.state.averaged_steps
 
     def _write_initial_values(self, names: set[str]) -> None:
-        owner, average = self._owner, self.trackers[0].track.state.average
+        owner, average = self._owner, self.updaters[0].track.state.average
         if owner._snapshots and average is not None:
             begun = {name: part for name, part in average.parts.items() if name in names}
             written = self._write({"initial": Average(average.group, begun)}) if begun else {}

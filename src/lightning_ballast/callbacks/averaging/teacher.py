@@ -8,7 +8,7 @@ import torch
 from typing_extensions import override
 
 from lightning_ballast import arguments, names
-from lightning_ballast.callbacks.averaging.base import Averaging, AveragingCallback, Track
+from lightning_ballast.callbacks.averaging.base import AveragingCallback, AveragingPhases, TrackedAverage
 from lightning_ballast.checkpoint.average_state import AverageState
 from lightning_ballast.core import Batch, Host, Phases, Run, Verdict
 from lightning_ballast.errors import ConfigurationError
@@ -61,7 +61,7 @@ class EMATeacher(AveragingCallback):
             decay = CosineDecay(decay, final_decay, 1 if total_steps is None else total_steps)
         self.initialize = arguments.flag("initialize", initialize)
         self.buffers = arguments.choice("buffers", buffers, ("own", "average", "copy"))
-        self._tracks = [Track(decay, AverageLocation(LIKE_THE_WEIGHTS, None, pin_memory=False))]
+        self._tracks = [TrackedAverage(decay, AverageLocation(LIKE_THE_WEIGHTS, None, pin_memory=False))]
 
     @property
     @override
@@ -101,7 +101,7 @@ class EMATeacher(AveragingCallback):
             track.state.forget(edited)
             parts = {name: Part(own.layout, own.read().data) for name, own in edited.items()}
             track.state.average = Average(adapter.group, track.state.bind(adapter, self.state_key).parts | parts)
-        return _Teaching(self, run, weights, buffers)
+        return _TeacherPhases(self, run, weights, buffers)
 
     @override
     def _arguments(self) -> dict[str, Any]:
@@ -134,7 +134,9 @@ class EMATeacher(AveragingCallback):
         return pairs
 
 
-class _Teaching(Averaging):
+class _TeacherPhases(AveragingPhases):
+    """Moves the average after each applied step, and writes it into the teacher."""
+
     def __init__(self, owner: EMATeacher, run: Run, weights: dict[str, Shard], buffers: dict[str, Shard]) -> None:
         students = {name: run.adapter.weights[name] for name in weights}
         super().__init__(owner, run, students)
@@ -149,10 +151,10 @@ class _Teaching(Averaging):
 
     @override
     def edit_model(self, batch: Batch) -> None:
-        (tracker,) = self.trackers
-        if tracker.update(batch.applied):
+        (updater,) = self.updaters
+        if updater.update(batch.applied):
             self._write_teacher()
-            track = tracker.track
+            track = updater.track
             kept = track.rule.over(1, track.state.averaged_steps) if self._owner.buffers == "average" else 0.0
             _move_buffers(self._students_buffers, self._buffers, 1 - kept)
         elif batch.verdict is Verdict.ROLL_BACK:  # A snapshot leaves out what is frozen for the whole run.
@@ -173,7 +175,7 @@ class _Teaching(Averaging):
 
     @property
     def _parts(self) -> dict[str, Part]:
-        average = self.trackers[0].track.state.average
+        average = self.updaters[0].track.state.average
         return {} if average is None else average.parts
 
     def _make_copier(self) -> Copier:

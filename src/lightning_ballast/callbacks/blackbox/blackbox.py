@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.blackbox import recordings
-from lightning_ballast.callbacks.blackbox.capture import Capture, Captures, Randomness
-from lightning_ballast.callbacks.blackbox.rerunning import Rerun, Rerunner
+from lightning_ballast.callbacks.blackbox.capture import Capture, CaptureBuffer, Randomness
+from lightning_ballast.callbacks.blackbox.rerunning import RankResult, StepRepeater
 from lightning_ballast.callbacks.blackbox.tracing import Origin
 from lightning_ballast.core import Batch, Batches, Event, Phases, Reruns, Run
 from lightning_ballast.core.incidents import keeping_records
@@ -22,76 +22,7 @@ from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.locations import Url, locate
 from lightning_ballast.rules.spikes import severity
 
-# MERGED: Draws the conclusion from all ranks' second runs. It does not communicate, so all ranks reach the
-# MERGED: same one.
-
-
-@dataclass
-class Findings:
-    rank: int | None
-    """The one where it began."""
-    batch: int | None = None
-    """Its place among the step's batches, if the second run has told."""
-    ranks: list[int] = field(default_factory=list)
-    """Those that the second run has shown to be at fault."""
-    origin: Origin | None = None
-    reproducible: bool | None = None
-    sentences: list[str] = field(default_factory=list)
-
-
-def conclude(
-    fault: Fault, reruns: Sequence[Rerun] | None, *, shares: int, has_stepped: bool, are_all: bool
-) -> Findings:
-    """There are `shares` of a global batch. If an optimizer `has_stepped` in this batch, the weights were new.
-
-    Unless the batches that ran again `are_all` of the step's, the fault may lie in another.
-    """
-    findings = Findings(max(fault.ranks, key=lambda rank: severity(fault.losses[rank]), default=None))
-    if reruns is None:
-        return findings
-    if failed := [rank for rank, rerun in enumerate(reruns) if rerun.error]:
-        findings.sentences.append(f"BlackBox could not run it again on rank {failed[0]}: {reruns[failed[0]].error}.")
-        return findings
-    outcomes = {(rank, batch): each for rank, rerun in enumerate(reruns) for batch, each in enumerate(rerun.outcomes)}
-    norms = {place: severity(outcome.norm) for place, outcome in outcomes.items()}
-    # The step's gradient is a mean of these, so one of them is as large. Tensor-parallel ranks have a part of it each.
-    is_as_large = 2 * max(norms.values()) * math.sqrt(len(reruns) / shares) >= severity(fault.norm)
-    if origins := {place: outcome.origin for place, outcome in outcomes.items() if outcome.origin is not None}:
-        first = min(origins, key=lambda place: (place[1], origins[place].position))
-        (findings.rank, findings.batch), findings.origin = first, origins[first]
-        findings.ranks = sorted({rank for rank, _ in origins})
-        findings.sentences.append(_describe(origins[first], findings.rank, len(reruns)))
-    elif is_as_large and (findings.rank is None or len(reruns) == 1):
-        findings.rank, findings.batch = largest = max(norms, key=norms.__getitem__)
-        findings.ranks = sorted({rank for (rank, _), norm in norms.items() if 2 * norm >= norms[largest]})
-    differing = sorted({rank for (rank, _), outcome in outcomes.items() if not outcome.has_the_same_loss})
-    if is_as_large and not differing:
-        findings.reproducible = True
-        findings.sentences.append("A second run gave the same result, which points at the data or the model.")
-    elif not are_all:
-        findings.sentences.append("A second run gave another result, but it lacked the batches past `max_held_bytes`.")
-    elif has_stepped or any(rerun.writes_weights for rerun in reruns):
-        findings.sentences.append("A second run gave another result, but the batch had changed some weights by then.")
-    else:
-        findings.reproducible = False
-        suspects = names.of_ranks(differing or fault.ranks) if differing or fault.ranks else "some rank"
-        findings.sentences.append(f"A second run gave another result, which points at the hardware of {suspects}.")
-    return findings
-
-
-def _describe(origin: Origin, rank: int, size: int) -> str:
-    where = f" on rank {rank}" if size > 1 else ""
-    if origin.stage == "input":
-        return f"The batch itself was not finite{where}."
-    if origin.stage == "loss":
-        return f"Every module's output was finite{where}, so the cause lies in how the loss is computed."
-    if origin.stage == "backward":
-        return f"The backward of {origin.module} made the first bad gradient{where}."
-    sentence = f"The first output that was not finite{where} is that of {origin.module}"
-    return f"{sentence}, which got a bad value from the code of {origin.caller}." if origin.caller else f"{sentence}."
-
-
-RECORDINGS = "ballast_recordings"
+_RECORDINGS = "ballast_recordings"
 
 
 class BlackBox(LightningHooks):
@@ -148,13 +79,15 @@ class BlackBox(LightningHooks):
 
 
 class _Investigating(Phases):
+    """Captures each batch of one run, and investigates the steps that are withheld."""
+
     def __init__(self, box: BlackBox, run: Run) -> None:
         self._box, self._host, self._group = box, run.host, run.adapter.group
         self._reruns = run.use(Reruns)
         self._randomness = Randomness(run.host.module, self._group.device)
-        self._rerunner = Rerunner(run, self._randomness)
+        self._repeater = StepRepeater(run, self._randomness)
         self._uncaptured: Batch | None = None
-        self._captures = Captures(box.max_held_bytes)
+        self._captures = CaptureBuffer(box.max_held_bytes)
         self._batches_seen = 0
         run.subscribe(Event.TRAINING_STEP, self._capture)
 
@@ -181,18 +114,18 @@ class _Investigating(Phases):
         return training_step(*args)
 
     def _investigate(self, batch: Batch) -> None:
-        """Several callbacks and optimizers may each have a fault, and one second run serves them all."""
+        """Adds the findings to each of the batch's faults. One second run serves them all."""
         # The ranks' batches differ in size, and all ranks must run the same number again.
         counts, wholes = zip(*self._group.gather_objects((len(self._captures), self._captures.are_all)), strict=True)
         captures = self._captures.newest(min(counts))
-        reruns = self._group.gather_objects(self._rerunner.rerun(captures)) if self._box.rerun else None
+        results = self._group.gather_objects(self._repeater.repeat(captures)) if self._box.rerun else None
         places: list[tuple[int | None, int]] = [(each.counters.epoch, each.counters.batch) for each in captures]
         shares, has_stepped = self._host.data_share[1], bool(batch.applied)
         record = cache(lambda rank, place: self._record_on(rank, captures[places.index(place)]))
         for fault in batch.faults:
             is_held = (fault.epoch, fault.batch) in places
-            findings = conclude(
-                fault, reruns if is_held else None, shares=shares, has_stepped=has_stepped, are_all=all(wholes)
+            findings = _conclude(
+                fault, results if is_held else None, shares=shares, has_stepped=has_stepped, are_all=all(wholes)
             )
             if findings.batch is not None:
                 fault.epoch, fault.batch = places[findings.batch]
@@ -211,7 +144,7 @@ class _Investigating(Phases):
         group, box = self._group, self._box
         # A logger may choose its folder on each rank by itself, and rank 0's has the incidents.
         log_folder = locate(group.gather_objects(self._host.log_folder if group.rank == 0 else None)[0])
-        folder = box.folder or (log_folder if isinstance(log_folder, Url) else log_folder.expanduser()) / RECORDINGS
+        folder = box.folder or (log_folder if isinstance(log_folder, Url) else log_folder.expanduser()) / _RECORDINGS
         samples, path, objection = None, None, ""
         # Only rank 0 logs, so it has to hear of another rank's failure.
         with keeping_records(self._host, "Some incidents will lack their recording."), group.failing_together():
@@ -227,7 +160,75 @@ class _Investigating(Phases):
         return samples, path
 
 
-def _add_to(fault: Fault, findings: Findings, samples: Any, recording: str | None) -> None:
+@dataclass
+class _Findings:
+    """What the second run has told of one fault."""
+
+    rank: int | None
+    """The one where it began."""
+    batch: int | None = None
+    """Its place among the step's batches, if the second run has told."""
+    ranks: list[int] = field(default_factory=list)
+    """Those that the second run has shown to be at fault."""
+    origin: Origin | None = None
+    reproducible: bool | None = None
+    sentences: list[str] = field(default_factory=list)
+
+
+def _conclude(
+    fault: Fault, results: Sequence[RankResult] | None, *, shares: int, has_stepped: bool, are_all: bool
+) -> _Findings:
+    """Draws the conclusion from all ranks' second runs. It does not communicate, so all ranks reach the same one.
+
+    There are `shares` of a global batch. If an optimizer `has_stepped` in this batch, the weights were new. Unless the
+    batches that ran again `are_all` of the step's, the fault may lie in another.
+    """
+    findings = _Findings(max(fault.ranks, key=lambda rank: severity(fault.losses[rank]), default=None))
+    if results is None:
+        return findings
+    if failed := [rank for rank, result in enumerate(results) if result.error]:
+        findings.sentences.append(f"BlackBox could not run it again on rank {failed[0]}: {results[failed[0]].error}.")
+        return findings
+    batches = {(rank, at): each for rank, result in enumerate(results) for at, each in enumerate(result.batches)}
+    norms = {place: severity(batch.norm) for place, batch in batches.items()}
+    # The step's gradient is a mean of these, so one of them is as large. Tensor-parallel ranks have a part of it each.
+    is_as_large = 2 * max(norms.values()) * math.sqrt(len(results) / shares) >= severity(fault.norm)
+    if origins := {place: batch.origin for place, batch in batches.items() if batch.origin is not None}:
+        first = min(origins, key=lambda place: (place[1], origins[place].position))
+        (findings.rank, findings.batch), findings.origin = first, origins[first]
+        findings.ranks = sorted({rank for rank, _ in origins})
+        findings.sentences.append(_describe(origins[first], findings.rank, len(results)))
+    elif is_as_large and (findings.rank is None or len(results) == 1):
+        findings.rank, findings.batch = largest = max(norms, key=norms.__getitem__)
+        findings.ranks = sorted({rank for (rank, _), norm in norms.items() if 2 * norm >= norms[largest]})
+    differing = sorted({rank for (rank, _), batch in batches.items() if not batch.has_the_same_loss})
+    if is_as_large and not differing:
+        findings.reproducible = True
+        findings.sentences.append("A second run gave the same result, which points at the data or the model.")
+    elif not are_all:
+        findings.sentences.append("A second run gave another result, but it lacked the batches past `max_held_bytes`.")
+    elif has_stepped or any(result.writes_weights for result in results):
+        findings.sentences.append("A second run gave another result, but the batch had changed some weights by then.")
+    else:
+        findings.reproducible = False
+        suspects = names.of_ranks(differing or fault.ranks) if differing or fault.ranks else "some rank"
+        findings.sentences.append(f"A second run gave another result, which points at the hardware of {suspects}.")
+    return findings
+
+
+def _describe(origin: Origin, rank: int, size: int) -> str:
+    where = f" on rank {rank}" if size > 1 else ""
+    if origin.stage == "input":
+        return f"The batch itself was not finite{where}."
+    if origin.stage == "loss":
+        return f"Every module's output was finite{where}, so the cause lies in how the loss is computed."
+    if origin.stage == "backward":
+        return f"The backward of {origin.module} made the first bad gradient{where}."
+    sentence = f"The first output that was not finite{where} is that of {origin.module}"
+    return f"{sentence}, which got a bad value from the code of {origin.caller}." if origin.caller else f"{sentence}."
+
+
+def _add_to(fault: Fault, findings: _Findings, samples: Any, recording: str | None) -> None:
     module, stage = (findings.origin.module, findings.origin.stage) if findings.origin else (None, None)
     fault.ranks = fault.ranks or findings.ranks
     fault.modules.sort(key=lambda name: module not in names.paths_to(name))

@@ -20,6 +20,8 @@ _BYTES_OF_A_RANDOM_STATE = 2**16
 
 @dataclass(frozen=True)
 class Capture:
+    """One call of `training_step`."""
+
     arguments: Sequence[Any]
     """The batch, and its index if `training_step` takes that."""
     counters: Counters
@@ -29,7 +31,7 @@ class Capture:
     samples: Callable[[], list[Any] | None] | None
 
 
-class Captures:
+class CaptureBuffer:
     """The batches since the last optimizer step. The oldest go once all take more than `most_bytes`."""
 
     def __init__(self, most_bytes: int) -> None:
@@ -42,7 +44,7 @@ class Captures:
         return len(self._held)
 
     def add(self, capture: Capture) -> None:
-        """A batch that exceeds the limit by itself is held as it is, with no copy of its tensors."""
+        """Keeps a copy. A batch that exceeds the limit by itself is held as it is, with no copy of its tensors."""
         arguments = capture.arguments
         size = bytes_in(arguments) + _BYTES_OF_A_RANDOM_STATE
         self._bytes += size
@@ -68,7 +70,7 @@ class Randomness:
         self.find_generators()
 
     def find_generators(self) -> None:
-        """It looks at every attribute of every module, which is too slow for each step."""
+        """Looks for them in every attribute of every module, which is too slow for each step."""
         self._own = {
             f"{path}.{name}": value
             for path, part in names.named_modules(self._module)
@@ -132,7 +134,10 @@ def with_tensors(batch: Any, change: Callable[[Tensor], Tensor], _outer: tuple[i
 
 
 def _is_a_batch_class(kind: type) -> bool:
-    """Lightning moves what has `to`, and a loader pins what has `pin_memory`. A copy's `__del__` could free things."""
+    """Whether an instance holds a batch's tensors in its attributes, and is safe to copy.
+
+    Lightning moves what has `to`, and a loader pins what has `pin_memory`. A copy's `__del__` could free things.
+    """
     if issubclass(kind, nn.Module) or hasattr(kind, "__del__"):
         return False
     is_a_record = is_dataclass(kind) or issubclass(kind, Namespace | SimpleNamespace)
@@ -140,19 +145,22 @@ def _is_a_batch_class(kind: type) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Each one once."""
+    """Returns each tensor in it once."""
     found: dict[int, Tensor] = {}
     with_tensors(value, lambda tensor: found.setdefault(id(tensor), tensor))
     return list(found.values())
 
 
 def bytes_in(batch: Any) -> int:
-    """Sparse tensors are taken for small."""
+    """Returns the size of its tensors. Sparse ones are taken for small."""
     return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
 
 
 def copied(batch: Any) -> Any:
-    """`training_step` may change its batch in place. A tensor that stands in two places stays one tensor."""
+    """Returns a copy of the batch and its tensors.
+
+    `training_step` may change its batch in place. A tensor that stands in two places stays one tensor.
+    """
     copies: dict[int, Tensor] = {}
 
     def copy_of(tensor: Tensor) -> Tensor:

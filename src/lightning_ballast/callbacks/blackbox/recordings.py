@@ -25,58 +25,6 @@ _FORMAT_KEY, _FORMAT = "ballast_recording", 1
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-step\d+-rank\d+\.pt")
 
 
-def pack(capture: Capture, host: Host, reruns: Reruns, samples: Any, max_bytes: int) -> tuple[bytes, str]:
-    """Returns the file's contents, and why the batch is left out, if it is."""
-    batch, *others = capture.arguments
-    dtype = reruns.autocast_dtype()
-    contents = {
-        _FORMAT_KEY: _FORMAT,
-        "rank": host.group.rank,
-        "counters": capture.counters._asdict(),
-        "limits": reruns.limits(),
-        "samples": samples,
-        "device": host.group.device.type,
-        "autocast": None if dtype is None else str(dtype).removeprefix("torch."),
-        "in_eval_mode": [name for name, part in names.named_modules(host.module) if not part.training],
-        "randomness": capture.randomness,
-        "other_arguments": others,
-    }
-    data, objection = _with_the_batch(contents, batch, max_bytes)
-    return _to_bytes(contents | {"left_out": objection}) if objection else data, objection
-
-
-def _with_the_batch(contents: dict[str, Any], batch: Any, max_bytes: int) -> tuple[bytes, str]:
-    """A batch that is too large is not even copied to the host."""
-    data, replaced = b"", set[type]()
-    try:
-        if (size := bytes_in(batch)) <= max_bytes:
-            plain = with_tensors(_with_plain_mappings(batch, replaced), Tensor.cpu)
-            size = len(data := _to_bytes(contents | {"batch": plain, "had_attributes": bool(replaced - {dict})}))
-        if size > max_bytes:
-            return b"", f"it takes {size:,} bytes, and `max_bytes` is {max_bytes:,}"
-        if unsafe := _unsafe_classes(data):
-            return b"", f"it holds {unsafe}, which `weights_only=True` does not load"
-    except Exception as error:  # The user's classes may raise anything, and the other ranks wait for this one.
-        return b"", f"it cannot be pickled ({error})"
-    return data, ""
-
-
-def write(data: bytes, folder: Location, step: int, rank: int, *, keep: int) -> Location:
-    """The oldest recordings go once the new one is whole."""
-    path = folder / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-step{step}-rank{rank}.pt"
-    try:
-        with writing(path) as partial:
-            partial.write_bytes(data)
-    except StorageError:
-        raise
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
-    with suppress(OSError):  # The credentials may allow no more than to add files.
-        for name in sorted(each.name for each in folder.glob("*.pt") if _NAME.fullmatch(each.name))[:-keep]:
-            (folder / name).unlink(missing_ok=True)
-    return path
-
-
 def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any = None, datamodule: Any = None) -> Any:
     """Runs a recorded `training_step` again in this process, with the module's own weights.
 
@@ -122,6 +70,58 @@ def replay(recording: str | os.PathLike[str], module: nn.Module, *, batch: Any =
         return reruns.training_step([batch, *saved["other_arguments"]], Counters(**saved["counters"]), Tensor.backward)
 
 
+def pack(capture: Capture, host: Host, reruns: Reruns, samples: Any, max_bytes: int) -> tuple[bytes, str]:
+    """Returns the file's contents, and why the batch is left out, if it is."""
+    batch, *others = capture.arguments
+    dtype = reruns.autocast_dtype()
+    contents = {
+        _FORMAT_KEY: _FORMAT,
+        "rank": host.group.rank,
+        "counters": capture.counters._asdict(),
+        "limits": reruns.limits(),
+        "samples": samples,
+        "device": host.group.device.type,
+        "autocast": None if dtype is None else str(dtype).removeprefix("torch."),
+        "in_eval_mode": [name for name, part in names.named_modules(host.module) if not part.training],
+        "randomness": capture.randomness,
+        "other_arguments": others,
+    }
+    data, objection = _with_the_batch(contents, batch, max_bytes)
+    return _to_bytes(contents | {"left_out": objection}) if objection else data, objection
+
+
+def _with_the_batch(contents: dict[str, Any], batch: Any, max_bytes: int) -> tuple[bytes, str]:
+    """Does as `pack`, but with no bytes if the batch is left out. One that is too large is not copied to the host."""
+    data, replaced = b"", set[type]()
+    try:
+        if (size := bytes_in(batch)) <= max_bytes:
+            plain = with_tensors(_with_plain_mappings(batch, replaced), Tensor.cpu)
+            size = len(data := _to_bytes(contents | {"batch": plain, "had_attributes": bool(replaced - {dict})}))
+        if size > max_bytes:
+            return b"", f"it takes {size:,} bytes, and `max_bytes` is {max_bytes:,}"
+        if unsafe := _unsafe_classes(data):
+            return b"", f"it holds {unsafe}, which `weights_only=True` does not load"
+    except Exception as error:  # The user's classes may raise anything, and the other ranks wait for this one.
+        return b"", f"it cannot be pickled ({error})"
+    return data, ""
+
+
+def write(data: bytes, folder: Location, step: int, rank: int, *, keep: int) -> Location:
+    """Writes a recording, and returns its path. The oldest ones go once it is whole."""
+    path = folder / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-step{step}-rank{rank}.pt"
+    try:
+        with writing(path) as partial:
+            partial.write_bytes(data)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
+    with suppress(OSError):  # The credentials may allow no more than to add files.
+        for name in sorted(each.name for each in folder.glob("*.pt") if _NAME.fullmatch(each.name))[:-keep]:
+            (folder / name).unlink(missing_ok=True)
+    return path
+
+
 def _read(path: Location) -> dict[str, Any]:
     if not is_file(path):
         where = "" if isinstance(path, Url) else " It lies on the node of the rank in its name."
@@ -146,7 +146,10 @@ def _read(path: Location) -> dict[str, Any]:
 
 
 def _fitted(batch: Any, module: nn.Module, device: torch.device, autocast: str | None) -> Any:
-    """An engine that computed in 16 bit has cast the batch, and the module at hand may have wider weights."""
+    """Gives the batch the module's device and dtype.
+
+    An engine that computed in 16 bit has cast the batch, and the module at hand may have wider weights.
+    """
     weights = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     dtype = None if autocast else next(weights, None)
     halves = (torch.float16, torch.bfloat16)
@@ -154,7 +157,10 @@ def _fitted(batch: Any, module: nn.Module, device: torch.device, autocast: str |
 
 
 def _with_plain_mappings(value: Any, replaced: set[type]) -> Any:
-    """A tokenizer's result is a mapping of a class that `weights_only` refuses. The classes are added to `replaced`."""
+    """Makes a dict of each mapping.
+
+    A tokenizer's result is a mapping of a class that `weights_only` refuses. The classes are added to `replaced`.
+    """
     if isinstance(value, Mapping):
         replaced.add(type(value))
         return {key: _with_plain_mappings(item, replaced) for key, item in value.items()}

@@ -18,12 +18,14 @@ from lightning_ballast.strategy.patches import around_every_backward
 from lightning_ballast.strategy.shard import local_values
 from lightning_ballast.strategy.versions.of_torch import without_accumulation_hooks
 
-OUTSIDE_ALL_MODULES = "training_step"
+_OUTSIDE_ALL_MODULES = "training_step"
 _MADE_BY = "ballast/module"
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where the first value arose that is not finite."""
+
     stage: Literal["input", "forward", "loss", "backward"]
     module: str
     position: float
@@ -33,11 +35,11 @@ class Origin:
 
 
 class Trace:
-    """It measures this rank's own gradients, before any reduction. With a `module`, it also hooks all inside that."""
+    """Measures this rank's own gradients, before any reduction. With a `module`, it also checks all values in that."""
 
     def __init__(self, module: nn.Module | None, *, drops_gradients: bool) -> None:
         self._module, self._drops_gradients = module, drops_gradients
-        self._running: list[tuple[str, bool]] = [(OUTSIDE_ALL_MODULES, False)]
+        self._running: list[tuple[str, bool]] = [(_OUTSIDE_ALL_MODULES, False)]
         """The modules whose forward is under way, each with whether its input was bad."""
         self._position = 0
         self._end_of_forward = math.inf
@@ -46,16 +48,19 @@ class Trace:
         self.squared_norm = 0.0
 
     def origin(self, *, batch_is_bad: bool, loss_is_bad: bool) -> Origin | None:
-        """A NaN that reaches neither the loss nor a gradient is no fault: it may mark a missing label."""
+        """Returns where the fault began, if there is one.
+
+        A NaN that reaches neither the loss nor a gradient is no fault: it may mark a missing label.
+        """
         first = self._in_forward
         if not loss_is_bad:
             return None if math.isfinite(self.squared_norm) else self._in_backward
         if batch_is_bad and (first is None or first.caller is not None):
             return Origin("input", "input", 0)
-        return first or Origin("loss", OUTSIDE_ALL_MODULES, self._end_of_forward)
+        return first or Origin("loss", _OUTSIDE_ALL_MODULES, self._end_of_forward)
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def hooked(self) -> Iterator[None]:
         with ExitStack() as hooks:
             hooks.enter_context(around_every_backward(self._backward))
             parts = {part: name for name, part in names.named_modules(self._module) if name} if self._module else {}
@@ -89,7 +94,7 @@ class Trace:
                     if self._drops_gradients:
                         hooks.enter_context(without_accumulation_hooks(node.variable))
                 elif self._module is not None:
-                    module = node.metadata.get(_MADE_BY, OUTSIDE_ALL_MODULES)
+                    module = node.metadata.get(_MADE_BY, _OUTSIDE_ALL_MODULES)
                     hooks.enter_context(node.register_hook(partial(self._after_node, module)))
             backward(roots, *args, **kwargs)
 
@@ -106,7 +111,7 @@ class Trace:
 
 
 def is_bad(value: Any, *, may_be_a_mask: bool = True) -> bool:
-    """Minus infinity in a tensor that has no gradient is taken for a mask."""
+    """Whether it holds a NaN or an infinity. Minus infinity in a tensor that has no gradient is taken for a mask."""
     for tensor in tensors_in(value):
         if (tensor.is_floating_point() or tensor.is_complex()) and (values := _values(tensor)).numel():
             # Unlike `isfinite`, this needs no further memory of the tensor's size. A NaN shows in both bounds.
@@ -118,7 +123,7 @@ def is_bad(value: Any, *, may_be_a_mask: bool = True) -> bool:
 
 
 def _label(value: Any, module: str) -> None:
-    """The nodes behind a value that no module has claimed yet were made by this one."""
+    """Marks the nodes behind a value as made by this module, unless another has claimed them."""
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(value)]
     while waiting:
         node = waiting.pop()

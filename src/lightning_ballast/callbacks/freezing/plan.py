@@ -1,76 +1,26 @@
-"""A freezer's settings, applied to the names of one model."""
+"""Works out what a freezer's schedule freezes at each moment of a run, and checks that it fits the run."""
 
 import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
-from torch import nn
-
-from lightning_ballast import arguments, log, names
+from lightning_ballast import log, names
+from lightning_ballast.callbacks.freezing.parts import ModelParts, Part
 from lightning_ballast.core import Host, Run
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
-from lightning_ballast.hosts import users_model
 from lightning_ballast.rules.freezing import WHOLE_RUN, ThawGradually, ThawOnPlateau, Window, merged
-from lightning_ballast.strategy import Group, ShardedModel
+from lightning_ballast.strategy import ShardedModel
 
-# MERGED: The parts of one model, by the names that users give them.
-
-
-@dataclass(frozen=True)
-class Part:
-    label: str
-    contents: frozenset[str]
-    """Its parameters, buffers and modules."""
-
-
-class ModelParts:
-    def __init__(self, model: ShardedModel) -> None:
-        self.weights, self._buffers = model.weights, model.buffers.keys()
-        self.modules: dict[str, list[nn.Module]] = {}
-        for path, module in names.named_modules(model.module):
-            if path:
-                self.modules.setdefault(path, []).append(module)
-        tensors = model.tensors
-        self._index = names.NameMap([*tensors, *self.modules], model.name_map)
-        self._module_order = {path: place for place, path in enumerate(self.modules)}
-        self._tensor_order = {name: place for place, name in enumerate(tensors)}
-
-    def select(self, pattern: str, *, argument: str) -> frozenset[str]:
-        """Returns the parameters, buffers and modules that a name or a glob stands for."""
-        return self._with_owners(self._index.inside(self._index.matching(pattern, argument=argument)))
-
-    def in_order(self, items: Iterable[str | list[str]], *, argument: str, top_down: bool = False) -> list[Part]:
-        """A pattern gives a part for each of its outermost matches, in the model's order. A list is one part."""
-        parts = []
-        for item in items:
-            if isinstance(item, str):
-                paths = sorted(self._outermost(item, argument), key=self._place, reverse=top_down)
-                parts += [Part(path, self._with_owners(self._index.inside([path]))) for path in paths]
-            else:
-                contents = frozenset().union(*(self.select(pattern, argument=argument) for pattern in item))
-                parts.append(Part("+".join(item), contents))
-        return parts
-
-    def _outermost(self, pattern: str, argument: str) -> list[str]:
-        matches = set(self._index.matching(pattern, argument=argument))
-        return [path for path in matches if matches.isdisjoint(names.paths_to(path)[:-1])]
-
-    def _place(self, path: str) -> tuple[int, int, str]:
-        """A module's tensors come directly after it, in the order of their registration."""
-        module = path if path in self.modules else path.rpartition(".")[0]
-        return self._module_order.get(module, -1), self._tensor_order.get(path, -1), path
-
-    def _with_owners(self, selected: set[str]) -> frozenset[str]:
-        """Only evaluation mode stops BatchNorm from writing to its statistics."""
-        owners = {name.rpartition(".")[0] for name in selected if name in self._buffers}
-        return frozenset(selected | (owners - {""}))
+_ROUNDING = 1e-12
+"""Three intervals of 0.1 add up to a little more than the fraction 0.3, and are over by then all the same."""
 
 
 class FreezePlan:
-    """A moment is a step, an epoch or a fraction of the run, whichever the schedule counts in."""
+    """A freezer's settings, applied to the names of one model.
+
+    A moment is a step, an epoch or a fraction of the run, whichever the schedule counts in.
+    """
 
     def __init__(
         self,
@@ -111,7 +61,7 @@ class FreezePlan:
         return bool(self.manual or self._on_plateaus) or any(windows != (WHOLE_RUN,) for windows in timed)
 
     def period(self, moment: float) -> int:
-        """The moments of one period have the same things frozen."""
+        """Returns a number that is the same for all moments between two changes of the schedule."""
         return bisect_right(self._changes, moment)
 
     def frozen_at(self, moment: float, plateaus: int) -> frozenset[str]:
@@ -145,7 +95,7 @@ class FreezePlan:
         return None
 
     def _sequence_of(self, thawing: ThawGradually | ThawOnPlateau) -> list[Part]:
-        """A part with nothing to train, such as a dropout layer, would only use up a turn."""
+        """Returns the parts in their turn, without those that have nothing to train, such as a dropout layer."""
         trainable = {name for name, shard in self._weights.items() if shard.trainable}
         parts = self.parts.in_order(thawing.parts, argument="parts", top_down=True)
         if sequence := [part for part in parts if not trainable.isdisjoint(part.contents)]:
@@ -156,13 +106,9 @@ class FreezePlan:
         )
 
 
-# MERGED: Tells the moment that a run has reached, in a schedule's unit.
+class ScheduleClock:
+    """Tells the moment that a run has reached, in a schedule's unit."""
 
-_ROUNDING = 1e-12
-"""Three intervals of 0.1 add up to a little more than the fraction 0.3, and are over by then all the same."""
-
-
-class Clock:
     def __init__(self, host: Host, unit: str) -> None:
         self._host, self._unit = host, unit
         if unit == "epoch" and host.epoch is None:
@@ -172,7 +118,7 @@ class Clock:
             )
 
     def now(self) -> float:
-        """Call it in a batch: before the first, the length of an epoch may not be known."""
+        """Returns the moment. Call it in a batch: before the first, the length of an epoch may not be known."""
         if self._unit != "fraction":
             return self.span()[0]
         if (fraction := self._host.fraction_done) is None:
@@ -189,10 +135,8 @@ class Clock:
         return (self._host.epoch or 0, self._host.max_epochs) if self._unit == "epoch" else (0, 1)
 
 
-# MERGED: Refuses a plan that does not fit the run, before its first step.
-
-
-def check_plan(plan: FreezePlan, run: Run, clock: Clock, unit: str) -> None:
+def check_plan(plan: FreezePlan, run: Run, clock: ScheduleClock, unit: str) -> None:
+    """Refuses a plan that does not fit the run, before its first step."""
     first, end = clock.span()
     trainable = {name for name, shard in run.adapter.weights.items() if shard.trainable}
     optimized, thawing = run.optimized(), plan.thaws_from(first)
@@ -219,69 +163,3 @@ def check_plan(plan: FreezePlan, run: Run, clock: Clock, unit: str) -> None:
         )
     if plan.changes:
         run.adapter.check_thawing()
-
-
-# MERGED: Parameter groups whose learning rate falls from layer to layer, as in ULMFiT, ELECTRA and BEiT.
-
-
-def layerwise_groups(
-    model: nn.Module,
-    layers: arguments.Parts,
-    *,
-    lr: float,
-    decay: float = 1.0,
-    no_weight_decay: str | list[str] | tuple[str, ...] = (),
-) -> list[dict[str, Any]]:
-    """Makes an optimizer's groups. Call it in `configure_optimizers`, where the engine has wrapped the model.
-
-    What is in no layer, such as the head, gets `lr`. The top layer gets `lr * decay`, the next `lr * decay**2`, and
-    so on. A weight that is in two layers goes with the lower one. What has `requires_grad=False` is left out.
-
-    Args:
-        model: The model, wrapped or not. Names are those of the unwrapped one.
-        layers: A name, or a list from the bottom up. A pattern such as "blocks.*" stands for its matches, in the
-            model's order. An inner list is one layer.
-        lr: The rate at the top.
-        decay: The factor from one layer to the one below it.
-        no_weight_decay: Names or patterns of parameters that get `weight_decay=0`, in groups of their own.
-
-    Returns:
-        The groups from the bottom up. Each has a `name`, which `LearningRateMonitor` shows.
-
-    Raises:
-        ConfigurationError: An argument is wrong, a name matches nothing, or no layer has anything to train.
-
-    Examples:
-        >>> model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
-        >>> [(group["name"], group["lr"]) for group in layerwise_groups(model, "[01]", lr=1.0, decay=0.5)]
-        [('0', 0.25), ('1', 0.5), ('rest', 1.0)]
-    """
-    lr, decay = arguments.number("lr", lr, above=0), arguments.number("decay", decay, above=0, at_most=1)
-    if not isinstance(model, nn.Module):
-        raise ConfigurationError(f"`model` must be the module itself, whose parameters have names; got {model!r}.")
-    sharded = ShardedModel(users_model(model), Group.alone())
-    parts, parameters = ModelParts(sharded), sharded.parameters
-    patterns = arguments.patterns("no_weight_decay", no_weight_decay)
-    undecayed = frozenset().union(*(parts.select(pattern, argument="no_weight_decay") for pattern in patterns))
-
-    left = {name: place for place, (name, parameter) in enumerate(parameters.items()) if parameter.requires_grad}
-    stack: list[tuple[str, list[str]]] = []
-    for layer in parts.in_order(arguments.parts("layers", layers), argument="layers"):
-        if any(name in parameters for name in layer.contents):  # A frozen layer keeps its place, and a ReLU has none.
-            stack.append((layer.label, sorted((name for name in layer.contents if name in left), key=left.__getitem__)))
-            for name in stack[-1][1]:
-                del left[name]
-    if not any(held for _, held in stack):
-        raise ConfigurationError(f"`layers` is {layers!r}, where nothing trains. Name layers with parameters that do.")
-
-    groups = []
-    for place, (label, held) in enumerate([*stack, ("rest", list(left))]):
-        rate = lr * decay ** (len(stack) - place)
-        if usual := [parameters[name] for name in held if name not in undecayed]:
-            groups.append({"params": usual, "lr": rate, "name": label})
-        if exempt := [parameters[name] for name in held if name in undecayed]:
-            groups.append({"params": exempt, "lr": rate, "name": f"{label}/no_weight_decay", "weight_decay": 0.0})
-    if decay < 1:
-        rest = f" The rest gets {lr:.3g}: {names.summarised(left, parameters)}." if left else ""
-        log.info(f"The rate rises from {groups[0]['lr']:.3g} to {lr * decay:.3g} over {len(stack)} layers.{rest}")
-    return groups

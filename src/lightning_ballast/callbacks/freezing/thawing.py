@@ -1,32 +1,92 @@
-"""Follows the calls of `thaw` and `freeze`, on all ranks or on none."""
+"""The thawing that depends on what a run has done: by hand, on a plateau, and the warm-up after a thaw."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
 
 from torch import Tensor
 
 from lightning_ballast import log, names
-from lightning_ballast.callbacks.freezing.plan import FreezePlan, Part
-from lightning_ballast.callbacks.freezing.state import Memory
+from lightning_ballast.callbacks.freezing.parts import Part
+from lightning_ballast.callbacks.freezing.plan import FreezePlan
+from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Run, Step, Validations
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.rules import ThawOnPlateau
+from lightning_ballast.rules.freezing import Plateaus
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.store import Agreement
 
+_Call = tuple[str, bool]
+"""A name that was given to `freeze` or `thaw`, and whether it is to be frozen."""
 _KEY = "ballast/ranks_that_freeze_alone"
+_OBSERVE_BY_HAND = "set `monitor=None` and call `freezer.observe(value)` on all ranks."
+_WAY_OUT = "Give each part groups of its own, as `lb.layerwise_groups` does, or remove `warmup_steps`."
+
+
+@dataclass
+class FreezerState:
+    """What a freezer remembers of a run. A checkpoint holds all of it."""
+
+    frozen: list[str] = field(default_factory=list)
+    thaws: int = 0
+    calls: dict[str, bool] = field(default_factory=dict)
+    """The latest call for each name, oldest first."""
+    new_calls: list[_Call] = field(default_factory=list)
+    """Those that wait for the next step."""
+    plateaus: Plateaus = field(default_factory=Plateaus)
+    checked_at: int = 0
+    """The step at which the monitored value was last read."""
+    warming: dict[str, int] = field(default_factory=dict)
+    """The steps that each parameter has taken since it was last frozen, until its warm-up is over."""
+
+    def take_new_calls(self) -> None:
+        self.calls, self.new_calls = self._all_calls(), []
+
+    def save(self) -> dict[str, Any]:
+        return {
+            "frozen": list(self.frozen),
+            "thaws": self.thaws,
+            "calls": self._all_calls(),
+            "plateaus": asdict(self.plateaus),
+            "checked_at": self.checked_at,
+            "warming": dict(self.warming),
+        }
+
+    @classmethod
+    def load(cls, state: dict[str, Any], owner: str) -> "FreezerState":
+        check_fields(state, owner, frozen=list, thaws=int)
+        state = cls().save() | state  # Earlier releases saved only those two.
+        check_fields(state, owner, calls=dict, plateaus=dict, checked_at=int, warming=dict)
+        check_fields(saved := state["plateaus"], owner, count=int, best=float | None, checks_since_best=int)
+        return cls(
+            list(state["frozen"]),
+            state["thaws"],
+            dict(state["calls"]),
+            plateaus=Plateaus(saved["count"], saved["best"], saved["checks_since_best"]),
+            checked_at=state["checked_at"],
+            warming=dict(state["warming"]),
+        )
+
+    def _all_calls(self) -> dict[str, bool]:
+        calls = dict(self.calls)
+        for name, frozen in self.new_calls:
+            calls.pop(name, None)
+            calls[name] = frozen
+        return calls
 
 
 class ManualWindows:
-    """A change takes collectives, which would hang a rank that made it alone.
+    """Follows the calls of `thaw` and `freeze`, on all ranks or on none.
 
-    So a rank whose wish the others do not share runs the step unchanged, and tells them in the step's all-reduce.
+    A change takes collectives, which would hang a rank that made it alone. So a rank whose wish the others do not share
+    runs the step unchanged, and tells them in the step's all-reduce.
     """
 
-    def __init__(self, plan: FreezePlan, group: Group, memory: Memory) -> None:
-        self._plan, self._group, self._memory, self._agreement = plan, group, memory, Agreement(group)
+    def __init__(self, plan: FreezePlan, group: Group, state: FreezerState) -> None:
+        self._plan, self._group, self._state, self._agreement = plan, group, state, Agreement(group)
         self._reach = frozenset().union(*plan.manual.values())
         self.frozen = self._wish = self._reach
         self._has_begun = self._is_alone = False
@@ -46,10 +106,10 @@ class ManualWindows:
             )
 
     def begin_step(self) -> None:
-        memory, self._is_alone = self._memory, False
-        if memory.new_calls or not self._has_begun:
-            memory.take_new_calls()
-            self._wish = self._frozen_after(memory.calls)
+        state, self._is_alone = self._state, False
+        if state.new_calls or not self._has_begun:
+            state.take_new_calls()
+            self._wish = self._frozen_after(state.calls)
         if not self._has_begun:  # There is no earlier state to fall back on.
             self._has_begun, self.frozen = True, self._wish
             if len(set(self._group.gather_objects(_digest(self._wish)))) > 1:
@@ -74,16 +134,19 @@ class ManualWindows:
             self._refuse()
 
     def _check_earlier_calls(self) -> None:
-        """There was no model to check them against. A wrong one is dropped, or it would stop each later run too."""
-        for call in list(self._memory.new_calls):
+        """Checks the calls from before the run. A wrong one is dropped, or it would stop each later run too."""
+        for call in list(self._state.new_calls):
             try:
                 self.check(call[0])
             except ConfigurationError:
-                self._memory.new_calls.remove(call)
+                self._state.new_calls.remove(call)
                 raise
 
     def _frozen_after(self, calls: dict[str, bool]) -> frozenset[str]:
-        """A name from the schedule switches its own window alone, so an overlapping one still holds."""
+        """Returns what is frozen after these calls.
+
+        A name from the schedule switches its own window alone, so an overlapping one still holds.
+        """
         manual = self._plan.manual
         held = {pattern: set(selected) for pattern, selected in manual.items()}
         for name, frozen in calls.items():
@@ -111,14 +174,11 @@ def _digest(frozen: frozenset[str]) -> str:
     return hashlib.sha256(" ".join(sorted(frozen)).encode()).hexdigest()
 
 
-# MERGED: Decides, for all ranks together, when a monitored value has stopped improving.
-
-_OBSERVE_BY_HAND = "set `monitor=None` and call `freezer.observe(value)` on all ranks."
-
-
 class PlateauWatch:
-    def __init__(self, run: Run, rule: ThawOnPlateau, parts: Sequence[Part], memory: Memory) -> None:
-        self._host, self._rule, self._parts, self._memory = run.host, rule, parts, memory
+    """Decides, for all ranks together, when a monitored value has stopped improving."""
+
+    def __init__(self, run: Run, rule: ThawOnPlateau, parts: Sequence[Part], state: FreezerState) -> None:
+        self._host, self._rule, self._parts, self._state = run.host, rule, parts, state
         self._validations = run.find(Validations)
         if rule.monitor is None:
             return
@@ -136,7 +196,7 @@ class PlateauWatch:
             )
 
     def observe(self, value: Any) -> None:
-        """Call it on all ranks. One that has no value gives None."""
+        """Judges a value of the user's. Call it on all ranks. One that has no value gives None."""
         if self._is_due():
             self._judge(value, "`observe` was given None on all ranks. Give it the value of the metric.")
 
@@ -149,25 +209,25 @@ class PlateauWatch:
                 f"The metrics are {known}. Monitor one of them, or {_OBSERVE_BY_HAND}",
             )
         if self._validations is not None and self._has_parts_left():
-            self._validations.hold_early_stopping(self._rule.monitor, self._memory.plateaus.checks_since_best)
+            self._validations.hold_early_stopping(self._rule.monitor, self._state.plateaus.checks_since_best)
 
     def _has_parts_left(self) -> bool:
-        return self._memory.plateaus.count < len(self._parts)
+        return self._state.plateaus.count < len(self._parts)
 
     def _is_due(self) -> bool:
-        """The same weights count once, though a resume may validate them again."""
-        return self._has_parts_left() and self._host.step != self._memory.checked_at
+        """Whether a value counts now. The same weights count once, though a resume may validate them again."""
+        return self._has_parts_left() and self._host.step != self._state.checked_at
 
     def _judge(self, own: Any, complaint: str) -> None:
-        group, memory, before = self._host.group, self._memory, self._memory.plateaus
+        group, state, before = self._host.group, self._state, self._state.plateaus
         with group.failing_together():
             number = None if own is None else _as_number(own)
         if not (values := [value for value in group.gather_objects(number) if value is not None]):
             raise ConfigurationError(complaint)
         # A value that all ranks share must stay as it is, however many they are.
         mean = values[0] if len(set(values)) == 1 else sum(values) / len(values)
-        memory.plateaus, memory.checked_at = self._rule.after(before, mean), self._host.step
-        if memory.plateaus.count == before.count:
+        state.plateaus, state.checked_at = self._rule.after(before, mean), self._host.step
+        if state.plateaus.count == before.count:
             return
         best = "" if before.best is None else f" on {before.best:.6g}"
         log.info(
@@ -185,22 +245,17 @@ def _as_number(value: Any) -> float:
         raise ConfigurationError(f"A plateau is judged by one number; got {value!r}. Reduce it first.") from None
 
 
-# MERGED: Raises the learning rate of what has just thawed, from near zero to that of its group.
-
-_WAY_OUT = "Give each part groups of its own, as `lb.layerwise_groups` does, or remove `warmup_steps`."
-
-
 class Warmup:
-    """Counts the steps of each parameter since its thaw, and asks for a lower rate for its group until they suffice."""
+    """Raises the learning rate of what has just thawed, from near zero to that of its group."""
 
-    def __init__(self, run: Run, steps: int, memory: Memory) -> None:
-        self._run, self._steps, self._memory = run, steps, memory
+    def __init__(self, run: Run, steps: int, state: FreezerState) -> None:
+        self._run, self._steps, self._state = run, steps, state
         self._thawed: set[str] = set()
         """The parameters that are warming up."""
         self._has_warned = False
 
     def check_groups(self, thaws: Mapping[str, Sequence[Hashable]]) -> None:
-        """An optimizer has one rate for a group, so all that trains in it must thaw together."""
+        """Refuses a group whose parameters do not thaw together, since an optimizer has one rate for it."""
         adapter = self._run.adapter
         for optimizer in self._run.host.optimizers:
             for group, held in adapter.named_groups(optimizer):
@@ -219,8 +274,8 @@ class Warmup:
                     )
 
     def follow_flags(self) -> None:
-        """Call it when what is frozen has changed, or the memory has."""
-        frozen, warming = self._run.flags.switched_off.keys(), self._memory.warming
+        """Notes what is warming up. Call it when what is frozen has changed, or the freezer's state has."""
+        frozen, warming = self._run.flags.switched_off.keys(), self._state.warming
         warming.update(dict.fromkeys(sorted(frozen - self._run.adapter.updates.constant), 0))
         self._thawed = warming.keys() - frozen
 
@@ -228,11 +283,11 @@ class Warmup:
         for group, held in step.adapter.named_groups(step.optimizer) if self._thawed else ():
             if warming := self._thawed.intersection(held):
                 self._warn_of_others(held, warming)
-                taken = min(self._memory.warming[name] for name in warming)
+                taken = min(self._state.warming[name] for name in warming)
                 step.scale_rate(min(1, (taken + 1) / self._steps), group)
 
     def after_update(self, step: Step) -> None:
-        warming = self._memory.warming
+        warming = self._state.warming
         for name in self._thawed & step.names if step.applied else ():
             warming[name] += 1
             if warming[name] >= self._steps:
@@ -240,7 +295,10 @@ class Warmup:
                 self._thawed.remove(name)
 
     def _warn_of_others(self, held: Collection[str], warming: Collection[str]) -> None:
-        """Only the thaw of less than a manual window's name brings this about, and that is not known at the start."""
+        """Warns of parameters that warm up only because they share the group.
+
+        Only the thaw of less than a manual window's name brings this about, and that is not known at the start.
+        """
         weights = self._run.adapter.weights
         others = [name for name in held if name not in warming and name in weights and weights[name].trainable]
         if others and not self._has_warned:

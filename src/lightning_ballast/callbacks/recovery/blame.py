@@ -24,7 +24,7 @@ _BLOW_UP = 10
 def find_fault(
     step: Step, *, loss_limit: float = math.inf, usual_norm: float = math.inf, restore_point: Snapshot | None = None
 ) -> Fault:
-    """Call it on all ranks, while the step is being judged. The fault is added to those of its batch."""
+    """Describes a bad step, and adds that to its batch's faults. Call it on all ranks, while the step is judged."""
     host, group = step.host, step.adapter.group
     parts = [(part.value.item(), part.epoch, part.batch) for part in step.loss_parts]
     now = (None, host.epoch, host.batch_index)
@@ -69,7 +69,10 @@ def _measure_parameters(step: Step) -> tuple[dict[str, float], list[str], list[s
 
 
 def _blown_up(step: Step, restore_point: Snapshot) -> list[str]:
-    """The names, with the largest value first. Behind a normalization, such a weight may have a small gradient."""
+    """Returns the weights that have grown far beyond the restore point's.
+
+    The largest comes first. Behind a normalization, such a weight may have a small gradient.
+    """
     group = step.adapter.group
     shards = {name: shard for name, shard in step.adapter.weights.items() if shard.trainable}
     earlier = {name: _peak(values) for name, values in restore_point.values_of("weight") if name in shards}
@@ -89,9 +92,10 @@ def _peak(values: Tensor) -> float:
 
 
 def _suspects(squares: dict[str, float], bad_weights: list[str], usual_norm: float) -> list[str]:
-    """Backward carries a bad gradient toward the input, so of the modules that have one, the last is likeliest.
+    """Returns the modules that may be at fault, with the likeliest first.
 
-    A weight that is not finite is likelier still. A module has too much if it alone exceeds the model's usual norm.
+    Backward carries a bad gradient toward the input, so of the modules that have one, the last is likeliest. A weight
+    that is not finite is likelier still. A module has too much if it alone exceeds the model's usual norm.
     """
     by_module: dict[str, float] = {}
     for name, square in squares.items():
@@ -109,7 +113,7 @@ def _suspects(squares: dict[str, float], bad_weights: list[str], usual_norm: flo
 
 
 def _module_of(parameter: str) -> str:
-    """A parameter of the root stands for itself."""
+    """Returns the module that holds it. A parameter of the root stands for itself."""
     return parameter.rpartition(".")[0] or parameter
 
 

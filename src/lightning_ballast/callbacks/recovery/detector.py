@@ -18,7 +18,7 @@ _SETTLING_STEPS = 16
 
 @dataclass(frozen=True)
 class History:
-    """What a rollback rewinds."""
+    """The recent losses and norms, which a rollback rewinds."""
 
     losses: Series = field(default_factory=Series)
     norms: Series = field(default_factory=Series)
@@ -48,7 +48,10 @@ class _Excess:
 
 @dataclass
 class Detector:
-    """An outlier is skipped. Only when the next batches are bad too, on the same weights, are the weights at fault."""
+    """Tells one optimizer's spikes from its healthy steps.
+
+    An outlier is skipped. Only when the next batches are bad too, on the same weights, are the weights at fault.
+    """
 
     history: History = field(default_factory=History)
     streak: list[Readings] = field(default_factory=list)
@@ -65,7 +68,7 @@ class Detector:
     """The latest readings that had no excess, which `commit` need not test again."""
 
     def judge(self, readings: Readings, step: int, rule: Outliers, patience: int, frozen: int) -> tuple[Verdict, str]:
-        """With what is too high, in words. APPLY comes with words when a new level is accepted."""
+        """Returns the verdict, and what is too high in words. APPLY comes with words when a new level is accepted."""
         if frozen != self.history.frozen:  # Norms over other parameters say nothing of these.
             self.history = replace(self.history, norms=Series(), frozen=frozen)
         if not (excesses := self._excesses(readings, rule)):
@@ -106,7 +109,10 @@ class Detector:
         return Verdict.ROLL_BACK
 
     def commit(self, readings: Readings, rule: Outliers | None) -> None:
-        """Mild outliers that passed by themselves were hard batches. Recording them widens the limit for the next."""
+        """Adds an applied step to the history.
+
+        Mild outliers that passed by themselves were hard batches. Recording them widens the limit for the next.
+        """
         recorded = [readings] if self.restored else [*self.streak, readings]
         self.streak, self.restored = [], False
         if rule is None:

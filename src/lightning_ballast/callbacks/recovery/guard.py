@@ -23,16 +23,6 @@ _MOST_ROUTINE_OVERFLOWS = 40
 _MOST_PARAMETERS_RECORDED = 20
 
 
-@dataclass
-class _Counts:
-    """For one optimizer."""
-
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    overflows: int = 0
-    overflows_in_a_row: int = 0
-
-
 class NonFiniteGuard(SavedCallback):
     """On a NaN or an infinity in any rank's loss or gradients, all ranks skip the step.
 
@@ -81,8 +71,21 @@ class NonFiniteGuard(SavedCallback):
         self._counts = counts
 
 
+@dataclass
+class _Counts:
+    """The steps of one optimizer that were skipped."""
+
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    overflows: int = 0
+    overflows_in_a_row: int = 0
+
+
 class _Guarding(Phases):
-    """It reports when the batch is over, since a report may raise, and an investigation may add to it."""
+    """Judges the steps of one run.
+
+    It reports when the batch is over, since a report may raise, and an investigation may add to it.
+    """
 
     judges = True
 

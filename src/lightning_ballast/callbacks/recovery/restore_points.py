@@ -1,4 +1,4 @@
-"""Two snapshots: the one to go back to, and a newer one that has yet to prove healthy."""
+"""The snapshots that `SpikeRollback` goes back to, and what they hold."""
 
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
@@ -17,11 +17,10 @@ from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.shard import is_plain
 
-# MERGED: Which parts of the state the snapshots hold. A large frozen base is left out for as long as it stays
-# MERGED: still.
-
 
 class Coverage:
+    """Which parts of the state the snapshots hold. A large frozen base is left out for as long as it stays still."""
+
     def __init__(self, run: Run, excluded: Collection[str]) -> None:
         self._adapter = adapter = run.adapter
         candidates = {
@@ -53,7 +52,7 @@ class Coverage:
         return TrainingState({"weight": Weights(self._adapter, self._weights), **self._optimizers, **self._the_rest})
 
     def about_to_change(self, step: Step) -> TrainingState | None:
-        """A new optimizer, and weights that the user's code has thawed. Their values are still the old ones."""
+        """Adds and returns a new optimizer, and weights that the user has thawed, before the step changes them."""
         thawed, optimizers = [name for name, parameter in self._left_out.items() if parameter.requires_grad], []
         if step.optimizer not in self._stepping:
             self._stepping.add(step.optimizer)
@@ -61,7 +60,7 @@ class Coverage:
         return self._add(thawed, optimizers)
 
     def found_changed(self) -> TrainingState | None:
-        """Frozen weights that the user's code has written to. Call it on all ranks."""
+        """Adds and returns the frozen weights that the user's code has written to. Call it on all ranks."""
         if not self._left_out:
             return None
         here = set(self._sample.changed())
@@ -85,6 +84,8 @@ class Coverage:
 
 
 class RestorePoints:
+    """Two snapshots: the one to go back to, and a newer one that has yet to prove healthy."""
+
     def __init__(
         self,
         adapter: Adapter,
@@ -107,7 +108,7 @@ class RestorePoints:
         self._add(self._coverage.about_to_change(step))
 
     def advance(self, step: int, *, snapshot_is_due: bool) -> bool:
-        """Call after each healthy step. Tells whether there is a new restore point."""
+        """Counts a healthy step, and tells whether there is a new restore point."""
         self._healthy_steps += 1
         self._steps += 1
         if snapshot_is_due or self._steps.bit_count() == 1:  # Most such writes begin with the run.
@@ -156,7 +157,7 @@ class RestorePoints:
         return True
 
     def _take_if_it_fits(self, state: TrainingState, store: SnapshotStore, step: int) -> Snapshot | None:
-        """A disk that fills up in mid-run must not end a healthy run."""
+        """Takes a snapshot or returns None, since a disk that fills up in mid-run must not end a healthy run."""
         with keeping_records(self._host, "Until then, a rollback goes back further.", StorageError):
             return self._take(state, store, step)
         store.close()

@@ -26,17 +26,6 @@ from lightning_ballast.rules import Outliers
 from lightning_ballast.state.snapshot import FileStore, MemoryStore
 
 
-@dataclass
-class _Counts:
-    applied_steps: int = 0
-    """Rewound by a rollback, unlike the others."""
-    rollbacks: int = 0
-    rollbacks_without_progress: int = 0
-    skipped: int = 0
-    shifts: int = 0
-    lr_cut_steps_left: int = 0
-
-
 class SpikeRollback(SavedCallback):
     """Skips a step that spikes. If the next batches are bad too, all ranks restore a recent snapshot in place.
 
@@ -150,7 +139,22 @@ class SpikeRollback(SavedCallback):
         self._counts, self._detectors = counts, detectors
 
 
+@dataclass
+class _Counts:
+    """What has happened so far, over all optimizers."""
+
+    applied_steps: int = 0
+    """Rewound by a rollback, unlike the others."""
+    rollbacks: int = 0
+    rollbacks_without_progress: int = 0
+    skipped: int = 0
+    shifts: int = 0
+    lr_cut_steps_left: int = 0
+
+
 class _RollingBack(Phases, Rewindable):
+    """Judges the steps of one run, and keeps its restore points."""
+
     judges = True
 
     def __init__(self, owner: SpikeRollback, run: Run, excluded: set[str]) -> None:
@@ -164,7 +168,7 @@ class _RollingBack(Phases, Rewindable):
 
     @cached_property
     def points(self) -> RestorePoints:
-        """The first snapshot is taken before the first forward, when every feature has started."""
+        """The restore points. The first is taken before the first forward, when every feature has started."""
         run, owner = self._run, self._owner
         make_store = partial(FileStore, owner.folder) if owner.folder else MemoryStore
         points = RestorePoints(run.adapter, Coverage(run, self._excluded), make_store, owner.confirm_steps, run.host)

@@ -1,1 +1,1 @@
-"""Notices that a run has stopped making progress, says where, and ends it."""
+"""`Watchdog`: notices that a run has stopped making progress, says where, and ends it."""

@@ -35,6 +35,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Finding:
+    """Why the run hangs, and which ranks the others wait for."""
+
     cause: str
     """It is "stuck", "dead", "holds_gil", "collective_mismatch" or "stuck_collective"."""
     ranks: list[int]
@@ -103,7 +105,7 @@ class Polls:
         return reports, silent
 
     def leave_note(self, note: Note) -> None:
-        """It speaks for this rank when the rank cannot answer."""
+        """Posts what speaks for this rank when it cannot answer."""
         self._store.post(f"note/{self._rank}", [time.time(), note])
 
     def end(self) -> None:
@@ -111,7 +113,7 @@ class Polls:
         self._latest = _ENDED
 
     def _note_of(self, rank: int) -> Note:
-        """A rank that holds the GIL cannot put its deadline off after a suspension, so the reader does that."""
+        """Reads a rank's note. One that holds the GIL cannot put its deadline off after a suspension, so this does."""
         written_at, note = self._store.read(f"note/{rank}") or (0.0, None)
         self._notice_a_suspension()
         if isinstance(note, float):
@@ -125,9 +127,10 @@ class Polls:
 
 
 def diagnose(reports: Mapping[int, Report], silent: Mapping[int, Note], dumped: set[int]) -> Finding | None:
-    """`silent` has the last note of each rank that did not answer. Those in `dumped` have left their stack.
+    """Tells why the run hangs, from the reports and from the last note of each `silent` rank.
 
-    It gives None while some rank is paused or within its limit, since the others may be waiting for just that one.
+    The ranks in `dumped` have left their stack. It gives None while some rank is paused or within its limit, since the
+    others may be waiting for just that one.
     """
     has_failed = any(report.has_lost_a_peer for report in reports.values())
     is_excused = any(isinstance(note, float) and note > time.time() for note in silent.values())

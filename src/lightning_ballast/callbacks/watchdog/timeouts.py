@@ -72,13 +72,13 @@ class Heartbeat:
         return self._now() - self._beat_at
 
     def seconds_left(self, limit: float) -> float:
-        """A compile puts the end off, but not beyond the limit of a start-up."""
+        """Returns the time until that limit. A compile puts it off, but not beyond the limit of a start-up."""
         beat_at = self._beat_at
         end = min(max(beat_at, self._compiled_at) + limit, beat_at + max(limit, self._limit_of("start-up")))
         return end - self._now()
 
     def beat(self, activity: str) -> bool:
-        """Returns whether the `outer_limit` may have changed."""
+        """Notes progress, and returns whether the `outer_limit` may have changed."""
         ended, alternated = self._kind, self._alternates
         # A longer wait was excused by a compile or by another rank, and says nothing about this kind of work.
         if self._longest.get(ended, 0) < (seconds := self.seconds) <= self.limit < math.inf:
@@ -92,11 +92,11 @@ class Heartbeat:
         return not (alternated and self._alternates)
 
     def start_anew(self) -> None:
-        """The time so far counts neither against the limit nor towards the longest stretch."""
+        """Forgets the time so far: it counts neither against the limit nor towards the longest stretch."""
         self._beat_at = self._now()
 
     def note_compiling(self) -> None:
-        """A compile may come at any step, and may take as long as a start-up."""
+        """Puts the limit off, since a compile may come at any step and take as long as a start-up."""
         self._compiled_at = self._now()
 
     @property
@@ -140,7 +140,7 @@ class HardTimeout:
                 self._file = os.open(self._path(rank), os.O_WRONLY | os.O_CREAT, 0o666)
 
     def set(self, seconds: Callable[[], float]) -> None:
-        """Two threads set it, so the time is worked out under the lock."""
+        """Sets the timeout. Two threads call it, so the time is worked out under the lock."""
         with self._lock:
             self._clock.set_alarm(timeout := seconds())
             self._cancel()  # The handler is set anew each time, since any Trainer resets all handlers when it ends.
@@ -159,7 +159,7 @@ class HardTimeout:
         return ""
 
     def remove_file(self) -> None:
-        """The timeout stays set, for the disk may hang."""
+        """Removes the file for the stacks. The timeout stays set, for the disk may hang."""
         file, self._file = self._file, _STANDARD_ERROR
         if self._folder is not None and file != _STANDARD_ERROR:
             with suppress(OSError):

@@ -25,10 +25,7 @@ from lightning_ballast.core.incidents import write_incident
 from lightning_ballast.strategy import collective_log
 from lightning_ballast.strategy.store import JsonStore, store_lives_in_rank_0
 
-# MERGED: The two threads that watch one rank. One talks to the store. The other never does, since a store can
-# MERGED: hang too.
-
-EXIT_CODE = 76
+_EXIT_CODE = 76
 _COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _DEBUGGER_FILES = ("/pdb.py",)
 _SECONDS_TO_WRITE = 30
@@ -36,7 +33,64 @@ _SECONDS_TO_WRITE = 30
 _SECONDS_TO_EXIT = 10
 
 
-class Monitor(Phases):
+class Watchdog(SavedCallback):
+    """When no rank makes progress in training, it writes a "hang" incident, and ends every rank with the exit code 76.
+
+    The incident names the ranks that the others wait for, and has each rank's stack. Restarting is the launcher's job.
+    The time for which the job is suspended does not count.
+
+    Args:
+        timeout: The seconds that any stretch of the run may take, such as a forward, a save or the start-up. With
+            None, each kind of stretch may take five times as long as it ever has.
+        floor: The shortest limit that is learned, in seconds. It holds for steps and validation batches. Saves and the
+            ends of validations and epochs get twice as long. Whatever runs for the first time gets six times as long,
+            and so does your own code between two steps of a `Loop`.
+    """
+
+    EXIT_CODE = _EXIT_CODE
+    checkpoint_key = "ballast.Watchdog"
+
+    def __init__(self, timeout: float | None = None, *, floor: float = 300) -> None:
+        self.timeout = None if timeout is None else arguments.number("timeout", timeout, above=0, at_most=1e7)
+        self.floor = arguments.number("floor", floor, above=0, at_most=1e7)
+        self._longest: dict[str, float] = {}
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Inside this block there is no limit, also for the ranks that wait for this one. One rank may enter alone."""
+        monitor = self._run and self._run.prepared.get(self)
+        return monitor.paused() if monitor else nullcontext()
+
+    @override
+    def prepare(self, run: Run) -> "_Monitor | None":
+        if not run.host.trains:
+            return None
+        clock = run.cleanup.enter_context(running_clock())
+        monitor = _Monitor(run.host, Heartbeat(self.timeout, self.floor, self._longest, clock.now), clock)
+        run.cleanup.callback(lambda: monitor.close(run.error))
+        run.host.activity.subscribers.append(monitor.beat)
+        return monitor
+
+    @override
+    def start(self, run: Run) -> "_Monitor | None":
+        return run.prepared[self]
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        return {"longest": dict(self._longest)}
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        check_fields(state, self.state_key, longest=dict)
+        check_fields(state["longest"], self.state_key, **dict.fromkeys(state["longest"], float))
+        self._longest.update({key: max(value, self._longest.get(key, 0)) for key, value in state["longest"].items()})
+
+
+class _Monitor(Phases):
+    """The two threads that watch one rank.
+
+    One talks to the store. The other never does, since a store can hang too.
+    """
+
     def __init__(self, host: Host, heartbeat: Heartbeat, clock: RunningClock) -> None:
         """Make it on all ranks, in the thread that trains."""
         self._host, self._group, self.heartbeat, self._now = host, host.group, heartbeat, clock.now
@@ -86,7 +140,10 @@ class Monitor(Phases):
             self._follow_the_limit()
 
     def close(self, error: BaseException | None) -> None:
-        """A collective that fails is how a rank learns of a dead peer, so that is looked into before it is raised."""
+        """Stops the threads.
+
+        A collective that fails is how a rank learns of a dead peer, so that is looked into before it is raised.
+        """
         if self._group.size > 1 and collective_log.is_from_a_collective(error):
             self._error = error
             self._has_reported.wait(5 * self._answer_seconds)
@@ -130,7 +187,7 @@ class Monitor(Phases):
                     self._judge(*polls.collect(self._answer_seconds))
 
     def _may_ask_again(self) -> bool:
-        """The last poll must have had time to end."""
+        """Whether the last poll has had time to end."""
         return self._now() - self._polls.answered_at > 2 * self._answer_seconds
 
     def _judge(self, reports: dict[int, Report], silent: dict[int, Note]) -> None:
@@ -139,7 +196,10 @@ class Monitor(Phases):
             self._end(finding, {rank: report.stack for rank, report in reports.items()} | dumps)
 
     def _end_without_the_store(self) -> None:
-        """No rank can be chosen to write the incident now, so the last one does. It is furthest from rank 0."""
+        """Ends this rank when the store does not answer.
+
+        No rank can be chosen to write the incident now, so the last one does. It is furthest from rank 0.
+        """
         rank, step = self._group.rank, self._host.step
         if rank < self._group.size - 1:
             self._end()
@@ -168,7 +228,7 @@ class Monitor(Phases):
             self._has_reported.set()
             return
         _attempt(_SECONDS_TO_EXIT / 4, self._hard_timeout.remove_file)
-        os._exit(EXIT_CODE)
+        os._exit(_EXIT_CODE)
 
     def _write(self, message: str, finding: Finding, stacks: dict[int, str]) -> None:
         try:
@@ -207,13 +267,16 @@ class Monitor(Phases):
         )
 
     def _follow_the_limit(self) -> None:
-        """The main thread does this itself, since what it does next may hold the GIL."""
+        """Applies a new limit. The main thread does this itself, since what it does next may hold the GIL."""
         if not self._stop.is_set():  # A pause may outlast the run.
             self._set_hard_timeout()
             self._note_the_limits_end()
 
     def _note_the_limits_end(self) -> None:
-        """A rank that holds the GIL cannot answer, and must not pass for dead. The slack keeps these notes rare."""
+        """Tells the other ranks until when this one is within its limit.
+
+        A rank that holds the GIL cannot answer, and must not pass for dead. The slack keeps these notes rare.
+        """
         heartbeat = self.heartbeat
         with self._is_noting:
             end, slack = time.time() + heartbeat.seconds_left(heartbeat.outer_limit), heartbeat.shortest_limit / 10
@@ -237,7 +300,7 @@ def _log(message: str, finding: Finding, stacks: dict[int, str]) -> None:
 
 
 def _attempt(seconds: float, *jobs: Callable[[], None]) -> None:
-    """Each job gets a thread, so one that fails or hangs holds up neither the others nor the end of the rank."""
+    """Runs each job in a thread, so one that fails or hangs holds up neither the others nor the end of the rank."""
     threads = [threading.Thread(target=job, name="ballast-watchdog-record", daemon=True) for job in jobs]
     deadline = time.monotonic() + seconds
     for thread in threads:
@@ -247,58 +310,6 @@ def _attempt(seconds: float, *jobs: Callable[[], None]) -> None:
 
 
 def _is_running(files: tuple[str, ...], function: str | None = None) -> bool:
-    """It looks at all threads, since a backward may be compiled in another."""
+    """Whether any thread is in one of these files. A backward may be compiled in a thread of its own."""
     codes = (frame.f_code for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     return any(Path(code.co_filename).as_posix().endswith(files) and function in (None, code.co_name) for code in codes)
-
-
-class Watchdog(SavedCallback):
-    """When no rank makes progress in training, it writes a "hang" incident, and ends every rank with the exit code 76.
-
-    The incident names the ranks that the others wait for, and has each rank's stack. Restarting is the launcher's job.
-    The time for which the job is suspended does not count.
-
-    Args:
-        timeout: The seconds that any stretch of the run may take, such as a forward, a save or the start-up. With
-            None, each kind of stretch may take five times as long as it ever has.
-        floor: The shortest limit that is learned, in seconds. It holds for steps and validation batches. Saves and the
-            ends of validations and epochs get twice as long. Whatever runs for the first time gets six times as long,
-            and so does your own code between two steps of a `Loop`.
-    """
-
-    EXIT_CODE = EXIT_CODE
-    checkpoint_key = "ballast.Watchdog"
-
-    def __init__(self, timeout: float | None = None, *, floor: float = 300) -> None:
-        self.timeout = None if timeout is None else arguments.number("timeout", timeout, above=0, at_most=1e7)
-        self.floor = arguments.number("floor", floor, above=0, at_most=1e7)
-        self._longest: dict[str, float] = {}
-
-    def paused(self) -> AbstractContextManager[None]:
-        """Inside this block there is no limit, also for the ranks that wait for this one. One rank may enter alone."""
-        monitor = self._run and self._run.prepared.get(self)
-        return monitor.paused() if monitor else nullcontext()
-
-    @override
-    def prepare(self, run: Run) -> Monitor | None:
-        if not run.host.trains:
-            return None
-        clock = run.cleanup.enter_context(running_clock())
-        monitor = Monitor(run.host, Heartbeat(self.timeout, self.floor, self._longest, clock.now), clock)
-        run.cleanup.callback(lambda: monitor.close(run.error))
-        run.host.activity.subscribers.append(monitor.beat)
-        return monitor
-
-    @override
-    def start(self, run: Run) -> Monitor | None:
-        return run.prepared[self]
-
-    @override
-    def _save(self) -> dict[str, Any]:
-        return {"longest": dict(self._longest)}
-
-    @override
-    def _load(self, state: dict[str, Any]) -> None:
-        check_fields(state, self.state_key, longest=dict)
-        check_fields(state["longest"], self.state_key, **dict.fromkeys(state["longest"], float))
-        self._longest.update({key: max(value, self._longest.get(key, 0)) for key, value in state["longest"].items()})

@@ -1,4 +1,4 @@
-"""What goes wrong in `ballast demo --faults`. It all happens on the last rank."""
+"""What goes wrong on the last rank in `ballast demo --faults`, and the picture that shows it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,7 @@ from lightning_ballast.hosts.lightning import adapter_for
 FEWEST_STEPS = 200
 """The detector needs its warm-up before the first fault."""
 _DAMAGE = 100
+_COLOURS = {"clean": "#9aa0a6", "unprotected": "#d55e00", "protected": "#0072b2"}
 
 
 def corruption_step(steps: int) -> int:
@@ -52,12 +53,8 @@ class Faults(Callback):
         return output * math.nan if self._poisoned and module.training else output
 
 
-# MERGED: The loss curves of `ballast demo --faults`.
-
-_COLOURS = {"clean": "#9aa0a6", "unprotected": "#d55e00", "protected": "#0072b2"}
-
-
 def draw(path: Path, losses: Mapping[str, Sequence[float]], validation: Mapping[str, float]) -> None:
+    """Draws the loss curve of each run, with the faults marked."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 4), dpi=110, layout="constrained")

@@ -27,10 +27,80 @@ from lightning_ballast.errors import Preempted
 from lightning_ballast.rules import WarmupDecay
 from lightning_ballast.testing import engine_trainer
 
-# MERGED: One progress bar for the whole job. Lightning's own loses its total after a resume in mid-epoch.
+
+@dataclass(frozen=True)
+class Job:
+    """The settings of one run."""
+
+    engine: str
+    accelerator: str
+    text: bytes
+    steps: int
+    micro_batch: int
+    folder: Path
+    seed: int = 0
+    dropout: float = DROPOUT
+    faults: bool = False
+    protected: bool = True
+    title: str = "Training"
 
 
-class StepBar(Callback):
+@dataclass(frozen=True)
+class Result:
+    """How one run has ended. `live` and `averaged` are validation perplexities."""
+
+    checkpoint: str
+    clipped: float
+    live: float
+    averaged: float
+    skips: int
+    rollbacks: int
+    losses: list[float]
+    """This rank's."""
+
+
+def train(job: Job, resume_from: str | None = None, *more: Callback) -> Result:
+    torch.manual_seed(job.seed)
+    ema, bar = EMA(WarmupDecay(0.98), after_fit="live"), _StepBar(job.steps, job.title)
+    # The default interval would cost a large part of so short a run.
+    guard, rollback = NonFiniteGuard(), SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
+    callbacks = [ema, GradientClip("adaptive"), ExactResume(job.seed), scores := _Scoring(ema), bar, *more]
+    callbacks += [guard, rollback, BlackBox(max_recordings=0)] * job.protected + [Faults(job.steps)] * job.faults
+    trainer = engine_trainer(
+        job.engine,
+        units=[Block],
+        accelerator=job.accelerator,
+        callbacks=callbacks,
+        max_steps=job.steps,
+        default_root_dir=job.folder,
+        timeout=300,
+    )
+    trainer.fit(ByteTransformer(job.text, job.micro_batch, job.dropout), ckpt_path=resume_from)
+    trainer.save_checkpoint(path := job.folder / "last.ckpt")
+    clipped = float(trainer.callback_metrics["grad_clip_fraction"])
+    return Result(
+        str(path), clipped, scores.live, scores.averaged, guard.num_skipped, rollback.num_rollbacks, bar.losses
+    )
+
+
+def train_until_preempted(job: Job, step: int) -> str:
+    """Returns the checkpoint that the signal has caused, which holds that many steps."""
+    try:
+        return train(job, None, Preemption(job.folder, requeue=False), _Sigterm(step - 1)).checkpoint
+    except Preempted as preempted:
+        return preempted.checkpoint
+
+
+def keep_quiet() -> None:
+    """Silences the demo's own processes. The engines have much to say about a run this small."""
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    logger.disable("lightning_ballast")
+
+
+class _StepBar(Callback):
+    """One progress bar for the whole job. Lightning's own loses its total after a resume in mid-epoch."""
+
     def __init__(self, steps: int, title: str = "Training") -> None:
         self._steps, self._title = steps, title
         self.losses: list[float] = []
@@ -69,34 +139,9 @@ class StepBar(Callback):
             self._bar.close()
 
 
-@dataclass(frozen=True)
-class Job:
-    engine: str
-    accelerator: str
-    text: bytes
-    steps: int
-    micro_batch: int
-    folder: Path
-    seed: int = 0
-    dropout: float = DROPOUT
-    faults: bool = False
-    protected: bool = True
-    title: str = "Training"
-
-
-@dataclass(frozen=True)
-class Result:
-    checkpoint: str
-    clipped: float
-    live: float
-    averaged: float
-    skips: int
-    rollbacks: int
-    losses: list[float]
-    """This rank's."""
-
-
 class _Scoring(Callback):
+    """Measures the perplexity of the live weights and of the average when training ends."""
+
     live = averaged = float("nan")
 
     def __init__(self, ema: EMA) -> None:
@@ -110,7 +155,7 @@ class _Scoring(Callback):
 
 
 class _Sigterm(Callback):
-    """It reaches the last rank alone, in the middle of a step."""
+    """Sends SIGTERM to the last rank alone, in the middle of a step."""
 
     def __init__(self, steps_before: int) -> None:
         self._steps_before = steps_before
@@ -119,42 +164,3 @@ class _Sigterm(Callback):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if (trainer.global_step, trainer.global_rank) == (self._steps_before, trainer.world_size - 1):
             signal.raise_signal(signal.SIGTERM)  # On Windows, `os.kill` would end the process at once.
-
-
-def keep_quiet() -> None:
-    """For the demo's own processes. The engines have much to say about a run this small, and the demo says the rest."""
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    logger.disable("lightning_ballast")
-
-
-def train(job: Job, resume_from: str | None = None, *more: Callback) -> Result:
-    torch.manual_seed(job.seed)
-    ema, bar = EMA(WarmupDecay(0.98), after_fit="live"), StepBar(job.steps, job.title)
-    # The default interval would cost a large part of so short a run.
-    guard, rollback = NonFiniteGuard(), SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
-    callbacks = [ema, GradientClip("adaptive"), ExactResume(job.seed), scores := _Scoring(ema), bar, *more]
-    callbacks += [guard, rollback, BlackBox(max_recordings=0)] * job.protected + [Faults(job.steps)] * job.faults
-    trainer = engine_trainer(
-        job.engine,
-        units=[Block],
-        accelerator=job.accelerator,
-        callbacks=callbacks,
-        max_steps=job.steps,
-        default_root_dir=job.folder,
-        timeout=300,
-    )
-    trainer.fit(ByteTransformer(job.text, job.micro_batch, job.dropout), ckpt_path=resume_from)
-    trainer.save_checkpoint(path := job.folder / "last.ckpt")
-    clipped = float(trainer.callback_metrics["grad_clip_fraction"])
-    return Result(
-        str(path), clipped, scores.live, scores.averaged, guard.num_skipped, rollback.num_rollbacks, bar.losses
-    )
-
-
-def train_until_preempted(job: Job, step: int) -> str:
-    """Returns the checkpoint that the signal has caused, which holds that many steps."""
-    try:
-        return train(job, None, Preemption(job.folder, requeue=False), _Sigterm(step - 1)).checkpoint
-    except Preempted as preempted:
-        return preempted.checkpoint

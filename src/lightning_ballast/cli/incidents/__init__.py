@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _show(text: str) -> None:
-    """A terminal's encoding may lack a character of a module's name, and a reader such as `head` may leave early."""
+    """Prints it, though the terminal may lack a character, and a reader such as `head` may leave early."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_ballast import names
 from lightning_ballast.cli import figures
-from lightning_ballast.cli.incidents.reading import Incident, Point, Run, plain_text
+from lightning_ballast.cli.incidents.reading import Incident, LoggedRun, Point, plain_text
 from lightning_ballast.core.incidents import STEPS_AROUND
 from lightning_ballast.errors import StorageError
 
@@ -21,7 +21,7 @@ _CURVE, _MARK, _LOST = "#0072b2", "#d55e00", "#e8eaed"
 class _Episode:
     """Incidents that lie so close together that they share a row."""
 
-    run: Run
+    run: LoggedRun
     incidents: list[Incident]
 
     def points(self) -> list[Point]:
@@ -50,7 +50,7 @@ class _Episode:
         return text if len(text) <= _LONGEST_TITLE else f"{text[: _LONGEST_TITLE - 3]}..."
 
 
-def draw(path: Path, runs: Sequence[Run]) -> str:
+def draw(path: Path, runs: Sequence[LoggedRun]) -> str:
     """Returns a line that says what it has drawn."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -76,7 +76,7 @@ def draw(path: Path, runs: Sequence[Run]) -> str:
     return plain_text(f"The plot is in {path}{limit}.")
 
 
-def _episodes(run: Run) -> Iterator[_Episode]:
+def _episodes(run: LoggedRun) -> Iterator[_Episode]:
     close: list[Incident] = []
     for incident in (each for each in run.incidents if each.lost_steps and each.kind != "overflow"):
         if close and (

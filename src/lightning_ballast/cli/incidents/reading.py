@@ -21,7 +21,7 @@ _WITHHELD = ("skip", "overflow", "spike_skip", "rollback")
 
 @dataclass(frozen=True)
 class Incident:
-    """One line. A field that an older release did not write is None or empty."""
+    """One line of the incident file. A field that an older release did not write is None or empty."""
 
     fields: dict[str, Any]
     time: str
@@ -62,6 +62,8 @@ class Incident:
 
 
 class Point(NamedTuple):
+    """One step of a curve."""
+
     step: int
     optimizer: int
     loss: float
@@ -69,7 +71,9 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Run:
+class LoggedRun:
+    """What was written between two restarts."""
+
     first_step: int | None
     incidents: list[Incident] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
@@ -77,12 +81,14 @@ class Run:
 
 @dataclass
 class History:
-    runs: list[Run] = field(default_factory=list)
+    """The runs in their order, and what could not be read."""
+
+    runs: list[LoggedRun] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 def read_history(place: Location) -> History:
-    """`place` is a folder, or an incident file."""
+    """Reads all that is in or below `place`, which is a folder or an incident file."""
     history = History()
     try:
         if not exists(place):
@@ -105,7 +111,7 @@ def read_history(place: Location) -> History:
 
 
 def plain_text(text: object) -> str:
-    r"""A name from the user's model must not act on the terminal, or break a row.
+    r"""Escapes the text, since a name from the user's model must not act on the terminal, or break a row.
 
     >>> print(plain_text("a\x1b[2J\nb"))
     a\x1b[2J\nb
@@ -134,14 +140,17 @@ def _files(folder: Location, depth: int, *kinds: str) -> Iterator[tuple[str, Loc
             yield from _files(entry, depth - 1, *kinds)
 
 
-def _runs(files: list[Location], problems: list[str]) -> dict[Any, Run]:
-    """A line from an older release does not tell its run. There, a step that goes back shows a restart."""
-    runs: dict[Any, Run] = {}
+def _runs(files: list[Location], problems: list[str]) -> dict[Any, LoggedRun]:
+    """Sorts the incidents into runs.
+
+    A line from an older release does not tell its run. There, a step that goes back shows a restart.
+    """
+    runs: dict[Any, LoggedRun] = {}
     restarts = latest = 0
     for file in files:
         for line in _lines(file, problems, time=str, step=int, kind=str):
             restarts, latest, start = restarts + (line["step"] < latest), line["step"], _start_of(line)
-            run = runs.setdefault(start.get("time", (file.parent, restarts)), Run(start.get("step")))
+            run = runs.setdefault(start.get("time", (file.parent, restarts)), LoggedRun(start.get("step")))
             # All of a long file is in memory at once, and only the first of these many names is shown.
             line |= {name: _leaves(line.get(name))[:1] for name in ("modules", "parameters")} | {"message": ""}
             run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
@@ -189,5 +198,5 @@ def _point(values: Any) -> Point | None:
 
 
 def _number(value: Any) -> float | None:
-    """A number that is not finite stands in the file as a string."""
+    """Returns the value as a number, if it is one. One that is not finite stands in the file as a string."""
     return float(value) if isinstance(value, int | float) or value in ("nan", "inf", "-inf") else None

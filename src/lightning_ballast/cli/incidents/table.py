@@ -6,14 +6,14 @@ from itertools import groupby
 from typing import Any
 
 from lightning_ballast import names
-from lightning_ballast.cli.incidents.reading import Incident, Run, plain_text
+from lightning_ballast.cli.incidents.reading import Incident, LoggedRun, plain_text
 
 _HEADER = ("time (UTC)", "step", "epoch", "batch", "kind", "lost", "ranks", "module", "second run")
 _NUMERIC = ("step", "epoch", "batch", "lost")
 _MOST_RECURRING = 5
 
 
-def lines(runs: Sequence[Run]) -> Iterator[str]:
+def lines(runs: Sequence[LoggedRun]) -> Iterator[str]:
     rows: list[Sequence[str] | str] = [_HEADER]
     total, last_step = 0, None
     for run in runs:
@@ -37,7 +37,7 @@ def lines(runs: Sequence[Run]) -> Iterator[str]:
         yield plain_text(f"The latest recording is {recordings[-1]}")
 
 
-def _restart(run: Run, repeated: int) -> str:
+def _restart(run: LoggedRun, repeated: int) -> str:
     if run.first_step is None:
         return "-- restart"
     return f"-- restart at step {run.first_step}" + f", which repeats at least {_counted(repeated, 'step')}" * bool(
@@ -46,7 +46,10 @@ def _restart(run: Run, repeated: int) -> str:
 
 
 def _newly_lost(lost: list[range], steps: range) -> int:
-    """A rollback also covers steps that were skipped before it. `lost` holds ranges in order, and is extended."""
+    """Counts the steps that are not yet in `lost`, and adds them.
+
+    A rollback also covers steps that were skipped before it. `lost` holds ranges in order.
+    """
     count = len(steps)
     while steps and lost and lost[-1].stop > steps.start:
         earlier = lost.pop()
@@ -73,7 +76,7 @@ def _row(incident: Incident, lost: int) -> list[str]:
 
 
 def _aligned(rows: list[Sequence[str] | str]) -> Iterator[str]:
-    """A column that is empty in all rows is left out."""
+    """Pads the rows into columns, and leaves out a column that is empty in all of them."""
     columns = list(zip(*(row for row in rows if not isinstance(row, str)), strict=True))
     widths = {index: max(map(len, column)) for index, column in enumerate(columns) if any(column[1:])}
     for row in rows:
@@ -81,7 +84,7 @@ def _aligned(rows: list[Sequence[str] | str]) -> Iterator[str]:
         yield row if isinstance(row, str) else "  ".join(pad(row[index], widths[index]) for pad, index in pads).rstrip()
 
 
-def _recurring(runs: Sequence[Run]) -> list[str]:
+def _recurring(runs: Sequence[LoggedRun]) -> list[str]:
     subjects: dict[str, Callable[[Incident], list[Any]]] = {
         "rank": lambda incident: incident.ranks,
         "sample": lambda incident: incident.items("samples"),
