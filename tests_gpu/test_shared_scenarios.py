@@ -13,10 +13,6 @@ from tests.callbacks.averaging.test_ema_teacher import (
     test_the_teachers_forward_is_the_average_however_the_two_are_sharded,
 )
 from tests.callbacks.averaging.test_posthoc_ema import test_snapshots_of_undone_steps_are_dropped
-from tests.callbacks.embeddings.test_embedding_cache import (
-    test_a_gathered_value_gives_the_gradient_of_the_global_batch,
-    test_a_loss_on_a_value_from_inside_a_unit_equals_the_plain_loop,
-)
 from tests.callbacks.freezing.test_layer_freezer import (
     test_overlapping_windows_globs_and_tied_weights_equal_the_plain_loop,
 )
@@ -29,13 +25,17 @@ from tests.callbacks.recovery.test_spike_rollback import (
     test_equals_the_plain_loop,
     test_the_step_after_a_rollback_starts_from_the_snapshot,
 )
+from tests.callbacks.test_embedding_cache import (
+    test_a_gathered_value_gives_the_gradient_of_the_global_batch,
+    test_a_loss_on_a_value_from_inside_a_unit_equals_the_plain_loop,
+)
 from tests.callbacks.test_gradient_clip import (
     test_a_fused_optimizer_gets_unscaled_clipped_gradients,
     test_clipping_by_value_equals_the_plain_loop,
     test_each_rule_equals_the_plain_loop,
 )
 from tests.callbacks.test_input_normalizer import test_fitted_statistics_are_those_of_the_whole_data_and_are_saved
-from tests.callbacks.unused.test_unused_parameters import (
+from tests.callbacks.test_unused_parameters import (
     test_no_false_findings_with_tied_weights_accumulation_and_the_freezer,
 )
 from tests.cli.test_demo import plain_perplexities, test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine
