@@ -119,7 +119,7 @@ def location(name: str, value: Any) -> Location:
 
 
 def is_list(value: Any) -> bool:
-    """Also a tuple, or OmegaConf's list."""
+    """Whether it is a list of any kind, which includes a tuple and OmegaConf's list."""
     return isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping | range)
 
 
@@ -128,7 +128,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def as_objects(value: Any) -> list[Any]:
-    """As `as_list`. Hydra turns a rule that stands in a list back into a config, and this undoes that."""
+    """Returns a list of objects. Hydra turns a rule in a list back into a config, and this undoes that."""
     if type(value).__name__ == "ListConfig":
         return import_module("omegaconf").OmegaConf.to_object(value)
     return as_list(value)
@@ -144,7 +144,7 @@ def _is_this_machines_accelerator(device: torch.device) -> bool:
 
 
 def _as_float(value: Any) -> float:
-    """NaN, which fails every bound, stands for "not a number"."""
+    """Returns NaN, which fails every bound, for what is not a number."""
     if isinstance(value, bool):
         return math.nan
     try:

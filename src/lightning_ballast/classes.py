@@ -12,7 +12,7 @@ def is_a(instance: object, *class_names: str) -> bool:
 
 
 def is_exactly(instance: object, class_name: str) -> bool:
-    """The same, but a subclass does not count either."""
+    """Whether its class is a library's class of that name, and no subclass of that."""
     return type(instance).__name__ == class_name and _is_a_librarys(type(instance))
 
 

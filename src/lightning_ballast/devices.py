@@ -27,6 +27,6 @@ def moved_to(device: torch.device | str, tensor: Tensor, *, copy: bool = False) 
 
 
 def as_current(device: torch.device) -> AbstractContextManager[Any]:
-    """For what takes no device and uses the current card, which a script need never have set."""
+    """Makes it the current device inside the block, for calls that take none. A script need never have set one."""
     module = torch.get_device_module(device.type)
     return module.device(device) if device.index is not None and hasattr(module, "device") else nullcontext()

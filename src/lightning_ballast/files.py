@@ -43,7 +43,7 @@ def writing(path: Location) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For files on their way to or from a store."""
+    """A temporary folder, for files on their way to or from a store."""
     try:
         folder = tempfile.TemporaryDirectory(prefix="ballast-", ignore_cleanup_errors=True)
     except OSError as error:
@@ -53,7 +53,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor on the host."""
+    """A view of the memory of a contiguous tensor on the host."""
     if not tensor.numel():
         return memoryview(bytearray())
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

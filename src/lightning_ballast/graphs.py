@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def nodes_behind(loss: Tensor) -> Iterator[Any]:
-    """Each node that its backward would run, once. That of a leaf has the tensor as `variable`."""
+    """Yields each node that the backward of `loss` would run, once. A leaf's node has the tensor as `variable`."""
     waiting = [loss.grad_fn] if loss.grad_fn else []
     seen = set(waiting)
     while waiting:

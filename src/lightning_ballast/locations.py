@@ -24,7 +24,7 @@ _READ_AHEAD = 64 << 10
 
 @dataclass(frozen=True, order=True)
 class Url:
-    """Has the methods of `Path` that Ballast uses.
+    """A place in a store, with the methods of `Path` that Ballast uses.
 
     fsspec's own `exists` and `isfile` answer False for a store that is down, and a job would then start afresh. Here
     only a missing file counts as missing, and any other failure is a `StorageError`.
@@ -83,13 +83,13 @@ class Url:
         return [entry for entry in self.entries() if fnmatchcase(entry.name, pattern)]
 
     def modified(self) -> float:
-        """It takes no request right after `entries`. A store that keeps no times gives 0."""
+        """The time of the last write, or 0 in a store that keeps none. It takes no request right after `entries`."""
         with self._store("read", afresh=False) as (store, key), suppress(NotImplementedError):
             return store.modified(key).timestamp()
         return 0.0
 
     def open(self, mode: str) -> BinaryIO:
-        """For reading alone. It requests the ranges that are read."""
+        """Opens it for reading, whatever the mode. Only the ranges that are read are requested."""
         return io.BufferedReader(_RemoteFile(self, self.size()), _READ_AHEAD)
 
     def size(self) -> int:
@@ -105,14 +105,14 @@ class Url:
             store.get_file(key, str(target))
 
     def upload(self, source: Path) -> None:
-        """A bucket shows an object only when all of it has arrived."""
+        """Copies a local file here. A bucket shows an object only when all of it has arrived."""
         self._write(lambda store, key: store.put_file(str(source), key))
 
     def write_bytes(self, data: bytes) -> None:
         self._write(lambda store, key: store.pipe_file(key, data))
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
-        """A bucket has no folders to make, so this finds out whether it takes a file there."""
+        """Finds out whether the store takes a file here, since a bucket has no folders to make."""
         (probe := self / f"probe-{uuid.uuid4().hex}").write_bytes(b"")
         with suppress(StorageError):  # The credentials may allow no more than to add files.
             probe.unlink()
@@ -122,7 +122,7 @@ class Url:
             store.rm_file(key)
 
     def rmdir(self) -> None:
-        """In a bucket, a folder has gone with its last file."""
+        """Removes an empty folder. In a bucket, a folder has gone with its last file."""
         if self.is_dir():
             with self._store("remove") as (store, key), suppress(FileNotFoundError):
                 store.rmdir(key)
@@ -151,7 +151,7 @@ class Url:
         return {}
 
     def _check_bucket(self, store: Any, key: str) -> None:
-        """A misspelled bucket must neither pass for an empty folder, nor be created."""
+        """Refuses a bucket that does not exist. A misspelled one must neither pass for empty, nor be created."""
         if bucket := key.partition("/")[0]:
             try:
                 with suppress(PermissionError):  # The credentials may be for one folder of it.
@@ -181,12 +181,12 @@ Location = Path | Url
 
 
 def locate(path: object) -> Location:
-    """`Path` would turn "s3://bucket" into a local folder named "s3:"."""
+    """Returns a `Url` or a `Path`. `Path` alone would turn "s3://bucket" into a local folder named "s3:"."""
     return Url(str(path).rstrip("/")) if "://" in str(path) else Path(str(path))
 
 
 def exists(place: Location) -> bool:
-    """What cannot be reached is an error. From Python 3.14 on, the methods of `Path` would take it for missing."""
+    """Whether anything is there. What cannot be reached is an error, which `Path` hides from Python 3.14 on."""
     return place.exists() if isinstance(place, Url) else bool(_mode(place))
 
 
@@ -217,7 +217,7 @@ def files_below(folder: Location) -> Iterator[tuple[str, Location]]:
 
 
 def remove_folder(folder: Location) -> None:
-    """fsspec's `rm` needs few requests, but it would take a name such as `gpus=[0,1]` for a pattern."""
+    """Removes it with all its contents. fsspec's `rm` is quick, but takes a name such as `gpus=[0,1]` for a pattern."""
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
         return
@@ -233,7 +233,7 @@ def remove_folder(folder: Location) -> None:
 
 @contextmanager
 def hiding_secrets(place: Location) -> Iterator[None]:
-    """A store's errors may quote the URL's secrets anywhere, and then just a redacted message gets out."""
+    """Replaces an error that quotes the URL's secrets, anywhere in its chain, with a redacted one."""
     try:
         yield
     except Exception as error:
@@ -280,7 +280,7 @@ class RangeReader:
 
 
 class _RemoteFile(io.RawIOBase):
-    """fsspec's own files read many megabytes ahead, and raise each store's own errors."""
+    """A URL as a raw file. fsspec's own read many megabytes ahead, and raise each store's own errors."""
 
     def __init__(self, url: Url, size: int) -> None:
         self._url, self._size, self._position = url, size, 0
@@ -322,7 +322,7 @@ def _mode(path: Path) -> int:
 
 @contextmanager
 def _reaching(path: Path) -> Iterator[None]:
-    """The block just ends if nothing is there, which goes for a link in a circle too."""
+    """Turns an `OSError` into a `StorageError`. The block just ends if nothing is there, or a link in a circle."""
     try:
         yield
     except StorageError:
@@ -333,7 +333,7 @@ def _reaching(path: Path) -> Iterator[None]:
 
 
 def _split_query(url: str) -> tuple[str, str]:
-    """To a bucket, a question mark is part of a name. To the web and to most other stores it starts a query."""
+    """Returns the place and the query. To a bucket a question mark is part of a name, and starts no query."""
     place, mark, query = url.partition("?")
     if mark and not place.rpartition("::")[2].startswith(("http://", "https://")):
         with suppress(ImportError, ValueError):  # The first request will say that there is no such store.

@@ -20,13 +20,13 @@ def warning(message: str) -> None:
 
 
 def error_on_this_rank(message: str) -> None:
-    """For what one rank has found out, when rank 0 may be gone."""
+    """Logs from any rank, for what one has found out when rank 0 may be gone."""
     logger.opt(depth=1).error(redacted(message))
 
 
 @contextmanager
 def as_rank(rank: int) -> Iterator[None]:
-    """Lightning takes the rank from the environment, which ranks that were spawned by hand do not have."""
+    """Tells Lightning's logging the rank. It would ask the environment, which ranks that were spawned by hand lack."""
     settings = vars(rank_zero_only)
     before, settings["rank"] = settings["rank"], rank or settings["rank"]
     try:

@@ -61,7 +61,7 @@ class NameMap(Mapping[str, str]):
         return self._names.get(spelling := clean(key), spelling)
 
     def spellings(self, name: str) -> list[str]:
-        """The name itself comes first."""
+        """All the spellings of a name, with the name itself first."""
         return self._spellings.get(name, [name])
 
     def find(self, name: str, among: Collection[str]) -> str | None:

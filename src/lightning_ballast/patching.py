@@ -1,4 +1,7 @@
-"""Runs code around a method of someone else's, for a while. The hosts and the strategy layer alone may do that."""
+"""Changes someone else's objects for a while: it wraps methods, switches flags and hooks modules.
+
+Only the hosts and the strategy layer may wrap a method.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -33,7 +36,7 @@ class Wrapper:
         return self if instance is None else MethodType(self, instance)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the owner is no part of the run."""
+        """Keeps only the lasting patches, since a copy of the owner is no part of the run."""
         return vars(self) | {"subscribers": [each for each in self.subscribers if isinstance(each, LastingPatch)]}
 
 
@@ -82,7 +85,7 @@ def _wrapper_of(owner: object, name: str) -> Wrapper:
 
 
 def _set(owner: object, name: str, value: object) -> None:
-    """None takes the attribute away. An object's own `__setattr__` may pass it on to another object."""
+    """Sets an attribute, or removes it for None. It avoids `__setattr__`, which may pass it on to another object."""
     if isinstance(owner, type) and value is None:
         delattr(owner, name)
     elif isinstance(owner, type):
@@ -94,14 +97,14 @@ def _set(owner: object, name: str, value: object) -> None:
 
 
 def set_requires_grad(parameter: torch.Tensor, flag: bool) -> None:
-    """A ZeRO-3 parameter that was last gathered in inference mode takes the flag only in that mode."""
+    """Sets the flag. A ZeRO-3 parameter that was last gathered in inference mode takes it only in that mode."""
     with torch.inference_mode(parameter.is_inference()):
         parameter.requires_grad_(flag)
 
 
 @contextmanager
 def switched(parameters: Iterable[Any], *, on: bool) -> Iterator[None]:
-    """An engine takes these parameters for trainable, or for frozen, inside the block."""
+    """Sets `requires_grad` inside the block, so that an engine takes these parameters for trainable or for frozen."""
     changed = [parameter for parameter in parameters if parameter.requires_grad != on]
     for parameter in changed:
         set_requires_grad(parameter, on)

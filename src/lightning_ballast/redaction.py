@@ -1,9 +1,9 @@
-"""A URL's password and its query string are secrets. Whatever Ballast says or stores has `***` in their place."""
+"""Hides a URL's password and query string. Whatever Ballast says or stores has `***` in their place."""
 
 import re
 from urllib.parse import unquote
 
-HIDDEN = "***"
+_HIDDEN = "***"
 
 # A colon may also start a port, or the next link of a chain. People paste passwords with a bare slash or `@` in them.
 _PASSWORD = re.compile(r"(://[^/:\[\s]*:)(?!\d*(?:[/\s]|$)|:\w+://)([^/\n]*|[^@\s]*)(?=@)")
@@ -14,31 +14,31 @@ _SERVER = re.compile(r"://[^/?]*")
 
 
 def redacted(text: str) -> str:
-    """Takes a URL, or any text with URLs in it.
+    """Returns a URL, or any text with URLs in it, without their secrets.
 
     >>> redacted("Cannot read sftp://me:hunter2@host/run, nor https://host/a.ckpt?sig=abc&se=2030.")
     'Cannot read sftp://me:***@host/run, nor https://host/a.ckpt?***.'
     """
     before, marker, rest = text.partition("://")
-    return before + _QUERY.sub(rf"\1{HIDDEN}", _PASSWORD.sub(rf"\1{HIDDEN}", marker + rest))
+    return before + _QUERY.sub(rf"\1{_HIDDEN}", _PASSWORD.sub(rf"\1{_HIDDEN}", marker + rest))
 
 
 def has_credentials(url: str) -> bool:
-    """For a URL of the user's own, which may need a harmless query, such as `?id=5`, to work."""
+    """Whether a URL has a password or a token. A user's own may need a harmless query, such as `?id=5`."""
     password, query = _secrets(url)
     return bool(password or _CREDENTIAL.search(query))
 
 
 def is_redacted(url: str) -> bool:
-    return f":{HIDDEN}@" in url or f"?{HIDDEN}" in url
+    return f":{_HIDDEN}@" in url or f"?{_HIDDEN}" in url
 
 
 def without_secrets_of(url: str, text: str) -> str:
-    """For what a store says, which may quote a password or a token by itself."""
+    """Hides the secrets of `url` wherever they stand in `text`. A store's error may quote a token by itself."""
     password, query = _secrets(url)
     secrets = {password, *password.split("/"), *(field.partition("=")[2] for field in query.split("&"))}
     for secret in sorted(filter(None, secrets | set(map(unquote, secrets))), key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", HIDDEN, redacted(text))
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", _HIDDEN, redacted(text))
     return text
 
 
@@ -48,8 +48,8 @@ def with_secrets_of(url: str, stored: str) -> str:
         return stored
     password, query = _secrets(url)
     if password:
-        stored = stored.replace(f":{HIDDEN}@", f":{password}@")
-    return stored.replace(f"?{HIDDEN}", f"?{query}") if query else stored
+        stored = stored.replace(f":{_HIDDEN}@", f":{password}@")
+    return stored.replace(f"?{_HIDDEN}", f"?{query}") if query else stored
 
 
 def _secrets(url: str) -> tuple[str, str]:

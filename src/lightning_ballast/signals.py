@@ -55,7 +55,7 @@ def handled_by(handler: Handler, number: int) -> Iterator[None]:
 
 @contextmanager
 def blocked(numbers: Iterable[int]) -> Iterator[None]:
-    """A process that is started inside the block inherits the mask, so none of these signals can end it."""
+    """Masks these signals inside the block. A process that is started there inherits the mask, so none can end it."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
@@ -65,7 +65,7 @@ def blocked(numbers: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def sigterm_at_the_parents_death() -> Iterator[None]:
-    """On Linux, the ranks that torch has spawned get SIGINT when their parent dies. Inside the block it is SIGTERM."""
+    """Inside the block, a rank that torch has spawned on Linux gets SIGTERM when its parent dies, and not SIGINT."""
     prctl: Any = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
     prctl(_GET_PARENT_DEATH_SIGNAL, ctypes.byref(earlier := ctypes.c_int()))
     if is_spawned := earlier.value == signal.SIGINT:
@@ -118,7 +118,7 @@ class HeldSignals:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Signals take effect when the block has ended."""
+    """Holds signals back until the block has ended."""
     signals = HeldSignals()
     try:
         yield

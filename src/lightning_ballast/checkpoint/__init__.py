@@ -1,1 +1,1 @@
-"""Callback state as it is stored: tensors and plain containers, independent of engine and world size."""
+"""Writes and reads checkpoints. Ballast's state is tensors and plain containers, whatever the engine and world size."""

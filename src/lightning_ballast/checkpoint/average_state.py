@@ -25,6 +25,8 @@ _COUNTERS = ("applied_steps", "averaged_steps", "num_updates")
 
 @dataclass
 class AverageState:
+    """The counters and the values of one average. The values are in `average`, or still `stored`."""
+
     applied_steps: int = 0
     averaged_steps: int = 0
     """The applied steps since the average began."""
@@ -61,7 +63,10 @@ class AverageState:
         return self.stored is not None and "files" in self.stored
 
     def save(self, folder: str) -> dict[str, Any]:
-        """Call it on all ranks, unless the average is replicated. `folder` is its place in a folder of shards."""
+        """Returns the stored form. `folder` is the average's place in a folder of shards.
+
+        Call it on all ranks, unless the average is replicated.
+        """
         self.check_peers()
         if self.average is None:
             stored = self.stored
@@ -121,7 +126,7 @@ class AverageState:
             )
 
     def check_peers(self) -> None:
-        """Call it before a save communicates. It refuses a rank that has failed alone."""
+        """Refuses a rank that has failed alone. Call it before a save communicates."""
         if not self.interrupted or self.average is None or self.average.replicated:
             return
         if not all_present(self.average.group, "average", PEER_SECONDS):
@@ -137,7 +142,7 @@ def _without(by_name: Mapping[str, Any], dropped: Collection[str]) -> dict[str, 
 
 
 def _is_no_folder(checkpoint: Location) -> bool:
-    """A store is not asked, since a request could fail on one rank alone."""
+    """Whether it is known to be none. A store is not asked, since a request could fail on one rank alone."""
     return isinstance(checkpoint, Path) and not is_folder(checkpoint)
 
 

@@ -1,4 +1,4 @@
-"""Ballast's state in a checkpoint, without a Trainer."""
+"""What a checkpoint on disk holds, without a Trainer: the callbacks' states, and the averaged or live weights."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -43,7 +43,7 @@ def open_checkpoint(path: PathLike) -> SavedCheckpoint:
 
 
 def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int = 0, ranks: int = 1) -> None:
-    """Looks at the end of each file. With `every_value` it compares a rank's share of the values with the checksums."""
+    """Refuses a damaged checkpoint, by the end of each file or by a rank's share of `every_value`."""
 
     def check(state: Any) -> None:
         if isinstance(state, Mapping) and "shapes" in state and "files" in state:
@@ -61,7 +61,7 @@ def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int
 
 
 def ballast_states(stored: SavedCheckpoint) -> dict[str, Mapping[str, Any]]:
-    """By the callback's name."""
+    """The states of Ballast's callbacks, by their names."""
     if not isinstance(callbacks := stored.contents.get("callbacks"), Mapping):
         raise CheckpointError(
             f"{stored.path} holds weights only, and no callback's state. Save with `save_weights_only=False`."
@@ -112,14 +112,15 @@ def live_weights(stored: SavedCheckpoint) -> AveragedWeights:
 def averaged_weights(
     stored: SavedCheckpoint, name: str | None, sigma_rel: float | None, snapshots: PathLike | None, max_misfit: float
 ) -> AveragedWeights:
+    """The weights with an average in them: that of an `EMA`, or one of the width `sigma_rel`."""
     if (sigma_rel is None and snapshots is not None) or (sigma_rel is not None and name is not None):
         raise ConfigurationError("`name` picks an EMA, and `sigma_rel` and `snapshots` a PostHocEMA. Give one kind.")
     if sigma_rel is None:
         average = _average_of(stored, name)
     else:
         folder = None if snapshots is None else arguments.location("snapshots", snapshots)
-        wish = stored_averages.Wish(sigma_rel, folder, arguments.number("max_misfit", max_misfit, above=0))
-        average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored, wish)
+        options = stored_averages.RebuildOptions(sigma_rel, folder, arguments.number("max_misfit", max_misfit, above=0))
+        average = stored_averages.rebuilt(state_of(stored, "PostHocEMA"), stored, options)
     keys = {names.clean(key): key for key in stored.keys}
     name_map = average.name_map.named_as_in(keys)
     readers = {name_map.name_of(name): read for name, read in average.readers.items()}

@@ -17,6 +17,8 @@ from lightning_ballast.strategy import Adapter, Layout
 
 @dataclass(frozen=True)
 class ForeignAverage:
+    """The average that Lightning's `WeightAveraging`, or a callback with an `ema_state_dict`, has stored."""
+
     writer: str
     ready: bool
     updates: int | None
@@ -36,7 +38,10 @@ class ForeignAverage:
         return None
 
     def adopt(self, adapter: Adapter, wanted: Callable[[str], bool], step: int, start_step: int) -> AverageState:
-        """Puts the live weights into the model. Call it on all ranks, once the Trainer has loaded the checkpoint."""
+        """Takes it over as Ballast's own, and puts the live weights into the model.
+
+        Call it on all ranks, once the Trainer has loaded the checkpoint.
+        """
         average = live_values(adapter, but=()) if self.average is None else self._whole(self.average, adapter)
         live = self.live and self._whole(self.live, adapter)
         state = AverageState(applied_steps=step)

@@ -46,13 +46,15 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
 
 
 class _Search:
+    """The checkpoints in a folder, which it opens only as their steps are needed."""
+
     def __init__(self, folder: Location) -> None:
         self._folder, self._series = folder, _series_in(folder)
         self._steps: dict[Location, int | None] = {}
         """Of those that have been opened. None stands for one that no run can resume from."""
 
     def newest(self) -> list[Location]:
-        """Those with the highest step that have not been turned down."""
+        """The checkpoints with the highest step that have not been turned down."""
         for series in self._series:
             while series and all(self._step(path) is None for path in series[-1]):
                 series.pop()

@@ -145,7 +145,10 @@ def _step_history(saved: SavedCheckpoint) -> dict[str, Any]:
 
 
 def _check_kind(saved: SavedOptimizer, target: Target) -> None:
-    """A `Loop` records the class and all that it held. Of any other optimizer, the names of its settings must tell."""
+    """Refuses another kind of optimizer.
+
+    A `Loop` records the class and all that it held. Of any other optimizer, the names of its settings must tell.
+    """
     if saved.kind and target.kind:
         held = [set(group["params"]) for group in saved.groups]
         if saved.kind != target.kind or held != [set(group) for group in target.names]:
@@ -195,7 +198,7 @@ def _parameter_names(
 
 
 def _fits(saved: SavedOptimizer, name_of: dict[Any, str], groups: list[list[str]], model: ShardedModel) -> bool:
-    """Each saved group must lie in one of this run's that holds no other, since a group has one set of settings."""
+    """Whether a numbering fits. Each saved group must lie alone in one of this run's, which has one set of settings."""
     free = [set(group) for group in groups]
     for members in ({name_of[key] for key in group["params"]} for group in saved.groups if group["params"]):
         if (holder := next((each for each in free if each >= members), None)) is None:

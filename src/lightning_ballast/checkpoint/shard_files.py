@@ -42,7 +42,7 @@ def file_of(root: Location, described: Mapping[str, Any], rank: int) -> Location
 
 
 def write(average: Average, root: Location, described: Mapping[str, Any]) -> None:
-    """This rank's file, whole or not at all. No communication."""
+    """Writes this rank's file, whole or not at all. It does not communicate."""
     own = {name: part for name, part in average.parts.items() if part.layout.counted and part.values.numel()}
     values = {name: part.values.cpu().contiguous() for name, part in own.items()}
     metadata = {
@@ -62,6 +62,8 @@ def write(average: Average, root: Location, described: Mapping[str, Any]) -> Non
 
 
 class ShardFiles:
+    """Reads the files of one average, each only when it is needed."""
+
     def __init__(self, root: Location, described: Mapping[str, Any]) -> None:
         self._root, self._described = root, described
         self._files: dict[int, _RankFile] = {}
@@ -125,7 +127,7 @@ class ShardFiles:
 
 
 class _RankFile:
-    """safetensors' own reader takes no URL, and keeps all that it has read in memory until the file is closed."""
+    """One rank's file. safetensors' own reader takes no URL, and keeps all that it has read in memory."""
 
     def __init__(self, path: Location, save_id: str) -> None:
         self._path = path
@@ -156,7 +158,10 @@ class _RankFile:
         return data
 
     def check(self, *, every_value: bool) -> None:
-        """A crash leaves zeros at the end of a file, so the last tensor that holds anything else vouches for it."""
+        """Compares every tensor with its checksum, or only the end of the file.
+
+        A crash leaves zeros at the end of a file, so the last tensor that holds anything else vouches for it.
+        """
         for name in sorted(self._checksums, key=self._places.__getitem__, reverse=not every_value):
             data = self.read(name)
             if not every_value and data.count(0) < len(data):

@@ -1,4 +1,4 @@
-"""The envelope around each callback's state."""
+"""The format of what Ballast adds to a checkpoint, and the checks that it is whole and fits the model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from lightning_ballast import names
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.names import clean, listed, named_modules
@@ -17,15 +16,18 @@ from lightning_ballast.strategy import Shard, ShardedModel
 FORMAT_VERSION = 3
 NOTES_KEY = "ballast_run"
 """Under it, a checkpoint records what belongs to the run and to none of its callbacks."""
+_GENERATION_KEY = "ballast_generation_configs"
 
 _Counts = TypeVar("_Counts")
 
 
 def seal(state: dict[str, Any]) -> dict[str, Any]:
+    """Adds the format version to a callback's state."""
     return {"format_version": FORMAT_VERSION, **state}
 
 
 def check_version(state: Any, owner: str) -> None:
+    """Refuses a state that Ballast did not write, or that a newer release wrote."""
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if not isinstance(version, int) or version < 1:
         raise CheckpointError(
@@ -54,10 +56,6 @@ def load_counts(kind: type[_Counts], state: Any, owner: str) -> _Counts:
     keys = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     check_fields(state, owner, **dict.fromkeys(keys, int))
     return kind(*(state[key] for key in keys))
-
-
-# MERGED: Whole tensors by clean name, as one file stores them, and the one check that stored tensors fit a
-# MERGED: model.
 
 
 def check_fit(
@@ -106,23 +104,22 @@ def fitting_keys(
     return found
 
 
-# MERGED: The generation config of a Hugging Face model, such as its stop tokens. Neither its weights nor its
-# MERGED: config has it.
-
-KEY = "ballast_generation_configs"
-
-
 def generation_entries(root: nn.Module) -> dict[str, Any]:
-    """What to add to a checkpoint. That is nothing for most models."""
+    """The entries that record the generation configs of Hugging Face models. Most models have none.
+
+    Such a config holds settings like the stop tokens, which neither the weights nor the model's config have.
+    """
     found = {}
-    for name, module in names.named_modules(root):
+    for name, module in named_modules(root):
         if is_a(config := vars(module).get("generation_config"), "GenerationConfig"):
             with suppress(TypeError, ValueError):  # A setting that JSON cannot hold must not cost the checkpoint.
                 found[name] = {"json": config.to_json_string(), "source": str(getattr(module, "name_or_path", ""))}  # type: ignore[union-attr]
-    return {KEY: found} if found else {}
+    return {_GENERATION_KEY: found} if found else {}
 
 
 def recorded_generation(contents: Mapping[str, Any], module: str | None) -> Mapping[str, str] | None:
-    """That of the outermost model in `module`."""
+    """The recorded generation config of the outermost model in `module`."""
     start = f"{module.rstrip('.')}." if module else ""
-    return next((each for name, each in contents.get(KEY, {}).items() if f"{name}.".startswith(start)), None)
+    return next(
+        (each for name, each in contents.get(_GENERATION_KEY, {}).items() if f"{name}.".startswith(start)), None
+    )

@@ -1,4 +1,4 @@
-"""The averages in a checkpoint on disk, read one tensor at a time."""
+"""The averages in a checkpoint on disk, as they were tracked or rebuilt for another width, one tensor at a time."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -21,9 +21,15 @@ from lightning_ballast.redaction import is_redacted, with_secrets_of
 from lightning_ballast.rules import PowerDecay
 from lightning_ballast.rules.decay import Profile, exponent, misfit, mixture
 
+MAX_MISFIT = 0.05
+_OWNER = "ballast.PostHocEMA"
+_WAY_TO_FIND = "Copy each node's files into one folder, and name it with `snapshots` (--snapshots)."
+
 
 @dataclass(frozen=True)
 class SavedAverage:
+    """An average on disk, with a function that reads each of its tensors."""
+
     readers: Mapping[str, Callable[[], Any]]
     name_map: NameMap = field(default_factory=NameMap)
 
@@ -35,6 +41,7 @@ class SavedAverage:
 
 
 def tracked(state: Mapping[str, Any], stored: SavedCheckpoint, owner: str) -> SavedAverage:
+    """The average that a callback's state holds."""
     parsed, path = AverageState.load(state, owner), stored.path
     if not parsed.num_updates or parsed.stored is None:
         raise no_update(path)
@@ -55,43 +62,36 @@ def no_update(path: Location) -> CheckpointError:
     )
 
 
-# MERGED: Rebuilds an average of any width from the state and the snapshots of a `PostHocEMA`, one tensor at a
-# MERGED: time.
-
-MAX_MISFIT = 0.05
-_OWNER = "ballast.PostHocEMA"
-_WAY_TO_FIND = "Copy each node's files into one folder, and name it with `snapshots` (--snapshots)."
-
 _Source = SavedAverage | ShardFiles
 """One of the averages that a rebuild mixes."""
 
 
 @dataclass(frozen=True)
-class Wish:
-    """The arguments that describe a rebuild."""
+class RebuildOptions:
+    """The arguments of `save_averaged` and `load_averaged` that describe a rebuild."""
 
     sigma_rel: float
     folder: Location | None
     max_misfit: float
 
 
-def rebuilt(state: Mapping[str, Any], stored: SavedCheckpoint, wish: Wish) -> SavedAverage:
-    """The average of that width at the checkpoint's step."""
+def rebuilt(state: Mapping[str, Any], stored: SavedCheckpoint, options: RebuildOptions) -> SavedAverage:
+    """The average of any width at the checkpoint's step, from the state and the snapshots of a `PostHocEMA`."""
     check_fields(state, _OWNER, folder=str, sigma_rels=list, every_n_steps=int, snapshots=list, averages=dict)
-    rebuild = _Rebuild(state, stored, wish)
+    rebuild = _Rebuild(state, stored, options)
     newest = rebuild.newest
     return SavedAverage({name: partial(rebuild.read, name) for name in newest.readers}, newest.name_map)
 
 
-def _folders(state: Mapping[str, Any], checkpoint: Location, given: Location | None) -> list[Location]:
-    """Where to look. A URL is stored without its secrets, which the checkpoint's has if the server is the same."""
-    recorded = (with_secrets_of(str(checkpoint), each) for each in (state["folder"], *state.get("earlier_folders", ())))
-    return ([] if given is None else [given]) + [locate(each) for each in recorded if not is_redacted(each)]
-
-
 class _Rebuild:
-    def __init__(self, state: Mapping[str, Any], stored: SavedCheckpoint, wish: Wish) -> None:
-        self._width, self._wish, self._tracked_widths = PowerDecay(wish.sigma_rel).sigma_rel, wish, state["sigma_rels"]
+    """Mixes the snapshots and the last averages of a `PostHocEMA` into an average of another width."""
+
+    def __init__(self, state: Mapping[str, Any], stored: SavedCheckpoint, options: RebuildOptions) -> None:
+        self._width, self._options, self._tracked_widths = (
+            PowerDecay(options.sigma_rel).sigma_rel,
+            options,
+            state["sigma_rels"],
+        )
         latest = [tracked(saved, stored, _OWNER) for saved in state["averages"].values()]
         first, self.newest = state["averages"][0], latest[0]
         self._steps = first["averaged_steps"] - first["averaged_steps"] % state["every_n_steps"]
@@ -99,7 +99,7 @@ class _Rebuild:
         for key in ("shapes", "dtypes"):  # A snapshot of an earlier run may have a weight under its former name.
             known = self._described[key]
             self._described[key] = {each: known[name] for each, name in self._names.items() if name in known} | known
-        self._folders = _folders(state, stored.path, wish.folder)
+        self._folders = _folders(state, stored.path, options.folder)
         self._sources = self._snapshots(state)
         self._sources |= {
             (self._steps, exponent(own)): each for own, each in zip(state["sigma_rels"], latest, strict=True)
@@ -119,7 +119,10 @@ class _Rebuild:
         return total.to(newest.dtype).where(is_usable, newest)
 
     def _readers(self, name: str) -> dict[Profile, partial[Any]]:
-        """Before a tensor began to train, or the user last changed it, its initial value stands for each average."""
+        """Returns a reader for each average that has the tensor.
+
+        Before a tensor began to train, or the user last changed it, its initial value stands for each average.
+        """
         edited = max(self._edits.get(each, -1) for each in self._names.spellings(name))
         initials = (self._reader(name, files) for steps, files in self._initial_values if files and steps >= edited)
         initial = next(filter(None, initials), None)
@@ -145,7 +148,7 @@ class _Rebuild:
         return found
 
     def _open(self, snapshot: Mapping[str, Any]) -> ShardFiles | None:
-        """Its files have the id of their save, so no other folder can pass another run's off for them."""
+        """Finds a snapshot's files. They have the id of their save, so another run's cannot pass for them."""
         for folder in self._folders:
             with suppress(UnfinishedCheckpointError):
                 (files := ShardFiles(folder, {**self._described, "files": snapshot["files"]})).check()
@@ -153,9 +156,9 @@ class _Rebuild:
         return None
 
     def _fit(self, profiles: tuple[Profile, ...]) -> list[float]:
-        """The mixture is made for the averages that are there, and is refused unless it has the width's profile."""
+        """Returns the weights of the averages that are there, or refuses if they miss the width's profile."""
         weights, error = self._mixture(profiles, self._width)
-        if error > self._wish.max_misfit:
+        if error > self._options.max_misfit:
             raise self._refusal(profiles, error)
         if self._loss and len(profiles) == len(self._sources):
             log.info(f"{self._loss} The others give the width {self._width} to within {error:.1%}.")
@@ -169,7 +172,7 @@ class _Rebuild:
         # A tracked width always fits, so the search for the last one that does starts there.
         fitting, unfit = min(self._tracked_widths, key=lambda own: abs(own - self._width)), self._width
         while (middle := round((fitting + unfit) / 2, 3)) not in (fitting, unfit) and abs(fitting - unfit) > 1e-3:
-            fits = self._mixture(profiles, middle)[1] <= self._wish.max_misfit
+            fits = self._mixture(profiles, middle)[1] <= self._options.max_misfit
             fitting, unfit = (middle, unfit) if fits else (fitting, middle)
         which = "" if len(profiles) == len(self._sources) else " of the weights that began to train late"
         return CheckpointError(
@@ -177,3 +180,9 @@ class _Rebuild:
             f"weights the steps {error:.0%} differently. {self._loss and f'{self._loss} {_WAY_TO_FIND} '}A width that "
             f"they do give is {fitting}. Take snapshots more often, or accept this with `max_misfit` (--max-misfit)."
         )
+
+
+def _folders(state: Mapping[str, Any], checkpoint: Location, given: Location | None) -> list[Location]:
+    """Where the snapshots may be. A stored URL gets its secrets from the checkpoint's, if the server is the same."""
+    recorded = (with_secrets_of(str(checkpoint), each) for each in (state["folder"], *state.get("earlier_folders", ())))
+    return ([] if given is None else [given]) + [locate(each) for each in recorded if not is_redacted(each)]

@@ -12,97 +12,11 @@ from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.transfer import Part, buckets, place, redistribute, slices
 from lightning_ballast.strategy import Cache, CacheKey, Group, Layout, Shard
 
-# MERGED: Moves many averages towards their live values, in as few calls as their kinds allow.
-
 _Lists = tuple[list[Tensor], list[Tensor]]
 """Averages of one device and dtype, and the live values that they follow."""
 
 _Pairs = dict[str, tuple[Tensor, Callable[[], Tensor]]]
 """By name, each part of an average, with the function that reads the live values that it follows."""
-
-
-@dataclass
-class _Sorted:
-    direct: list[_Lists] = field(default_factory=list)
-    """The kernel takes these as they are."""
-    flat: list[_Lists] = field(default_factory=list)
-    """Buckets of flat views, whose live values are joined and converted first."""
-    scattered: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """These live values have no flat view, so each update copies them."""
-
-
-class Blender:
-    """For weights, or for buffers. Those may be assigned anew in each step, which must not slow the weights down."""
-
-    def __init__(self, *, for_buffers: bool) -> None:
-        self._for_buffers = for_buffers
-        self._pairs: _Pairs = {}
-        self._sorted = Cache(partial(_sort, self._pairs, may_go_direct=not for_buffers))
-
-    def add(self, name: str, average: Tensor, read: Callable[[], Tensor], cache_key: CacheKey) -> None:
-        self._pairs[name] = average, read
-        self._sorted.add_key(cache_key)
-
-    def update(self, weight: float) -> None:
-        """Call it with autograd off."""
-        pairs = self._sorted.get()
-        for averages, lives in pairs.direct:
-            torch._foreach_lerp_(averages, lives, weight)
-        for averages, lives in (pairs.flat + _in_buckets(pairs.scattered)) if pairs.scattered else pairs.flat:
-            joined = torch.cat(lives).to(averages[0].device).to(averages[0].dtype)
-            if self._for_buffers:
-                _lerp_keeping_infinities(averages, joined, weight)
-            else:
-                torch._foreach_lerp_(averages, _split_like(joined, averages), weight)
-
-
-def _sort(pairs: _Pairs, *, may_go_direct: bool) -> _Sorted:
-    direct: dict[tuple[torch.device, torch.dtype], _Lists] = {}
-    viewable: list[tuple[Tensor, Tensor]] = []
-    scattered: list[tuple[Tensor, Tensor]] = []
-    for name, (average, read) in pairs.items():
-        live = read()
-        if live.shape != average.shape:
-            raise UnsupportedError(
-                f"{name} has changed its shape from {tuple(average.shape)} to {tuple(live.shape)}, so its average no "
-                "longer fits. Resize it before training starts, or name it in EMA's `exclude`."
-            )
-        if may_go_direct and _go_direct(average, live):
-            averages, lives = direct.setdefault((average.device, average.dtype), ([], []))
-            averages.append(average)
-            lives.append(live)
-            continue
-        # Both follow the order of the average's memory, so that a format such as channels_last needs no copy.
-        order = range(average.ndim) if average.is_contiguous() else average.dim_order()
-        average, live = average.permute(tuple(order)), live.detach().permute(tuple(order))
-        (viewable if live.is_contiguous() else scattered).append((average, live))
-    return _Sorted(list(direct.values()), _in_buckets(viewable), scattered)
-
-
-def _go_direct(average: Tensor, live: Tensor) -> bool:
-    return (average.device, average.dtype, average.stride()) == (live.device, live.dtype, live.stride())
-
-
-def _in_buckets(pairs: list[tuple[Tensor, Tensor]]) -> list[_Lists]:
-    kinds: dict[tuple[torch.device, torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
-    for average, live in pairs:
-        pieces = slices(average.view(-1), live.reshape(-1))
-        kinds.setdefault((average.device, average.dtype, live.device), []).extend(pieces)
-    return [
-        ([average for average, _ in bucket], [live for _, live in bucket])
-        for alike in kinds.values()
-        for bucket in buckets(alike, lambda piece: piece[0].numel())
-    ]
-
-
-def _lerp_keeping_infinities(averages: list[Tensor], lives: Tensor, weight: float) -> None:
-    """Masks and running minima hold infinities, which `lerp` turns into NaN for good. Those take the live value."""
-    new = torch.cat(averages).lerp_(lives, weight)
-    torch._foreach_copy_(averages, _split_like(torch.where(new.isfinite(), new, lives), averages))
-
-
-def _split_like(flat: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    return flat.split_with_sizes([tensor.numel() for tensor in tensors])
 
 
 @dataclass(frozen=True)
@@ -115,7 +29,7 @@ class AverageLocation:
     pin_memory: bool
 
     def copy(self, values: Tensor, beside: Tensor) -> Tensor:
-        """The copy gets the strides of `beside`, the live values that it follows. A checkpoint's may differ."""
+        """Copies values to this place, with the strides of `beside`, the live values. A checkpoint's may differ."""
         device = self.device or beside.device
         pinned = self.pin_memory and device.type == "cpu" and beside.is_cuda
         dtype = torch.promote_types(beside.dtype, torch.float32)
@@ -135,7 +49,7 @@ class Average:
 
     @property
     def parts(self) -> dict[str, Part]:
-        """With no update still under way."""
+        """This rank's parts, once no update is under way."""
         self._offload.wait()
         return self._parts
 
@@ -185,11 +99,11 @@ class Average:
         return Average(self.group, {name: part for name, part in self.parts.items() if name not in misfits})
 
     def update(self, decay: float) -> None:
-        """Call it in a phase, with autograd off. It needs no other rank."""
+        """Moves it towards the live values. Call it in a phase, with autograd off. It needs no other rank."""
         if self._on_host:
             self._offload.wait()
-        for blender in self._beside.values():
-            blender.update(1 - decay)
+        for lerp_group in self._beside.values():
+            lerp_group.update(1 - decay)
         if self._on_host:
             weights, buffers = self._views_of_weights.get(), _read_all(self._staged_buffers)
             self._offload.start(
@@ -200,8 +114,8 @@ class Average:
             )
 
     def _update_on_host(self, weight: float) -> None:
-        for blender in self._on_host.values():
-            blender.update(weight)
+        for lerp_group in self._on_host.values():
+            lerp_group.update(weight)
 
     def collect(self, layouts: Mapping[str, Layout]) -> dict[str, Part]:
         """A copy in host memory, laid out as asked. Call it on all ranks, unless the average is replicated."""
@@ -219,9 +133,9 @@ class Average:
     def release(self) -> None:
         """Lets go of the model."""
         self._offload.wait()
-        self._beside: dict[bool, Blender] = {}
+        self._beside: dict[bool, _LerpGroup] = {}
         """The key tells whether it is for buffers."""
-        self._on_host: dict[bool, Blender] = {}
+        self._on_host: dict[bool, _LerpGroup] = {}
         self._staged_weights: dict[Tensor, Callable[[], Tensor]] = {}
         """Each place on the host that live values are copied to, with the function that reads them."""
         self._staged_buffers: dict[Tensor, Callable[[], Tensor]] = {}
@@ -230,7 +144,7 @@ class Average:
         self._misfits = Cache(partial(_misfits, self._buffer_shapes))
 
     def give_back_pinned_memory(self) -> None:
-        """That of the tensors which it has let go of."""
+        """Frees the pinned memory of the tensors that it has let go of."""
         self._offload.close()
 
     def __reduce__(self) -> tuple[type["Average"], tuple[Group, dict[str, Part]]]:
@@ -250,15 +164,108 @@ class Average:
             (self._staged_buffers if is_buffer else self._staged_weights)[stage] = read
             if not is_buffer:
                 self._views_of_weights.add_key(shard.cache_key)
-            _blender(self._on_host, is_buffer).add(shard.name, average, stage.detach, _never_moves)
+            _lerp_group(self._on_host, is_buffer).add(shard.name, average, stage.detach, _never_moves)
         else:
-            _blender(self._beside, is_buffer).add(shard.name, average, read, shard.cache_key)
+            _lerp_group(self._beside, is_buffer).add(shard.name, average, read, shard.cache_key)
 
 
-def _blender(blenders: dict[bool, Blender], for_buffers: bool) -> Blender:
-    if for_buffers not in blenders:
-        blenders[for_buffers] = Blender(for_buffers=for_buffers)
-    return blenders[for_buffers]
+def is_offloaded(average: Tensor, live: Tensor) -> bool:
+    return average.is_cpu and live.is_cuda
+
+
+@dataclass
+class _Sorted:
+    """Pairs of averages and live values, by how they reach the kernel."""
+
+    direct: list[_Lists] = field(default_factory=list)
+    """The kernel takes these as they are."""
+    flat: list[_Lists] = field(default_factory=list)
+    """Buckets of flat views, whose live values are joined and converted first."""
+    scattered: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """These live values have no flat view, so each update copies them."""
+
+
+class _LerpGroup:
+    """Moves many averages towards their live values, in as few calls as their kinds allow.
+
+    Buffers have a group of their own. They may be assigned anew in each step, which must not slow the weights down.
+    """
+
+    def __init__(self, *, for_buffers: bool) -> None:
+        self._for_buffers = for_buffers
+        self._pairs: _Pairs = {}
+        self._sorted = Cache(partial(_sort, self._pairs, may_go_direct=not for_buffers))
+
+    def add(self, name: str, average: Tensor, read: Callable[[], Tensor], cache_key: CacheKey) -> None:
+        self._pairs[name] = average, read
+        self._sorted.add_key(cache_key)
+
+    def update(self, weight: float) -> None:
+        """Moves each by that share of the way. Call it with autograd off."""
+        pairs = self._sorted.get()
+        for averages, lives in pairs.direct:
+            torch._foreach_lerp_(averages, lives, weight)
+        for averages, lives in (pairs.flat + _in_buckets(pairs.scattered)) if pairs.scattered else pairs.flat:
+            joined = torch.cat(lives).to(averages[0].device).to(averages[0].dtype)
+            if self._for_buffers:
+                _lerp_keeping_infinities(averages, joined, weight)
+            else:
+                torch._foreach_lerp_(averages, _split_like(joined, averages), weight)
+
+
+def _lerp_group(groups: dict[bool, _LerpGroup], for_buffers: bool) -> _LerpGroup:
+    if for_buffers not in groups:
+        groups[for_buffers] = _LerpGroup(for_buffers=for_buffers)
+    return groups[for_buffers]
+
+
+def _sort(pairs: _Pairs, *, may_go_direct: bool) -> _Sorted:
+    direct: dict[tuple[torch.device, torch.dtype], _Lists] = {}
+    viewable: list[tuple[Tensor, Tensor]] = []
+    scattered: list[tuple[Tensor, Tensor]] = []
+    for name, (average, read) in pairs.items():
+        live = read()
+        if live.shape != average.shape:
+            raise UnsupportedError(
+                f"{name} has changed its shape from {tuple(average.shape)} to {tuple(live.shape)}, so its average no "
+                "longer fits. Resize it before training starts, or name it in EMA's `exclude`."
+            )
+        if may_go_direct and _go_direct(average, live):
+            averages, lives = direct.setdefault((average.device, average.dtype), ([], []))
+            averages.append(average)
+            lives.append(live)
+            continue
+        # Both follow the order of the average's memory, so that a format such as channels_last needs no copy.
+        order = range(average.ndim) if average.is_contiguous() else average.dim_order()
+        average, live = average.permute(tuple(order)), live.detach().permute(tuple(order))
+        (viewable if live.is_contiguous() else scattered).append((average, live))
+    return _Sorted(list(direct.values()), _in_buckets(viewable), scattered)
+
+
+def _go_direct(average: Tensor, live: Tensor) -> bool:
+    return (average.device, average.dtype, average.stride()) == (live.device, live.dtype, live.stride())
+
+
+def _in_buckets(pairs: list[tuple[Tensor, Tensor]]) -> list[_Lists]:
+    kinds: dict[tuple[torch.device, torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
+    for average, live in pairs:
+        pieces = slices(average.view(-1), live.reshape(-1))
+        kinds.setdefault((average.device, average.dtype, live.device), []).extend(pieces)
+    return [
+        ([average for average, _ in bucket], [live for _, live in bucket])
+        for alike in kinds.values()
+        for bucket in buckets(alike, lambda piece: piece[0].numel())
+    ]
+
+
+def _lerp_keeping_infinities(averages: list[Tensor], lives: Tensor, weight: float) -> None:
+    """A `lerp` in which what is not finite takes the live value. Masks and running minima would turn NaN for good."""
+    new = torch.cat(averages).lerp_(lives, weight)
+    torch._foreach_copy_(averages, _split_like(torch.where(new.isfinite(), new, lives), averages))
+
+
+def _split_like(flat: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    return flat.split_with_sizes([tensor.numel() for tensor in tensors])
 
 
 def _never_moves() -> None:
@@ -271,10 +278,6 @@ def _read_all(staged: dict[Tensor, Callable[[], Tensor]]) -> list[Tensor]:
 
 def _misfits(shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]]) -> list[str]:
     return [name for name, (shape, read) in shapes.items() if (live := read()) is None or live.shape != shape]
-
-
-def is_offloaded(average: Tensor, live: Tensor) -> bool:
-    return average.is_cpu and live.is_cuda
 
 
 def _reader(shard: Shard, layout: Layout) -> Callable[[], Tensor]:

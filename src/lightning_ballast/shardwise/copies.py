@@ -1,4 +1,4 @@
-"""Copies of some tensors by name, to undo what is written to them meanwhile."""
+"""Copies many tensors at once, and keeps such copies to undo what is written meanwhile."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,9 +11,10 @@ from lightning_ballast.strategy.shard import is_plain
 
 
 class Copies:
-    """They wait in host memory, unless `large_buffers` is given, as it is for copies that each step needs.
+    """Copies of some tensors by name.
 
-    A small tensor's copy then lies beside it, and a large one's is the one that all features share.
+    They wait in host memory, unless `large_buffers` is given, as it is for copies that each step needs. A small
+    tensor's copy then lies beside it, and a large one's is the one that all features share.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], large_buffers: LargeBuffers | None = None) -> None:
@@ -42,7 +43,7 @@ class Copies:
             self._large = self._store.copies_of({name: tensors[name] for name in self._large_names})
 
     def release_large(self) -> None:
-        """An outdated copy of a large buffer that is still held has to be moved to the host."""
+        """Lets go of the large buffers' copies. An outdated one that is still held has to be moved to the host."""
         self._large = {}
 
     def put_back(self, tensors: Mapping[str, Tensor | None]) -> None:
@@ -63,13 +64,12 @@ class Copies:
         self._own = {name: copy for name, copy in self._own.items() if name not in names}
 
 
-# MERGED: Works on many tensors in a few kernels.  On CUDA, a `torch._foreach_*` call falls back to one kernel
-# MERGED: for each tensor, and says nothing of it, unless all its tensors have one device and dtype, and those
-# MERGED: that are paired have the same strides.
-
-
 class Copier:
-    """Copies into the same targets again and again, from sources of the same kinds. It sorts them only once."""
+    """Copies into the same targets again and again, from sources of the same kinds, in a few kernels.
+
+    It sorts them once. On CUDA, a `torch._foreach_*` call silently falls back to one kernel for each tensor, unless all
+    have one device and dtype, and those that are paired have the same strides.
+    """
 
     def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         kinds: dict[tuple[Any, ...], list[int]] = {}

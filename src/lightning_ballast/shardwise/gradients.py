@@ -19,6 +19,7 @@ with importing("this release of torch"):
 
 _CPU = torch.device("cpu")
 # The CPU kernel adds in fp32, one element after another, and is 0.25% off at 38 million elements.
+# See pytorch/pytorch#169237.
 _CPU_CHUNK = 2**16
 _SMALL = 2**12
 """Below this many elements, a call costs the CPU more than a copy does."""
@@ -48,7 +49,7 @@ def squared_norms(gradients: Gradients, places: Mapping[str, int], group: Group)
 
 
 @dataclass(frozen=True)
-class _Alike:
+class _Kind:
     """Gradients that one foreach call can take."""
 
     positions: list[int]
@@ -70,7 +71,7 @@ class PerTensor:
     def __init__(self, places: Mapping[str, int], group: Group) -> None:
         self._places, self._group = places, group
         self._names: list[str] = []
-        self._sorted: list[_Alike] = []
+        self._sorted: list[_Kind] = []
 
     def squared_norms(self, gradients: Gradients) -> Tensor:
         """This rank's share of each squared, unscaled norm. It is zero for a name with no gradient here."""
@@ -85,7 +86,7 @@ class PerTensor:
         return totals / _scale(gradients, totals) ** 2
 
     def multiply_(self, gradients: Gradients, factors: Tensor) -> None:
-        """No kernel takes a factor for each tensor from the device, so on CUDA torch starts one for each."""
+        """Scales each by its own factor. No kernel takes those from the device, so CUDA starts one for each."""
         for alike in self._sort(gradients):
             tensors = alike.among(gradients)
             first = tensors[0]
@@ -93,7 +94,7 @@ class PerTensor:
             # CUDA would round a factor with no dimensions to float16 first, where a small one underflows.
             torch._foreach_mul_(tensors, own.split(1) if first.dtype == torch.float16 and first.ndim else own.unbind())
 
-    def _sort(self, gradients: Gradients) -> list[_Alike]:
+    def _sort(self, gradients: Gradients) -> list[_Kind]:
         if gradients.names == self._names:
             return self._sorted
         kinds: dict[tuple[Any, ...], list[int]] = {}
@@ -106,7 +107,7 @@ class PerTensor:
         for (replicas, is_long_on_cpu, *_), positions in kinds.items():
             places = torch.tensor([self._places[gradients.names[position]] for position in positions])
             on_device = places.to(self._group.device, non_blocking=True)
-            self._sorted.append(_Alike(positions, on_device, replicas, is_long_on_cpu))
+            self._sorted.append(_Kind(positions, on_device, replicas, is_long_on_cpu))
         return self._sorted
 
 
@@ -177,7 +178,7 @@ def divide_(gradients: Gradients, count: int) -> None:
 
 
 def clamp_(gradients: Gradients, bound: float, norm: Tensor) -> None:
-    """`bound` is in unscaled units, and `norm` is the global one."""
+    """Clamps each element. `bound` is in unscaled units, and `norm` is the global one."""
     if gradients.scale is None:
         for (_, dtype), tensors in gradients.by_kind.items():
             within_dtype = bound if bound <= torch.finfo(dtype).max else math.inf

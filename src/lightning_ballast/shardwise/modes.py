@@ -22,7 +22,7 @@ _WHOLE_MODELS = ("LightningModule", "PreTrainedModel")
 
 
 class DerivingLayers:
-    """Make it before the weights change. It notes how the layers were then."""
+    """Those layers around the weights that will change. Make it beforehand, since it notes how they were."""
 
     def __init__(self, root: nn.Module, changing: Collection[str]) -> None:
         around = {path for name in changing for path in ("", *names.paths_to(name))}
@@ -51,11 +51,11 @@ class DerivingLayers:
         self._call_train(dict.fromkeys(self._layers, True))
 
     def derive(self) -> None:
-        """Follows `forget`, once other weights are in."""
+        """Has them derive again. Call it after `forget`, once other weights are in."""
         self._call_train({layer: False for layer in self._layers if not self._modes[layer]})
 
     def go_back(self) -> None:
-        """Follows `forget`, once the first weights are back to the bit, with all that had been folded into them."""
+        """Restores what they had derived. Call it after `forget`, once the first weights are back to the bit."""
         for part, key in self._touched:
             if key != "training" and isinstance(value := self._before[part].get(key, ...), _SIMPLE):
                 vars(part)[key] = value
@@ -74,7 +74,7 @@ class DerivingLayers:
 
 @torch.no_grad()
 def refresh_derived_weights(root: nn.Module) -> None:
-    """torch's older reparametrizations set `weight` in each forward, and code such as pruning reads it in between."""
+    """Recomputes the `weight` that torch's older reparametrizations set in a forward. Pruning reads it outside."""
     for module in root.modules():
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, SpectralNorm):

@@ -38,9 +38,10 @@ class Offload:
         *,
         never_cloned: Collection[int] = (),
     ) -> None:
-        """Sources that are not on CUDA are copied at once. `never_cloned` holds positions in the lists.
+        """Begins to copy the sources into the targets, and has a thread call `then` once they have arrived.
 
-        The sources for the same list of targets must lie where they did before.
+        Sources that are not on CUDA are copied at once. `never_cloned` holds positions in the lists. The sources for
+        the same list of targets must lie where they did before.
         """
         self.wait()
         if targets is not self._targets:
@@ -67,7 +68,7 @@ class Offload:
                 event.synchronize()
 
     def close(self) -> None:
-        """Call it when the targets have been freed. torch would keep their pinned memory until the process ends."""
+        """Gives back the pinned memory of targets that have been freed. torch would keep it until the process ends."""
         self.wait()
         self._targets, self._positions = [], {}
         if self._streams:
@@ -96,7 +97,7 @@ def _positions_by_device(tensors: list[Tensor]) -> dict[torch.device, list[int]]
 
 
 def _cloned(sources: dict[int, Tensor], device: torch.device) -> dict[int, Tensor]:
-    """As many as fit in half of the spare memory."""
+    """Clones as many as fit in half of the spare memory."""
     room, clones = _spare_bytes(device) // 2, {}
     with suppress(torch.OutOfMemoryError):  # The free memory may be in pieces, or another process may take it.
         for position, source in sources.items():

@@ -23,7 +23,10 @@ _ATTRIBUTE = "_ballast_shipment"
 
 
 def ship(adapter: Adapter, average: Average, on_write: Callable[[Collection[str]], object]) -> None:
-    """Call it on all ranks. `on_write` later gets the names of the tensors that the user has given other values."""
+    """Leaves the average in the model. Call it on all ranks.
+
+    `on_write` later gets the names of the tensors that the user has given other values.
+    """
     swap = Swap(adapter, average)
     with uninterrupted():
         # The user's own `train()` before a save would reach the average alone.
@@ -49,7 +52,7 @@ def take_back(module: nn.Module, group: Group) -> None:
 
 @contextmanager
 def showing_live_weights(module: nn.Module, group: Group | None) -> Iterator[None]:
-    """As `take_back`, for the length of the block. With no `group`, a rank may enter alone."""
+    """Puts the live weights back for the length of the block. With no `group`, a rank may enter alone."""
     if (shipment := _shipment_of(module)) is not None:
         shipment.look_for_writes(group)
     if shipment is None or shipment.is_for_good:
@@ -63,7 +66,7 @@ def showing_live_weights(module: nn.Module, group: Group | None) -> Iterator[Non
 
 
 def keep_for_good(module: nn.Module) -> None:
-    """For a write of Ballast's own on the user's behalf, which may change no bit."""
+    """Gives the live weights up, after a write of Ballast's on the user's behalf. That may have changed no bit."""
     if (shipment := _shipment_of(module)) is not None:
         shipment.is_for_good = True
 
@@ -135,5 +138,5 @@ def _values(swap: Swap) -> dict[str, Tensor]:
 
 
 def _seen(parameter: Tensor) -> _Seen:
-    """A ZeRO-3 parameter that was last gathered in inference mode has no counter, and NaN is never larger."""
+    """Its identity and version. A ZeRO-3 parameter that was gathered in inference mode has no counter, and gets NaN."""
     return _Seen(id(parameter), math.nan if parameter.is_inference() else parameter._version)

@@ -18,6 +18,7 @@ from lightning_ballast.strategy.shard import is_plain
 
 
 def overwrite(adapter: Adapter, average: Average) -> None:
+    """Writes an average into the model for good. Call it on all ranks."""
     layers = DerivingLayers(adapter.module, average.parts)
     with uninterrupted():
         layers.forget()
@@ -33,7 +34,9 @@ def live_values(adapter: Adapter, but: Collection[str]) -> Average:
 
 
 class Swap:
-    """Going in is a collective. Coming out is not, so a rank that fails alone still gets its weights back.
+    """Exchanges a model's live weights for an average, and back.
+
+    Going in is a collective. Coming out is not, so a rank that fails alone still gets its weights back.
 
     The live values wait in host memory, so a swap takes no more than a bucket of the accelerator's. The model gets a
     copy of the average, so a write to the model reaches that only in a buffer that training never moves.
@@ -72,7 +75,7 @@ class Swap:
             self._enter(partial(self._put_back, averaged))
 
     def swap_in(self) -> None:
-        """If it raises, `swap_out` puts back what it has changed."""
+        """Puts the average in. If it raises, `swap_out` puts back what it has changed."""
         self._enter(partial(_write, self.adapter, self._average))
 
     def swap_out(self) -> None:
@@ -115,7 +118,7 @@ class Swap:
         return averaged
 
     def _adopt_writes_to_constants(self) -> None:
-        """Validation may calibrate a threshold. Such a write would be the same on the live weights, so it stays."""
+        """Keeps a write to a buffer that training never moves, as when validation calibrates a threshold."""
         self.keep(written := self._constants.changed())
         for name in written:
             shard, part = self.replaced[name], self._average.parts.get(name)

@@ -1,4 +1,4 @@
-"""Moves tensors from one layout to another, in bounded buckets and never pickled.
+"""Chooses layouts for Ballast's copies, and moves tensors between layouts, in bounded buckets and never pickled.
 
 Saving, loading, resuming on another world size and handing a placed average to all ranks are all this one move.
 """
@@ -12,48 +12,25 @@ from torch import Tensor
 
 from lightning_ballast.strategy import Group, Layout, Shard
 
-# MERGED: Bounds on the temporary memory of an operation.
-
 BUCKET_ELEMENTS = 2**23
-"""32 MiB in fp32."""
-
-_Item = TypeVar("_Item")
-
-
-def buckets(items: Iterable[_Item], numel: Callable[[_Item], int]) -> Iterator[list[_Item]]:
-    """Consecutive items that fit in a bucket together. A larger item is a bucket by itself."""
-    bucket: list[_Item] = []
-    filled = 0
-    for item in items:
-        size = numel(item)
-        if bucket and filled + size > BUCKET_ELEMENTS:
-            yield bucket
-            bucket, filled = [], 0
-        bucket.append(item)
-        filled += size
-    if bucket:
-        yield bucket
-
-
-def slices(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of two tensors of one shape, each of about a bucket at most."""
-    if first.numel() <= BUCKET_ELEMENTS:
-        yield first, second
-        return
-    dim = max(range(first.ndim), key=first.size)
-    length = max(1, BUCKET_ELEMENTS * first.size(dim) // first.numel())
-    yield from zip(first.split(length, dim), second.split(length, dim), strict=True)
-
-
-# MERGED: Which rank keeps Ballast's copy of a tensor that the engine replicates.
-
+"""The bound on an operation's temporary memory, which is 32 MiB in fp32."""
 PLACEMENTS = ("sharded", "rank0")
 LIKE_THE_WEIGHTS = "everywhere"
 """For a copy that each rank needs at each step."""
 
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's part of a tensor that Ballast owns."""
+
+    layout: Layout
+    values: Tensor
+
 
 def place(shards: Iterable[Shard], placement: str, group: Group) -> dict[str, Layout]:
-    """A layout for each shard's copy. What the engine shards stays as the engine has it."""
+    """Chooses which ranks keep the copy of each shard. What the engine shards stays as the engine has it."""
     layouts, to_share_out = {}, []
     for shard in shards:
         if not shard.layout.replicated or group.size == 1 or placement == LIKE_THE_WEIGHTS:
@@ -94,14 +71,6 @@ def share_out(shards: list[Shard], group: Group) -> dict[str, Layout]:
 
 def _divide_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
-
-
-@dataclass(frozen=True)
-class Part:
-    """This rank's part of a tensor that Ballast owns."""
-
-    layout: Layout
-    values: Tensor
 
 
 def redistribute(
@@ -147,3 +116,28 @@ def _assemble(parts: Mapping[str, Part], group: Group) -> Iterator[tuple[str, Te
         else:
             group.broadcast_(raw, source)
         yield from fulls.items()
+
+
+def buckets(items: Iterable[_Item], numel: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+    """Consecutive items that fit in a bucket together. A larger item is a bucket by itself."""
+    bucket: list[_Item] = []
+    filled = 0
+    for item in items:
+        size = numel(item)
+        if bucket and filled + size > BUCKET_ELEMENTS:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(item)
+        filled += size
+    if bucket:
+        yield bucket
+
+
+def slices(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of two tensors of one shape, each of about a bucket at most."""
+    if first.numel() <= BUCKET_ELEMENTS:
+        yield first, second
+        return
+    dim = max(range(first.ndim), key=first.size)
+    length = max(1, BUCKET_ELEMENTS * first.size(dim) // first.numel())
+    yield from zip(first.split(length, dim), second.split(length, dim), strict=True)

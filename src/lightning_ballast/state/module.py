@@ -42,7 +42,7 @@ class _Submodules:
         return self._has_lazy_ones or self._children.have_changed()
 
     def attribute_slots(self) -> list[tuple[str, dict[str, Any], str]]:
-        """Reading one flat list in each step is far cheaper than a copy of each module's `__dict__`."""
+        """Lists the attributes. One flat list is far cheaper to read in each step than each module's `__dict__`."""
         if (sizes := [len(table) for table in self.attributes.values()]) != self._sizes:
             self._sizes, tables = sizes, self.attributes.items()
             self._slots = [(path, table, key) for path, table in tables for key in table.keys() - _NO_PART_OF_A_BUFFER]
@@ -186,13 +186,13 @@ class ForwardState:
             self._copies.put_back(self._state.large_tensors())
 
     def forget(self) -> None:
-        """Call it once the copy is not needed, or the next one of a large buffer has to move it to the host."""
+        """Drops the copy. If it is still held, the next copy of a large buffer has to move it to the host."""
         self._mark = None
         self._copies.release_large()
 
 
 def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
-    """The submodules that have some, by the key that `state_dict` gives it."""
+    """The submodules that have extra state, by the key that `state_dict` gives it."""
     parts = names.named_modules(module)
     return {f"{path}._extra_state".lstrip("."): part for path, part in parts if _overrides(part, "get")}
 
@@ -203,12 +203,15 @@ def _overrides(part: nn.Module, verb: str) -> bool:
 
 
 def _is_torchs(module: nn.Module) -> bool:
-    """Those keep nothing about a buffer in an attribute. `parametrize` puts a class of torch's on top of any other."""
+    """Whether it is one of torch's layers, which keep nothing about a buffer in an attribute.
+
+    `parametrize` puts a class of torch's on top of any other, so all its classes count.
+    """
     return all(each.__module__.startswith("torch.nn.") for each in type(module).__mro__[:-1])
 
 
 def _put_attributes_back(mark: ModuleMark, prefix: str, table: dict[str, Any]) -> None:
-    """Only plain numbers and tuples go back."""
+    """Restores a module's plain numbers and tuples, and none of its other attributes."""
     simple = (int, float, tuple, type(None))
     earlier = {key: value for (own, _, key), value in zip(mark.slots, mark.attributes, strict=True) if own == prefix}
     for key in [key for key in table.keys() - earlier.keys() - _NO_PART_OF_A_BUFFER if isinstance(table[key], simple)]:
@@ -217,12 +220,12 @@ def _put_attributes_back(mark: ModuleMark, prefix: str, table: dict[str, Any]) -
 
 
 def _copied(state: Any) -> Any:
-    """`deepcopy` refuses a tensor that is part of a graph."""
+    """A deep copy. `deepcopy` alone refuses a tensor that is part of a graph."""
     return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state))
 
 
 def _kept_whole(value: Tensor | None) -> Tensor | None:
-    """An expanded tensor cannot be written to, so it needs no copy, which could be far larger than it is."""
+    """A clone, but for an expanded tensor. That cannot be written to, and its copy could be far larger than it is."""
     is_expanded = value is not None and value.layout == torch.strided and not value.is_quantized
     return value if value is None or is_expanded else value.detach().clone()
 

@@ -58,6 +58,8 @@ class _Listing:
 
 @dataclass(frozen=True)
 class OptimizerMark:
+    """A copy of all of an optimizer's state but its large tensors."""
+
     listing: _Listing
     scalars: list[Tensor]
     """A vector for each kind. Step counts may lie on the device, where one kernel then copies all of them."""
@@ -70,7 +72,7 @@ class OptimizerMark:
 
 
 class OptimizerState(Rewindable):
-    """One of the `Updates.optimizers`. Once the run has replaced that, this part is empty."""
+    """The state of one of the `Updates.optimizers`. Once the run has replaced that, this part is empty."""
 
     def __init__(self, updates: Updates, optimizer: Optimizer) -> None:
         self._updates, self._reference = updates, weakref.ref(optimizer)
@@ -173,7 +175,7 @@ class OptimizerState(Rewindable):
         return optimizer if optimizer in self._updates.optimizers() else None
 
     def _own_state(self, optimizer: Optimizer) -> dict[Any, Any]:
-        """Where a wrapper shares its `state` with the optimizer inside it, the inner one has it."""
+        """Its `state`, or nothing if it is a wrapper that shares that with the optimizer inside it."""
         holders = {id(each.state): each for each in self._updates.optimizers()}
         return optimizer.state if holders.get(id(optimizer.state), optimizer) is optimizer else {}
 
@@ -226,7 +228,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stamp(value: Any) -> Any:
-    """It changes when the value does, and taking it does not wait for the device."""
+    """A token that changes when the value does. Taking it does not wait for the device."""
     if isinstance(value, Tensor):
         return id(value), value._version
     if isinstance(value, list | tuple | deque) and len(value) < 100:
@@ -235,7 +237,7 @@ def _stamp(value: Any) -> Any:
 
 
 def _restore(table: dict[str, Any], saved: dict[str, Any], keys: set[str], tensors: dict[int, Tensor]) -> None:
-    """An ellipsis in `saved` stands for an object that was not copied."""
+    """Puts these keys back as they were. An ellipsis in `saved` stands for an object that was not copied."""
     for key in keys:
         if key not in saved:
             table.pop(key, None)
@@ -252,7 +254,7 @@ def _filled_later(saved: TensorSpec, present: Any, stepped: Tensor) -> Tensor:
 
 
 def _copy(value: Any, tensors: dict[int, Tensor]) -> Any:
-    """A reference to one of the `tensors` that are stepped stays a reference."""
+    """A deep copy, in which a reference to one of the `tensors` that are stepped stays a reference."""
     if isinstance(value, Tensor):
         return value if id(value) in tensors else value.detach().clone()
     if type(value) is dict:

@@ -92,5 +92,5 @@ class Weights(Rewindable):
 
 
 def kinds_of(tensors: Collection[Tensor]) -> list[list[Any]]:
-    """Three lists are far cheaper to make than a tuple for each tensor."""
+    """The shapes, dtypes and devices. Three lists are far cheaper to make than a tuple for each tensor."""
     return [[each.shape for each in tensors], [each.dtype for each in tensors], [each.device for each in tensors]]

@@ -91,16 +91,16 @@ class Adapter(ShardedModel):
         return []
 
     def finish_reduction(self) -> None:
-        """Call it after each backward. It reduces the gradients that the engine has overlooked."""
+        """Reduces the gradients that the engine has overlooked. Call it after each backward."""
 
     def at_boundary(self) -> bool:
         """Whether the engine will really step with the gradients that it has now."""
         return True
 
     def watch_step(self, optimizer: Optimizer) -> Callable[[bool], bool]:
-        """Call at a boundary. After the step, the result tells whether the update was applied.
+        """Returns a function that tells, after the step, whether the update was applied. Call it at a boundary.
 
-        Its argument says that the gradients are known to be finite, which may save the host a wait.
+        The function's argument says that the gradients are known to be finite, which may save the host a wait.
         """
         if self._scaler is None:
             return lambda _: True
@@ -156,7 +156,8 @@ class Adapter(ShardedModel):
         if self._scaler is not None and self._scaler_record(optimizer)["stage"] is OptState.READY:
             self._scaler.unscale_(optimizer)
             verdicts = self._scaler_record(optimizer)["found_inf_per_device"]
-            verdicts.update({device: flag.view(()) for device, flag in verdicts.items()})  # as fused Adam wants it
+            # Fused Adam takes only a flag with no dimensions.
+            verdicts.update({device: flag.view(()) for device, flag in verdicts.items()})
 
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
         """Sets `requires_grad` by name, and keeps the engine's reduction right. Call it between steps, on all ranks."""
@@ -175,7 +176,7 @@ class Adapter(ShardedModel):
         return Updates(self, self.setup.optimizers)
 
     def watch_usage(self) -> Usage:
-        """Adds hooks, until the result is closed."""
+        """Starts to note which parameters each backward reaches, until the result is closed."""
         return Usage(self)
 
     @contextmanager
@@ -210,7 +211,7 @@ class Adapter(ShardedModel):
         """Brings the tensors that the forward uses in line with the masters."""
 
     def _ordinary_local_gradients(self, members: Members, found: Gradients, kinds: set[type]) -> Gradients | None:
-        """Returns None if some need the care of `_local_gradient`, which takes a call for each."""
+        """This rank's gradients in one pass, or None if some need `_local_gradient`, which takes a call for each."""
         return found if kinds <= {Tensor} and not any(tensor.is_sparse for tensor in found.tensors) else None
 
     def _local_gradient(self, parameter: Any) -> Tensor:

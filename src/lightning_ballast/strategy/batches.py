@@ -12,7 +12,7 @@ from lightning_ballast.strategy.group import Group
 
 
 def batch_length(batch: Any) -> int | None:
-    """That of its first tensor. In a batch of graphs the tensors count nodes or edges, so it is asked."""
+    """The length of its first tensor. A batch of graphs is asked instead, since its tensors count nodes or edges."""
     if hasattr(type(batch), "num_graphs"):  # It looks at the class, since a dict's `__getattr__` may raise anything.
         return batch.num_graphs
     if isinstance(batch, Tensor):

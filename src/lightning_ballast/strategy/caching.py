@@ -27,7 +27,7 @@ class Cache(Generic[_Built]):
         self._values: list[object] | None = None
 
     def add_key(self, key: CacheKey) -> None:
-        """Call it when `build` has one more input. The next `get` builds anew."""
+        """Adds a key, for one more input of `build`. The next `get` builds anew."""
         self._keys[key] = self._values = None
 
     def get(self) -> _Built:
@@ -91,11 +91,11 @@ class ModelWatcher:
         self._buffer_slots = Cache(self._list_buffer_slots, [self._submodules_key, lambda: len(self._buffer_names)])
 
     def expire(self) -> None:
-        """Call it where other code may have changed the model. It does no work itself."""
+        """Has the checks run again when next asked. Call it where other code may have changed the model."""
         self._expiries += 1
 
     def follow_replacements(self) -> None:
-        """A new parameter is found under the name of the old one, so call it before that can be renamed."""
+        """Finds each new parameter under the name of the old one, so call it before that can be renamed."""
         self._parameters_key()
 
     @property
@@ -139,7 +139,7 @@ class ModelWatcher:
         return self._replacements
 
     def _find_replaced(self) -> dict[str, nn.Parameter]:
-        """Pruning only renames a parameter, and FSDP1 may leave a plain view in the place of one."""
+        """The new parameters by name. Pruning only renames one, and FSDP1 may leave a plain view in its place."""
         present = {names.clean(name): each for name, each in self._root.named_parameters(remove_duplicate=False)}
         kept = {id(parameter) for parameter in present.values()}
         found = {name: present.get(name) for name, parameter in self._parameters.items() if id(parameter) not in kept}
@@ -186,7 +186,7 @@ class ModelWatcher:
         return module._buffers, key
 
     def _list_buffer_slots(self) -> list[tuple[dict[str, Any], str]]:
-        """TorchScript keeps its tables in C++, so its buffers are not found, and count as moved each time."""
+        """Each buffer's table and key. TorchScript keeps its tables in C++, so its buffers count as moved each time."""
         slots = (self._find_buffer(name) for name in self._buffer_names)
         return [(table if isinstance(table, dict) else {}, key) for table, key in slots]
 
@@ -199,7 +199,7 @@ class ModelWatcher:
 
 
 def _has_an_address(holder: Tensor, attribute: str | None) -> bool:
-    """A sparse tensor has none, and a subclass that dispatches for itself may only wrap other tensors."""
+    """Whether `data_ptr` tells where its values lie. A sparse tensor has none, and a subclass may only wrap others."""
     tensor = holder if attribute is None else getattr(holder, attribute, holder)
     kind = type(tensor)
     is_ordinary = issubclass(kind, nn.Parameter) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -207,7 +207,7 @@ def _has_an_address(holder: Tensor, attribute: str | None) -> bool:
 
 
 def _gathered_ids(root: nn.Module) -> set[int]:
-    """FSDP2 puts another parameter in the place of a shard, while it has gathered the unit or a part of it."""
+    """The ids of the parameters that FSDP2 puts in the place of its shards, while it has gathered a unit."""
     units: list[Any] = [unit for unit in root.modules() if is_a(unit, "FSDPModule")]
     sets = (each for unit in units for each in of_torch.fsdp2_parameter_sets(unit._get_fsdp_state()))
     keys = "_unsharded_param", "_sharded_post_forward_param"

@@ -16,7 +16,7 @@ from lightning_ballast.strategy.versions.of_deepspeed import check_deepspeed
 
 
 def choose_adapter(setup: Setup) -> Adapter | None:
-    """Returns None for a wrapper that Ballast does not know."""
+    """Returns the engine's adapter, or None for a wrapper that Ballast does not know."""
     if is_a(setup.wrapped, "DeepSpeedEngine"):
         with importing("DeepSpeed"):
             from lightning_ballast.strategy.adapters.deepspeed import deepspeed_adapter
@@ -45,7 +45,7 @@ def check_deepspeed_config(config: dict[str, object]) -> None:
 
 
 def computing_device(wrapped: nn.Module) -> torch.device:
-    """The engine communicates there, so each backend serves it. Offloaded weights lie on the host instead."""
+    """The device on which the engine computes and communicates. Offloaded weights lie on the host instead."""
     if units := fsdp1_units(wrapped):
         return cast(torch.device, units[0].compute_device)
     weights: list[Any] = list(wrapped.parameters())

@@ -12,12 +12,12 @@ _KEPT = 64
 
 
 def ranks() -> int:
-    """How many take part in those of the default process group."""
+    """The number of ranks in the default process group."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def counts() -> dict[str, int]:
-    """How many this rank has begun, in each of its process groups."""
+    """How many collectives this rank has begun, in each of its process groups."""
     found = {}
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
     for group in groups:
@@ -27,7 +27,7 @@ def counts() -> dict[str, int]:
 
 
 def recent() -> dict[str, str]:
-    """The last ones, by group and number. It is empty where torch's flight recorder is off, or does not exist yet."""
+    """The last collectives, by group and number. It is empty where torch's flight recorder is off or missing."""
     found = {}
     for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json") if dist.is_initialized() else ():
         dump = getattr(torch._C._distributed_c10d, name, lambda: "{}")
@@ -38,12 +38,12 @@ def recent() -> dict[str, str]:
 
 
 def is_from_a_collective(error: BaseException | None) -> bool:
-    """gloo raises a plain `RuntimeError` when a peer has gone."""
+    """Whether a collective has raised it. gloo raises a plain `RuntimeError` when a peer has gone."""
     is_runtime_error = isinstance(error, RuntimeError)
     return isinstance(error, dist.DistError) or (is_runtime_error and bool(re.search("gloo/|NCCL", str(error))))
 
 
 def _described(entry: dict[str, Any]) -> str:
-    """Other collectives may rightly have another size on each rank."""
+    """Its name, and the shapes of an all-reduce. Other collectives may rightly have another size on each rank."""
     name = entry["profiling_name"].partition(":")[2]
     return f"{name} of the shapes {entry['input_sizes']}" if name == "all_reduce" else name

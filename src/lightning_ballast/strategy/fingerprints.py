@@ -16,6 +16,8 @@ _SAMPLED_ELEMENTS = 256
 
 
 class Fingerprint(NamedTuple):
+    """A summary of a tensor's kind and bits."""
+
     kind: tuple[Any, ...]
     bits: Tensor
     """A vector of bytes on the tensor's device. A tensor of under 4 KiB stands here whole, and a larger one's sums."""
@@ -27,7 +29,7 @@ class Fingerprint(NamedTuple):
 
 
 class Fingerprints:
-    """Those of some values at one moment. A value that is no plain dense tensor has none, and so does not change."""
+    """The fingerprints of some values at one moment. What is no plain dense tensor has none, and never changes."""
 
     def __init__(self, read: Callable[[], Mapping[str, Any]], *, on_host: bool = False) -> None:
         """`read` gives the values by name. Fingerprints that outlive a run belong `on_host`."""
@@ -36,7 +38,7 @@ class Fingerprints:
 
     @classmethod
     def sampling(cls, shards: Iterable[Shard]) -> "Fingerprints":
-        """Of a few elements of each shard. That is far cheaper, but may miss a change to a few rows of a large one."""
+        """Covers a few elements of each shard. That is far cheaper, but may miss a change to a few rows."""
         reads = {shard.name: shard.read for shard in shards}
         return cls(lambda: {name: _sample(read()) for name, read in reads.items()})
 
@@ -112,7 +114,7 @@ def _sample(tensor: Tensor | None) -> Tensor | None:
 
 
 def _has_bits(value: Any) -> bool:
-    """A subclass may only wrap other tensors."""
+    """Whether its own memory holds its values. A subclass may only wrap other tensors."""
     return is_plain(value) and type(value.data) is Tensor and not value.is_meta
 
 

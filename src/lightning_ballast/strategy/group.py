@@ -90,7 +90,7 @@ class Group:
         return self.sum_(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def wait_for_all(self) -> None:
-        """The host waits too, since it reads the result."""
+        """A barrier. The host waits too, since it reads the result."""
         self.any([False])
 
     @contextmanager

@@ -18,7 +18,7 @@ _QUIET_LOOKS = 100
 
 
 def is_large(buffer: Tensor) -> bool:
-    """A smaller one is cheaper to copy in each step than to check for changes."""
+    """Whether a buffer is cheaper to check for changes in each step than to copy."""
     return type(buffer) is Tensor and not buffer.is_meta and buffer.nbytes >= _LARGE_BYTES
 
 
@@ -32,13 +32,13 @@ class BufferCopy:
 
 
 class LargeBuffers:
-    """`copies_of` and `put_back` make the host wait for the device once, unless they are given nothing."""
+    """The latest copy of each large buffer. `copies_of` and `put_back` each make the host wait once for the device."""
 
     def __init__(self) -> None:
         self._latest: dict[str, BufferCopy] = {}
 
     def copies_of(self, buffers: Mapping[str, Tensor]) -> dict[str, BufferCopy]:
-        """Let go of your earlier copies first. One that is outdated and still held must be moved to the host."""
+        """Returns a copy of each as it is now. Let go of your earlier ones first, or they must be moved to the host."""
         now = {name: _fingerprint(buffer) for name, buffer in buffers.items()}
         changed = set(differing({name: self._latest[name].fingerprint for name in now if name in self._latest}, now))
         for name, buffer in buffers.items():
@@ -49,7 +49,7 @@ class LargeBuffers:
         return {name: self._latest[name] for name in buffers}
 
     def put_back(self, buffers: Mapping[str, Tensor], copies: Mapping[str, BufferCopy]) -> None:
-        """It writes only to those that differ from their copies."""
+        """Writes the copies back, but only to the buffers that differ from them."""
         now = {name: _fingerprint(buffer) for name, buffer in buffers.items()}
         for name in differing({name: copies[name].fingerprint for name in buffers}, now):
             buffer, copy = buffers[name], copies[name]
@@ -74,7 +74,7 @@ class LargeBuffers:
 
 
 def _fingerprint(buffer: Tensor) -> Fingerprint:
-    """It reads the buffer in the order of its memory, which takes no copy."""
+    """The fingerprint of a buffer in the order of its memory, which takes no copy."""
     in_memory_order = buffer if buffer.is_contiguous() else buffer.permute(buffer.dim_order())
     return Fingerprint(
         (buffer.shape, buffer.dtype, buffer.device, buffer.stride()), Fingerprint.of(in_memory_order).bits

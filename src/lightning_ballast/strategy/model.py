@@ -21,12 +21,18 @@ from lightning_ballast.strategy.large_buffers import LargeBuffers
 from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.shard import Layout, Shard
 
-# MERGED: What a training loop tells the strategy layer. No adapter sees the loop itself.
+Located = tuple[Layout, Callable[[], Tensor]]
+"""Where a tensor's local values belong, and how to read them."""
+
+OUTSIDE_THE_MODEL = "(a parameter outside the model)"
+"""The name of all that an optimizer holds and the model does not."""
+
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A model as it is set up to run. The defaults describe a plain loop."""
+    """What a host tells this layer of a model that is set up to run. The defaults describe a plain loop."""
 
     module: nn.Module
     """The user's model. Names are relative to it."""
@@ -49,15 +55,6 @@ class Setup:
     """Whether the optimizers step while `module` is being called, as in Lightning's manual optimization."""
 
 
-Located = tuple[Layout, Callable[[], Tensor]]
-"""Where a tensor's local values belong, and how to read them."""
-
-OUTSIDE_THE_MODEL = "(a parameter outside the model)"
-"""The name of all that an optimizer holds and the model does not."""
-
-_Found = TypeVar("_Found")
-
-
 @dataclass(frozen=True)
 class Members:
     """What one optimizer holds."""
@@ -73,7 +70,10 @@ class Members:
 
 
 class ShardedModel:
-    """Each rank holds every tensor whole, until an engine's adapter overrides `_locate` or `_locate_parameter`."""
+    """A model's parameters and buffers as shards, by clean name.
+
+    Each rank holds every tensor whole, until an engine's adapter overrides `_locate` or `_locate_parameter`.
+    """
 
     def __init__(self, module: nn.Module, group: Group) -> None:
         self.module = module
@@ -190,7 +190,7 @@ class ShardedModel:
         return [group["params"] for group in optimizer.param_groups]
 
     def _settings_and_parameters(self, optimizer: Optimizer) -> Iterable[tuple[dict[str, Any], list[nn.Parameter]]]:
-        """A wrapper may share its groups with the optimizer inside it, or may have copied them before its closure."""
+        """Each group with its parameters. A wrapper may share its groups with the optimizer inside it, or copy them."""
         groups = {id(group): group for member in with_wrapped(optimizer) for group in member.param_groups}
         return [(group, group["params"]) for group in groups.values()]
 

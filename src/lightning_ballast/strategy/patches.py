@@ -1,4 +1,4 @@
-"""Hooks that torch does not offer."""
+"""Patches of torch and DeepSpeed that last for one block: hooks that they lack, and mends of their faults."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,15 +14,15 @@ from lightning_ballast.strategy.versions import importing, require
 
 
 def around_every_backward(around: Around) -> AbstractContextManager[None]:
-    """That includes the one which a reentrant checkpoint runs, on a graph of its own, during another."""
+    """Wraps each backward, even the one that a reentrant checkpoint runs, on a graph of its own, during another."""
     return intercepted(torch.autograd, "backward", around)
 
 
 @contextmanager
 def around_forward(module: nn.Module, around: Around) -> Iterator[None]:
-    """A forward hook would not do, since a strategy sends `training_step` through the module's call, hooks and all.
+    """Wraps a module's `forward` in a real method, which `torch.compile` traces and a copy of the module gets too.
 
-    The stand-in is a real method, so that `torch.compile` traces it and a copy of the module gets its own.
+    A forward hook would not do, since a strategy sends `training_step` through the module's call, hooks and all.
     """
     own, inner = vars(module).get("forward"), module.forward
 
@@ -39,27 +39,25 @@ def around_forward(module: nn.Module, around: Around) -> Iterator[None]:
             vars(module)["forward"] = own
 
 
-# MERGED: DeepSpeed's stage 0 in 16-bit takes a step on zero gradients when it starts, only to allocate the
-# MERGED: optimizer's state.  That step decays the weights, and leaves Adam's bias correction one step ahead
-# MERGED: for the whole run.
-
-
 def without_an_idle_step() -> AbstractContextManager[None]:
-    """Start the engine inside this block. The optimizer then makes its state in the first step, as on any engine."""
+    """Keeps DeepSpeed's stage 0 in 16-bit from stepping on zero gradients. Start the engine inside this block.
+
+    That step only allocates the optimizer's state, but it decays the weights and leaves Adam's bias correction one step
+    ahead for the whole run. deepspeedai/DeepSpeed#5104 took the same step out of ZeRO's stages 1 to 3.
+    """
     with importing("DeepSpeed"):
         from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
     require(FP16_UnfusedOptimizer, "initialize_optimizer_states")
     return intercepted(FP16_UnfusedOptimizer, "initialize_optimizer_states", lambda *_: None)
 
 
-# MERGED: Mends the load of FSDP1's optimizer state from a sharded checkpoint under hybrid sharding.  torch's
-# MERGED: `load_sharded_optimizer_state_dict` cuts each moment into a chunk for every rank of the job, and
-# MERGED: FSDP then gathers the chunks over the ranks of one replica alone. So a replica gets only some
-# MERGED: chunks, each in a wrong place, and zeros for the rest. The files themselves are right.
-
-
 def gathering_moments_from_all_ranks() -> AbstractContextManager[None]:
-    """Without hybrid sharding, or for the whole tensors of a full checkpoint, it changes nothing."""
+    """Mends the load of FSDP1's optimizer state from a sharded checkpoint under hybrid sharding.
+
+    torch's `load_sharded_optimizer_state_dict` cuts each moment into a chunk for every rank of the job, and FSDP then
+    gathers the chunks over the ranks of one replica alone. So a replica gets only some chunks, each in a wrong place,
+    and zeros for the rest. The files themselves are right. For any other load, this patch changes nothing.
+    """
     with importing("FSDP1"):
         from torch.distributed.fsdp import _optim_utils
     require(_optim_utils, "_gather_state_dict")

@@ -1,4 +1,4 @@
-"""This rank's weights and gradients, as every adapter hands them out."""
+"""This rank's weights and gradients as every adapter hands them out, and which kinds of tensor can be copied."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -13,50 +13,19 @@ from torch import Tensor, nn
 from lightning_ballast.strategy.group import Group
 from lightning_ballast.strategy.versions import importing
 
-# MERGED: Tells the tensors whose values can be copied out and back in from those that must be kept whole.
+with importing("this release of torch"):
+    from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """The kind of a tensor whose values are kept elsewhere."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "TensorSpec":
-        return cls(tensor.shape, tensor.dtype, tensor.device)
-
-    def fits(self, value: Any) -> bool:
-        return is_plain(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
-
-
-def is_plain(value: Any) -> bool:
-    """Whether it is a dense tensor in which each element has its own memory, so that `copy_` can fill it."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
-        return False
-    return value.is_contiguous() or all(
-        step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True)
-    )
-
-
-def is_bulky(value: Any) -> bool:
-    """Whether it is a plain tensor and no scalar, as an optimizer's moments are and its step counts are not."""
-    return is_plain(value) and value.ndim > 0
-
-
-def local_values(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, or any other tensor itself."""
-    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
-
-
-# MERGED: Which elements of a logical tensor this rank holds.
+CacheKey = Callable[[], object]
+"""Its result changes when a `Cache` is out of date. `object` is a key whose result changes at each call."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A box, or a range of the flattened tensor. All fields but `ranges` and `counted` are the same on all ranks."""
+    """Which elements of a tensor this rank holds: a box, or a range of the flattened tensor.
+
+    All fields but `ranges` and `counted` are the same on all ranks.
+    """
 
     shape: tuple[int, ...]
     ranges: tuple[tuple[int, int], ...] = ()
@@ -84,7 +53,7 @@ class Layout:
 
     @classmethod
     def private(cls, shape: Sequence[int]) -> "Layout":
-        """For values that mean something to this rank alone."""
+        """The layout of values that mean something to this rank alone."""
         return cls(tuple(shape), tuple((0, size) for size in shape) or ((0, 1),), flat=not shape)
 
     @classmethod
@@ -117,13 +86,6 @@ class Layout:
             return full
         index = tuple(slice(start, stop) for start, stop in self.ranges)
         return full.reshape(-1)[index] if self.flat else full[index]
-
-
-with importing("this release of torch"):
-    from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
-
-CacheKey = Callable[[], object]
-"""Its result changes when a `Cache` is out of date. `object` is a key whose result changes at each call."""
 
 
 @dataclass(frozen=True)
@@ -174,8 +136,43 @@ class Gradients:
         return self.where([name not in names for name in self.names])
 
     def where(self, flags: Iterable[object]) -> "Gradients":
-        """Those with a true flag."""
+        """The gradients whose flags are true."""
         if all(flags := list(flags)):
             return self
         names, tensors = list(compress(self.names, flags)), list(compress(self.tensors, flags))
         return Gradients(self.scale, names, tensors, list(compress(self.replicas, flags)))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The kind of a tensor whose values are kept elsewhere."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorSpec":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
+
+    def fits(self, value: Any) -> bool:
+        return is_plain(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor in which each element has its own memory, so that `copy_` can fill it."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
+        return False
+    return value.is_contiguous() or all(
+        step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True)
+    )
+
+
+def is_bulky(value: Any) -> bool:
+    """Whether it is a plain tensor and no scalar, as an optimizer's moments are and its step counts are not."""
+    return is_plain(value) and value.ndim > 0
+
+
+def local_values(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor

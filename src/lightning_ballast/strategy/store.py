@@ -1,4 +1,4 @@
-"""The process group's key-value store, through which ranks reach one another with no collective."""
+"""The process group's key-value store, and two ways in which ranks agree through it with no collective."""
 
 import itertools
 import json
@@ -13,6 +13,9 @@ import torch.distributed as dist
 
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy.group import Group
+
+_POLL_SECONDS = 0.001
+_ROLL_CALL_SECONDS = 0.05
 
 
 class JsonStore:
@@ -39,7 +42,7 @@ class JsonStore:
 
     @classmethod
     def on_the_main_connection(cls, name: str) -> "JsonStore":
-        """For the time after a failure, when a new connection would wait long for a host that has gone."""
+        """Opens it with no new connection, which after a failure would wait long for a host that has gone."""
         return cls(dist.distributed_c10d._get_default_store(), name)
 
     def post(self, key: str, value: Any) -> None:
@@ -47,11 +50,11 @@ class JsonStore:
         self.last_answer_at = self._now()
 
     def read(self, key: str) -> Any:
-        """It gives None where nothing has been posted."""
+        """Returns the value, or None where nothing has been posted."""
         return self._swap(key, "", "null")
 
     def replace(self, key: str, old: Any, new: Any) -> bool:
-        """Of all ranks that try to replace one value that they have read, exactly one succeeds."""
+        """Compares and sets. Of all ranks that try to replace one value that they have read, exactly one succeeds."""
         return self._swap(key, json.dumps(old), json.dumps(new)) == new
 
     def count(self, key: str, more: int = 0) -> int:
@@ -66,21 +69,16 @@ class JsonStore:
 
 
 def store_lives_in_rank_0() -> bool:
-    """torchrun's agent may hold it instead."""
+    """Whether rank 0's process holds the store, and not torchrun's agent."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
-# MERGED: Lets the ranks change a setting together, with no collective in the rounds in which none of them
-# MERGED: wants to.
-
-_POLL_SECONDS = 0.001
-
-
 class Agreement:
-    """In each round, every rank posts its wish in the store and goes on. Only a rank that wants a change waits.
+    """Lets the ranks change a setting together, with no wait in the rounds in which none of them wants to.
 
-    It waits until all have asked for the same change, or one has passed that round with another wish. So either all
-    ranks make a change or none does, however late one of them is. Make it on all ranks.
+    In each round, every rank posts its wish in the store and goes on. One that wants a change waits until all have
+    asked for the same, or one has passed that round with another wish. So either all ranks make a change or none does,
+    however late one of them is. Make it on all ranks.
     """
 
     def __init__(self, group: Group) -> None:
@@ -119,13 +117,11 @@ class Agreement:
             self._store.post(f"rank/{self._group.rank}", [self._round, wish])
 
 
-# MERGED: Finds out whether all ranks have come to one place after a failure, when a collective could hang.
-
-_ROLL_CALL_SECONDS = 0.05
-
-
 def all_present(group: Group, purpose: str, seconds: float) -> bool:
-    """Whether every rank calls this for the same purpose in that time. No rank hears True unless all do."""
+    """A roll call, for the time after a failure, when a collective could hang.
+
+    It tells whether every rank calls this for the same purpose in that time. No rank hears True unless all do.
+    """
     if not group.has_peers():
         return True
     with suppress(RuntimeError):  # The store's host is gone.
@@ -134,7 +130,7 @@ def all_present(group: Group, purpose: str, seconds: float) -> bool:
 
 
 def _attend(store: JsonStore, group: Group, deadline: float) -> bool:
-    """torchrun's store outlives a restart, so rank 0 gives each call a new name, and alone declares it complete."""
+    """Takes part in a call. torchrun's store outlives a restart, so rank 0 names each anew, and alone completes it."""
     if group.rank == 0:
         store.post("newest", uuid.uuid4().hex)
     joined = None

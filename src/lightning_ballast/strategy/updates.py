@@ -35,7 +35,10 @@ class Stepped(NamedTuple):
 
 
 class Updates:
-    """Each step has a `begin` and a `finish`, and the host calls the optimizer inside `controlling`."""
+    """Freezes parameters and withholds steps, on an engine that steps the user's optimizers themselves.
+
+    Each step has a `begin` and a `finish`, and the host calls the optimizer inside `controlling`.
+    """
 
     spares_by_itself = False
     """Whether it must be started in every run, because the engine would step what the user has switched off."""
@@ -60,7 +63,7 @@ class Updates:
         self._checked: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def start(self, *, resumed: bool) -> None:
-        """Call once, before a run that may freeze, withhold or rewind."""
+        """Takes control of the steps. Call it once, before a run that may freeze, withhold or rewind."""
         self._started = True
         members = self.optimizers()
         has_state = any(each.state.get(stepped.tensor) for each in members for stepped in self.stepped_by(each))
@@ -88,7 +91,7 @@ class Updates:
         self._drop_frozen_gradients()
 
     def after_backward(self) -> None:
-        """For an engine that leaves something undone when backward has passed a frozen part by."""
+        """Does what an engine leaves undone when backward has passed a frozen part by."""
 
     def controlling(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Inside the block, `step` leaves out what is frozen, and is not reached at all when it is withheld."""
@@ -145,7 +148,7 @@ class Updates:
         )
 
     def _around_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Lightning runs the forward, the backward and so the verdict in a closure, which it hands to `step`."""
+        """Runs an optimizer's `step`. Lightning hands that a closure with the forward, the backward and the verdict."""
         closure, loss = kwargs.get("closure"), None
         if has_run := closure is not None and self.may_withhold:
             loss = closure()
@@ -195,7 +198,7 @@ class Updates:
         return replay
 
     def _must_spare_in_any_optimizer(self) -> bool:
-        """torch's own optimizers leave alone what has no gradient, which is enough unless the engine gives it one."""
+        """Whether even torch's optimizers need help. They skip what has no gradient, unless the engine gives it one."""
         return False
 
     def _sparing_frozen(self, optimizer: Optimizer) -> AbstractContextManager[Any]:
@@ -209,7 +212,7 @@ class Updates:
                 parameter.grad = None
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
-        """A later step must not inherit the gradients of one that was withheld."""
+        """Drops the gradients of a step that was withheld, so that no later one inherits them."""
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
@@ -236,7 +239,7 @@ class Updates:
 
 
 class PaddedUpdates(Updates):
-    """FSDP cannot resume a trainable parameter that has no optimizer state, so each has a stand-in until it steps."""
+    """Gives each trainable parameter placeholder state until it steps, since FSDP cannot resume one that has none."""
 
     def __init__(self, model: ShardedModel, setup: Setup) -> None:
         super().__init__(model, setup.optimizers)

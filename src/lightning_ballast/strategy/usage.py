@@ -29,7 +29,7 @@ class Deadlock:
 
 
 class Usage:
-    """Hooks tell what a backward has reached, and a walk of the graph tells it beforehand.
+    """Finds the parameters that a backward reaches: by hooks, and beforehand by a walk of the graph.
 
     This class serves the engines that accept any use. `close` removes all hooks.
     """
@@ -66,7 +66,7 @@ class Usage:
         return None
 
     def after_backward(self, *, fill: bool) -> Deadlock | None:
-        """Call it on all ranks. With `fill`, an engine that can be helped over unused parameters is."""
+        """Tells of unused parameters that the engine waits for, unless it may `fill` them. Call it on all ranks."""
         return None
 
     def take(self) -> list[set[str]] | None:
@@ -118,7 +118,7 @@ class Usage:
             self.ran.setdefault(path, "without grad")
 
     def _predict(self, loss: Tensor) -> set[str]:
-        """A reentrant checkpoint has no graph yet, so there the modules that ran stand in for it."""
+        """What the backward will reach. A reentrant checkpoint has no graph yet, so its modules that ran count."""
         found = {self._name_of(node) for node in nodes_behind(loss)}
         found.update(*(self._own_parameters.get(path, ()) for path in self._checkpointed))
         return {name for name, shard in self._model.weights.items() if name in found and shard.trainable}
@@ -129,7 +129,7 @@ class Usage:
         return [{name for name, used in zip(order, mask, strict=True) if used} for mask in masks.tolist()]
 
     def _mismatch(self, local: set[str], bundles: Iterable[Iterable[str]], explanation: str) -> Deadlock | None:
-        """For an engine that reduces each bundle of parameters on the ranks that reached some of it."""
+        """The deadlock, if any, of an engine that reduces each bundle of parameters on the ranks that reached some."""
         used = self._by_rank(local)
         everywhere, somewhere = set.intersection(*used), set.union(*used)
         split = {

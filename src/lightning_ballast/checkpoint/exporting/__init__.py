@@ -99,8 +99,8 @@ def save_averaged(
     weights = Selection(chosen, module, dtype or (torch.float32 if merge else None))
     if is_folder:
         generation = recorded_generation(stored.contents, module)
-        recipe = pretrained.Recipe(config, model_class, adapter_config, merge, max_shard_size, generation)
-        count = pretrained.write(weights, out, recipe)
+        options = pretrained.FolderOptions(config, model_class, adapter_config, merge, max_shard_size, generation)
+        count = pretrained.write(weights, out, options)
     elif out.name.endswith(".safetensors"):
         count = output.write_safetensors(weights, out)
     else:

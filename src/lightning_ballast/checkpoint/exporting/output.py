@@ -1,4 +1,4 @@
-"""The destination of an export, which appears whole or not at all."""
+"""Writes an export as one file, and puts the files of any export in place whole or not at all."""
 
 import tempfile
 import uuid
@@ -23,9 +23,14 @@ from lightning_ballast.redaction import has_credentials
 from lightning_ballast.signals import uninterrupted
 
 _SUFFIXES = (".safetensors", ".ckpt")
+_TRAINING_STATE = frozenset(
+    {"callbacks", "loop", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
+    | {"ema_state_dict", "_ema_state_dict_ready", "ballast_run", "ds_config"}
+)
 
 
 def check_output(out: Location, source: Location, *, is_folder: bool, force: bool) -> None:
+    """Refuses a destination whose format is unclear, or that must not be overwritten."""
     if out.name.endswith(_SUFFIXES) == is_folder:
         raise ConfigurationError(
             f"Cannot tell the format of {out}. Give a name that ends in .safetensors or .ckpt, or give the name of a "
@@ -36,6 +41,29 @@ def check_output(out: Location, source: Location, *, is_folder: bool, force: boo
         raise ConfigurationError(f"{out} is a {kind}, or the checkpoint itself. Give another name.")
     if not force and (entries(out) if is_folder else locations.exists(out)):
         raise ConfigurationError(f"{out} exists. Give another name, or pass --force (`force=True`) to overwrite it.")
+
+
+def write_safetensors(weights: Selection, out: Location) -> int:
+    """Writes a .safetensors file, and returns the number of tensors."""
+    with staging(out) as folder:
+        values = {names.clean(key): value for key, value in weights.spool(folder).items()}
+        if other := [key for key, value in values.items() if not isinstance(value, Tensor) or value.is_sparse]:
+            raise ConfigurationError(
+                f"safetensors holds dense tensors only, and not {names.listed(other)}. Export a .ckpt."
+            )
+        safetensors.torch.save_file(values, folder / "export", {"format": "pt"})
+        publish({out: folder / "export"})
+    return len(values)
+
+
+def write_checkpoint(weights: Selection, out: Location, stored: SavedCheckpoint) -> tuple[int, list[str]]:
+    """Writes a .ckpt file, and returns the number of tensors and the entries that had to be left out."""
+    entries, left_out = _lightning_entries(stored)
+    with staging(out) as folder:
+        with (folder / "export").open("wb") as file:
+            torch.save(entries | {"state_dict": weights.spool(folder)}, file)
+        publish({out: folder / "export"})
+    return len(weights.keys), left_out
 
 
 @contextmanager
@@ -94,37 +122,6 @@ def _put(staged: Path, out: Location) -> None:
     out.parent.mkdir(exist_ok=True)
     with replacing(out, partial := staged.with_name("partial")):
         staged.replace(partial)
-
-
-# MERGED: An export that is one file.
-
-_TRAINING_STATE = frozenset(
-    {"callbacks", "loop", "loops", "optimizer_states", "lr_schedulers", "current_model_state", "averaging_state"}
-    | {"ema_state_dict", "_ema_state_dict_ready", "ballast_run", "ds_config"}
-)
-
-
-def write_safetensors(weights: Selection, out: Location) -> int:
-    """Returns the number of tensors."""
-    with staging(out) as folder:
-        values = {names.clean(key): value for key, value in weights.spool(folder).items()}
-        if other := [key for key, value in values.items() if not isinstance(value, Tensor) or value.is_sparse]:
-            raise ConfigurationError(
-                f"safetensors holds dense tensors only, and not {names.listed(other)}. Export a .ckpt."
-            )
-        safetensors.torch.save_file(values, folder / "export", {"format": "pt"})
-        publish({out: folder / "export"})
-    return len(values)
-
-
-def write_checkpoint(weights: Selection, out: Location, stored: SavedCheckpoint) -> tuple[int, list[str]]:
-    """Returns the number of tensors, and the entries that had to be left out."""
-    entries, left_out = _lightning_entries(stored)
-    with staging(out) as folder:
-        with (folder / "export").open("wb") as file:
-            torch.save(entries | {"state_dict": weights.spool(folder)}, file)
-        publish({out: folder / "export"})
-    return len(weights.keys), left_out
 
 
 def _lightning_entries(stored: SavedCheckpoint) -> tuple[dict[str, Any], list[str]]:

@@ -14,7 +14,7 @@ from lightning_ballast.checkpoint.contents import AveragedWeights
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.files import bytes_of
 
-PROGRESS_AFTER_SECONDS = 2.0
+_PROGRESS_AFTER_SECONDS = 2.0
 
 
 class Selection:
@@ -27,13 +27,13 @@ class Selection:
         self.averaged = {new for key, new in renamed.items() if key in weights.averaged}
 
     def read(self, key: str) -> Any:
-        """As it is stored."""
+        """Reads one tensor, in the dtype that it is stored in."""
         return self._readers[key]()
 
     def spool(self, folder: Path, keys: Iterable[str] | None = None, *, cast: bool = True) -> dict[str, Any]:
-        """Each tensor is mapped from a file in `folder`. The writers want all at once, and these take no memory."""
+        """The tensors, mapped from files in `folder`. The writers want all at once, and these take no memory."""
         wanted, dtype = self.keys if keys is None else list(keys), self.dtype if cast else None
-        progress = tqdm(wanted, "Reading", unit=" tensors", delay=PROGRESS_AFTER_SECONDS, leave=False, disable=None)
+        progress = tqdm(wanted, "Reading", unit=" tensors", delay=_PROGRESS_AFTER_SECONDS, leave=False, disable=None)
         return {key: _spooled(_cast(self.read(key), dtype), folder / uuid.uuid4().hex) for key in progress}
 
 

@@ -82,7 +82,7 @@ _CLASSES = {
 }
 
 
-class Fields:
+class _Fields:
     """Stands for an object of a private class, and holds what the pickle gives it."""
 
 
@@ -99,7 +99,7 @@ class _Group:
 _STAND_INS: dict[str, Any] = {
     "Average": _Average,
     "Group": _Group,
-    "LastModel": Fields,
+    "LastModel": _Fields,
     "Embeddings": ChainMap,
     "ModuleHook": lambda: nullcontext().__exit__,
     "Recorder": lambda: nullcontext().__exit__,
@@ -116,7 +116,7 @@ def register_modules() -> None:
 
 
 def fetched(value: Any) -> Any:
-    """Under FSDP, Lightning unpickles a checkpoint with placeholders for its tensors. This reads one."""
+    """Reads one of the placeholders that Lightning puts for tensors when it unpickles a checkpoint under FSDP."""
     return value._load_tensor() if hasattr(type(value), "_load_tensor") else value
 
 
@@ -127,4 +127,4 @@ def _find_class(path: str, name: str) -> Any:
     for public in (package, package.rules):
         if name in public.__all__:
             return getattr(public, name)
-    return _STAND_INS.get(name, Fields)
+    return _STAND_INS.get(name, _Fields)

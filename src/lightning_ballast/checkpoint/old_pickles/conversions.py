@@ -10,15 +10,18 @@ from typing import Any
 
 from lightning_ballast.checkpoint.old_pickles import fetched
 
-Old = dict[str, Any]
-Converted = tuple[dict[str, Any], dict[str, Any]]
+_Old = dict[str, Any]
+_Converted = tuple[dict[str, Any], dict[str, Any]]
 """The arguments that no attribute of the same name holds, and the state."""
 
 _FORMAT = {"format_version": 2}
 
 
-def convert(class_name: str, attributes: Old) -> dict[str, Any]:
-    """Each conversion takes out what it reads. What then remains is a public attribute, or the user's own."""
+def convert(class_name: str, attributes: _Old) -> dict[str, Any]:
+    """Turns the attributes of an old callback into its arguments, the user's attributes and its state.
+
+    Each conversion takes out what it reads. What then remains is a public attribute, or the user's own.
+    """
     old = dict(attributes)
     conversion, left_behind = _CONVERSIONS.get(class_name, (_stateless, ""))
     arguments, state = conversion(old)
@@ -27,17 +30,17 @@ def convert(class_name: str, attributes: Old) -> dict[str, Any]:
     return _FORMAT | {"arguments": arguments, "attributes": old, "state": _FORMAT | state}
 
 
-def _stateless(old: Old) -> Converted:
+def _stateless(old: _Old) -> _Converted:
     return {}, {}
 
 
-def _ema(old: Old) -> Converted:
+def _ema(old: _Old) -> _Converted:
     (track,) = _tracks(old)
     arguments = {"decay": track.rule, "every_n_steps": track.every_n_steps, "start_step": track.start_step}
     return arguments | _read(track.location, "placement device pin_memory"), _average(track.state)
 
 
-def _posthoc(old: Old) -> Converted:
+def _posthoc(old: _Old) -> _Converted:
     tracks, folder = _tracks(old), _path(old.pop("folder"))
     arguments = {
         "folder": folder,
@@ -55,14 +58,14 @@ def _posthoc(old: Old) -> Converted:
     }
 
 
-def _teacher(old: Old) -> Converted:
+def _teacher(old: _Old) -> _Converted:
     (track,) = _tracks(old)
     rule = track.rule
     arguments = {"decay": rule.first, "final_decay": rule.last} if old.pop("_spans_the_run") else {"decay": rule}
     return arguments, _average(track.state)
 
 
-def _tracks(old: Old) -> list[SimpleNamespace]:
+def _tracks(old: _Old) -> list[SimpleNamespace]:
     if "_tracks" in old:
         return [_view(track) for track in old.pop("_tracks")]
     return [SimpleNamespace(**vars(track), location=vars(track)["storage"]) for track in old.pop("_trackers")]
@@ -84,7 +87,7 @@ def _average(average_state: Any) -> dict[str, Any]:
     return state | {"average": average}
 
 
-def _clip(old: Old) -> Converted:
+def _clip(old: _Old) -> _Converted:
     rules = old["rule"] if isinstance(old["rule"], tuple) else (old["rule"],)
     records = {}
     for index, record in old.pop("_records").items():
@@ -94,7 +97,7 @@ def _clip(old: Old) -> Converted:
     return {"max_norm": old["rule"]}, {"rule": ", ".join(type(rule).__name__ for rule in rules), "optimizers": records}
 
 
-def _freezer(old: Old) -> Converted:
+def _freezer(old: _Old) -> _Converted:
     def bounds(window: SimpleNamespace) -> list[float]:
         return [window.start, -1 if window.stop == math.inf else window.stop - (old.get("unit") != "fraction")]
 
@@ -107,11 +110,11 @@ def _freezer(old: Old) -> Converted:
     return {"schedule": schedule | dict.fromkeys(old.pop("manual", ()), "manual")}, _notes(old) | state
 
 
-def _guard(old: Old) -> Converted:
+def _guard(old: _Old) -> _Converted:
     return {}, _notes(old) | {"optimizers": {index: dict(vars(each)) for index, each in old.pop("_counts").items()}}
 
 
-def _rollback(old: Old) -> Converted:
+def _rollback(old: _Old) -> _Converted:
     detectors = {index: _detector(detector) for index, detector in old.pop("_detectors").items()}
     state = {"counts": dict(vars(old.pop("_counts"))), "optimizers": detectors}
     return {}, _notes(old) | state | {"expects_spike": old.pop("_expects_spike", False)}
@@ -132,13 +135,13 @@ def _detector(detector: Any) -> dict[str, Any]:
     }
 
 
-def _normalizer(old: Old) -> Converted:
+def _normalizer(old: _Old) -> _Converted:
     fields = {path: _read(spec, "mean std dim min_std") for path, spec in old.pop("_specs").items()}
     scalers = {path: {"mean": it.mean, "std": it.std, "dim": it.dim} for path, it in old.pop("_scalers").items()}
     return {"fields": fields}, {"fields": scalers, "optional": sorted(old["optional"])}
 
 
-def _exact_resume(old: Old) -> Converted:
+def _exact_resume(old: _Old) -> _Converted:
     saved = old.pop("_saved")
     if failure := old.pop("_after_failure"):
         own, group = failure
@@ -148,19 +151,19 @@ def _exact_resume(old: Old) -> Converted:
     return {}, _notes(old) | {"resume": saved}
 
 
-def _preemption(old: Old) -> Converted:
+def _preemption(old: _Old) -> _Converted:
     return {"dirpath": _path(old.pop("dirpath"))}, {"made_at": old.pop("_made_at")}
 
 
-def _black_box(old: Old) -> Converted:
+def _black_box(old: _Old) -> _Converted:
     return {"folder": _path(old.pop("folder"))}, {}
 
 
-def _watchdog(old: Old) -> Converted:
+def _watchdog(old: _Old) -> _Converted:
     return {}, {"longest": old.pop("_longest")}
 
 
-def _notes(old: Old) -> dict[str, Any]:
+def _notes(old: _Old) -> dict[str, Any]:
     return {"optimizer_notes": old.pop("step_history" if "step_history" in old else "_notes", None)}
 
 
@@ -179,7 +182,7 @@ def _read(private: Any, names: str) -> dict[str, Any]:
     return {name: vars(private)[name] for name in names.split() if name in vars(private)}
 
 
-_CONVERSIONS: dict[str, tuple[Callable[[Old], Converted], str]] = {
+_CONVERSIONS: dict[str, tuple[Callable[[_Old], _Converted], str]] = {
     "BlackBox": (_black_box, ""),
     "EMA": (
         _ema,

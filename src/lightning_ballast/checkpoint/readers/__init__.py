@@ -17,10 +17,31 @@ __all__ = ["Opaque", "SavedCheckpoint", "open_file", "read_checkpoint"]
 
 
 def read_checkpoint(path: Location) -> SavedCheckpoint:
+    """Opens a file or a folder of any kind. Each tensor is read, and compared with its checksum, only when needed."""
     stored = _read_file(path) if is_file(path) else _read_folder(path)
     if "pytorch-lightning_version" not in stored.contents:
         raise NotResumableError(f"{path} is no Lightning checkpoint. Give one that a Trainer saved.")
     return stored
+
+
+def check_engine_files(path: Location, rank: int = 0, ranks: int = 1) -> None:
+    """Compares one rank's share of what torch has written with its checksums. Files on another node are not missed."""
+    share = slice(rank, None, ranks)
+    if is_file(path):
+        check_file(path, share)
+        return
+    files = dict(files_below(path))
+    for file in [file for name, file in files.items() if name.endswith(".pt")][share]:
+        check_file(file)
+    if ".metadata" in files:
+        with importing("sharded checkpoints"):
+            from lightning_ballast.checkpoint.readers.dcp_folder import DcpFolder
+        DcpFolder(path).check_values([name for name in files if name.endswith(".distcp")][share])
+
+
+def check_file(file: Location, share: slice = slice(None), *, shown_as: Location | None = None) -> None:
+    with readable(shown_as or file), file.open("rb") as opened:
+        check_archive(opened, share)
 
 
 def _read_folder(path: Location) -> SavedCheckpoint:
@@ -58,7 +79,7 @@ def _read_file(path: Location) -> SavedCheckpoint:
 
 
 def _recorded_engine(contents: dict[str, Any]) -> str:
-    """One file does not show which engine has written it, but an exact resume's state says so."""
+    """The engine that has written one file. Only the state of an `ExactResume` tells."""
     states = contents.get("callbacks")
     ours = [each for key, each in states.items() if str(key).startswith("ballast.")] if isinstance(states, dict) else []
     positions = (state.get("resume") for state in ours if isinstance(state, dict))
@@ -95,27 +116,3 @@ def _read_shards(path: Location) -> SavedCheckpoint:
         shapes=shapes,
         fetch=file.fetch,
     )
-
-
-# MERGED: Compares whole checkpoints with their checksums. The readers check each tensor that they read by
-# MERGED: themselves.
-
-
-def check_engine_files(path: Location, rank: int = 0, ranks: int = 1) -> None:
-    """Checks one rank's share of what torch has written. Files that lie on another node are not missed."""
-    share = slice(rank, None, ranks)
-    if is_file(path):
-        check_file(path, share)
-        return
-    files = dict(files_below(path))
-    for file in [file for name, file in files.items() if name.endswith(".pt")][share]:
-        check_file(file)
-    if ".metadata" in files:
-        with importing("sharded checkpoints"):
-            from lightning_ballast.checkpoint.readers.dcp_folder import DcpFolder
-        DcpFolder(path).check_values([name for name in files if name.endswith(".distcp")][share])
-
-
-def check_file(file: Location, share: slice = slice(None), *, shown_as: Location | None = None) -> None:
-    with readable(shown_as or file), file.open("rb") as opened:
-        check_archive(opened, share)

@@ -29,7 +29,7 @@ class ChecksumError(Exception):
 
 
 def open_archive(file: BinaryIO) -> zipfile.ZipFile | None:
-    """None if the file is of another kind.
+    """Opens the archive, or returns None if the file is of another kind.
 
     Raises:
         EOFError: It is cut short.
@@ -121,7 +121,7 @@ class Archive:
             self._spool.flush()
 
     def _start_of(self, record: zipfile.ZipInfo) -> int:
-        """A record's header has 30 bytes, and ends in the lengths of the two fields between it and the data."""
+        """Where a record's data starts. Its header has 30 bytes, and ends in the lengths of two fields that follow."""
         end = record.header_offset + 30
         header = self._bytes[record.header_offset : end].numpy().tobytes()
         if not header.startswith(_ZIP_START):
@@ -130,7 +130,7 @@ class Archive:
 
 
 def _mapped(path: Path) -> Tensor | None:
-    """The mapping is private, so that no write to a tensor reaches the file. None if the system grants none."""
+    """The file's bytes, or None if the system grants no mapping. It is private, so no write reaches the file."""
     with suppress(RuntimeError):  # torch's mapping holds no descriptor, and a folder may have thousands of files.
         return torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
     # Linux refuses one that is larger than the memory, unless it need not reserve room for writes to all of it.

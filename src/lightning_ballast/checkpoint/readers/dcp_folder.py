@@ -1,4 +1,4 @@
-"""A folder that `torch.distributed.checkpoint` wrote."""
+"""A folder that `torch.distributed.checkpoint` (DCP) wrote, as Lightning's FSDP and ModelParallel strategies do."""
 
 import io
 import math
@@ -49,7 +49,7 @@ def read_entries(branch: Any) -> Any:
 
 
 class DcpFolder:
-    """torch's own reader unpickles the index, and any entry that is no tensor, with no restriction."""
+    """Reads such a folder. torch's own reader unpickles the index, and any entry that is no tensor, unrestricted."""
 
     def __init__(self, path: Location) -> None:
         self._path = path
@@ -108,7 +108,8 @@ class DcpFolder:
         try:
             with intercepted(filesystem.FileSystemReader, "read_data", fill_and_read):
                 yield
-        except (CheckpointException, TypeError):  # From Python 3.13 on, an older torch cannot pickle a rank's error.
+        except (CheckpointException, TypeError):
+            # From Python 3.13 on, an older torch cannot pickle a rank's error (pytorch/pytorch#174669).
             if failures:
                 raise failures[0] from None
             raise

@@ -43,7 +43,7 @@ def read_loop_folder(path: Location, index: dict[str, Any]) -> SavedCheckpoint:
 
 
 def is_a_schedulers(state: Any) -> bool:
-    """Tells the `state_dict` of one of torch's learning rate schedulers from the other things in a `Loop`'s `state`."""
+    """Whether an entry of a `Loop`'s `state` is the `state_dict` of one of torch's learning rate schedulers."""
     return isinstance(state, dict) and ("last_epoch" in state or "_schedulers" in state)
 
 

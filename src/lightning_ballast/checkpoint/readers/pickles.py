@@ -73,6 +73,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class InertUnpickler(pickle.Unpickler):
+    """Builds tensors, plain containers and what the user has allowed. Any other class becomes an `Opaque`."""
+
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
         if module == "torch" and isinstance(constant := vars(torch).get(name), torch.dtype | torch.qscheme):
@@ -95,7 +97,7 @@ _INERT_PICKLE = SimpleNamespace(Unpickler=InertUnpickler, load=lambda file: Iner
 
 
 class _ArchiveUnpickler(InertUnpickler):
-    """torch's own would make one request for each tensor, just to learn where it lies."""
+    """Leaves the tensors unread. torch's own would make one request for each, just to learn where it lies."""
 
     def __init__(self, archive: Archive) -> None:
         super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
@@ -141,7 +143,7 @@ class SavedFile:
 
 
 def open_file(source: Location | io.BytesIO, *, shown_as: object = None) -> SavedFile:
-    """It does without `torch.load`, which takes no unpickler under `TORCH_FORCE_WEIGHTS_ONLY_LOAD=1`."""
+    """Opens what `torch.save` wrote. `torch.load` takes no unpickler under `TORCH_FORCE_WEIGHTS_ONLY_LOAD=1`."""
     require(torch.serialization, "StorageType", "_legacy_load")
     name = shown_as or source
     with readable(name), ExitStack() as closing:
@@ -186,7 +188,7 @@ def _load_legacy(file: BinaryIO) -> Any:
 
 @contextmanager
 def readable(path: object) -> Iterator[None]:
-    """A damaged file can fail in any way, and each becomes one line. An `EOFError` says that it is cut short."""
+    """Turns any failure to read a file into a one-line `CheckpointError`. An `EOFError` means it is cut short."""
     try:
         yield
     except BallastError:

@@ -72,7 +72,7 @@ class DDPAdapter(Adapter):
 
     @override
     def finish_reduction(self) -> None:
-        """A parameter that is thawed by hand gets each rank's own gradient, so the replicas would drift apart.
+        """Reduces the gradients of parameters that were thawed by hand, which would let the replicas drift apart.
 
         A new reducer would overlap this with the backward, but would fail if a thawed parameter is never used.
         """
@@ -132,7 +132,7 @@ class DDPAdapter(Adapter):
             self.wrapper.register_comm_hook(state, hook)
 
     def _rebuild_in_place(self) -> nn.Module:
-        """A plain loop holds on to its wrapper. Unpickling is DDP's own way to give one a new reducer."""
+        """Gives the wrapper a new reducer, as DDP's own unpickling does. A plain loop holds on to its wrapper."""
         self.wrapper.__setstate__({"_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False})
         return self.wrapper
 
@@ -161,7 +161,7 @@ class DDPAdapter(Adapter):
 
 
 class _DDPUsage(Usage):
-    """A rank that reached every parameter blocks inside backward. Zeros from the others release it."""
+    """Feeds zeros for unused parameters. They release a rank that reached every one, and blocks inside backward."""
 
     def __init__(self, adapter: DDPAdapter) -> None:
         super().__init__(adapter)

@@ -40,7 +40,8 @@ class DTensorAdapter(Adapter):
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
         super().set_trainable(flags)
         for _, parameters in self._parameter_sets():
-            parameters._init_mp_dtypes()  # FSDP2 takes them from what is trainable at the first forward
+            # FSDP2 takes its dtypes from what is trainable at the first forward (pytorch/pytorch#186998).
+            parameters._init_mp_dtypes()
 
     @cached_property
     def updates(self) -> Updates:
@@ -127,7 +128,7 @@ class DTensorAdapter(Adapter):
 
 
 class _FSDP2Usage(Usage):
-    """The graph holds the gathered parameters, which appear at a unit's first forward."""
+    """Watches the gathered parameters, which are those in the graph. They appear at a unit's first forward."""
 
     def __init__(self, adapter: DTensorAdapter, members: dict[str, tuple[Any, Any, Any]]) -> None:
         super().__init__(adapter)
@@ -162,7 +163,7 @@ def _gather_for_backward(unit: Any, value: Any) -> None:
 
 
 def _drop_prefetch(parameters: Any) -> None:
-    """The next forward would take a gather that no forward has used yet, and with it the old values."""
+    """Drops a gather that no forward has used yet. The next would take it, and with it the old values."""
     pending, parameters._all_gather_result = parameters._all_gather_result, None
     if pending is None:
         return
@@ -189,7 +190,10 @@ def _layout_of(tensor: DTensor, group: Group) -> Layout:
 
 
 def _check_is_box(tensor: DTensor) -> None:
-    """A strided shard is a box when it only says that later axes split its dimension first, as FSDP2 over TP does."""
+    """Refuses placements under which a rank's part is no box.
+
+    A strided shard is one when it only says that later axes split its dimension first, as FSDP2 over TP does.
+    """
     placements: Any = tensor.placements
     for axis, placement in enumerate(placements):
         if isinstance(placement, _StridedShard):

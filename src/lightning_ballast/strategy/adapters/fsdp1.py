@@ -129,14 +129,14 @@ class _FSDP1Updates(PaddedUpdates):
 
     @override
     def after_backward(self) -> None:
-        """A wholly frozen NO_SHARD unit keeps the forward's views, and would next take them for its parameters."""
+        """Resets the views of a wholly frozen NO_SHARD unit, which would next take the forward's for its parameters."""
         for handle in self._unsharded:
             if not handle.flat_param.requires_grad:
                 handle._use_sharded_views()
 
 
 class _FSDP1Usage(Usage):
-    """Each forward computes with new views of a unit's flat parameter, and never with the parameters."""
+    """Watches the views of each unit's flat parameter. A forward makes new ones, and never uses the parameters."""
 
     def __init__(self, adapter: FSDP1Adapter, units: dict[Any, list[str]]) -> None:
         super().__init__(adapter)

@@ -1,4 +1,8 @@
-"""Ballast reads private names of the engines. A missing one stops the run at its start, and not in its third week."""
+"""The releases that Ballast runs on, and the checks that they have the private names which it reads.
+
+A missing name stops the run at its start, and not in its third week. What differs between the releases stands in one
+module for each library. Lightning's is in its host, since this layer never sees a Trainer.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -21,7 +25,7 @@ TESTED = {
 
 
 def is_before(package: str, release: str) -> bool:
-    """For a package that is imported. A pre-release, as NVIDIA's containers have, counts as its release."""
+    """Whether an imported package is older. A pre-release, as NVIDIA's containers have, counts as its release."""
     return _precedes(sys.modules[package].__version__, release)
 
 
@@ -35,11 +39,12 @@ def check_release(package: str) -> None:
 
 
 def require(owner: object, *attributes: str) -> None:
+    """Refuses a release in which `owner` lacks one of these attributes."""
     _refuse_missing(owner, [name for name in attributes if not hasattr(owner, name)])
 
 
 def require_declared(owner: type, *attributes: str) -> None:
-    """For attributes that an instance gets only at its first forward, but that its class annotates."""
+    """As `require`, for attributes that a class annotates, and that an instance gets only at its first forward."""
     _refuse_missing(owner, [name for name in attributes if name not in get_annotations(owner)])
 
 
@@ -77,9 +82,3 @@ def _way_out() -> str:
     have = ", ".join(f"{package} {sys.modules[package].__version__}" for package in in_use)
     ranges = " ".join(f"'{package}<{TESTED[package][1]},>={TESTED[package][0]}'" for package in in_use)
     return f"You have {have}. Install versions from the tested range: {ranges}."
-
-
-# MERGED: The releases that Ballast runs on. What differs between them stands in one module for each library.
-# MERGED: Lightning's is `hosts/lightning/versions.py`, since this layer never sees a Trainer.
-
-__all__ = ["importing", "require", "require_declared"]

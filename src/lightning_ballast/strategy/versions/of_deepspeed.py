@@ -11,7 +11,7 @@ from lightning_ballast.strategy.versions import check_release, is_before, requir
 
 
 def check_deepspeed() -> None:
-    """Call before the engine starts, since an old one may fail there with an error that names no cause."""
+    """Refuses an old release. Call it before the engine starts, which may fail with an error that names no cause."""
     import_module("deepspeed")
     check_release("deepspeed")
 
@@ -37,12 +37,15 @@ def end_to_end(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def forgets_earlier_backwards() -> bool:
-    """Before 0.20, under ZeRO-1/2, a backward that ends at a boundary replaces the gradients of an earlier one."""
+    """Whether, under ZeRO-1/2, a backward that ends at a boundary replaces the gradients of an earlier one."""
     return is_before("deepspeed", "0.20")
 
 
 def prepare_for_a_withheld_step(bf16_optimizer: Any) -> None:
-    """Before 0.19.8 it asserts that the norm is above 0, which NaN is not. The step will not use these gradients."""
+    """Fills the gradients, which the step will not use, with ones.
+
+    Before 0.19.8 it asserts that their norm is above 0, which NaN is not (deepspeedai/DeepSpeed#5223).
+    """
     if is_before("deepspeed", "0.19.8"):
         for gradients in bf16_optimizer.fp32_groups_gradients_flat:
             gradients.fill_(1)

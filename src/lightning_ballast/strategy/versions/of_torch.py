@@ -15,7 +15,7 @@ from lightning_ballast.strategy.versions import check_release, is_before, requir
 
 
 def check_torch() -> None:
-    """Covers what runs under every engine. Each adapter checks what it reads beyond that."""
+    """Refuses a torch that lacks what runs under every engine. Each adapter checks what it reads beyond that."""
     check_release("torch")
     require(torch, "_amp_foreach_non_finite_check_and_unscale_")
     require(torch._C, "_current_graph_task_id", "_is_fwd_grad_enabled")
@@ -37,7 +37,7 @@ def hook_gradient(leaf: Tensor, hook: Callable[[Tensor], None]) -> list[Removabl
 
 @contextmanager
 def without_accumulation_hooks(leaf: Tensor) -> Iterator[None]:
-    """For a backward that drops the gradient of `leaf`. 2.10 would still call them, and DeepSpeed's would fail."""
+    """Mutes them for a backward that drops the gradient of `leaf`. 2.10 would call them, and DeepSpeed's would fail."""
     hooks = leaf._post_accumulate_grad_hooks or {}
     earlier = dict(hooks)
     hooks.clear()  # Autograd holds this same dict.
@@ -48,7 +48,7 @@ def without_accumulation_hooks(leaf: Tensor) -> Iterator[None]:
 
 
 def writes_to_a_dict_subclass(function: Callable[..., None]) -> Callable[..., None]:
-    """2.6 cannot trace such a function, so there it runs between two compiled graphs."""
+    """Marks a function that does so. 2.6 cannot trace it, so there it runs between two compiled graphs."""
     return torch.compiler.disable(function) if is_before("torch", "2.7") else function
 
 
@@ -60,14 +60,20 @@ def explain(exception: BaseException) -> str | None:
 
 
 def show_flags_to_compiled_code() -> None:
-    """Call after changing `requires_grad`. Before 2.12, compiled code keeps the flags that it was traced with."""
+    """Makes compiled code see a change of `requires_grad`.
+
+    Before 2.12 it keeps the flags that it was traced with (pytorch/pytorch#139476).
+    """
     if is_before("torch", "2.12"):
         forget_compiled_code()
 
 
 @contextmanager
 def keeping_frozen(module: nn.Module) -> Iterator[None]:
-    """Goes around `parallelize_module`, which in older releases makes every parameter that it splits trainable."""
+    """Goes around `parallelize_module`, and freezes again what was frozen.
+
+    Older releases make every parameter that it splits trainable (fixed in pytorch/pytorch#171709).
+    """
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     yield
     for name in frozen:
@@ -81,7 +87,11 @@ def empty_pinned_cache() -> None:
 
 
 def check_fsdp2_runs_on_cpu() -> None:
-    """In 2.6 the CPU's streams cannot record an event. In 2.7 and 2.8, gloo gives a sum where FSDP2 wants a mean."""
+    """Refuses the releases in which FSDP2 is wrong on the CPU.
+
+    In 2.6 the CPU's streams cannot record an event. In 2.7 and 2.8, gloo gives a sum where FSDP2 wants a mean
+    (pytorch/pytorch#162338).
+    """
     if is_before("torch", "2.9"):
         raise UnsupportedError(
             f"On the CPU, FSDP2 fails or reduces wrongly with torch {torch.__version__}, with or without Ballast. "

@@ -1,4 +1,7 @@
-"""DeepSpeed. The optimizer wrapper, not the ZeRO stage, says where the data lives."""
+"""Picks DeepSpeed's adapter, and refuses the features that no adapter supports.
+
+The optimizer wrapper, not the ZeRO stage, says where the data lives.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +34,7 @@ _ADAPTERS: dict[type, type[DeepSpeedAdapter]] = {
 def deepspeed_adapter(setup: Setup) -> Adapter:
     engine: Any = setup.wrapped
     require(engine, "_config", "basic_optimizer", "global_steps", "skipped_steps", "_get_zero_frozen_param_attributes")
-    check_settings(engine)
+    _check_settings(engine)
     # An engine that only evaluates may wrap a dummy optimizer, which has no masters.
     is_dummy = not getattr(engine.optimizer, "using_real_optimizer", True)
     if engine.optimizer is None or engine.optimizer is engine.basic_optimizer or is_dummy:
@@ -44,11 +47,8 @@ def deepspeed_adapter(setup: Setup) -> Adapter:
     return _ADAPTERS[type(engine.optimizer)](setup)
 
 
-# MERGED: The DeepSpeed features that put weights or gradients where the adapters do not look.
-
-
 def check_config(config: Mapping[str, Any]) -> None:
-    """Call before the engine starts, which launches a decoupled writer's process."""
+    """Refuses a decoupled checkpoint writer. Call it before the engine starts, which launches that process."""
     writer = (config.get("checkpoint") or {}).get("writer") or {}
     if writer.get("decoupled") or config.get("datastates_ckpt", False) is not False:
         raise UnsupportedError(
@@ -58,7 +58,8 @@ def check_config(config: Mapping[str, Any]) -> None:
         )
 
 
-def check_settings(engine: Any) -> None:
+def _check_settings(engine: Any) -> None:
+    """Refuses the features that put weights or gradients where the adapters do not look."""
     zero = engine._config.zero_config
     require(engine, "has_moe_layers", "mp_world_size", "sequence_parallel_size")
     require(engine, "optimizer_name", "torch_autocast_dtype", "torch_autocast_enabled")

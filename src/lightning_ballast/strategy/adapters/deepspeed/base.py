@@ -1,4 +1,4 @@
-"""What all of DeepSpeed's stages share."""
+"""DeepSpeed's stage 0, where every rank holds every tensor, and what the other stages take over from it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -85,9 +85,6 @@ class DeepSpeedAdapter(Adapter):
         return self.loss_scale()
 
 
-# MERGED: Stage 0 in 16-bit, where every rank holds every tensor and a master of it.
-
-
 class HalfStage0Adapter(DeepSpeedAdapter):
     """Stage 0 in 16-bit: each trained parameter has a whole fp32 master."""
 
@@ -95,7 +92,7 @@ class HalfStage0Adapter(DeepSpeedAdapter):
 
     @override
     def check_training(self) -> None:
-        if self._engine.fp16_enabled() and self._engine.loss_scale() != 1:
+        if self._engine.fp16_enabled() and self._engine.loss_scale() != 1:  # See deepspeedai/DeepSpeed#8393.
             raise UnsupportedError(
                 "DeepSpeed's stage 0 in fp16 divides the gradients by a loss scale that it never applied, so its "
                 "updates are far too small. Use stage 1 or higher, bf16, or `DeepSpeedStrategy(loss_scale=1)`."
@@ -137,10 +134,9 @@ class HalfStage0Adapter(DeepSpeedAdapter):
         return {master: [(self._name_of(half), slice(None))] for half, master in self._masters.items()}
 
 
-# MERGED: ZeRO packs the gradients that each rank has into buckets, which must then match.
-
-
 class ZeroUsage(Usage):
+    """Compares what the ranks reach. ZeRO packs the gradients that each has into buckets, which must then match."""
+
     def __init__(self, model: ShardedModel, *, reduces_now: Callable[[], bool]) -> None:
         super().__init__(model)
         self._reduces_now = reduces_now

@@ -1,5 +1,4 @@
-"""ZeRO-1 and 2: a parameter group is one flat tensor. Each rank has all of it to compute with, and the masters of
-one window of it."""
+"""ZeRO-1 and 2: a parameter group is one flat tensor. Each rank has all of it, and the masters of one window."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -138,7 +137,7 @@ class Zero12Adapter(_PartitionedAdapter):
 
     @override
     def drop_unfinished_step(self) -> None:
-        """Stage 2 keeps running sums, and its way of dropping them differs by release. An overflow takes that way."""
+        """Feigns an overflow, on which stage 2 drops its running sums. Its way of doing so differs by release."""
         wrapper = self._wrapper
         require(wrapper, "all_grad_tensors", "check_grad_overflow", "check_overflow", "_update_scale")
         checks, wrapper.check_grad_overflow = wrapper.check_grad_overflow, True

@@ -30,7 +30,7 @@ class _Owned(NamedTuple):
 
 
 class Zero3InferenceAdapter(DeepSpeedAdapter):
-    """Outside `fit` there are no masters, only the ranges that the forward gathers."""
+    """ZeRO-3 outside `fit`, where there are no masters, only the ranges that the forward gathers."""
 
     _editable_in_forward = False
     _gathers_without_waiting = True

@@ -1,4 +1,4 @@
-"""DeepSpeed hands its inner optimizer a gradient for everything, so steps are withheld and frozen at that one."""
+"""Withholds and freezes steps at DeepSpeed's inner optimizer, which the engine hands a gradient for everything."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,95 +18,6 @@ from lightning_ballast.strategy.optimizer_state import States, Windows, laid_out
 from lightning_ballast.strategy.optimizers import hiding, is_well_known
 from lightning_ballast.strategy.updates import Stepped, Updates
 from lightning_ballast.strategy.versions import of_deepspeed, require
-
-# MERGED: Steps some parts of a flat partition and not the others.
-
-
-@dataclass(frozen=True)
-class Piece:
-    window: slice
-    frozen: bool
-    missed_steps: int
-    """How far its own step count lags behind the partition's."""
-    unstepped: bool
-
-
-def partial_step(
-    optimizer: Optimizer, group: dict[str, Any], flat: Tensor, pieces: list[Piece]
-) -> AbstractContextManager[None]:
-    """Enter just before `optimizer.step()`, and leave just after."""
-    if isinstance(optimizer, SGD | Adam | AdamW | Adamax | RAdam | FusedAdam | DeepSpeedCPUAdam):
-        return _as_separate_tensors(optimizer, group, flat, _merged(pieces))
-    return _putting_back(optimizer, flat, [piece.window for piece in _merged(pieces) if piece.frozen])
-
-
-@contextmanager
-def _as_separate_tensors(
-    optimizer: Optimizer, group: dict[str, Any], flat: Tensor, pieces: list[Piece]
-) -> Iterator[None]:
-    """The optimizer sees views of the pieces that train, each with its own step count, and no more."""
-    assert flat.grad is not None
-    shared, views = optimizer.state[flat], {}
-    for piece in (piece for piece in pieces if not piece.frozen):
-        view = flat.data[piece.window]
-        view.grad = flat.grad[piece.window]
-        views[view] = piece = replace(piece, unstepped=piece.unstepped or not shared)
-        if not piece.unstepped:
-            optimizer.state[view] = {
-                key: value - piece.missed_steps if key == "step" else value[piece.window]
-                for key, value in shared.items()
-            }
-    # FusedAdam uses one step count for a whole group, so the views get a group for each count.
-    by_count: dict[int | None, list[Tensor]] = {}
-    for view, piece in views.items():
-        by_count.setdefault(None if piece.unstepped else piece.missed_steps, []).append(view)
-    members, groups = group["params"], list(optimizer.param_groups)
-    group["params"] = [tensor for tensor in members if tensor is not flat]
-    optimizer.param_groups.extend({**group, "params": alike} for alike in by_count.values())
-    try:
-        yield
-    finally:
-        group["params"] = members
-        optimizer.param_groups[:] = groups
-        if "step" in shared:
-            shared["step"] += 1
-        for view, piece in reversed(views.items()):  # FusedAdam counts the step on a group's last tensor alone.
-            for key, value in optimizer.state.pop(view, {}).items():
-                if key == "step":
-                    shared.setdefault("step", value + piece.missed_steps)
-                elif piece.unstepped and value is not None:  # the optimizer has just made it
-                    if key not in shared:
-                        shared[key] = torch.zeros_like(flat.data, dtype=value.dtype)
-                    shared[key][piece.window] = value
-
-
-@contextmanager
-def _putting_back(optimizer: Optimizer, flat: Tensor, windows: list[slice]) -> Iterator[None]:
-    """For any other optimizer that works element by element. It copies the frozen state, and its step count runs on."""
-
-    def elementwise() -> dict[str | None, Tensor]:
-        state = optimizer.state.get(flat, {})
-        return {None: flat.data} | {k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape == flat.shape}
-
-    kept = {key: [tensor[window].clone() for window in windows] for key, tensor in elementwise().items()}
-    try:
-        yield
-    finally:
-        for key, tensor in elementwise().items():
-            for index, window in enumerate(windows):
-                if key in kept:
-                    tensor[window] = kept[key][index]
-                elif key != "step_size":  # Rprop's, the one state of torch's that does not start at zero
-                    tensor[window] = 0
-
-
-def _merged(pieces: list[Piece]) -> list[Piece]:
-    merged: list[Piece] = []
-    for piece in pieces:
-        if merged and replace(piece, window=merged[-1].window) == merged[-1]:
-            piece = replace(piece, window=slice(merged.pop().window.start, piece.window.stop))
-        merged.append(piece)
-    return merged
 
 
 class DeepSpeedUpdates(Updates):
@@ -200,11 +111,11 @@ class _FlatUpdates(DeepSpeedUpdates):
             for group in groups:
                 for flat in [tensor for tensor in group["params"] if tensor.grad is not None]:
                     pieces = [
-                        Piece(window, name in spared, self._missed_steps[name], name in self._unstepped)
+                        _Piece(window, name in spared, self._missed_steps[name], name in self._unstepped)
                         for name, window in self._windows[flat]
                     ]
                     if any(piece.frozen or piece.missed_steps for piece in pieces):
-                        afterwards.enter_context(partial_step(optimizer, group, flat, pieces))
+                        afterwards.enter_context(_partial_step(optimizer, group, flat, pieces))
             yield
 
 
@@ -221,12 +132,12 @@ class Zero12Updates(_FlatUpdates):
         super().finish(optimizer, applied=applied)
 
     def _relink(self) -> None:
-        """`safe_get_full_optimizer_state` reads through links that DeepSpeed makes once, at its first step."""
+        """Has DeepSpeed renew the links that `safe_get_full_optimizer_state` reads through. It makes them only once."""
         self._engine.optimizer._hp_optimizer_states_linked = False
 
 
 class SummingUpdates(Zero12Updates):
-    """For a release that forgets earlier backwards, in manual optimization, where each one ends at a boundary."""
+    """Sums a step's backwards in manual optimization, where each ends at a boundary, for a release that does not."""
 
     def __init__(self, model: ShardedModel, engine: Any, windows: Callable[[], Windows]) -> None:
         super().__init__(model, engine, windows)
@@ -283,5 +194,94 @@ class Zero3Updates(_FlatUpdates):
         return [*super()._patches(optimizer), *shortcut]
 
     def _in_a_whole_step(self, can_copy_back: Callable[[int], bool], sub_group: int) -> bool:
-        """The shortcut writes the 16-bit weights by their offsets in the one tensor that it expects to be stepped."""
+        """Allows the shortcut only in a whole step. It writes the weights by their offsets in one flat tensor."""
         return not (self._must_spare_in_any_optimizer() or self._withheld) and can_copy_back(sub_group)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One parameter's part of a flat partition."""
+
+    window: slice
+    frozen: bool
+    missed_steps: int
+    """How far its own step count lags behind the partition's."""
+    unstepped: bool
+
+
+def _partial_step(
+    optimizer: Optimizer, group: dict[str, Any], flat: Tensor, pieces: list[_Piece]
+) -> AbstractContextManager[None]:
+    """Steps some pieces of a flat partition and not the others. Enter it just around `optimizer.step()`."""
+    if isinstance(optimizer, SGD | Adam | AdamW | Adamax | RAdam | FusedAdam | DeepSpeedCPUAdam):
+        return _as_separate_tensors(optimizer, group, flat, _merged(pieces))
+    return _putting_back(optimizer, flat, [piece.window for piece in _merged(pieces) if piece.frozen])
+
+
+@contextmanager
+def _as_separate_tensors(
+    optimizer: Optimizer, group: dict[str, Any], flat: Tensor, pieces: list[_Piece]
+) -> Iterator[None]:
+    """The optimizer sees views of the pieces that train, each with its own step count, and no more."""
+    assert flat.grad is not None
+    shared, views = optimizer.state[flat], {}
+    for piece in (piece for piece in pieces if not piece.frozen):
+        view = flat.data[piece.window]
+        view.grad = flat.grad[piece.window]
+        views[view] = piece = replace(piece, unstepped=piece.unstepped or not shared)
+        if not piece.unstepped:
+            optimizer.state[view] = {
+                key: value - piece.missed_steps if key == "step" else value[piece.window]
+                for key, value in shared.items()
+            }
+    # FusedAdam uses one step count for a whole group, so the views get a group for each count.
+    by_count: dict[int | None, list[Tensor]] = {}
+    for view, piece in views.items():
+        by_count.setdefault(None if piece.unstepped else piece.missed_steps, []).append(view)
+    members, groups = group["params"], list(optimizer.param_groups)
+    group["params"] = [tensor for tensor in members if tensor is not flat]
+    optimizer.param_groups.extend({**group, "params": alike} for alike in by_count.values())
+    try:
+        yield
+    finally:
+        group["params"] = members
+        optimizer.param_groups[:] = groups
+        if "step" in shared:
+            shared["step"] += 1
+        for view, piece in reversed(views.items()):  # FusedAdam counts the step on a group's last tensor alone.
+            for key, value in optimizer.state.pop(view, {}).items():
+                if key == "step":
+                    shared.setdefault("step", value + piece.missed_steps)
+                elif piece.unstepped and value is not None:  # the optimizer has just made it
+                    if key not in shared:
+                        shared[key] = torch.zeros_like(flat.data, dtype=value.dtype)
+                    shared[key][piece.window] = value
+
+
+@contextmanager
+def _putting_back(optimizer: Optimizer, flat: Tensor, windows: list[slice]) -> Iterator[None]:
+    """Copies the frozen pieces and puts them back, for any other elementwise optimizer. Their step count runs on."""
+
+    def elementwise() -> dict[str | None, Tensor]:
+        state = optimizer.state.get(flat, {})
+        return {None: flat.data} | {k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape == flat.shape}
+
+    kept = {key: [tensor[window].clone() for window in windows] for key, tensor in elementwise().items()}
+    try:
+        yield
+    finally:
+        for key, tensor in elementwise().items():
+            for index, window in enumerate(windows):
+                if key in kept:
+                    tensor[window] = kept[key][index]
+                elif key != "step_size":  # Rprop's, the one state of torch's that does not start at zero
+                    tensor[window] = 0
+
+
+def _merged(pieces: list[_Piece]) -> list[_Piece]:
+    merged: list[_Piece] = []
+    for piece in pieces:
+        if merged and replace(piece, window=merged[-1].window) == merged[-1]:
+            piece = replace(piece, window=slice(merged.pop().window.start, piece.window.stop))
+        merged.append(piece)
+    return merged
