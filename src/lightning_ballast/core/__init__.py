@@ -1,4 +1,7 @@
-"""One run of some features, whatever loop drives it. `step.py` shows the order of a training step."""
+"""One run of some features, whatever loop drives it.
+
+To write a feature, read `feature.py`, `phases.py` and `host.py`. `step.py` shows the order of a training step.
+"""
 
 from lightning_ballast.core.capabilities import (
     Batches,
@@ -12,10 +15,9 @@ from lightning_ballast.core.capabilities import (
     Saving,
     Validations,
 )
-from lightning_ballast.core.feature import Feature, LastModel, SavedFeature
+from lightning_ballast.core.feature import Feature, LastModel, Run, SavedFeature
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.phases import Batch, Phases, Readings, Step, Verdict
-from lightning_ballast.core.run import Run
 from lightning_ballast.state import Rewindable
 
 __all__ = [

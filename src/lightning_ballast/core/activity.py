@@ -43,7 +43,7 @@ class Activity:
 
     @contextmanager
     def during(self, activity: str) -> Iterator[None]:
-        """The activity that it has interrupted goes on after the block."""
+        """Announces an activity for the length of the block, and then the one that it has interrupted."""
         interrupted, was_validating = self.current, self._is_validating
         self.enter(activity)
         self._is_validating |= activity.startswith("validation")

@@ -32,8 +32,10 @@ class Event(Enum):
 
 
 class Capability(ABC):
+    """A service that some hosts offer."""
+
     purpose: ClassVar[str]
-    """It ends the sentence with which a host refuses a feature "which needs ..."."""
+    """The end of the sentence with which a host refuses a feature "which needs ..."."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,11 @@ class Batches(Capability):
     @property
     @abstractmethod
     def are_for_training(self) -> bool:
-        """False during an evaluation."""
+        """Whether the batches that now come are for training, and not for an evaluation."""
 
     @abstractmethod
     def cast(self, batch: Any) -> Any:
-        """Casts to the run's precision, which is no `Event.CAST`."""
+        """Casts to the run's precision, without calling the subscribers of `Event.CAST`."""
 
     @abstractmethod
     def fetched_by_hand(self) -> list[str]:
@@ -100,7 +102,7 @@ class Reruns(Capability):
 
     @abstractmethod
     def training_step(self, arguments: Sequence[Any], counters: Counters, backward: Callable[..., None]) -> Any:
-        """Nothing is logged, no optimizer or scheduler steps, and `backward` stands in for the step's own."""
+        """Runs it. Nothing is logged, no optimizer or scheduler steps, and `backward` replaces the step's own."""
 
     @abstractmethod
     def loss_of(self, output: Any) -> Tensor | None:
@@ -114,18 +116,18 @@ class Validations(Capability):
 
     @abstractmethod
     def followed_by(self, judge: Callable[[Mapping[str, Any]], None], way_out: str) -> AbstractContextManager[None]:
-        """All ranks call `judge` together, with their metrics, after each validation that the schedule asks for."""
+        """Has all ranks call `judge` together, with their metrics, after each validation that the schedule asks for."""
 
     @abstractmethod
     def patience_of_early_stopping(self, monitor: str | None) -> list[int]: ...
 
     @abstractmethod
     def hold_early_stopping(self, monitor: str | None, checks_since_best: int) -> None:
-        """`EarlyStopping` has yet to count this validation, and will then have counted no more than this."""
+        """Keeps `EarlyStopping` from counting more than this, once it has counted the running validation."""
 
     @abstractmethod
     def renew_patience(self) -> None:
-        """`EarlyStopping` and `ReduceLROnPlateau` have yet to count this validation, which then brings them to 0."""
+        """Brings the counts of `EarlyStopping` and `ReduceLROnPlateau` to 0, once they have counted this validation."""
 
 
 class Loaders(Capability):
@@ -155,9 +157,10 @@ class Loaders(Capability):
     def replaced(
         self, make: Callable[[Any, Any, int], Any], can_share_out: Callable[[Any], bool]
     ) -> AbstractContextManager[None]:
-        """`make` gets a loader as given, as the host would read it, and its number, and returns its stand-in.
+        """Reads stand-ins in place of the loaders, inside the block.
 
-        A loader that the host cannot share out among the ranks is refused, unless the stand-in `can_share_out` it.
+        `make` gets a loader as given, as the host would read it, and its number, and returns its stand-in. A loader
+        that the host cannot share out among the ranks is refused, unless the stand-in `can_share_out` it.
         """
 
     @abstractmethod
@@ -169,7 +172,7 @@ class Loaders(Capability):
 
     @abstractmethod
     def start_reading(self, read_before: list[bool]) -> None:
-        """`read_before` tells for each loader whether it has come to its end in this epoch already."""
+        """Opens the loaders. `read_before` tells for each whether it has come to its end in this epoch already."""
 
     @abstractmethod
     def set_batches_done(self, batches: int) -> None:
@@ -186,6 +189,8 @@ Stage = Literal["before_epoch", "settled", "batch_ended", "validated", "epoch_en
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run has come."""
+
     stage: Stage
     epoch: int
     """The one that is running, or that comes next."""
@@ -209,14 +214,14 @@ class Resumer(Protocol):
         """Where the run is to go on, in the terms of the run that saved it."""
 
     def place_data(self, progress: Progress) -> Progress:
-        """The loaders exist by now. It returns the progress in this run's terms."""
+        """Positions the loaders, which exist by now, and returns the progress in this run's terms."""
 
     def restore_running_state(self) -> None: ...
 
     def open_data(self, epoch: int, *, resumes: bool) -> None: ...
 
     def reach(self, moment: str, progress: Progress) -> None:
-        """A resume could begin here. The code that follows may draw random numbers."""
+        """Notes a moment at which a resume could begin. The code that follows may draw random numbers."""
 
 
 class LoggedSums(Protocol):
@@ -247,15 +252,15 @@ class Resuming(Capability):
 
     @abstractmethod
     def from_any_engine(self) -> AbstractContextManager[None]:
-        """Inside the block, the host loads a checkpoint that any engine wrote on any number of ranks."""
+        """Lets the host load a checkpoint that any engine wrote on any number of ranks, inside the block."""
 
     @abstractmethod
     def led_by(self, resumer: Resumer, feature: object) -> AbstractContextManager[None]:
-        """A trial run from which the host has taken `feature` out starts afresh."""
+        """Lets `resumer` say where the run goes on. A trial run that the host makes without `feature` starts afresh."""
 
     @abstractmethod
     def now(self) -> Progress | None:
-        """None where a resume cannot begin. It then begins at the last moment that was reached."""
+        """The progress, or None where a resume cannot begin. It then begins at the last moment that was reached."""
 
     @abstractmethod
     def coming_batch(self) -> tuple[int, int] | None:

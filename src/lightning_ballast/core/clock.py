@@ -21,7 +21,7 @@ ALARM_SIGNAL: int | None = getattr(signal, "SIGRTMAX", None) or getattr(signal, 
 
 
 class RunningClock:
-    """It counts the seconds in which this process was allowed to run.
+    """Counts the seconds in which this process was allowed to run.
 
     To a thread, a suspension looks just like another thread that holds the GIL. So a small process keeps the time.
     Where there is none, this is `time.monotonic`.
@@ -44,7 +44,7 @@ class RunningClock:
         return self._keeper is not None and self._keeper.poll() is None
 
     def set_alarm(self, seconds: float) -> None:
-        """After that much running time, this process gets `ALARM_SIGNAL`, and is killed if it survives that."""
+        """Has this process sent `ALARM_SIGNAL` after that much running time, and killed if it survives that."""
         self._slots[ALARM] = self.now() + seconds
 
     def _start_keeper(self, cleanup: ExitStack) -> None:

@@ -1,24 +1,41 @@
-"""A feature's settings, and what of it outlives a run. All else lives in the `Phases` that it makes for a run."""
+"""A feature, and one run of some features. Each is defined by its calls to the other.
+
+A `Feature` holds its settings and what outlives a run. All else lives in the `Phases` that it makes for a `Run`.
+"""
 
 import weakref
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_ballast import log
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
-from lightning_ballast.core.capabilities import Capability
+from lightning_ballast.core.capabilities import Capability, Event
+from lightning_ballast.core.generators import Seeds
+from lightning_ballast.core.host import Host
+from lightning_ballast.core.incidents import Curves
+from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.pickling import Pickled
-from lightning_ballast.strategy import Group, ShardedModel
+from lightning_ballast.core.step import TrainingSteps
+from lightning_ballast.core.unseen_steps import ForeignOptimizers
+from lightning_ballast.locations import Location
+from lightning_ballast.patching import Around, set_requires_grad
+from lightning_ballast.shardwise import shipping
+from lightning_ballast.strategy import Adapter, Group, ShardedModel
+from lightning_ballast.strategy.versions.of_torch import show_flags_to_compiled_code
 
-if TYPE_CHECKING:
-    from lightning_ballast.core.run import Run
+_Capability = TypeVar("_Capability", bound=Capability)
 
 
 class Feature(Pickled):
+    """What a callback is to the core. A subclass overrides the methods that it needs, and most need only `start`."""
+
     freezes: ClassVar[bool] = False
     """Whether it changes what trains, and may name parameters in `never_trains`."""
     does_without_steps: ClassVar[bool] = False
@@ -33,28 +50,31 @@ class Feature(Pickled):
     _run: "Run | None" = None
 
     def prepare(self, run: "Run") -> Any:
-        """Comes before the model is wrapped and a checkpoint is loaded. `run.prepared` keeps the result."""
+        """Subscribes and checks, before the model is wrapped and a checkpoint is loaded.
+
+        `run.prepared` keeps the result.
+        """
 
     def never_trains(self, model: ShardedModel) -> Collection[str]:
         """Returns the parameters that the engine may leave out of its buckets and partitions."""
         return ()
 
     def start(self, run: "Run") -> Phases | None:
-        """Comes before the first batch, with the model wrapped and the checkpoint loaded."""
+        """Returns the feature's part in this run's steps. By now the model is wrapped and the checkpoint loaded."""
         return None
 
     def see_checkpoint(self, run: "Run", checkpoint: dict[str, Any]) -> None:
-        """Comes before any feature is given its own state from that checkpoint."""
+        """Looks at a whole checkpoint, before any feature is given its own state from it."""
 
     def evaluating(self, run: "Run") -> AbstractContextManager[None]:
-        """A Trainer validates, tests and predicts inside this block."""
+        """The block inside which a Trainer validates, tests and predicts."""
         return nullcontext()
 
     def finish(self, run: "Run") -> None:
-        """Comes when a Trainer's run has done its work, also if it had none and never started."""
+        """Does the last work of a Trainer's run, also of one that had nothing to do and never started."""
 
     def showing_live_weights(self) -> AbstractContextManager[None]:
-        """The model is saved inside this block."""
+        """The block inside which the model is saved."""
         return nullcontext()
 
     def is_saved_with_live_weights(self) -> bool:
@@ -64,15 +84,15 @@ class Feature(Pickled):
     def saving_weights_only(
         self, module: nn.Module, features: Sequence["Feature"]
     ) -> AbstractContextManager[dict[str, Any]]:
-        """A Trainer writes a weights-only checkpoint inside this block, and adds the entries that it gives."""
+        """The block inside which a Trainer writes a weights-only checkpoint. It gives entries to add to that."""
         return nullcontext({})
 
 
 class SavedFeature(Feature):
-    """A feature that has state in checkpoints."""
+    """A feature that has state in checkpoints. A subclass gives a `checkpoint_key`, `_save` and `_load`."""
 
     checkpoint_key: ClassVar[str]
-    """It is fixed, so that a subclass reads the same checkpoints, and another library's class of that name does not."""
+    """The state's key. It is fixed, so that a subclass reads the same state, and another library's class does not."""
     holds_back_updates: ClassVar[bool] = False
     """Whether it freezes, withholds or rewinds. It then saves the engine's step history with its own state."""
 
@@ -83,7 +103,7 @@ class SavedFeature(Feature):
         return self.checkpoint_key
 
     def state_dict(self) -> dict[str, Any]:
-        """Call it on all ranks.
+        """Returns the state for a checkpoint. Call it on all ranks.
 
         Returns:
             Tensors and plain containers, which depend neither on the engine nor on the number of ranks.
@@ -136,6 +156,201 @@ class SavedFeature(Feature):
         raise NotImplementedError
 
 
+class Run:
+    """The life of some features during one call of `fit`, `validate`, `test` or `predict`, or inside one `Loop`.
+
+    The host calls `prepare`, loads its checkpoint, and calls `start`. In any case it calls `end`.
+    """
+
+    def __init__(
+        self, host: Host, features: Sequence[Feature], finish_batch: Callable[[], None] = lambda: None
+    ) -> None:
+        self.host, self.features = host, features
+        self.finish_batch = finish_batch
+        """Ends a batch that has run, for code that saves or evaluates before the host's own turn has come."""
+        self.cleanup = ExitStack()
+        """Undoes all that the run has changed, when it ends. That must not communicate if the run has `failed`."""
+        self.failed = self.started = False
+        self.error: BaseException | None = None
+        """What the run has failed with."""
+        self.flags = FrozenFlags()
+        self.seeds = Seeds(host, self.cleanup)
+        self.notes = RunNotes()
+        self.foreign_optimizers = ForeignOptimizers()
+        self.prepared: dict[Feature, Any] = {}
+        self.phases: dict[Feature, Phases] = {}
+        self.phases_of_the_host: list[Phases] = []
+        self.loaded: set[Feature] = set()
+        """The features that have been given a state in this run."""
+        self.loading_from: Location | None = None
+        """The checkpoint whose states are being handed out. An average may lie in files inside it."""
+        self.edited: set[str] = set()
+        """The tensors that the user's hooks have changed while the checkpoint was loaded."""
+        self.restored_step_history: dict[str, Any] | None = None
+        """The one that `Restore` has fitted to this engine. It replaces those in the features' states."""
+        self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
+        self.cleanup.callback(self.flags.restore)
+        for feature in features:
+            feature._run = self
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        """The engine's adapter. Use it only once the run has `started`, since the model may not be wrapped before."""
+        adapter = self.host.make_adapter()
+        _ = adapter.weights  # They are listed now, between batches, since that may drop gathered weights.
+        return adapter
+
+    @cached_property
+    def steps(self) -> TrainingSteps:
+        phases = [*self.phases.values(), *self.phases_of_the_host]
+        if any(each.judges for each in phases):
+            phases.append(curves := Curves(self.host))
+            self.cleanup.callback(curves.close)
+        return TrainingSteps(self.host, self.adapter, phases, self.seeds)
+
+    def prepare(self) -> None:
+        if self.host.trains:
+            shipping.take_back(self.host.module, self.host.group)
+        for feature in _in_a_fixed_order(self.features):
+            self.prepared[feature] = feature.prepare(self)
+
+    def subscribe(self, event: Event, around: Around) -> None:
+        """Runs `around` around that work of the host's, until the run ends."""
+        self.cleanup.enter_context(self.host.subscribe(event, around))
+
+    def find(self, kind: type[_Capability]) -> _Capability | None:
+        """Returns a capability that the feature can do without, if the host has it."""
+        return next((each for each in self.host.capabilities if isinstance(each, kind)), None)
+
+    def use(self, kind: type[_Capability]) -> _Capability:
+        """Returns a capability that the feature `needs`, and that the host therefore has."""
+        return next(each for each in self.host.capabilities if isinstance(each, kind))
+
+    def overriding(self, method: str) -> list[Feature]:
+        """The features that have their own version of one of `Feature`'s methods."""
+        return [each for each in self.features if getattr(type(each), method) is not getattr(Feature, method)]
+
+    def never_trained(self, model: ShardedModel) -> frozenset[str]:
+        return frozenset().union(*(feature.never_trains(model) for feature in self.features))
+
+    def start(self) -> None:
+        """Starts the features, and collects their phases. Only the first call counts."""
+        if self.started:
+            return
+        adapter = self.adapter
+        self.started, self.loading_from = True, None
+        now = datetime.now(timezone.utc).isoformat()
+        self.host.run_start = {"time": now, "step": self.host.step, "world_size": adapter.group.size}
+        if self.host.trains:
+            self._start_updates(adapter)
+        for feature in _in_a_fixed_order(self.features):
+            if (phases := feature.start(self)) is not None:
+                self.phases[feature] = phases
+        # The user's own callbacks may depend on their order within a phase.
+        self.phases = {feature: self.phases[feature] for feature in self.features if feature in self.phases}
+        if self.host.trains:
+            _ = self.steps  # It may refuse the run.
+
+    def end_training(self) -> None:
+        for phases in self.phases.values():
+            phases.end_training()
+
+    def end(self) -> None:
+        try:
+            self.cleanup.close()
+        finally:
+            for feature in self.features:
+                feature._run = None
+            if "adapter" in vars(self):
+                self.adapter.end_run()
+
+    def before_saving(self) -> None:
+        """Brings the features' states up to date for a checkpoint."""
+        self.finish_batch()
+        if self.started and self.host.trains:
+            self._hand_out_step_history()
+
+    def optimized(self) -> frozenset[str]:
+        """Returns the parameters that some optimizer holds."""
+        return frozenset().union(*map(self.adapter.optimized, self.host.optimizers))
+
+    def acting_on_steps(self) -> list[Feature]:
+        """The features that must come before every update of the model's weights."""
+        return self._with_a_phase_among("judge", "before_update")
+
+    def counting_steps(self) -> list[Feature]:
+        """Those, and the ones that only need to hear of the steps of the host's optimizers."""
+        return self._with_a_phase_among("measure", "judge", "before_update", "after_update")
+
+    def checkpoint_lacks(self, feature: SavedFeature, consequence: str) -> bool:
+        """Tells whether the run began from a checkpoint with nothing for this feature, and warns if so."""
+        if self.host.resumed_from is None or feature in self.loaded:
+            return False
+        log.warning(
+            f"The checkpoint {self.host.resumed_from} has no state for {feature.state_key}: it holds weights only, "
+            f"or was saved without this callback. {consequence}"
+        )
+        return True
+
+    def _with_a_phase_among(self, *names: str) -> list[Feature]:
+        def takes_part(phases: Phases) -> bool:
+            return phases.judges or any(getattr(type(phases), name) is not getattr(Phases, name) for name in names)
+
+        return [each for each, phases in self.phases.items() if takes_part(phases) and not each.does_without_steps]
+
+    def _start_updates(self, adapter: Adapter) -> None:
+        adapter.check_training()
+        updates = adapter.updates
+        judges = any(isinstance(each, Phases) and each.judges for each in self.features)
+        if self._holding_back or judges or updates.spares_by_itself:
+            updates.constant = self.never_trained(adapter)
+            updates.start(resumed=self.host.resumed_from is not None)
+            self.cleanup.callback(self._hand_out_step_history)
+        loaded = (feature.step_history for feature in self._holding_back if feature in self.loaded)
+        if (history := self.restored_step_history or next(filter(None, loaded), self.notes.step_history)) is not None:
+            updates.load_step_history(history)
+
+    def _hand_out_step_history(self) -> None:
+        for feature in self._holding_back:
+            feature.step_history = self.adapter.updates.step_history()
+        if self.adapter.updates.spares_by_itself:
+            self.notes.step_history = self.adapter.updates.step_history()
+
+
+class FrozenFlags:
+    """The `requires_grad` flags that a run has switched off, and will switch on again."""
+
+    def __init__(self) -> None:
+        self.switched_off: dict[str, Tensor] = {}
+        """The parameters by name. What the user had frozen already is not among them."""
+
+    def freeze_only(self, adapter: Adapter, frozen: frozenset[str]) -> None:
+        """Freezes these, and thaws all else that it has switched off. Call it between steps, on all ranks."""
+        flags = {name: True for name in self.switched_off if name not in frozen}
+        flags |= {name: False for name in frozen if adapter.weights[name].trainable}
+        for name, flag in flags.items():
+            if flag:
+                del self.switched_off[name]
+            else:
+                self.switched_off[name] = adapter.parameters[name]
+        adapter.set_trainable(flags)
+
+    def reassert(self) -> list[str]:
+        """Switches off what other code has switched on again, and returns its names. The engine never knew of it."""
+        switched_on = [name for name, parameter in self.switched_off.items() if parameter.requires_grad]
+        for name in switched_on:
+            set_requires_grad(self.switched_off[name], False)
+        return switched_on
+
+    def restore(self) -> None:
+        """Switches all flags on again. It leaves the engine alone, so it needs no other rank."""
+        for parameter in self.switched_off.values():
+            set_requires_grad(parameter, True)
+        if self.switched_off:
+            show_flags_to_compiled_code()
+        self.switched_off = {}
+
+
 class LastModel:
     """The model that a feature's state belongs to. It does not keep the model alive, and a copy of it is blank."""
 
@@ -152,3 +367,12 @@ class LastModel:
 
     def __reduce__(self) -> tuple[type["LastModel"], tuple[()]]:
         return LastModel, ()
+
+
+def _in_a_fixed_order(features: Sequence[Feature]) -> list[Feature]:
+    """Sorts by class, since the subscribers of one event must not nest in the order of the user's list."""
+
+    def kind(feature: Feature) -> str:
+        return next(cls.__name__ for cls in type(feature).__mro__ if cls.__module__.startswith("lightning_ballast"))
+
+    return sorted(features, key=kind)

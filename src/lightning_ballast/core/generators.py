@@ -38,7 +38,7 @@ class Seeds:
         self._place: tuple[object, ...] | None = None
 
     def set(self, root: int) -> None:
-        """The generators are put back when the run ends, or the next models would all start with the same weights."""
+        """Sets the seed. The generators are put back when the run ends, or later models would all start alike."""
         if self.root is None:
             self._cleanup.enter_context(putting_generators_back(self._host.group.device))
         self.root, self._place = root, None
@@ -90,7 +90,7 @@ def set_host_state(state: dict[str, Any]) -> None:
 
 
 def global_state(device: torch.device) -> dict[str, Any]:
-    """That of the host and of the device. The latter is a seed and an offset, so the host does not wait for it."""
+    """The global generators' states. The device's is a seed and an offset, so the host does not wait for it."""
     if device.type == "cpu":
         return host_state()
     return host_state() | {device.type: torch.get_device_module(device.type).get_rng_state(device)}
@@ -112,7 +112,7 @@ def putting_generators_back(device: torch.device) -> Iterator[None]:
 
 
 def state_of(generator: Any) -> Any:
-    """That of one of the `GENERATORS`, as tensors and plain containers. One of the operating system's has none."""
+    """The state of one of the `GENERATORS`, as tensors and plain containers. One of the operating system's has none."""
     if isinstance(generator, random.Random):
         return None if isinstance(generator, random.SystemRandom) else generator.getstate()
     if isinstance(generator, torch.Generator):
@@ -193,7 +193,7 @@ class HeldGenerators:
                     holders += [(name, inner) for inner in _holders_in(value) if inner]
 
     def by_name(self) -> dict[str, Any]:
-        """Looks each up where it was found, since its owner may have put a new one there."""
+        """Returns the generators. It looks each up where it was found, since its owner may have replaced it."""
         found = {}
         for name, (holder, key) in self._slots.items():
             try:
@@ -229,7 +229,10 @@ class _Attributes:
 
 
 def _entries(holder: Any) -> list[tuple[Any, Any]]:
-    """A long container holds data, unless it begins with a dataset or a transform. Its first rows stand for all."""
+    """The entries to search. A long container holds data, unless it begins with a dataset or a transform.
+
+    The first rows of data stand for all.
+    """
     if isinstance(holder, _Attributes):
         namespace = holder.namespace
         return [(name, namespace[name]) for name in list(holder.names) if name in namespace]
@@ -264,7 +267,7 @@ def _holders_in(owner: Any) -> list[Any]:
 
 
 def _is_passed_over(kind: type) -> bool:
-    """Plain values hold no generator, and from a Trainer or an engine the search would reach the whole program."""
+    """Whether it is a plain value, or a Trainer or an engine, from which the search would reach the whole program."""
     if issubclass(kind, torch.nn.Module):  # FSDP2 gives the user's modules a class of its own.
         return False
     is_a_trainer = any(base.__name__ in ("Trainer", "Fabric") for base in kind.__mro__)
@@ -277,7 +280,7 @@ def _slots_of(kind: type) -> list[MemberDescriptorType]:
 
 
 def _class_attributes(kind: type) -> _Attributes:
-    """Of a library's class only the generators count, such as the one that MONAI's transforms share."""
+    """Those to search. Of a library's class only the generators count, such as that of MONAI's transforms."""
     members = vars(kind)
     is_users = any(type(each) is FunctionType and _globals_of(each.__code__) for each in members.values())
     names = [name for name, each in members.items() if is_users or issubclass(type(each), GENERATORS)]

@@ -14,7 +14,7 @@ from lightning_ballast.strategy import Adapter, Group
 
 
 class Host(Protocol):
-    """A Lightning Trainer is one host, and `lb.Loop` is the other."""
+    """What drives the steps of a run. A Lightning Trainer is one host, and `lb.Loop` is the other."""
 
     activity: Activity
     capabilities: Sequence[Capability]
@@ -33,7 +33,7 @@ class Host(Protocol):
 
     @property
     def trains(self) -> bool:
-        """False for a run that only evaluates."""
+        """Whether the run trains, and does not only evaluate."""
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
@@ -52,7 +52,7 @@ class Host(Protocol):
 
     @property
     def epoch(self) -> int | None:
-        """None for a loop that does not tell of its epochs."""
+        """The running epoch, or None for a loop that does not tell of its epochs."""
 
     @property
     def batch_index(self) -> int:
@@ -90,7 +90,7 @@ class Host(Protocol):
     def log_folder(self) -> str: ...
 
     def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
-        """Inside the block, `around` runs around that work of the host's."""
+        """Runs `around` around that work of the host's, inside the block."""
 
     def make_adapter(self) -> Adapter:
         """Returns a new adapter for the model as it is wrapped at this moment."""
@@ -105,4 +105,4 @@ class Host(Protocol):
         """Sends metrics to the user's loggers at once."""
 
     def log_step(self, metrics: Mapping[str, Tensor]) -> None:
-        """For the metrics of every step. The host reads them from the device only when it logs them."""
+        """Logs the metrics of an ordinary step. The host reads them from the device only when they are due."""

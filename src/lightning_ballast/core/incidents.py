@@ -1,4 +1,4 @@
-"""An incident goes to loguru, to the user's loggers and to a file."""
+"""The records of what goes wrong in a run: its incidents, and the curves around them."""
 
 import json
 import math
@@ -22,12 +22,17 @@ from lightning_ballast.redaction import redacted
 
 INCIDENTS, CURVES = "ballast_incidents", "ballast_curves"
 """Each names a file of JSON lines, less its suffix. In a bucket it names a folder with one file for each line."""
+STEPS_AROUND = 30
+"""The steps that the curves keep on each side of a fault."""
 
 
 def report_incident(
     host: Host, kind: str, message: str, *, step: int, count: int, routine: bool = False, **details: Any
 ) -> None:
-    """Call it on all ranks. It never fails for want of a place to write to."""
+    """Sends an incident to loguru, to the user's loggers and to the incident file.
+
+    Call it on all ranks. It never fails for want of a place to write to.
+    """
     (log.info if routine else log.warning)(message)
     with keeping_records(host, "The loggers will lack such incidents."):
         host.log({f"incidents/{kind}": float(count)})
@@ -41,9 +46,16 @@ def report_fault(host: Host, kind: str, message: str, fault: Fault, **details: A
     report_incident(host, kind, message, **fault.fields(), **details)
 
 
+def write_incident(folder: str, kind: str, message: str, *, step: int, count: int, **details: Any) -> None:
+    """Appends an incident to the file. It needs no other rank."""
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
+    _append_line(folder, INCIDENTS, record)
+
+
 @contextmanager
 def keeping_records(host: Host, consequence: str, tolerated: type[Exception] = Exception) -> Iterator[None]:
-    """No record is worth a run. If the block fails, the run goes on, with one warning for each `consequence`.
+    """Lets the run go on if the block fails to keep a record, with one warning for each `consequence`.
 
     Any error is tolerated by default, since each store and each logger has errors of its own.
     """
@@ -56,14 +68,41 @@ def keeping_records(host: Host, consequence: str, tolerated: type[Exception] = E
             log.warning(f"{cause} The run goes on. {consequence}")
 
 
-def write_incident(folder: str, kind: str, message: str, *, step: int, count: int, **details: Any) -> None:
-    """It needs no other rank."""
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    record = {"time": now, "step": step, "kind": kind, "count": count, "message": message, **details}
-    append_line(folder, INCIDENTS, record)
+class Curves(Phases):
+    """Keeps the loss and the gradient norm of the steps around each fault, for `ballast incidents --plot`.
+
+    The host has read these numbers for the verdict. A run with no fault writes nothing.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._points: deque[tuple[int, int, float | None, float]] = deque(maxlen=2 * STEPS_AROUND)
+        self._wanted_until: int | None = None
+
+    @override
+    def after_update(self, step: Step) -> None:
+        self._points.append((step.number, step.optimizer_index, step.readings.loss, step.readings.norm))
+        if step.batch.faults:
+            self._write()  # It cannot wait, since the job may not survive the fault.
+            self._wanted_until = step.number + STEPS_AROUND
+        elif self._wanted_until is not None and step.number >= self._wanted_until:
+            self.close()
+
+    def close(self) -> None:
+        """Writes the steps that have followed a fault. It needs no other rank."""
+        if self._wanted_until is not None:
+            self._wanted_until = None
+            self._write()
+
+    def _write(self) -> None:
+        host, points = self._host, list(self._points)
+        self._points.clear()
+        if points and host.group.rank == 0:
+            with keeping_records(host, "The plots of incidents will lack some steps."):
+                _append_line(host.log_folder, CURVES, {"run_start": host.run_start, "points": points})
 
 
-def append_line(log_folder: str, name: str, record: dict[str, Any]) -> None:
+def _append_line(log_folder: str, name: str, record: dict[str, Any]) -> None:
     folder, data = locate(log_folder), f"{json.dumps(_fit_to_write(record), allow_nan=False)}\n".encode()
     path = folder / f"{name}.jsonl"
     try:
@@ -91,7 +130,7 @@ def _append(path: Path, data: bytes) -> None:
 
 
 def _fit_to_write(value: Any) -> Any:
-    """JSON has no NaN and no infinity, and a URL may hold a password."""
+    """Replaces NaN and infinity, which JSON lacks, and hides the secrets of URLs."""
     if isinstance(value, str):
         return redacted(value)
     if isinstance(value, dict):
@@ -99,39 +138,3 @@ def _fit_to_write(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_fit_to_write(each) for each in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-# MERGED: Keeps the loss and the gradient norm of the steps around each fault, for `ballast incidents --plot`.
-
-STEPS_AROUND = 30
-
-
-class Curves(Phases):
-    """The host has read these numbers for the verdict. A run with no fault writes nothing."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._points: deque[tuple[int, int, float | None, float]] = deque(maxlen=2 * STEPS_AROUND)
-        self._wanted_until: int | None = None
-
-    @override
-    def after_update(self, step: Step) -> None:
-        self._points.append((step.number, step.optimizer_index, step.readings.loss, step.readings.norm))
-        if step.batch.faults:
-            self._write()  # It cannot wait, since the job may not survive the fault.
-            self._wanted_until = step.number + STEPS_AROUND
-        elif self._wanted_until is not None and step.number >= self._wanted_until:
-            self.close()
-
-    def close(self) -> None:
-        """It needs no other rank."""
-        if self._wanted_until is not None:
-            self._wanted_until = None
-            self._write()
-
-    def _write(self) -> None:
-        host, points = self._host, list(self._points)
-        self._points.clear()
-        if points and host.group.rank == 0:
-            with keeping_records(host, "The plots of incidents will lack some steps."):
-                append_line(host.log_folder, CURVES, {"run_start": host.run_start, "points": points})

@@ -25,7 +25,7 @@ _COVERED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 @contextmanager
 def shielding_loader_workers(signals: frozenset[int]) -> Iterator[None]:
-    """It covers every loader that is used inside the block, so the user's loaders need no change."""
+    """Shields the workers of every loader that is used inside the block, so the user's loaders need no change."""
     with ExitStack() as patches:
         if signals and hasattr(signal, "sigwaitinfo"):  # macOS and Windows cannot tell who has sent a signal.
             patches.enter_context(intercepted(BaseProcess, "start", partial(_start, signals)))
@@ -47,7 +47,7 @@ def _start(signals: frozenset[int], stock: Callable[[Any], None], process: Any) 
 
 @contextmanager
 def _from_a_server_of_their_own(signals: frozenset[int]) -> Iterator[None]:
-    """A worker leaves when its fork server dies, so the server must block the signals too.
+    """Starts workers from a fork server that blocks the signals too, since a worker leaves when its server dies.
 
     The shared server may be running already, and would pass its mask on to processes that are no workers.
     """
@@ -60,12 +60,12 @@ def _from_a_server_of_their_own(signals: frozenset[int]) -> Iterator[None]:
 
 @cache
 def _fork_server(signals: frozenset[int], rank_pid: int) -> Any:
-    """Like the shared one, it starts on first use, and ends after the rank and its workers."""
+    """That server. Like the shared one, it starts on first use, and ends after the rank and its workers."""
     return import_module("multiprocessing.forkserver").ForkServer()
 
 
 def _iterate(stock: Callable[[Any], Any], loader: Any) -> Any:
-    """Persistent workers may date from a look at the loader before `fit`. Shielded ones take their place."""
+    """Replaces persistent workers from a look at the loader before `fit` with shielded ones."""
     earlier = getattr(loader, "_iterator", None)
     with ExitStack() as afterwards:
         if hasattr(earlier, "_shutdown_workers") and earlier not in _COVERED:
@@ -91,7 +91,7 @@ def _shielded(work: Callable[..., None], signals: frozenset[int], rank_pid: int,
 
 
 def _obey_only(rank_pid: int, signals: frozenset[int]) -> None:
-    """The rank itself ends a worker with SIGTERM, and then waits for it."""
+    """Ends the worker on a SIGTERM from its own rank, which then waits for it, and on no other signal."""
     while (arrived := signal.sigwaitinfo(signals)).si_pid != rank_pid or arrived.si_signo != signal.SIGTERM:
         pass
     os._exit(0)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from lightning_ballast import log
 from lightning_ballast.checkpoint.state import NOTES_KEY, check_fields, check_version, seal
 from lightning_ballast.errors import CheckpointError
 
@@ -13,6 +14,8 @@ Rates = list[list[float | None]]
 
 @dataclass
 class RunNotes:
+    """What a resumed run must know of the earlier one, although it belongs to no callback."""
+
     loss_divisor: int = 1
     """A run that began with DeepSpeed's second division of the loss keeps dividing by that number."""
     configured_rates: list[Rates] = field(default_factory=list)
@@ -25,10 +28,10 @@ class RunNotes:
         return {NOTES_KEY: seal(asdict(self))}
 
     @classmethod
-    def of(cls, checkpoint: Mapping[str, Any]) -> "RunNotes | None":
-        """Returns None for a checkpoint of an earlier release, or one that was saved without Ballast."""
+    def of(cls, checkpoint: Mapping[str, Any]) -> "RunNotes":
+        """Reads a checkpoint's notes. One from an earlier release, or saved without Ballast, shows only the divisor."""
         if (saved := checkpoint.get(NOTES_KEY)) is None:
-            return None
+            return cls(_divisor_without_notes(checkpoint))
         check_version(saved, NOTES_KEY)
         divisor, rates = saved.get("loss_divisor"), saved.get("configured_rates")
         if not (isinstance(divisor, int) and divisor >= 1 and isinstance(rates, list)):
@@ -36,3 +39,18 @@ class RunNotes:
         if (history := saved.get("step_history")) is not None:
             check_fields(history, NOTES_KEY, unstepped=list, missed_steps=dict)
         return cls(divisor, rates, history)
+
+
+def warn_of_the_scale(divisor: int) -> None:
+    """Tells the user that a resumed run keeps a `loss_divisor`."""
+    log.warning(
+        f"This run began while Lightning and DeepSpeed both divided the loss by {divisor}. It keeps that scale, so "
+        f"its gradients stay 1/{divisor} of DDP's. For the full scale, start a new run from its weights."
+    )
+
+
+def _divisor_without_notes(checkpoint: Mapping[str, Any]) -> int:
+    """The second division in a run that left no notes. Those releases removed it if they stored this key."""
+    if "ballast.ExactResume" in checkpoint.get("callbacks", {}):
+        return 1
+    return int(checkpoint.get("ds_config", {}).get("gradient_accumulation_steps", 1))

@@ -1,4 +1,4 @@
-"""The phases of a training step, as a feature sees them. `step.py` calls them."""
+"""The phases of a training step, and what a feature is given in them. `step.py` calls them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,6 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,12 +16,73 @@ from lightning_ballast.core.host import Host
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy import Adapter, Gradients
 
-# MERGED: What is known of the cause of a bad step.
+
+class Phases:
+    """A feature's part in one run. Each phase runs for all features before the next, so their order does not matter."""
+
+    reads_norm = False
+    """Whether it uses `step.norm`."""
+    judges = False
+    """Whether it uses `step.readings`, or may give a verdict other than APPLY."""
+    always_measures = False
+    """Whether its `measure` gives each step an all-reduce, in which the host's own numbers can travel too."""
+
+    def after_fetch(self, data: Any) -> None:
+        """Sees each batch that the host has seen coming from the training loader."""
+
+    def choose_trainable(self, batch: "Batch") -> None:
+        """Sets what trains in this batch."""
+
+    def before_forward(self, batch: "Batch") -> None:
+        """Comes before the forward, when what trains is settled."""
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Comes before each backward. `loss` is as the engine gets it, so it may be divided and scaled."""
+
+    def after_backward(self) -> None:
+        """Comes after each backward."""
+
+    def measure(self, step: "Step") -> dict[str, Tensor]:
+        """Returns scalars or vectors to sum in the step's one all-reduce. All ranks give the same keys and sizes."""
+        return {}
+
+    def judge(self, step: "Step") -> "Verdict":
+        """Gives a verdict on the step. It decides from reduced values alone, so that all ranks agree."""
+        return Verdict.APPLY
+
+    def before_update(self, step: "Step") -> None:
+        """Changes the gradients, or scales the learning rate, of a step that no one has withheld."""
+
+    def after_update(self, step: "Step") -> None:
+        """Comes after every step, applied or not, and before the schedulers."""
+
+    def edit_model(self, batch: "Batch") -> None:
+        """Writes the parts of the model that follow from the batch's steps."""
+
+    def record(self, batch: "Batch") -> None:
+        """Reads the model as the batch leaves it. It also runs after an exception, so it must not communicate."""
+
+    def end_batch(self, batch: "Batch") -> None:
+        """Writes to disk, reports and raises. All state is whole by now."""
+
+    def end_training(self) -> None:
+        """Comes on all ranks, when training has ended without an error."""
+
+
+class Verdict(IntEnum):
+    """What becomes of a step. The gravest verdict that any callback gives holds."""
+
+    APPLY = 0
+    """The optimizer steps."""
+    SKIP = 1
+    """The step is withheld, and what its forward wrote to buffers is undone."""
+    ROLL_BACK = 2
+    """The step is withheld, and the run goes back to a snapshot. It is for `SpikeRollback`."""
 
 
 @dataclass
 class Fault:
-    """It is the same on all ranks."""
+    """What is known of the cause of a bad step. It is the same on all ranks."""
 
     step: int
     optimizer: int
@@ -39,12 +99,12 @@ class Fault:
     parameters: list[str]
     """Those whose gradient is not finite, in the model's order."""
     findings: dict[str, Any] = field(default_factory=dict)
-    """The further fields from an investigation,"""
+    """The further fields from an investigation."""
     conclusion: str = ""
-    """and the same in words."""
+    """The same in words."""
 
     def fields(self) -> dict[str, Any]:
-        """For an incident and for an exception."""
+        """The details for an incident and for an exception."""
         place = {"step": self.step, "optimizer": self.optimizer, "epoch": self.epoch, "batch": self.batch}
         losses = {rank: self.losses[rank] for rank in self.ranks}
         return place | {"ranks": self.ranks, "losses": losses, "modules": self.modules} | self.findings
@@ -56,49 +116,12 @@ class Fault:
         return f"It came with {place}. {self.conclusion}".rstrip()
 
 
-# MERGED: The true loss of a step, from what its backward passes were given.
-
-
 class LossPart(NamedTuple):
     """The true loss of one backward, and the batch that it belongs to."""
 
     value: Tensor
     epoch: int | None
     batch: int
-
-
-class StepLoss:
-    def __init__(self) -> None:
-        self._waiting: list[LossPart] = []
-        self._last: Tensor | None = None
-        self.parts: list[LossPart] = []
-        """What the last result of `take` is made of."""
-
-    def add(self, part: LossPart) -> None:
-        self._waiting.append(part)
-
-    def take(self, *, mean: bool) -> Tensor | None:
-        """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""
-        if parts := self._waiting:
-            self._last, self.parts, self._waiting = parts[0].value, parts, []
-            if len(parts) > 1:
-                total = torch.stack([part.value for part in parts]).sum()
-                self._last = total / len(parts) if mean else total
-        return self._last
-
-    def end_batch(self) -> None:
-        self._last, self.parts = None, []
-
-
-class Verdict(IntEnum):
-    """What becomes of a step. The gravest verdict that any callback gives holds."""
-
-    APPLY = 0
-    """The optimizer steps."""
-    SKIP = 1
-    """The step is withheld, and what its forward wrote to buffers is undone."""
-    ROLL_BACK = 2
-    """The step is withheld, and the run goes back to a snapshot. It is for `SpikeRollback`."""
 
 
 @dataclass
@@ -217,7 +240,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Readings:
-    """The same on all ranks."""
+    """A step's loss and gradient norm as numbers. They are the same on all ranks."""
 
     loss: float | None
     """The mean over ranks, or None if no backward has run."""
@@ -231,65 +254,3 @@ class Readings:
     @property
     def finite(self) -> bool:
         return self.norm < math.inf and (self.loss is None or -math.inf < self.loss < math.inf)
-
-
-class Phases:
-    """A feature's part in one run. Each phase runs for all features before the next, so their order does not matter."""
-
-    reads_norm = False
-    """Whether it uses `step.norm`."""
-    judges = False
-    """Whether it uses `step.readings`, or may give a verdict other than APPLY."""
-    always_measures = False
-    """Whether its `measure` gives each step an all-reduce, in which the host's own numbers can travel too."""
-
-    def after_fetch(self, data: Any) -> None:
-        """It is given each batch that the host has seen coming from the training loader."""
-
-    def choose_trainable(self, batch: Batch) -> None:
-        """Sets what trains in this batch."""
-
-    def before_forward(self, batch: Batch) -> None:
-        """What trains is settled by now."""
-
-    def before_backward(self, loss: Tensor) -> None:
-        """`loss` is as the engine gets it, so it may be divided and scaled."""
-
-    def after_backward(self) -> None:
-        """It follows each backward."""
-
-    def measure(self, step: Step) -> dict[str, Tensor]:
-        """Returns scalars or vectors to sum in the step's one all-reduce. All ranks give the same keys and sizes."""
-        return {}
-
-    def judge(self, step: Step) -> Verdict:
-        """Decides from reduced values alone, so that all ranks agree."""
-        return Verdict.APPLY
-
-    def before_update(self, step: Step) -> None:
-        """Changes the gradients, or scales the learning rate, of a step that no one has withheld."""
-
-    def after_update(self, step: Step) -> None:
-        """It follows every step, applied or not, and comes before the schedulers."""
-
-    def edit_model(self, batch: Batch) -> None:
-        """Writes the parts of the model that follow from the batch's steps."""
-
-    def record(self, batch: Batch) -> None:
-        """Reads the model as the batch leaves it. It also runs after an exception, so it must not communicate."""
-
-    def end_batch(self, batch: Batch) -> None:
-        """All state is whole by now, so this is the place to write to disk, to report and to raise."""
-
-    def end_training(self) -> None:
-        """It runs on all ranks, when training has ended without an error."""
-
-
-def takers_of_each_phase(features: Sequence[Phases]) -> dict[str, list[Callable[..., Any]]]:
-    """For each phase, the methods of those features that do something in it."""
-    takers = {}
-    for name, default in vars(Phases).items():
-        if callable(default):
-            methods = (getattr(feature, name) for feature in features)
-            takers[name] = [method for method in methods if getattr(method, "__func__", None) is not default]
-    return takers

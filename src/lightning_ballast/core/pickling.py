@@ -46,7 +46,10 @@ class Pickled:
         return {}
 
     def _pickled_state(self) -> dict[str, Any]:
-        """Tensors and plain containers. One rank may pickle alone, so it neither communicates nor changes anything."""
+        """The state, as tensors and plain containers.
+
+        One rank may pickle alone, so it neither communicates nor changes anything.
+        """
         return {}
 
     def _restore(self, state: dict[str, Any]) -> None:
@@ -82,7 +85,7 @@ class Pickled:
 
 
 def _after_rebuilding(setstate: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """A user's `__setstate__` expects the attributes, and often does not call `super()`."""
+    """Wraps a user's `__setstate__`, which expects the attributes, and often does not call `super()`."""
     return wraps(setstate)(lambda self, state: setstate(self, _rebuild(self, state)))
 
 

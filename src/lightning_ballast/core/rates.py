@@ -11,23 +11,18 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast import log
+from lightning_ballast.core.feature import Run
 from lightning_ballast.core.notes import Rates, RunNotes
 from lightning_ballast.core.phases import Batch, Phases
-from lightning_ballast.core.run import Run
 
 
-def base_rates(optimizers: Sequence[Optimizer]) -> Rates:
-    return [[_base_rate(group) for group in optimizer.param_groups] for optimizer in optimizers]
-
-
-def notice_new_rates(run: Run, saved: RunNotes | None, *, moves_without_a_trace: bool, where: str) -> None:
-    """Call it when the optimizers have been loaded, before the run starts.
+def notice_new_rates(run: Run, saved: RunNotes, *, moves_without_a_trace: bool, where: str) -> None:
+    """Arranges a warning if a rate has changed. Call it when the optimizers are loaded, before the run starts.
 
     Schedulers move a rate, so this compares what the two runs were configured with. Without notes, the loaded rate
     stands in for that, unless something `moves_without_a_trace`. `where` names the place to set a rate by hand.
     """
-    own = run.notes.configured_rates
-    earlier = [] if saved is None else saved.configured_rates
+    own, earlier = run.notes.configured_rates, saved.configured_rates
     if not own or (not earlier and moves_without_a_trace):
         return
     changes = []
@@ -44,6 +39,11 @@ def notice_new_rates(run: Run, saved: RunNotes | None, *, moves_without_a_trace:
     run.phases_of_the_host.append(_IgnoredRates(run.notes, own, changes, where))
 
 
+def base_rates(optimizers: Sequence[Optimizer]) -> Rates:
+    """The rate that each parameter group starts from, whatever a scheduler has made of it."""
+    return [[_base_rate(group) for group in optimizer.param_groups] for optimizer in optimizers]
+
+
 @dataclass(frozen=True)
 class _Change:
     optimizer: Optimizer
@@ -58,7 +58,7 @@ class _Change:
 
 
 class _IgnoredRates(Phases):
-    """It waits for the first step, because a rate that the user's code sets by then is not ignored."""
+    """Gives the warning. It waits for the first step, since a rate that the user's code sets by then is not ignored."""
 
     def __init__(self, notes: RunNotes, configured: list[Rates], changes: list[_Change], where: str) -> None:
         self._notes, self._configured, self._changes, self._where = notes, configured, changes, where
@@ -88,13 +88,13 @@ class _IgnoredRates(Phases):
 
 
 def _base_rate(group: Mapping[str, Any]) -> float | None:
-    """torch's schedulers note in the group which rate they start from, and the cyclic ones their peak."""
+    """One group's. torch's schedulers note in it which rate they start from, and the cyclic ones their peak."""
     rate = next((group[key] for key in ("max_lr", "initial_lr", "lr") if group.get(key) is not None), None)
     return _one_number(rate)
 
 
 def _one_number(rate: Any) -> float | None:
-    """An optimizer of the user's may take a function for its rate, or one rate for each element."""
+    """The rate as a float, or None if the optimizer takes a function for it, or one rate for each element."""
     return float(rate) if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.numel() == 1) else None
 
 
@@ -103,5 +103,5 @@ def _rates_at(sets: Sequence[Rates], number: int, index: int) -> list[float | No
 
 
 def _any_close(some: Sequence[float | None], others: Sequence[float | None]) -> bool:
-    """A rate that is a tensor has been rounded to float32."""
+    """Whether two of the rates agree up to float32, to which a rate that is a tensor has been rounded."""
     return any(a is not None and b is not None and math.isclose(a, b, rel_tol=1e-6) for a in some for b in others)

@@ -44,14 +44,14 @@ class EndTime:
                 log.warning(f"`squeue` failed: {_cause(error)}. To stop in time, pass `time_limit`.")
 
     def comes_before(self, moment: float) -> bool:
-        """It asks SLURM only if the last answer says yes, so no ordinary step waits for the controller."""
+        """Whether the job ends by then. It asks SLURM only if the last answer says yes, so no ordinary step waits."""
         if self._end <= moment:
             self._update(_LAST_QUESTION_SECONDS)
         return self._end <= moment
 
     @contextmanager
     def kept_current(self) -> Iterator[None]:
-        """Only an end that comes closer needs this."""
+        """Asks SLURM now and then inside the block, to notice an end that has come closer."""
         stop = threading.Event()
 
         def poll() -> None:
@@ -94,7 +94,7 @@ def was_cancelled() -> bool:
 
 
 def _needs_a_requeue(status: _Status, *, after_sigterm: bool) -> bool:
-    """SIGTERM alone does not tell a cancelled job from a preempted one, and `scontrol` would requeue either."""
+    """Tells a preempted job from a cancelled one. SIGTERM alone does not, and `scontrol` would requeue either."""
     if status.state != "RUNNING":  # It was cancelled, has been requeued already, or has run out of time.
         return status.reason == "TimeLimit"
     # Before 24.05, a preempted job that exits within its grace time just counts as ended.
@@ -113,7 +113,7 @@ def _version() -> tuple[int, ...]:
 
 
 def _job() -> str:
-    """The plain id of one task in an array stands for the whole array."""
+    """The job's id. A task in an array needs its index, since its plain id may stand for the whole array."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]

@@ -14,7 +14,7 @@ steps.end_batch()
 Each call also announces the activity that it begins.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,24 +24,202 @@ from torch.optim import Optimizer
 
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.phases import Batch, LossPart, Phases, Step, StepLoss, Verdict, takers_of_each_phase
+from lightning_ballast.core.phases import Batch, LossPart, Phases, Step, Verdict
 from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
 from lightning_ballast.shardwise.gradients import squared_norm
 from lightning_ballast.state import ForwardState
 from lightning_ballast.strategy import Adapter, Group
 
-# MERGED: Measures and judges a step. Optimizers that step on the same backward get one verdict.
+
+class TrainingSteps:
+    """Calls the features' phases in their order.
+
+    After an exception the host leaves the `end_` calls out, since the other ranks may be gone.
+    """
+
+    def __init__(self, host: Host, adapter: Adapter, features: Sequence[Phases], seeds: Seeds) -> None:
+        self._host, self._adapter, self._by_phase = host, adapter, _methods_by_phase(features)
+        self._verdicts = _Verdicts(features, adapter.group)
+        self._judged = adapter.updates.may_withhold = self._verdicts.judged
+        self._enter = host.activity.enter
+        self._callers_activity = "forward" if host.steps_by_hand else "other"
+        self._loss, self._forward_state = _StepLoss(), ForwardState(adapter)
+        self._batch, self._seeds = Batch(None, accumulates=False), seeds
+        self._unscaled_rates: list[tuple[dict[str, Any], Any]] = []
+        for feature in features:
+            if type(feature).judge is not Phases.judge and not feature.judges:
+                raise ConfigurationError(f"{type(feature).__name__} overrides `judge`. Set `judges = True` on it.")
+        if self._judged and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in host.optimizers):
+            raise UnsupportedError(
+                "L-BFGS moves the weights several times in one step, so a step cannot be withheld. "
+                "Use another optimizer, or remove NonFiniteGuard and SpikeRollback."
+            )
+
+    def see_data(self, data: Any) -> None:
+        """Shows the features a batch that `begin_batch` is not given."""
+        for after_fetch in self._by_phase["after_fetch"]:
+            after_fetch(data)
+
+    def begin_batch(self, data: Any = None) -> Batch:
+        self._enter("other")
+        if data is not None:
+            self.see_data(data)
+        begins_step, batch = not self._batch.accumulates, Batch(data)
+        self._batch = batch
+        self._verdicts.forget_leader()
+        self._run_phase("choose_trainable", batch)
+        self._run_phase("before_forward", batch)
+        if self._judged and begins_step:
+            self._forward_state.take()
+        self._enter("forward")
+        return batch
+
+    def begin_backward(self, loss: Tensor) -> None:
+        self._enter("backward")
+        self._verdicts.forget_leader()
+        if self._judged:
+            host, group = self._host, self._adapter.group
+            wide = loss.detach().to(group.device, group.statistics_dtype, copy=True)  # The module may change it.
+            self._batch.losses.append(value := host.true_loss(wide.sum() if wide.ndim else wide, self._adapter))
+            self._loss.add(LossPart(value, host.epoch, host.batch_index))
+        self._run_phase("before_backward", loss)
+
+    def end_backward(self) -> None:
+        self._adapter.updates.after_backward()
+        self._run_phase("after_backward")
+        self._adapter.finish_reduction()
+        self._enter(self._callers_activity)
+
+    def begin_update(self, optimizer: Optimizer) -> None:
+        """Measures and judges a step. Call it when the gradients are reduced and the engine will really step."""
+        self._enter("optimizer")
+        host, updates, batch = self._host, self._adapter.updates, self._batch
+        step = self._step = Step(host, batch, self._adapter, optimizer, self._index_of(optimizer), host.step)
+        batch.accumulates = False
+        self.restore_rates()  # L-BFGS begins several times in one step.
+        with torch.set_grad_enabled(False):
+            self._adapter.watcher.expire()
+            updates.begin(optimizer)
+            self._was_applied = self._adapter.watch_step(optimizer)
+            step.local_loss = self._loss.take(mean=not host.steps_by_hand)
+            step.loss_parts = self._loss.parts
+            step.verdict = self._verdicts.decide(step)
+            if step.verdict is Verdict.APPLY:
+                self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
+                self._run_phase("before_update", step)
+                self._scale_rates(step)
+            else:
+                batch.verdict = max(batch.verdict, step.verdict)
+                updates.withhold(optimizer)
+        step.__dict__.pop("gradients", None)  # They would outlive the engine's own references.
+
+    def end_update(self) -> None:
+        step = self._step
+        del self._step  # It would keep its batch on the device through the next forward.
+        self.restore_rates()
+        with torch.set_grad_enabled(False):
+            step.applied = step.verdict is Verdict.APPLY and self._was_applied(self._judged and step.readings.finite)
+            self._adapter.updates.finish(step.optimizer, applied=step.applied)
+            if step.applied:
+                step.batch.applied.append(step)
+            self._run_phase("after_update", step)
+        if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
+            self._seeds.enter("after update", step.number, self._host.data_share[0])
+        self._enter(self._callers_activity)
+
+    def restore_rates(self) -> None:
+        """Undoes the features' factors. Call it also if the optimizer's step raises, since a checkpoint may follow."""
+        while self._unscaled_rates:
+            group, rate = self._unscaled_rates.pop()
+            group["lr"] = rate
+
+    def undo_bad_steps(self) -> None:
+        """Carries out a skip or a rollback.
+
+        Call it as soon as the weights can be edited, so that no other code sees or saves the bad state.
+        """
+        batch = self._batch
+        self._adapter.watcher.expire()
+        if batch.faults and batch.investigate is not None:
+            with torch.no_grad():
+                self._forward_state.put_back()
+            batch.investigate()
+        if batch.verdict is Verdict.APPLY:
+            return
+        with torch.no_grad():
+            self._forward_state.put_back()  # A restore point lacks the modules that have joined since it was taken.
+            if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
+                batch.roll_back()
+                batch.applied.clear()
+
+    def end_batch(self, *, failed: bool = False) -> None:
+        """Runs the last phases. With `failed`, other code has raised since the batch, and a checkpoint may follow."""
+        self._enter("other")
+        batch = self._batch
+        self._loss.end_batch()
+        if self._judged and not batch.accumulates:
+            self._forward_state.forget()
+        with torch.set_grad_enabled(False):
+            if "afterwards" in batch.__dict__:
+                batch.afterwards.close()
+            self._run_phase("edit_model", batch)
+            self._run_phase("record", batch)
+            if not batch.accumulates:  # If an average has moved, this check has been made already.
+                self._adapter.watcher.follow_replacements()
+            self._adapter.watcher.expire()
+            # A feature may give up here, on all ranks together. The others must not depend on coming before it.
+            errors = []
+            for end_batch in () if failed else self._by_phase["end_batch"]:
+                try:
+                    end_batch(batch)
+                except BallastError as error:
+                    errors.append(error)
+        batch.data = None  # A batch and its steps refer to each other, so only the garbage collector would free it.
+        if errors:
+            raise errors[0]
+
+    def abandon(self) -> None:
+        """Forgets the forwards and backwards of a step that an exception has cut short."""
+        self._batch.accumulates, self._loss = False, _StepLoss()
+        self.restore_rates()
+        if self._judged:
+            self._forward_state.put_back()
+
+    def _scale_rates(self, step: Step) -> None:
+        """Applies the factors, sorted so that not even the rounding depends on the order of the features."""
+        for group, factor in sorted(step.rate_factors, key=lambda request: request[1]):
+            if (rate := group.get("lr")) is None:
+                raise ConfigurationError(
+                    f"{type(step.optimizer).__name__} has no learning rate that could be scaled. Give it one."
+                )
+            self._unscaled_rates.append((group, rate))
+            group["lr"] = rate * factor
+
+    def _run_phase(self, phase: str, *args: Any) -> None:
+        self._adapter.watcher.expire()  # The user's code, or an earlier phase, may have replaced some tensors.
+        for method in self._by_phase[phase]:
+            method(*args)
+
+    def _index_of(self, optimizer: Optimizer) -> int:
+        for index, known in enumerate(self._host.optimizers):
+            if known is optimizer:
+                return index
+        raise UnsupportedError(
+            f"A {type(optimizer).__name__} is stepping that is not in `trainer.optimizers`. "
+            "Return it from `configure_optimizers`."
+        )
 
 
-class Verdicts:
-    """The first optimizer to step after a backward leads, and those that step before the next backward follow it.
+class _Verdicts:
+    """Measures and judges steps. Optimizers that step on the same backward get one verdict.
 
-    The leader's update cannot be taken back, so its followers are judged with it. They are known from earlier batches.
+    The first optimizer to step after a backward leads, and those that step before the next backward follow it. The
+    leader's update cannot be taken back, so its followers are judged with it. They are known from earlier batches.
     """
 
     def __init__(self, features: Sequence[Phases], group: Group) -> None:
-        takers, self._group = takers_of_each_phase(features), group
-        self._measures, self._judges = takers["measure"], takers["judge"]
+        by_phase, self._group = _methods_by_phase(features), group
+        self._measures, self._judges = by_phase["measure"], by_phase["judge"]
         self.judged = any(feature.judges for feature in features)
         self._reads_norm = self.judged or any(feature.reads_norm for feature in features)
         self._leader: Step | None = None
@@ -50,7 +228,10 @@ class Verdicts:
         self._followers: dict[int, set[int]] = {}
 
     def forget_leader(self) -> None:
-        """A follower that accumulates for longer would keep the bad gradient, and stop the leader again and again."""
+        """Ends the leader's turn, and drops the gradients that its followers have of a bad step.
+
+        A follower that accumulates for longer would keep them, and stop the leader again and again.
+        """
         if self._leader is not None and self._leader.verdict is not Verdict.APPLY:
             for follower in self._judged_ahead.values():
                 follower.adapter.updates.discard_gradients(follower.optimizer)
@@ -127,174 +308,36 @@ class Verdicts:
         step.measured, step.packed = list(scalars), torch.stack(list(scalars.values())) if scalars else None
 
 
-class TrainingSteps:
-    """After an exception the host leaves the `end_` calls out, since the other ranks may be gone."""
+class _StepLoss:
+    """The true loss of a step, from what its backward passes were given."""
 
-    def __init__(self, host: Host, adapter: Adapter, features: Sequence[Phases], seeds: Seeds) -> None:
-        self._host, self._adapter, self._in = host, adapter, takers_of_each_phase(features)
-        self._verdicts = Verdicts(features, adapter.group)
-        self._judged = adapter.updates.may_withhold = self._verdicts.judged
-        self._enter = host.activity.enter
-        self._callers_activity = "forward" if host.steps_by_hand else "other"
-        self._loss, self._forward_state = StepLoss(), ForwardState(adapter)
-        self._batch, self._seeds = Batch(None, accumulates=False), seeds
-        self._unscaled_rates: list[tuple[dict[str, Any], Any]] = []
-        for feature in features:
-            if type(feature).judge is not Phases.judge and not feature.judges:
-                raise ConfigurationError(f"{type(feature).__name__} overrides `judge`. Set `judges = True` on it.")
-        if self._judged and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in host.optimizers):
-            raise UnsupportedError(
-                "L-BFGS moves the weights several times in one step, so a step cannot be withheld. "
-                "Use another optimizer, or remove NonFiniteGuard and SpikeRollback."
-            )
+    def __init__(self) -> None:
+        self._waiting: list[LossPart] = []
+        self._last: Tensor | None = None
+        self.parts: list[LossPart] = []
+        """What the last result of `take` is made of."""
 
-    def see_data(self, data: Any) -> None:
-        """For a batch that `begin_batch` is not given."""
-        for after_fetch in self._in["after_fetch"]:
-            after_fetch(data)
+    def add(self, part: LossPart) -> None:
+        self._waiting.append(part)
 
-    def begin_batch(self, data: Any = None) -> Batch:
-        self._enter("other")
-        if data is not None:
-            self.see_data(data)
-        begins_step, batch = not self._batch.accumulates, Batch(data)
-        self._batch = batch
-        self._verdicts.forget_leader()
-        self._run_phase("choose_trainable", batch)
-        self._run_phase("before_forward", batch)
-        if self._judged and begins_step:
-            self._forward_state.take()
-        self._enter("forward")
-        return batch
+    def take(self, *, mean: bool) -> Tensor | None:
+        """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""
+        if parts := self._waiting:
+            self._last, self.parts, self._waiting = parts[0].value, parts, []
+            if len(parts) > 1:
+                total = torch.stack([part.value for part in parts]).sum()
+                self._last = total / len(parts) if mean else total
+        return self._last
 
-    def begin_backward(self, loss: Tensor) -> None:
-        self._enter("backward")
-        self._verdicts.forget_leader()
-        if self._judged:
-            host, group = self._host, self._adapter.group
-            wide = loss.detach().to(group.device, group.statistics_dtype, copy=True)  # The module may change it.
-            self._batch.losses.append(value := host.true_loss(wide.sum() if wide.ndim else wide, self._adapter))
-            self._loss.add(LossPart(value, host.epoch, host.batch_index))
-        self._run_phase("before_backward", loss)
+    def end_batch(self) -> None:
+        self._last, self.parts = None, []
 
-    def end_backward(self) -> None:
-        self._adapter.updates.after_backward()
-        self._run_phase("after_backward")
-        self._adapter.finish_reduction()
-        self._enter(self._callers_activity)
 
-    def begin_update(self, optimizer: Optimizer) -> None:
-        """Call it when the gradients are reduced and the engine will really step."""
-        self._enter("optimizer")
-        host, updates, batch = self._host, self._adapter.updates, self._batch
-        step = self._step = Step(host, batch, self._adapter, optimizer, self._index_of(optimizer), host.step)
-        batch.accumulates = False
-        self.restore_rates()  # L-BFGS begins several times in one step.
-        with torch.set_grad_enabled(False):
-            self._adapter.watcher.expire()
-            updates.begin(optimizer)
-            self._was_applied = self._adapter.watch_step(optimizer)
-            step.local_loss = self._loss.take(mean=not host.steps_by_hand)
-            step.loss_parts = self._loss.parts
-            step.verdict = self._verdicts.decide(step)
-            if step.verdict is Verdict.APPLY:
-                self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
-                self._run_phase("before_update", step)
-                self._scale_rates(step)
-            else:
-                batch.verdict = max(batch.verdict, step.verdict)
-                updates.withhold(optimizer)
-        step.__dict__.pop("gradients", None)  # They would outlive the engine's own references.
-
-    def end_update(self) -> None:
-        step = self._step
-        del self._step  # It would keep its batch on the device through the next forward.
-        self.restore_rates()
-        with torch.set_grad_enabled(False):
-            step.applied = step.verdict is Verdict.APPLY and self._was_applied(self._judged and step.readings.finite)
-            self._adapter.updates.finish(step.optimizer, applied=step.applied)
-            if step.applied:
-                step.batch.applied.append(step)
-            self._run_phase("after_update", step)
-        if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
-            self._seeds.enter("after update", step.number, self._host.data_share[0])
-        self._enter(self._callers_activity)
-
-    def restore_rates(self) -> None:
-        """Undoes the features' factors. Call it also if the optimizer's step raises, since a checkpoint may follow."""
-        while self._unscaled_rates:
-            group, rate = self._unscaled_rates.pop()
-            group["lr"] = rate
-
-    def undo_bad_steps(self) -> None:
-        """Call it as soon as the weights can be edited, so that no other code sees or saves the bad state."""
-        batch = self._batch
-        self._adapter.watcher.expire()
-        if batch.faults and batch.investigate is not None:
-            with torch.no_grad():
-                self._forward_state.put_back()
-            batch.investigate()
-        if batch.verdict is Verdict.APPLY:
-            return
-        with torch.no_grad():
-            self._forward_state.put_back()  # A restore point lacks the modules that have joined since it was taken.
-            if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
-                batch.roll_back()
-                batch.applied.clear()
-
-    def end_batch(self, *, failed: bool = False) -> None:
-        """If the run has `failed`, the batch has run and something else has raised, so a checkpoint may follow."""
-        self._enter("other")
-        batch = self._batch
-        self._loss.end_batch()
-        if self._judged and not batch.accumulates:
-            self._forward_state.forget()
-        with torch.set_grad_enabled(False):
-            if "afterwards" in batch.__dict__:
-                batch.afterwards.close()
-            self._run_phase("edit_model", batch)
-            self._run_phase("record", batch)
-            if not batch.accumulates:  # If an average has moved, this check has been made already.
-                self._adapter.watcher.follow_replacements()
-            self._adapter.watcher.expire()
-            # A feature may give up here, on all ranks together. The others must not depend on coming before it.
-            errors = []
-            for end_batch in () if failed else self._in["end_batch"]:
-                try:
-                    end_batch(batch)
-                except BallastError as error:
-                    errors.append(error)
-        batch.data = None  # A batch and its steps refer to each other, so only the garbage collector would free it.
-        if errors:
-            raise errors[0]
-
-    def abandon(self) -> None:
-        """Forgets the forwards and backwards of a step that an exception has cut short."""
-        self._batch.accumulates, self._loss = False, StepLoss()
-        self.restore_rates()
-        if self._judged:
-            self._forward_state.put_back()
-
-    def _scale_rates(self, step: Step) -> None:
-        """The factors are sorted, so that not even the rounding depends on the order of the features."""
-        for group, factor in sorted(step.rate_factors, key=lambda request: request[1]):
-            if (rate := group.get("lr")) is None:
-                raise ConfigurationError(
-                    f"{type(step.optimizer).__name__} has no learning rate that could be scaled. Give it one."
-                )
-            self._unscaled_rates.append((group, rate))
-            group["lr"] = rate * factor
-
-    def _run_phase(self, phase: str, *args: Any) -> None:
-        self._adapter.watcher.expire()  # The user's code, or an earlier phase, may have replaced some tensors.
-        for method in self._in[phase]:
-            method(*args)
-
-    def _index_of(self, optimizer: Optimizer) -> int:
-        for index, known in enumerate(self._host.optimizers):
-            if known is optimizer:
-                return index
-        raise UnsupportedError(
-            f"A {type(optimizer).__name__} is stepping that is not in `trainer.optimizers`. "
-            "Return it from `configure_optimizers`."
-        )
+def _methods_by_phase(features: Sequence[Phases]) -> dict[str, list[Callable[..., Any]]]:
+    """For each phase, the methods of those features that do something in it."""
+    by_phase = {}
+    for name, default in vars(Phases).items():
+        if callable(default):
+            methods = (getattr(feature, name) for feature in features)
+            by_phase[name] = [method for method in methods if getattr(method, "__func__", None) is not default]
+    return by_phase

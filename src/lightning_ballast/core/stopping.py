@@ -6,18 +6,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_ballast.core.capabilities import Capability
+from lightning_ballast.core.feature import Run
 from lightning_ballast.core.loader_workers import shielding_loader_workers
 from lightning_ballast.core.phases import Phases, Step
 from lightning_ballast.signals import Handler, handled_by, sigterm_at_the_parents_death
-
-if TYPE_CHECKING:
-    from lightning_ballast.core.run import Run
 
 Requests = dict[str, list[int]]
 """Each reason to stop, such as a signal's name, with the ranks that have it."""
@@ -25,10 +22,10 @@ _KEY = "ballast/stop_requests"
 
 
 class Stopping(Capability, Phases):
-    """A feature says what counts as a request, and how to respond. The host says where its state is whole.
+    """The capability to stop a run. A host overrides what is particular to it.
 
-    The ranks ask one another once a step. The question travels in the step's all-reduce if there is one. A host
-    overrides what is particular to it.
+    A feature says what counts as a request, and how to respond. The host says where its state is whole. The ranks ask
+    one another once a step, and the question travels in the step's all-reduce if there is one.
     """
 
     purpose = "to stop the run"
@@ -38,7 +35,7 @@ class Stopping(Capability, Phases):
     hosts_signals: Sequence[str] = ()
     """Those for which the host sets a handler anyway, even over one that was set in C."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self.own_requests: set[str] = set()
         """This rank's, since the ranks last took them. A signal handler may add to it."""
@@ -57,7 +54,7 @@ class Stopping(Capability, Phases):
 
     @contextmanager
     def catching(self, names: Sequence[str]) -> Iterator[None]:
-        """Inside the block these signals are requests, and a loader's workers outlive them.
+        """Turns these signals into requests inside the block, and lets a loader's workers outlive them.
 
         Their earlier handlers wait, since they may end the process. If the run ends well, none of them is left out.
         """
@@ -131,7 +128,7 @@ class Stopping(Capability, Phases):
             next(fitting, self._respond_by_default)(requests)
 
     def _respond_by_default(self, requests: Requests) -> None:
-        """For the requests that the host itself has made."""
+        """Responds to the requests that the host itself has made."""
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:

@@ -33,7 +33,7 @@ def keep_time(pid: int, alarm_signal: int) -> None:
 
 
 def _is_stopped(pid: int) -> bool:
-    """A signal or a debugger may stop the rank alone. Only Linux shows that."""
+    """Whether a signal or a debugger has stopped the rank alone. Only Linux shows that."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as status:  # noqa: PTH123 - pathlib would double this program's size.
             return status.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
@@ -42,7 +42,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _end(pid: int, alarm_signal: int) -> None:
-    """The rank's handler writes its stacks first, and may hang on the disk."""
+    """Signals the rank, and then kills it. Its handler writes its stacks first, and may hang on the disk."""
     os.kill(pid, alarm_signal)
     deadline = time.monotonic() + _SECONDS_TO_DIE
     while os.getppid() == pid:

@@ -39,7 +39,7 @@ class ForeignOptimizers:
         return iter(self._seen)
 
     def note_step(self, optimizer: Optimizer, batch: object) -> None:
-        """Call it before the step. `batch` tells one batch from another."""
+        """Notes a step that is about to be taken. `batch` tells one batch from another."""
         has_state = any(not isinstance(each, dict) or each for each in getattr(optimizer, "state", {}).values())
         sighting = self._seen.setdefault(optimizer, _Sighting(batch, has_state))
         sighting.has_lasting_state |= has_state and batch != sighting.first_batch
@@ -76,7 +76,7 @@ class HandWrittenUpdates:
             )
 
     def check_last_batch(self) -> None:
-        """Call it before each batch, on all ranks."""
+        """Raises once there is enough evidence of such updates. Call it before each batch, on all ranks."""
         if self._has_seen_a_step:
             return
         moved, self._sample = [] if self._sample is None else self._sample.changed(), None

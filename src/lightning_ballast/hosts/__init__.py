@@ -43,7 +43,7 @@ def users_model(model: nn.Module) -> nn.Module:
 
 
 def adapter_outside_a_run(module: nn.Module, group: Group | None) -> Adapter:
-    """`group` is that of the module's last run, if it has had one."""
+    """An adapter for a module that no run drives. `group` is that of its last run, if it has had one."""
     trainer = trainer_of(module)
     if trainer is not None and trainer.lightning_module is module:
         return adapter_for(trainer)

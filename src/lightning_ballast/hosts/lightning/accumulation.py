@@ -4,7 +4,7 @@ Left alone, Lightning and DeepSpeed both divide the loss by the number of batche
 batches by itself, and only Lightning starts again with an epoch, so their steps drift apart at an epoch's end.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ballast import log
 from lightning_ballast.core import Phases, Run, Step
+from lightning_ballast.core.notes import warn_of_the_scale
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.setup import engine_of
 
 
 def accumulating_as_ddp(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
-    """On any other engine it changes nothing."""
+    """Lets Lightning alone divide the loss and end the steps. On any other engine it changes nothing."""
     if engine_of(trainer) != "DeepSpeed":
         return nullcontext()
     steps = _LightningsSteps(trainer, run)
@@ -35,29 +35,15 @@ def accumulating_as_ddp(trainer: Trainer, run: Run) -> AbstractContextManager[No
 
 
 def zeroing_as_ddp(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
-    """In manual optimization, `zero_grad` would leave ZeRO's running sums in place. Enter it before the run starts."""
+    """Makes a manual `zero_grad` drop ZeRO's running sums too. Enter it before the run starts."""
     if engine_of(trainer) != "DeepSpeed" or not run.host.steps_by_hand:
         return nullcontext()
     run.phases_of_the_host.append(zeroing := _Zeroing(run))
     return patches.subscribed(trainer, {patches.ZERO_GRAD: zeroing.zero_grad})
 
 
-def divisor_without_notes(checkpoint: Mapping[str, Any]) -> int:
-    """The second division in a run that left no notes. In earlier releases, `ExactResume` alone removed it."""
-    if "ballast.ExactResume" in checkpoint.get("callbacks", {}):
-        return 1
-    return int(checkpoint.get("ds_config", {}).get("gradient_accumulation_steps", 1))
-
-
-def warn_of_the_scale(divisor: int) -> None:
-    log.warning(
-        f"This run began while Lightning and DeepSpeed both divided the loss by {divisor}. It keeps that scale, so "
-        f"its gradients stay 1/{divisor} of DDP's. For the full scale, start a new run from its weights."
-    )
-
-
 def keeping_the_scale(trainer: Trainer, divisor: int) -> AbstractContextManager[None]:
-    """The optimizer's moments, the clipping limits and the learning rate all belong to the scale that a run had."""
+    """Goes on dividing the loss in a run that began so, since its moments, limits and rate belong to that scale."""
     if divisor == 1:
         return nullcontext()
     warn_of_the_scale(divisor)
@@ -69,7 +55,7 @@ def keeping_the_scale(trainer: Trainer, divisor: int) -> AbstractContextManager[
 
 
 class _LightningsSteps:
-    """Lightning alone decides where a step ends, and tells the engine before each batch."""
+    """Tells the engine before each batch whether Lightning ends a step with it."""
 
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer: Any = trainer
@@ -104,7 +90,7 @@ class _Zeroing(Phases):
         self._has_gradients = False
 
     def zero_grad(self, _: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Lightning's wrapper would run the engine's method on itself, so that ZeRO-3's counters stayed as they are."""
+        """Calls the engine's own method. Lightning's wrapper runs it on itself, which leaves ZeRO-3's counters."""
         self._run.host.optimizers[0].zero_grad(*args, **kwargs)
         if self._has_gradients:
             self._has_gradients = False

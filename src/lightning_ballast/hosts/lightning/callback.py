@@ -19,11 +19,11 @@ from lightning_ballast.strategy.versions import of_torch
 
 
 class LightningHooks(Feature, EitherCallback):
-    """The first such callback in the Trainer's list passes Lightning's hooks to the driver, for all of them."""
+    """A feature with Lightning's hooks. The first in a Trainer's list passes them to the driver, for all of them."""
 
     _driver: Driver | None = None
     _has_users_hooks: ClassVar[bool] = False
-    """A user's override may forget to call `super()`, so such a callback leads only if there is no other."""
+    """Whether the user may override a hook and forget `super()`. Such a callback leads only if there is no other."""
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -99,11 +99,11 @@ class LightningHooks(Feature, EitherCallback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._driver is not None and self._driver.trainer is trainer:
-            explain_failure(trainer, exception)
+            _explain_failure(trainer, exception)
             self._driver.end(exception)
 
     def on_after_setup(self, *_: Any, **__: Any) -> NoReturn:
-        """Fabric calls only this hook and `on_after_optimizer_step`, so the callback would silently do nothing."""
+        """Refuses `Fabric(callbacks=...)`, which calls only this hook and `on_after_optimizer_step`."""
         raise UnsupportedError(
             f"Fabric would never tell {type(self).__name__} of a training step. Take it out of "
             "`Fabric(callbacks=...)`, and train inside `lb.Loop(model, optimizer, callbacks, fabric=fabric)`."
@@ -112,16 +112,11 @@ class LightningHooks(Feature, EitherCallback):
     on_after_optimizer_step = on_after_setup
 
     def on_init_end(self, *_: Any, **__: Any) -> NoReturn:
-        """This is the first hook that the Trainer of Hugging Face's `transformers` calls."""
+        """Refuses the Trainer of Hugging Face's `transformers`, which calls this hook first."""
         raise UnsupportedError(
             f"{type(self).__name__} cannot run under Hugging Face's Trainer. Train the model under a Lightning "
             "Trainer, or in your own loop inside `lb.Loop(model, optimizer, callbacks)`."
         )
-
-    @override
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__().items()
-        return {key: value for key, value in state if key != "_driver"}
 
     def _driver_if_leading(self) -> Driver | None:
         driver = self._driver
@@ -154,12 +149,8 @@ def _members(trainer: Any) -> list[LightningHooks]:
     return [callback for callback in trainer.callbacks if isinstance(callback, LightningHooks)]
 
 
-# MERGED: Failures that the engines have with no callback attached, and that no hook comes early enough to
-# MERGED: refuse.
-
-
-def explain_failure(trainer: Trainer, exception: BaseException) -> None:
-    """Adds the cause and the way out to an exception that names neither."""
+def _explain_failure(trainer: Trainer, exception: BaseException) -> None:
+    """Adds the cause and the way out to a failure of the engine's that no hook comes early enough to refuse."""
     if explanation := of_torch.explain(exception):
         _add_note(exception, f"Ballast: {explanation}")
     strategy: Any = trainer.strategy

@@ -1,13 +1,13 @@
-"""Makes the calls of `core/step.py` from Lightning's hooks."""
+"""Drives a run from Lightning's hooks: it starts the run, makes the calls of `core/step.py`, and ends it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -17,25 +17,23 @@ from lightning_ballast.core.unseen_steps import HandWrittenUpdates, trains_the_m
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.hosts.lightning import engine_start, patches
 from lightning_ballast.hosts.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
-from lightning_ballast.hosts.lightning.engine_start import bring_partitioned_module_back, starting_deepspeed
-from lightning_ballast.hosts.lightning.evaluation import Evaluations, finishing
-from lightning_ballast.hosts.lightning.host import TrainerHost
-from lightning_ballast.hosts.lightning.loading import mending_hybrid_loads, noticing_edits, refusing_scrambled_loads
+from lightning_ballast.hosts.lightning.evaluation import Evaluations
+from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
+from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
 from lightning_ballast.hosts.lightning.packages import overrides
-from lightning_ballast.hosts.lightning.progress import FitProgress
+from lightning_ballast.hosts.lightning.progress import TrainerResuming
+from lightning_ballast.hosts.lightning.remote import removing_by_name
 from lightning_ballast.hosts.lightning.run_notes import taking_notes
-from lightning_ballast.hosts.lightning.safe_points import TrainerStopping, announcing
-from lightning_ballast.hosts.lightning.saving import removing_by_name, take_part_in_saves
+from lightning_ballast.hosts.lightning.safe_points import TrainerStopping
+from lightning_ballast.hosts.lightning.saving import take_part_in_saves
 from lightning_ballast.hosts.lightning.secrets import keeping_secrets
 from lightning_ballast.hosts.lightning.setup import check_strategy
 from lightning_ballast.hosts.lightning.versions import mending_checkpoints
 from lightning_ballast.locations import locate
+from lightning_ballast.shardwise import shipping
 from lightning_ballast.signals import HeldSignals
 from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.optimizers import with_wrapped
-
-# MERGED: Notices an update that goes past Lightning and its hooks, and refuses it if a callback needs to see
-# MERGED: it.
 
 _WAY_OUT = (
     "Return each optimizer from `configure_optimizers`, and call `step` on what `self.optimizers()` returns, without "
@@ -43,8 +41,186 @@ _WAY_OUT = (
 )
 
 
-class RawSteps:
-    """The driver tells it where in a batch the run is."""
+class Driver:
+    """Drives the features through one call of `fit`, `validate`, `test` or `predict`."""
+
+    def __init__(self, trainer: Trainer, features: Sequence[Feature], leader: Feature) -> None:
+        """`leader` is the one callback whose hooks drive the run."""
+        check_strategy(trainer)
+        self.leader = leader
+        self.trainer, self.host = trainer, TrainerHost(trainer)
+        self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
+        self._stopping = TrainerStopping(self.run, trainer)
+        self.host.capabilities = (*self.host.capabilities, self._stopping, TrainerResuming(trainer, self.run))
+        self._evaluations = Evaluations(trainer, self.run, self.start)
+        self._batch: Batch | None = None
+        self._is_in_backward = self._is_updating = False
+        self._signals: HeldSignals | None = None
+        """They are held from a batch's first update to its end, where all state belongs together again."""
+        self._freezes = any(feature.freezes for feature in features)
+        self._has_gradients = self._has_mended_accumulation = False
+
+    def setup(self) -> None:
+        """Subscribes to Lightning's methods, and prepares the features. A later subscriber runs around an earlier."""
+        trainer, run = self.trainer, self.run
+        run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
+        run.cleanup.enter_context(checking_loads(trainer))
+        run.cleanup.enter_context(keeping_secrets(trainer))
+        run.cleanup.enter_context(removing_by_name(trainer))
+        run.cleanup.enter_context(noticing_edits(trainer, run))
+        run.cleanup.enter_context(_finishing(trainer, run))
+        take_part_in_saves(trainer)
+        engine_start.bring_partitioned_module_back(trainer)
+        if self.host.trains:
+            run.cleanup.enter_context(taking_notes(trainer, run))
+            run.cleanup.enter_context(engine_start.starting_deepspeed(trainer, run))
+            run.cleanup.enter_context(mending_hybrid_loads(trainer))
+        run.prepare()
+        if self.host.trains and self._freezes:
+            run.cleanup.enter_context(engine_start.leaving_out(trainer, run))
+        run.cleanup.enter_context(self._stopping.at_safe_points())
+        run.phases_of_the_host.append(self._stopping)
+        self._evaluations.take_part()
+        run.cleanup.enter_context(announcing(trainer, self.host.activity))
+
+    def start_fit(self) -> None:
+        """Freezes what never trains. FSDP and DeepSpeed next load a checkpoint, which has no moments for that."""
+        if self._freezes:
+            engine_start.switch_off_never_trained(self.trainer, self.run)
+
+    def see_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (path := self.host.resumed_from) is not None:
+            self.run.loading_from = place = locate(path)
+            with self.host.group.failing_together():
+                if isinstance(place, Path):  # A store has been asked before the load.
+                    check_finished(place)
+        for feature in self.run.features:
+            feature.see_checkpoint(self.run, checkpoint)
+
+    def start(self) -> None:
+        """Starts the run. Call it when a loop starts: only then is the checkpoint loaded on every engine."""
+        if not self.run.started and self.host.trains:
+            self.run.cleanup.enter_context(keeping_the_scale(self.trainer, self.run.notes.loss_divisor))
+            step: patches.Subscribers = {
+                patches.OPTIMIZATION: self._around_training_step,
+                patches.OPTIMIZER_STEP: self._around_update,
+            }
+            self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
+            self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
+            self._mend_accumulation()
+        self.run.start()
+
+    @cached_property
+    def _unseen_steps(self) -> "_UnseenSteps":
+        return _UnseenSteps(self.run)
+
+    def start_batch(self, data: Any) -> None:
+        self._batch = None
+        if self.trainer.accumulate_grad_batches > 1:  # The module may have raised it since the start.
+            self._mend_accumulation()
+        self._batch = self.run.steps.begin_batch(data)
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._has_gradients, self._is_in_backward = True, False
+        if not self.run.started:
+            self.start()
+        self._unseen_steps.by_hand.before_backward()
+        self.run.steps.begin_backward(loss)
+        self._is_in_backward = True
+
+    def after_backward(self) -> None:
+        if self._is_in_backward:
+            self._is_in_backward = False
+            self.run.steps.end_backward()
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Begins an update, if a real step follows.
+
+        Under DeepSpeed this comes for every micro-batch. L-BFGS comes several times, and the last one counts.
+        """
+        if not self.run.started:
+            self.start()
+        self._unseen_steps.announce()
+        if not self.run.adapter.at_boundary():
+            return
+        if self._batch is not None and self._signals is None:
+            self._signals = HeldSignals()
+        if self._has_gradients or self.host.steps_by_hand:
+            self._has_gradients = self._is_updating = False
+            self.run.steps.begin_update(optimizer)
+            self._is_updating = True
+        elif self._batch is not None:  # `training_step` has returned None.
+            self._batch.accumulates = False
+
+    def end_batch(self) -> None:
+        if self._batch is not None:
+            self._batch = None
+            try:
+                self.run.steps.end_batch(failed=self.run.failed)
+            finally:
+                self._release_signals()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.run.failed, self.run.error = error is not None, error
+        with ExitStack() as afterwards:
+            afterwards.callback(self._release_signals)
+            afterwards.callback(self.run.end)
+            afterwards.callback(self._evaluations.close)
+            afterwards.callback(setattr, self, "_batch", None)
+            # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
+            self._finish_batch_if_it_has_run()
+
+    def _mend_accumulation(self) -> None:
+        if self.trainer.accumulate_grad_batches > 1 and not self._has_mended_accumulation:
+            self._has_mended_accumulation = True
+            self.run.cleanup.enter_context(accumulating_as_ddp(self.trainer, self.run))
+
+    def _release_signals(self) -> None:
+        signals, self._signals = self._signals, None
+        if signals is not None:
+            signals.release()
+
+    def _finish_batch_if_it_has_run(self) -> None:
+        progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
+        if progress.processed == progress.ready:
+            self.end_batch()
+
+    def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Undoes a bad step at once. In the next hook, `on_train_batch_end`, another callback may save first."""
+        if (batch := self._batch) is None:
+            return training_step(*args, **kwargs)
+        unseen_steps = self._unseen_steps
+        unseen_steps.begin_training_step()
+        try:
+            result = training_step(*args, **kwargs)
+            if unseen_steps.may_have_updated and unseen_steps.has_updated():
+                batch.accumulates = False
+            self.run.steps.undo_bad_steps()
+        finally:
+            unseen_steps.is_in_training_step = False
+        return result
+
+    def _around_update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Controls the optimizer's step, and ends the update before the schedulers move."""
+        unseen_steps = self._unseen_steps
+        unseen_steps.stepping = optimizer
+        try:
+            with self.run.adapter.updates.controlling(optimizer):
+                result = step(optimizer, *args, **kwargs)
+        finally:
+            unseen_steps.stepping, unseen_steps.is_announced = None, False
+            self.run.steps.restore_rates()
+        if self._is_updating:
+            self._is_updating = False
+            self.run.steps.end_update()
+        return result
+
+
+class _UnseenSteps:
+    """Notices an update that goes past Lightning and its hooks, and refuses it if a callback needs to see it.
+
+    The driver tells it where in a batch the run is.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run, host = run, run.host
@@ -99,172 +275,39 @@ class RawSteps:
             self.may_have_updated, self._watches_the_weights = True, False
 
 
-class Driver:
-    """It lives for one call of `fit`, `validate`, `test` or `predict`."""
+def _finishing(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
+    """Lets the features finish before the user's end hooks, which may save the model or edit it for good."""
+    is_finished = False
 
-    def __init__(self, trainer: Trainer, features: Sequence[Feature], leader: Feature) -> None:
-        """`leader` is the one callback whose hooks drive the run."""
-        check_strategy(trainer)
-        self.leader = leader
-        self.trainer, self.host = trainer, TrainerHost(trainer)
-        self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
-        self._stopping = TrainerStopping(self.run, trainer)
-        self.host.capabilities = (*self.host.capabilities, self._stopping, FitProgress(trainer, self.run))
-        self._evaluations = Evaluations(trainer, self.run, self.start)
-        self._batch: Batch | None = None
-        self._is_in_backward = self._is_updating = False
-        self._signals: HeldSignals | None = None
-        """They are held from a batch's first update to its end, where all state belongs together again."""
-        self._freezes = any(feature.freezes for feature in features)
-        self._has_gradients = self._has_mended_accumulation = False
+    def finish() -> None:
+        nonlocal is_finished
+        is_finished = True
+        for feature in run.features:
+            feature.finish(run)
+        if shipping.is_shipped(run.host.module):
+            for patch in patches.OPTIMIZER_MODES:
+                patches.subscribe_for_good(trainer, patch, _on_live_weights, run.host.module)
 
-    def setup(self) -> None:
-        trainer, run = self.trainer, self.run
-        run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
-        run.cleanup.enter_context(refusing_scrambled_loads(trainer))
-        run.cleanup.enter_context(keeping_secrets(trainer))
-        run.cleanup.enter_context(removing_by_name(trainer))
-        run.cleanup.enter_context(noticing_edits(trainer, run))
-        run.cleanup.enter_context(finishing(trainer, run))
-        take_part_in_saves(trainer)
-        bring_partitioned_module_back(trainer)
-        if self.host.trains:
-            run.cleanup.enter_context(taking_notes(trainer, run))
-            run.cleanup.enter_context(starting_deepspeed(trainer, run))
-            run.cleanup.enter_context(mending_hybrid_loads(trainer))
-        run.prepare()
-        if self.host.trains and self._freezes:
-            run.cleanup.enter_context(engine_start.leaving_out(trainer, run))
-        run.cleanup.enter_context(self._stopping.at_safe_points())
-        run.phases_of_the_host.append(self._stopping)
-        self._evaluations.take_part()
-        run.cleanup.enter_context(announcing(trainer, self.host.activity))
+    def before_the_end_hooks(call_hooks: Callable[[], None]) -> None:
+        # The Tuner takes the callbacks out while it runs.
+        if run.features[0] in trainer.callbacks:  # type: ignore[attr-defined]
+            run.end_training()
+            finish()
+        call_hooks()
 
-    def start_fit(self) -> None:
-        """FSDP and DeepSpeed next load a checkpoint, which has no optimizer state for what never trains."""
-        if self._freezes:
-            engine_start.switch_off_never_trained(self.trainer, self.run)
+    def after_the_stage(run_stage: Callable[[], Any]) -> Any:
+        results = run_stage()
+        if not is_finished:
+            finish()
+        return results
 
-    def see_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if (path := self.host.resumed_from) is not None:
-            self.run.loading_from = place = locate(path)
-            with self.host.group.failing_together():
-                if isinstance(place, Path):  # A store has been asked before the load.
-                    check_finished(place)
-        for feature in self.run.features:
-            feature.see_checkpoint(self.run, checkpoint)
+    subscribers: patches.Subscribers = {patches.TRAINING_END: before_the_end_hooks} if run.host.trains else {}
+    if run.overriding("finish"):
+        subscribers[patches.STAGE] = after_the_stage
+    return patches.subscribed(trainer, subscribers)
 
-    def start(self) -> None:
-        """Call it when a loop starts: only then is the checkpoint loaded on every engine."""
-        if not self.run.started and self.host.trains:
-            self.run.cleanup.enter_context(keeping_the_scale(self.trainer, self.run.notes.loss_divisor))
-            step: patches.Subscribers = {
-                patches.OPTIMIZATION: self._around_training_step,
-                patches.OPTIMIZER_STEP: self._around_update,
-            }
-            self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
-            self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
-            self._mend_accumulation()
-        self.run.start()
 
-    @cached_property
-    def _raw_steps(self) -> RawSteps:
-        return RawSteps(self.run)
-
-    def start_batch(self, data: Any) -> None:
-        self._batch = None
-        if self.trainer.accumulate_grad_batches > 1:  # The module may have raised it since the start.
-            self._mend_accumulation()
-        self._batch = self.run.steps.begin_batch(data)
-
-    def before_backward(self, loss: Tensor) -> None:
-        self._has_gradients, self._is_in_backward = True, False
-        if not self.run.started:
-            self.start()
-        self._raw_steps.by_hand.before_backward()
-        self.run.steps.begin_backward(loss)
-        self._is_in_backward = True
-
-    def after_backward(self) -> None:
-        if self._is_in_backward:
-            self._is_in_backward = False
-            self.run.steps.end_backward()
-
-    def before_optimizer_step(self, optimizer: Optimizer) -> None:
-        """Under DeepSpeed this comes for every micro-batch. L-BFGS comes several times, and the last one counts."""
-        if not self.run.started:
-            self.start()
-        self._raw_steps.announce()
-        if not self.run.adapter.at_boundary():
-            return
-        if self._batch is not None and self._signals is None:
-            self._signals = HeldSignals()
-        if self._has_gradients or self.host.steps_by_hand:
-            self._has_gradients = self._is_updating = False
-            self.run.steps.begin_update(optimizer)
-            self._is_updating = True
-        elif self._batch is not None:  # `training_step` has returned None.
-            self._batch.accumulates = False
-
-    def end_batch(self) -> None:
-        if self._batch is not None:
-            self._batch = None
-            try:
-                self.run.steps.end_batch(failed=self.run.failed)
-            finally:
-                self._release_signals()
-
-    def end(self, error: BaseException | None = None) -> None:
-        self.run.failed, self.run.error = error is not None, error
-        with ExitStack() as afterwards:
-            afterwards.callback(self._release_signals)
-            afterwards.callback(self.run.end)
-            afterwards.callback(self._evaluations.close)
-            afterwards.callback(setattr, self, "_batch", None)
-            # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
-            self._finish_batch_if_it_has_run()
-
-    def _mend_accumulation(self) -> None:
-        if self.trainer.accumulate_grad_batches > 1 and not self._has_mended_accumulation:
-            self._has_mended_accumulation = True
-            self.run.cleanup.enter_context(accumulating_as_ddp(self.trainer, self.run))
-
-    def _release_signals(self) -> None:
-        signals, self._signals = self._signals, None
-        if signals is not None:
-            signals.release()
-
-    def _finish_batch_if_it_has_run(self) -> None:
-        progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
-        if progress.processed == progress.ready:
-            self.end_batch()
-
-    def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Lightning's next hook is `on_train_batch_end`, where another callback may come first and save."""
-        if (batch := self._batch) is None:
-            return training_step(*args, **kwargs)
-        raw_steps = self._raw_steps
-        raw_steps.begin_training_step()
-        try:
-            result = training_step(*args, **kwargs)
-            if raw_steps.may_have_updated and raw_steps.has_updated():
-                batch.accumulates = False
-            self.run.steps.undo_bad_steps()
-        finally:
-            raw_steps.is_in_training_step = False
-        return result
-
-    def _around_update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Lightning has no hook between the step and the schedulers."""
-        raw_steps = self._raw_steps
-        raw_steps.stepping = optimizer
-        try:
-            with self.run.adapter.updates.controlling(optimizer):
-                result = step(optimizer, *args, **kwargs)
-        finally:
-            raw_steps.stepping, raw_steps.is_announced = None, False
-            self.run.steps.restore_rates()
-        if self._is_updating:
-            self._is_updating = False
-            self.run.steps.end_update()
-        return result
+def _on_live_weights(module: nn.Module, switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Shows a schedule-free optimizer the live weights, which it moves when it is told to `eval` for a save."""
+    with shipping.showing_live_weights(module, None):
+        return switch(*args, **kwargs)

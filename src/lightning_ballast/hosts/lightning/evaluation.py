@@ -1,7 +1,4 @@
-"""Evaluates inside the features' `evaluating` blocks, so that edits which undo each other land on the same weights.
-
-A callback cannot arrange that from its own hooks, since other hooks come before and after those at both ends.
-"""
+"""Ballast's part in a Trainer's evaluations: the features' blocks around them, and the metrics that they give."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -9,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import nn
 from typing_extensions import override
 
 from lightning_ballast.classes import is_a
@@ -17,17 +13,21 @@ from lightning_ballast.core import Run, Validations
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.packages import is_users
-from lightning_ballast.shardwise import shipping
 
 
 class Evaluations:
+    """Evaluates inside the features' `evaluating` blocks, so that edits which undo each other land on the same weights.
+
+    A callback cannot arrange that from its own hooks, since other hooks come before and after those at both ends.
+    """
+
     def __init__(self, trainer: Trainer, run: Run, start_run: Callable[[], None]) -> None:
         self._trainer: Any = trainer
         self._run, self._start_run = run, start_run
         self._open = ExitStack()
 
     def take_part(self) -> None:
-        """Call it after the safe points are in effect, so that all ranks ask there inside the blocks."""
+        """Subscribes to the loops. Call it after the safe points are in effect, so that they lie inside the blocks."""
         trainer = self._trainer
         start, end = patches.EVALUATION_START_HOOKS, patches.EVALUATION_END_HOOKS
         if not self._run.overriding("evaluating"):
@@ -49,7 +49,7 @@ class Evaluations:
         self._open.close()
 
     def _run_even_without_batches(self, loop: Any, run_loop: Callable[[], Any]) -> Any:
-        """A rank with no batches calls none of the hooks, but the others need it to enter and leave the blocks."""
+        """Enters and leaves the blocks also on a rank that has no batches, and so calls none of the hooks."""
 
         def set_up_and_enter(setup_data: Callable[[], None]) -> None:
             setup_data()
@@ -73,7 +73,7 @@ class Evaluations:
             self._switch_optimizers_on_live_weights()
 
     def _switch_optimizers_on_live_weights(self) -> None:
-        """A schedule-free optimizer moves the weights in `eval` and `train`. Its state belongs to the live ones."""
+        """Shows a schedule-free optimizer the live weights, which it moves in `eval` and `train`."""
 
         def on_live_weights(switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as blocks:
@@ -85,7 +85,7 @@ class Evaluations:
         self._open.enter_context(patches.subscribed(self._trainer, subscribers))
 
     def _end(self, stage: str, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """The blocks end as early as they may, so that a checkpoint seldom needs the weights exchanged twice more."""
+        """Leaves the blocks as early as it may, so that a checkpoint seldom needs two more exchanges of weights."""
         module, hook = self._run.host.module, f"on_{stage}_end"
         callbacks = [callback for callback in self._trainer.callbacks if is_users(getattr(callback, hook))]
 
@@ -106,10 +106,9 @@ class Evaluations:
         self.close()
 
 
-# MERGED: Lets a feature judge a validation's metrics before any callback stops the run on them, or saves it.
-
-
 class TrainerValidations(Validations):
+    """Lets a feature judge a validation's metrics before any callback stops the run on them, or saves it."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
 
@@ -149,7 +148,7 @@ class TrainerValidations(Validations):
 
     @override
     def hold_early_stopping(self, monitor: str | None, checks_since_best: int) -> None:
-        """Left alone it may run ahead: it judges each rank's own value, and checks once more at an early stop."""
+        # Left alone it may run ahead: it judges each rank's own value, and checks once more at an early stop.
         for stopper in self._stoppers():
             if stopper.monitor == monitor:
                 stopper.wait_count = min(stopper.wait_count, checks_since_best - 1)
@@ -163,7 +162,10 @@ class TrainerValidations(Validations):
                 config.scheduler.num_bad_epochs = -1
 
     def _is_scheduled(self) -> bool:
-        """Lightning also validates when a run is told to stop. To count that would change what a resume thaws."""
+        """Whether the schedule asks for this validation.
+
+        Lightning also validates when a run is told to stop. To count that would change what a resume thaws.
+        """
         trainer, fit = self._trainer, self._trainer.fit_loop
         if not trainer.should_stop:
             return True
@@ -175,44 +177,3 @@ class TrainerValidations(Validations):
 
     def _stoppers(self) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if is_a(callback, "EarlyStopping")]
-
-
-# MERGED: Lets the features finish before the user's end hooks, which may save the model or edit it for good.
-
-
-def finishing(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
-    """No hook comes before all of `on_train_end`, and a `fit` that has nothing left to do calls none of those."""
-    is_finished = False
-
-    def finish() -> None:
-        nonlocal is_finished
-        is_finished = True
-        for feature in run.features:
-            feature.finish(run)
-        if shipping.is_shipped(run.host.module):
-            for patch in patches.OPTIMIZER_MODES:
-                patches.subscribe_for_good(trainer, patch, _on_live_weights, run.host.module)
-
-    def before_the_end_hooks(call_hooks: Callable[[], None]) -> None:
-        # The Tuner takes the callbacks out while it runs.
-        if run.features[0] in trainer.callbacks:  # type: ignore[attr-defined]
-            run.end_training()
-            finish()
-        call_hooks()
-
-    def after_the_stage(run_stage: Callable[[], Any]) -> Any:
-        results = run_stage()
-        if not is_finished:
-            finish()
-        return results
-
-    subscribers: patches.Subscribers = {patches.TRAINING_END: before_the_end_hooks} if run.host.trains else {}
-    if run.overriding("finish"):
-        subscribers[patches.STAGE] = after_the_stage
-    return patches.subscribed(trainer, subscribers)
-
-
-def _on_live_weights(module: nn.Module, switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A schedule-free optimizer is told to `eval` before the model is saved, and moves the weights in that."""
-    with shipping.showing_live_weights(module, None):
-        return switch(*args, **kwargs)

@@ -1,9 +1,9 @@
 """What the features may know of a Trainer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,9 +17,8 @@ from lightning_ballast.core import Capability, Event, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import patches
-from lightning_ballast.hosts.lightning.batches import TrainerBatches
+from lightning_ballast.hosts.lightning.data import TrainerBatches, TrainerLoaders
 from lightning_ballast.hosts.lightning.evaluation import TrainerValidations
-from lightning_ballast.hosts.lightning.loaders import TrainingLoaders
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.reruns import TrainerReruns
 from lightning_ballast.hosts.lightning.setup import adapter_for, data_share, group_of
@@ -28,7 +27,7 @@ from lightning_ballast.strategy import Adapter, Group
 
 
 class TrainerHost:
-    """A `Host`."""
+    """The `Host` that a Trainer is. `core/host.py` says what each member means."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self._strategy = trainer, trainer.strategy
@@ -40,7 +39,7 @@ class TrainerHost:
             TrainerReruns(trainer, lambda: self.activity.enter("other")),
             Saving(lambda path: trainer.save_checkpoint(path)),
             TrainerValidations(trainer),
-            TrainingLoaders(trainer),
+            TrainerLoaders(trainer),
         )
         self.run_start: dict[str, Any] = {}
         self.lost_records: set[str] = set()
@@ -83,7 +82,7 @@ class TrainerHost:
 
     @property
     def fraction_done(self) -> float | None:
-        """Epochs are not converted to steps, since a resume with another global batch changes the steps in each."""
+        # Epochs are not converted to steps, since a resume with another global batch changes the steps in each.
         trainer, fractions = self.trainer, []
         if self.max_steps < math.inf:
             fractions.append(self.step / self.max_steps)
@@ -111,7 +110,7 @@ class TrainerHost:
 
     @property
     def log_folder(self) -> str:
-        """As `trainer.log_dir`, but that is a collective, and is None for some loggers."""
+        # `trainer.log_dir` is the same folder, but it is a collective, and is None for some loggers.
         logger: Any = self.trainer.logger
         folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
         return str(folder or self.trainer.default_root_dir)
@@ -144,9 +143,48 @@ class TrainerHost:
             logger.log_metrics(dict(metrics), step=self.logged_step if step is None else step)
 
     def log_step(self, metrics: Mapping[str, Tensor]) -> None:
-        """`LightningModule.log` takes a millisecond for each metric, and repeats old values on a skipped step."""
+        # `LightningModule.log` takes a millisecond for each metric, and repeats old values on a skipped step.
         connector = self.trainer._logger_connector
         connector._callback_metrics |= metrics
         if metrics and self.trainer.loggers and connector.should_update_logs:
             connector._logged_metrics.update(metrics)
             self.log(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))
+
+
+def announcing(trainer: Trainer, activity: Activity) -> AbstractContextManager[None]:
+    """Announces what a Trainer is busy with outside the step.
+
+    The data's time starts at the fetch itself, since the gap between two batches also holds logging and saves.
+    """
+    before_the_fetch = None
+
+    def begin(name: str, work: Callable[..., Any], *args: Any) -> Any:
+        activity.enter(name)
+        return work(*args)
+
+    def inside(name: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with activity.during(name):
+            return work(*args, **kwargs)
+
+    def begin_fetch(go_on: Callable[..., None], *args: Any) -> None:
+        nonlocal before_the_fetch
+        before_the_fetch = activity.current
+        begin("data", go_on, *args)
+
+    def end_fetch(go_on: Callable[[], None]) -> None:
+        go_on()
+        if before_the_fetch == "forward":  # `training_step` takes `dataloader_iter`. Otherwise the transfer counts too.
+            activity.enter("forward")
+
+    subscribers: patches.Subscribers = {
+        patches.EPOCH_START: begin_fetch,  # The loader's workers start there.
+        patches.BEFORE_FETCH: begin_fetch,
+        patches.AFTER_FETCH: end_fetch,
+        patches.EVALUATION: partial(inside, "validation data"),
+        patches.EVALUATION_BATCH: partial(inside, "validation"),
+        patches.EVALUATION_END: partial(begin, "validation end"),
+        patches.EPOCH_END: partial(begin, "epoch change"),
+        patches.TRAINING_END: partial(begin, "training end"),
+        patches.SAVE: partial(inside, "saving"),
+    }
+    return patches.subscribed(trainer, subscribers if activity.subscribers else {})

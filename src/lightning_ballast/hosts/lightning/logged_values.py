@@ -16,6 +16,8 @@ _SETTINGS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_
 
 
 class LoggedValues:
+    """A Trainer's `LoggedSums`."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
         self._loop: Any = trainer.fit_loop.epoch_loop
@@ -27,7 +29,7 @@ class LoggedValues:
         return set() if loop is None else {id(item.value) for item in loop._results.values() if not item.is_tensor}
 
     def take(self, *, with_sums: bool) -> dict[str, Any]:
-        """Lightning replaces these tensors and never writes to them, so no copy is needed."""
+        """Returns this rank's values. Lightning replaces these tensors and never writes to them, so it copies none."""
         items = self._loop._results.values() if with_sums else ()
         running = [item for item in items if item.meta.on_epoch and not item.has_reset and item.meta.sync.group is None]
         return {
@@ -65,7 +67,10 @@ class LoggedValues:
                 setattr(item, state, moved_to(device, own))
 
     def adopting_new_settings(self) -> AbstractContextManager[None]:
-        """Lightning refuses a key that is logged with two settings, and `sync_dist` is off in one process."""
+        """Gives a restored sum the settings with which it is next logged.
+
+        Lightning refuses a key that is logged with two settings, and `sync_dist` is off in one process.
+        """
         results = self._loop._results
 
         def log(stock: Callable[..., None], fx: str, name: str, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,7 @@
-"""`lightning.pytorch` and `pytorch_lightning` are two copies of the same classes, and a Trainer may be of either."""
+"""Tells Lightning's two packages apart, and its code from the user's.
+
+`lightning.pytorch` and `pytorch_lightning` are two copies of the same classes, and a Trainer may be of either.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec

@@ -21,10 +21,13 @@ from lightning_ballast.strategy.versions import check_release, is_before, requir
 
 @dataclass(frozen=True)
 class Patch:
+    """A method of Lightning's that the host runs code around."""
+
     owner: str
     """A key of `OWNERS`."""
     method: str
     gap: str
+    """What Lightning lacks or gets wrong."""
     needs: Sequence[str] = ()
     """The owner's private names that the subscribers use."""
     event: Event | None = None
@@ -35,6 +38,8 @@ class Patch:
     """Whether it stays after the run, for a later `save_checkpoint`."""
     is_optional: bool = False
     """Whether an owner may lack the method."""
+    issues: tuple[int, ...] = ()
+    """The reports of the gap, by their numbers at github.com/Lightning-AI/pytorch-lightning/issues."""
 
     def owners(self, trainer: Any, only: object = None) -> list[Any]:
         if self.closed_in is not None and not is_before(package_of(trainer), self.closed_in):
@@ -79,7 +84,7 @@ def _optimizers(trainer: Any) -> list[Any]:
 
 
 def _combined_loader(trainer: Any) -> list[Any]:
-    """The run's own is made later, so one like it serves the check."""
+    """A `CombinedLoader` for the check, since the run's own is made later."""
     loader = lightning_of(trainer).utilities.CombinedLoader([range(1)], "max_size_cycle")
     iter(loader)
     return [loader]
@@ -104,6 +109,7 @@ OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "signal connector": lambda trainer: [trainer._signal_connector],
     "results of self.log": lambda trainer: [trainer.fit_loop.epoch_loop._results],
     "logged value": _made_later,
+    "data fetcher": _made_later,
     "CombinedLoader": _combined_loader,
     "iterator of a CombinedLoader": lambda trainer: [_combined_loader(trainer)[0]._iterator],
     "precision plugin": lambda trainer: [trainer.precision_plugin],
@@ -118,6 +124,7 @@ OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "optimizer": _optimizers,
     "LightningOptimizer": lambda trainer: trainer.strategy._lightning_optimizers,
     "scheduler": lambda trainer: [config.scheduler for config in trainer.lr_scheduler_configs],
+    "ReduceLROnPlateau": _made_later,
     "ModelCheckpoint": lambda trainer: trainer.checkpoint_callbacks,
     "EarlyStopping": _callbacks("EarlyStopping"),
     "LearningRateFinder": _callbacks("LearningRateFinder"),
@@ -148,8 +155,11 @@ FIT = Patch(
     "run",
     "A resume guesses what was left to do, and drops a validation or a scheduler that was due.",
     needs=("_data_fetcher",),
+    issues=(19549, 19617),
 )
-EPOCH_START_HOOKS = Patch("fit loop", "on_advance_start", "No hook comes around all the start hooks of an epoch.")
+EPOCH_START_HOOKS = Patch(
+    "fit loop", "on_advance_start", "A resumed epoch calls its start hooks again, and they must not move the schedules."
+)
 EPOCH_START = Patch("epoch loop", "on_run_start", "No hook comes where the loaders are opened.")
 BATCH = Patch(
     "epoch loop",
@@ -181,7 +191,11 @@ TRAINING_DATA = Patch(
 )
 LOADER = Patch("data connector", "_prepare_dataloader", "No hook is shown a loader before Lightning rebuilds it.")
 RATE_SEARCH = Patch(
-    "LearningRateFinder", "lr_find", "The run goes on with the iterator that the search has begun.", closed_in="2.5.3"
+    "LearningRateFinder",
+    "lr_find",
+    "The run goes on with the iterator that the search has begun.",
+    closed_in="2.5.3",
+    issues=(19575,),
 )
 
 # Evaluation
@@ -213,8 +227,12 @@ OPTIMIZER_MODES = [
 ]
 
 # Signals
-SIGTERM = Patch("signal connector", "_sigterm_notifier_fn", "The handler acts wherever each rank happens to be.")
-REQUEUE_SIGNAL = Patch("signal connector", "_slurm_sigusr_handler_fn", "The handler saves in the middle of a step.")
+SIGTERM = Patch(
+    "signal connector", "_sigterm_notifier_fn", "The handler acts wherever each rank happens to be.", issues=(20806,)
+)
+REQUEUE_SIGNAL = Patch(
+    "signal connector", "_slurm_sigusr_handler_fn", "The handler saves in the middle of a step.", issues=(21406,)
+)
 SIGTERM_BROADCAST = Patch(
     "epoch loop",
     "_broadcast_sigterm_tensor",
@@ -231,11 +249,17 @@ SAVE = Patch(
     lasts=True,
 )
 DUMP = Patch("checkpoint connector", "dump_checkpoint", "Nothing tells a callback of a weights-only save.")
-WRITE = Patch("strategy", "save_checkpoint", "No hook is told the path, and some strategies take a URL for a folder.")
+WRITE = Patch(
+    "strategy",
+    "save_checkpoint",
+    "No hook is told the path, and some strategies make a local path of a URL.",
+    issues=(20406, 21779),
+)
 UPLOAD = Patch(
     "CheckpointIO",
     "save_checkpoint",
     "An upload ignores a `PermissionError`. Before 2.5.4, `AsyncCheckpointIO` writes the live tensors.",
+    issues=(21800, 20953),
 )
 BROADCAST = Patch("strategy", "broadcast", "It hands rank 0's temporary path to ranks on other nodes.")
 REMOVE = Patch("strategy", "remove_checkpoint", "It uses fsspec's `rm`, which expands glob characters.")
@@ -248,9 +272,18 @@ RESUME = Patch(
     "No hook comes before a checkpoint is read.",
     needs=("_loaded_checkpoint",),
 )
-READ = Patch("strategy", "load_checkpoint", "A strategy loads only its own local checkpoints, and checks nothing.")
+READ = Patch(
+    "strategy",
+    "load_checkpoint",
+    "A strategy loads only its own local checkpoints, and checks nothing.",
+    issues=(21779,),
+)
 RESTORE_FOR_EVALUATION = Patch(
-    "checkpoint connector", "_restore_modules_and_callbacks", "Only `fit` restores callbacks.", closed_in="2.5"
+    "checkpoint connector",
+    "_restore_modules_and_callbacks",
+    "Only `fit` restores callbacks.",
+    closed_in="2.5",
+    issues=(5542,),
 )
 RESTORE_MODEL = Patch("checkpoint connector", "restore_model", "Nothing tells what the module's hook has changed.")
 LOAD_WEIGHTS = Patch("strategy", "load_model_state_dict", "It cannot load another engine's weights.")
@@ -260,8 +293,9 @@ RESTORE_OPTIMIZERS = Patch("checkpoint connector", "restore_optimizers", "It can
 RESTORE_LOOPS = Patch(
     "checkpoint connector",
     "restore_loops",
-    "A resume runs the saved batch's index again (Lightning issue 18060).",
+    "A resume runs the saved batch's index again.",
     closed_in="2.5",
+    issues=(18060, 19815),
 )
 
 # Engines
@@ -290,6 +324,9 @@ WRITES = [
     Write("Trainer", ("should_stop",), "It is off for a moment, to ask whether a validation was due anyway."),
     Write("Trainer", ("state", "_loggers"), "A rerun logs nothing, and a sample of the data counts as training."),
     Write("LightningModule", ("_trainer",), "`replay` lends the module an idle Trainer."),
+    Write("Trainer", ("datamodule",), "That idle Trainer gets the data module that `replay` is given."),
+    Write("fit loop", ("max_batches",), "That idle Trainer shows the length of the recorded epoch."),
+    Write("strategy", ("global_rank",), "That idle Trainer shows the recorded rank."),
     Write("strategy", ("model",), "DDP wraps the model anew when what trains has changed."),
     Write(
         "fit loop",
@@ -298,20 +335,33 @@ WRITES = [
     ),
     Write(
         "epoch loop",
-        ("batch_progress", "_batches_that_stepped"),
+        ("batch_progress", "_batches_that_stepped", "_restarting"),
         "A resume puts the counters in place, and a rerun shows those of its batch.",
     ),
-    Write("epoch loop", ("automatic_optimization", "manual_optimization"), "They go on from a `Loop`'s step count."),
+    Write(
+        "epoch loop",
+        ("automatic_optimization", "manual_optimization"),
+        "Their step counts go on from a `Loop`'s, and a rerun shows those of its batch.",
+    ),
+    Write("evaluation loop", ("batch_progress", "_restarting"), "A resumed validation starts from its first batch."),
+    Write("fit loop", ("_combined_loader",), "It is dropped, so that Lightning makes the loaders anew."),
+    Write("data fetcher", ("fetched",), "Lightning ends an epoch by this count, which a resume puts in place."),
     Write("fit loop", ("_combined_loader_states_to_load",), "Lightning would give each rank the state of rank 0."),
-    Write("CombinedLoader", ("_iterables",), "`trainer.train_dataloader` still shows the user's loaders."),
+    Write(
+        "CombinedLoader",
+        ("_iterables", "flattened"),
+        "`trainer.train_dataloader` still shows the user's loaders, and they are put back at the end.",
+    ),
     Write("iterator of a CombinedLoader", ("_consumed",), "A loader may have ended before the resume."),
     Write(
         "logger connector",
         ("_callback_metrics", "_logged_metrics", "_first_loop_iter"),
         "A resume restores the logged values, and `self.log` is too slow for the metrics of every step.",
     ),
-    Write("logged value", ("value", "_forward_cache"), "A resume restores the running sums."),
-    Write("EarlyStopping", ("wait_count",), "A thaw on a plateau renews its patience, and `ReduceLROnPlateau`'s."),
+    Write("logged value", ("value", "cumulated_batch_size", "_forward_cache"), "A resume restores the running sums."),
+    Write("EarlyStopping", ("wait_count",), "It must not run ahead of a thaw on a plateau, which renews its patience."),
+    Write("ReduceLROnPlateau", ("num_bad_epochs",), "A thaw on a plateau renews its patience."),
+    Write("checkpoint connector", ("_loaded_checkpoint",), "A resumed saver gets the secrets of its URL back."),
     Write("signal connector", ("received_sigterm", "_original_handlers"), "A signal takes effect at a safe point."),
     Write("launcher's observer", ("_child_processes",), "It would kill rank 0 when a preempted rank exits."),
     Write("Lightning's loggers of messages", ("filters",), "Lightning logs `ckpt_path` with the secrets of its URL."),
@@ -337,7 +387,11 @@ READS = {
     "FSDPStrategy": ("_state_dict_type",),
     "ModelParallelStrategy": ("_save_distributed_checkpoint",),
 }
-"""The further names that the host reads."""
+"""The further names that the host reads.
+
+The check leaves out the Trainer's `_val_check_time_interval`, which only later releases have, and the function
+`_tree_flatten`, whose import checks it. Under Fabric, a `Loop` reads its `_connector` and a model's `_forward_module`.
+"""
 
 PATCHES = [
     *(each for each in list(globals().values()) if isinstance(each, Patch)),
@@ -358,7 +412,7 @@ def check_lightning(trainer: Any) -> None:
 
 
 def subscribed(trainer: Any, subscribers: Mapping[Patch, Around], only: object = None) -> AbstractContextManager[None]:
-    """Inside the block each subscriber runs around its method, on all the Trainer's owners of it, or `only` on one."""
+    """Runs each subscriber around its method inside the block, on all the Trainer's owners of it or `only` on one."""
     return all_intercepted(
         (owner, patch.method, around)
         for patch, around in subscribers.items()

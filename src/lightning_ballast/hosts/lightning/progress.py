@@ -18,13 +18,15 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.core import Feature, Run
 from lightning_ballast.core.capabilities import Progress, Resumer, Resuming, Stage
 from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.cross_engine import loading_from_any_engine
 from lightning_ballast.hosts.lightning.logged_values import LoggedValues
-from lightning_ballast.hosts.lightning.moving import moving_between_engines
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.setup import engine_of
 
 
-class FitProgress(Resuming):
+class TrainerResuming(Resuming):
+    """Follows the loops of `fit` from stage to stage, and puts them in place on a resume."""
+
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer: Any = trainer
         self._run = run
@@ -49,7 +51,7 @@ class FitProgress(Resuming):
 
     @override
     def from_any_engine(self) -> AbstractContextManager[None]:
-        return moving_between_engines(self._trainer, self._run)
+        return loading_from_any_engine(self._trainer, self._run)
 
     @override
     def now(self) -> Progress | None:
@@ -73,7 +75,6 @@ class FitProgress(Resuming):
     @override
     @contextmanager
     def led_by(self, resumer: Resumer, feature: object) -> Iterator[None]:
-        """While the Tuner has taken `feature` out, its trial runs start afresh."""
         self._resumer = resumer
         subscribers: patches.Subscribers = {
             patches.FIT: partial(self._around_fit, feature),
@@ -87,7 +88,7 @@ class FitProgress(Resuming):
         }
         with (
             patches.subscribed(self._trainer, subscribers),
-            ranking_savers_first(self._trainer),
+            _ranking_savers_first(self._trainer),
             self.logged.adopting_new_settings(),
         ):
             yield
@@ -127,7 +128,7 @@ class FitProgress(Resuming):
         run()
 
     def _finish_the_last_step(self) -> None:
-        """At `max_steps` Lightning would return at once, without the validation and the hooks that were due."""
+        """Runs the validation and the hooks that were due. At `max_steps`, Lightning would return at once."""
         fit = self._fit
         for part in (
             fit.reset,
@@ -140,7 +141,7 @@ class FitProgress(Resuming):
             part()
 
     def _epoch_start_hooks(self, call_hooks: Callable[[], None]) -> None:
-        """They run again for a resumed epoch, since they set what no checkpoint holds, such as the accumulation."""
+        """Calls them again for a resumed epoch, since they set what no checkpoint holds, such as the accumulation."""
         resuming, self._epoch, self._stage = self._resuming, self._trainer.current_epoch, None
         if resuming is not None and not resuming.is_inside_epoch:
             self._resumer.restore_running_state()
@@ -151,7 +152,7 @@ class FitProgress(Resuming):
             self._resuming = None
             call_hooks()
             return
-        with keeping_schedules(self._trainer):
+        with _keeping_schedules(self._trainer):
             call_hooks()
         self._resumer.restore_running_state()
 
@@ -173,7 +174,7 @@ class FitProgress(Resuming):
 
     def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._batches_before = self._loop.batch_progress.total.processed
-        with saving_after_the_modules_hook(self._trainer):
+        with _saving_after_the_modules_hook(self._trainer):
             try:
                 advance(fetcher)
             except StopIteration:  # The data has ended before its length, or the module has ended the epoch.
@@ -227,12 +228,8 @@ def _set(tracker: Any, count: int) -> None:
     tracker.ready = tracker.started = tracker.processed = tracker.completed = count
 
 
-# MERGED: Arranges Lightning's own callbacks and schedulers, so that a resume neither repeats nor loses their
-# MERGED: work.
-
-
 @contextmanager
-def keeping_schedules(trainer: Any) -> Iterator[None]:
+def _keeping_schedules(trainer: Any) -> Iterator[None]:
     """Undoes what the block does to the learning rates, to all that sets them, and to what is frozen."""
     keepers = [config.scheduler for config in trainer.lr_scheduler_configs]
     keepers += [each for each in trainer.callbacks if is_a(each, "BaseFinetuning")]
@@ -248,8 +245,8 @@ def keeping_schedules(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def ranking_savers_first(trainer: Any) -> Iterator[None]:
-    """A periodic checkpoint must know what a saver that ranks by a metric has made of the same moment."""
+def _ranking_savers_first(trainer: Any) -> Iterator[None]:
+    """Puts the savers that rank by a metric first, so that a periodic checkpoint knows of their choice."""
     callbacks, savers = trainer.callbacks, trainer.checkpoint_callbacks
     places = [index for index, callback in enumerate(callbacks) if callback in savers]
     ranking_first = sorted(savers, key=lambda saver: getattr(saver, "monitor", None) in (None, "step", "epoch"))
@@ -262,8 +259,8 @@ def ranking_savers_first(trainer: Any) -> Iterator[None]:
             callbacks[place] = saver
 
 
-def saving_after_the_modules_hook(trainer: Any) -> AbstractContextManager[None]:
-    """`ModelCheckpoint` comes before the module's `on_train_batch_end`, whose work a resume would never make up."""
+def _saving_after_the_modules_hook(trainer: Any) -> AbstractContextManager[None]:
+    """Has `ModelCheckpoint` wait for the module's `on_train_batch_end`, whose work a resume would never make up."""
     waiting: list[Callable[[], None]] = []
 
     def wait(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -81,7 +81,7 @@ class TrainerReruns(Reruns):
 
 
 def as_a_trainer_takes_it(module: Any) -> Any:
-    """Of a compiled LightningModule, that is the module inside, with its steps compiled."""
+    """The module that a Trainer would run. Of a compiled LightningModule, it is the inner one with compiled steps."""
     if is_a(module, "OptimizedModule") and is_a(module._orig_mod, "LightningModule"):
         return lightning_of(module._orig_mod).utilities.compile.from_compiled(module)
     return module

@@ -12,20 +12,14 @@ from lightning_ballast.core import Run
 from lightning_ballast.core.notes import NOTES_KEY, RunNotes
 from lightning_ballast.core.rates import base_rates, notice_new_rates
 from lightning_ballast.hosts.lightning import patches
-from lightning_ballast.hosts.lightning.accumulation import divisor_without_notes
 from lightning_ballast.hosts.lightning.setup import engine_of
 
 _NOTES: WeakKeyDictionary[Trainer, RunNotes] = WeakKeyDictionary()
 """Those of each Trainer's last `fit`, since a checkpoint may be saved afterwards."""
 
 
-def add_notes(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    if (notes := _NOTES.get(trainer)) is not None:
-        checkpoint.setdefault(NOTES_KEY, notes.entry()[NOTES_KEY])
-
-
 def taking_notes(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
-    """Enter it in the `setup` hook of `fit`. No hook comes just after the optimizers are made, or are loaded."""
+    """Fills the run's notes as the optimizers are made and loaded. Enter it in the `setup` hook of `fit`."""
     notes, earlier, connector = run.notes, _NOTES.get(trainer), trainer._checkpoint_connector
     _NOTES[trainer] = notes
     if earlier is not None and trainer.global_step > 0:  # A second `fit` goes on with the first one's run.
@@ -43,14 +37,19 @@ def taking_notes(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
         saved = RunNotes.of(checkpoint)
         restore()
         if checkpoint:
-            notes.loss_divisor = divisor_without_notes(checkpoint) if saved is None else saved.loss_divisor
-            notes.step_history = saved.step_history if saved is not None and engine_of(trainer) == "DeepSpeed" else None
+            notes.loss_divisor = saved.loss_divisor
+            notes.step_history = saved.step_history if engine_of(trainer) == "DeepSpeed" else None
             notice_new_rates(run, saved, moves_without_a_trace=_moves_rates(trainer), where="in `on_train_start`")
 
     return patches.subscribed(trainer, {patches.STRATEGY_SETUP: note_rates, patches.RESTORE_TRAINING: read_notes})
 
 
+def add_notes(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    if (notes := _NOTES.get(trainer)) is not None:
+        checkpoint.setdefault(NOTES_KEY, notes.entry()[NOTES_KEY])
+
+
 def _moves_rates(trainer: Any) -> bool:
-    """These two leave no record of the rate that was configured."""
+    """Whether something moves the rates that leaves no record of the one that was configured."""
     finds_a_rate = any(is_a(callback, "LearningRateFinder") for callback in trainer.callbacks)
     return finds_a_rate or any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)

@@ -17,7 +17,6 @@ from typing_extensions import override
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run, slurm
-from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.stopping import Requests, Stopping
 from lightning_ballast.hosts.lightning import patches
 
@@ -26,7 +25,7 @@ _PLACES = ("batch", "end of a loader", "end")
 
 
 class LightningStopping(Stopping):
-    """It knows Lightning's cluster environments and launchers, which Fabric has too."""
+    """`Stopping` with Lightning's cluster environments and launchers, which Fabric has too."""
 
     def __init__(self, run: Run, environment: Any) -> None:
         super().__init__(run)
@@ -36,7 +35,7 @@ class LightningStopping(Stopping):
 
     @override
     def let_ranks_exit_apart(self) -> None:
-        """Lightning's launcher would kill rank 0 within seconds of another rank's exit with a code other than 0."""
+        # Lightning's launcher would kill rank 0 within seconds of another rank's exit with a code other than 0.
         threads: list[Any] = threading.enumerate()
         for thread in threads:
             if is_a(thread, "_ChildProcessObserver"):
@@ -44,6 +43,8 @@ class LightningStopping(Stopping):
 
 
 class TrainerStopping(LightningStopping):
+    """`Stopping` at a Trainer's safe points, in place of its own signal handlers."""
+
     def __init__(self, run: Run, trainer: Trainer) -> None:
         super().__init__(run, trainer._accelerator_connector.cluster_environment)
         self._trainer: Any = trainer
@@ -53,7 +54,7 @@ class TrainerStopping(LightningStopping):
         self._evaluate_in_step = False
 
     def at_safe_points(self) -> AbstractContextManager[None]:
-        """Enter it after the features have subscribed, so that they have done their work at a safe point."""
+        """Subscribes. Enter it after the features have, so that they have done their work at a safe point."""
         subscribers: patches.Subscribers = {
             patches.SIGTERM: lambda *_: self.own_requests.add("SIGTERM"),
             patches.REQUEUE_SIGNAL: lambda _, number, frame: self.own_requests.add(signal.Signals(number).name),
@@ -76,7 +77,7 @@ class TrainerStopping(LightningStopping):
     @property
     @override
     def is_in_a_trial(self) -> bool:
-        """The Tuner takes the callbacks out while it runs."""
+        # The Tuner takes the callbacks out while it runs.
         return self._run.features[0] not in self._trainer.callbacks
 
     @override
@@ -91,7 +92,7 @@ class TrainerStopping(LightningStopping):
 
     @override
     def _respond_by_default(self, requests: Requests) -> None:
-        """It does what Lightning's own handlers would have done."""
+        """Does what Lightning's own handlers would have done."""
         connector, trainer, group = self._connector, self._trainer, self._run.host.group
         if requests.keys() > {"SIGTERM"}:  # Lightning would requeue a job that was cancelled since the warning.
             trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
@@ -135,46 +136,7 @@ class TrainerStopping(LightningStopping):
         return stock()
 
     def _ask_at(self, place: str) -> None:
-        """The ranks may have different numbers of batches. Once they are in different places, all stop asking."""
+        """Asks for requests until the ranks are in different places, as with different numbers of batches."""
         if self._evaluate_in_step:
             occupied = self.ask(*(place == each for each in _PLACES))
             self._evaluate_in_step = sum(occupied) == 1 and place != "end"
-
-
-# MERGED: Announces what a Trainer is busy with outside the step, where Lightning has no hook.
-
-
-def announcing(trainer: Trainer, activity: Activity) -> AbstractContextManager[None]:
-    """The data's time starts at the fetch itself, since the gap between two batches also holds logging and saves."""
-    before_the_fetch = None
-
-    def begin(name: str, work: Callable[..., Any], *args: Any) -> Any:
-        activity.enter(name)
-        return work(*args)
-
-    def inside(name: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with activity.during(name):
-            return work(*args, **kwargs)
-
-    def begin_fetch(go_on: Callable[..., None], *args: Any) -> None:
-        nonlocal before_the_fetch
-        before_the_fetch = activity.current
-        begin("data", go_on, *args)
-
-    def end_fetch(go_on: Callable[[], None]) -> None:
-        go_on()
-        if before_the_fetch == "forward":  # `training_step` takes `dataloader_iter`. Otherwise the transfer counts too.
-            activity.enter("forward")
-
-    subscribers: patches.Subscribers = {
-        patches.EPOCH_START: begin_fetch,  # The loader's workers start there.
-        patches.BEFORE_FETCH: begin_fetch,
-        patches.AFTER_FETCH: end_fetch,
-        patches.EVALUATION: partial(inside, "validation data"),
-        patches.EVALUATION_BATCH: partial(inside, "validation"),
-        patches.EVALUATION_END: partial(begin, "validation end"),
-        patches.EPOCH_END: partial(begin, "epoch change"),
-        patches.TRAINING_END: partial(begin, "training end"),
-        patches.SAVE: partial(inside, "saving"),
-    }
-    return patches.subscribed(trainer, subscribers if activity.subscribers else {})

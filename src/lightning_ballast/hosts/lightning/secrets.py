@@ -20,7 +20,7 @@ _PATHS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path"
 
 
 def redact_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Call it on a checkpoint that is about to be saved. The objects that the checkpoint refers to stay as they are."""
+    """Hides the secrets in a checkpoint that is about to be saved. The objects that it refers to stay as they are."""
     for saver, state in _saver_states(trainer, checkpoint):
         checkpoint["callbacks"][saver.state_key] = _redacted_paths(state)
     for key in checkpoint.keys() & _HYPERPARAMETERS:
@@ -31,7 +31,7 @@ def redact_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 @contextmanager
 def keeping_secrets(trainer: Any) -> Iterator[None]:
-    """Lightning logs `ckpt_path`, and warns of a folder that is not empty. A resumed saver needs its secrets back."""
+    """Hides the secrets in Lightning's messages and warnings, and gives a resumed saver its own back."""
     connector = trainer._checkpoint_connector
 
     def resume(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -64,7 +64,7 @@ def _has_secrets(value: object) -> bool:
 
 
 def _saver_states(trainer: Trainer, checkpoint: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
-    """Those in which a `ModelCheckpoint` has a URL."""
+    """The states in which a `ModelCheckpoint` has a URL, each with its saver."""
     states = [(saver, checkpoint.get("callbacks", {}).get(saver.state_key)) for saver in trainer.checkpoint_callbacks]
     return [
         (saver, state)
@@ -83,7 +83,7 @@ def _redacted_paths(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _usable_paths(state: dict[str, Any], dirpath: str) -> dict[str, Any]:
-    """The saver will want to remove the files that it knows, so it forgets those that it could not reach."""
+    """Puts the secrets back. The saver removes the files that it knows, so it forgets those that it cannot reach."""
 
     def change(path: str) -> str:
         return "" if is_redacted(usable := with_secrets_of(dirpath, path)) else usable

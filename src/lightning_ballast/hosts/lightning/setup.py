@@ -1,4 +1,4 @@
-"""Describes a Trainer's set-up to the strategy layer, and refuses a strategy that Ballast does not know."""
+"""Describes a Trainer's set-up to the strategy layer, and refuses one that Ballast cannot run."""
 
 import multiprocessing
 import os
@@ -21,13 +21,13 @@ _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step"
 
 
 def check_strategy(trainer: Trainer) -> None:
-    """It needs no wrapped model, so it can come first of all."""
+    """Refuses an unknown strategy, a wrong launch or an unfit release. It needs no wrapped model."""
     strategy: Any = trainer.strategy
     if not is_a(strategy, *_STRATEGIES) or is_a(strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
         raise UnsupportedError(
             f"Ballast does not know where {type(strategy).__name__} keeps weights and gradients. {_WAY_OUT}"
         )
-    check_launcher(trainer)
+    _check_launcher(trainer)
     check_torch()
     check_lightning(trainer)
     if is_a(strategy, "DeepSpeedStrategy"):
@@ -71,7 +71,7 @@ def group_of(trainer: Trainer) -> Group:
 
 
 def data_share(trainer: Trainer) -> tuple[int, int]:
-    """The ranks of a tensor-parallel group have the same share."""
+    """This rank's share of a global batch, and the number of shares. A tensor-parallel group has one."""
     sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     return sampler["rank"], sampler["num_replicas"]
 
@@ -98,15 +98,16 @@ def _wrap_in_ddp_again(trainer: Trainer) -> nn.Module:
     return strategy.model
 
 
-# MERGED: Refuses a `fit` that would train alone in each of a launcher's processes.
-
 _LAUNCHERS = {"TorchElasticEnvironment": "torchrun", "LSFEnvironment": "jsrun", "MPIEnvironment": "MPI"}
 _SWEEP_VARIABLES = ("WANDB_SWEEP_ID", "RAY_JOB_ID")
 """The trials of these tools inherit the variables of whatever launcher has started the tool."""
 
 
-def check_launcher(trainer: Trainer) -> None:
-    """Lightning compares its numbers with the launcher's only under a parallel strategy."""
+def _check_launcher(trainer: Trainer) -> None:
+    """Refuses a `fit` that would train alone in each of a launcher's processes.
+
+    Lightning compares its numbers with the launcher's only under a parallel strategy.
+    """
     if trainer.state.fn != "fit" or trainer.world_size > 1 or _is_meant_to_train_alone(trainer):
         return
     launcher, processes = _launch(trainer)

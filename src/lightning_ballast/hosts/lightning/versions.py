@@ -24,7 +24,7 @@ def deepspeed_takes_a_timeout() -> bool:
 
 
 def mending_checkpoints(trainer: Trainer, callbacks: Sequence[Any]) -> AbstractContextManager[None]:
-    """Inside the block, an older Trainer saves and loads as the later ones do. Enter it in the `setup` hook."""
+    """Makes an older Trainer save and load as the later ones do. Enter it in the `setup` hook."""
     package = package_of(trainer)
     subscribers: patches.Subscribers = {patches.RATE_SEARCH: partial(_then_reload_the_data, trainer)}
     if is_before(package, "2.5.4") and is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO"):
@@ -39,7 +39,7 @@ def mending_checkpoints(trainer: Trainer, callbacks: Sequence[Any]) -> AbstractC
 
 
 def _save_a_copy(save: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    """Before 2.5.4, `AsyncCheckpointIO` hands its thread the model's own tensors.
+    """Saves a copy, since before 2.5.4 `AsyncCheckpointIO` hands its thread the model's own tensors.
 
     An average that is swapped in while that thread writes would be saved as the live weights.
     """
@@ -47,7 +47,7 @@ def _save_a_copy(save: Callable[..., None], checkpoint: dict[str, Any], *args: A
 
 
 def _restore_callbacks_too(trainer: Trainer, callbacks: Sequence[Any], restore: Callable[..., None], path: Any) -> None:
-    """Before 2.5, only `fit` gives callbacks their state, so `test(ckpt_path=...)` would score the live weights."""
+    """Gives the callbacks their state outside `fit`. Before 2.5, `test(ckpt_path=...)` scores the live weights."""
     restore(path)
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint
     if "callbacks" not in checkpoint:
@@ -60,10 +60,10 @@ def _restore_callbacks_too(trainer: Trainer, callbacks: Sequence[Any], restore: 
 
 
 def _count_last_batch(trainer: Trainer, restore_loops: Callable[[], None]) -> None:
-    """`ModelCheckpoint` saves before Lightning has counted the batch as completed (Lightning issue 18060).
+    """Counts the saved batch as completed, which Lightning does only after `ModelCheckpoint` has saved.
 
-    Before 2.5, a resume then runs that batch's index again. The epoch gets one step more, and the accumulation and
-    the validation interval are off by one batch for the rest of it.
+    Before 2.5, a resume runs that batch's index again. The epoch gets one step more, and the accumulation and the
+    validation interval are off by one batch for the rest of it.
     """
     restore_loops()
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress
@@ -72,21 +72,21 @@ def _count_last_batch(trainer: Trainer, restore_loops: Callable[[], None]) -> No
 
 
 def _without_a_second_step(trainer: Trainer, end_epoch: Callable[[], None]) -> None:
-    """Before 2.5, the end of a resumed epoch steps the schedulers that its last batch has stepped already."""
+    """Ends an epoch. Before 2.5, a resumed one steps the schedulers that its last batch has stepped already."""
     idle: patches.Subscribers = {patches.EPOCH_SCHEDULERS: lambda *_, **__: None}
     with patches.subscribed(trainer, idle if trainer.fit_loop.restarting else {}):
         end_epoch()
 
 
 def _then_reload_the_data(trainer: Trainer, find: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Before 2.5.3, the run after `LearningRateFinder` goes on with the iterator that the search has begun."""
+    """Makes the loaders anew. Before 2.5.3, a run goes on with the iterator that `LearningRateFinder` has begun."""
     find(*args, **kwargs)
     trainer.fit_loop._combined_loader = None
     trainer.fit_loop.setup_data()
 
 
 def _unless_the_epoch_is_over(loop: Any, advance: Callable[[Any], None], fetcher: Any) -> None:
-    """Before 2.5, a resume after an epoch's last batch trains one more, unless a validation is due there."""
+    """Ends an epoch that was resumed after its last batch. Before 2.5 it trains one more, if no validation is due."""
     if loop.restarting and loop._num_ready_batches_reached() and not loop._should_check_val_fx(fetcher):
         raise StopIteration
     advance(fetcher)

@@ -1,4 +1,4 @@
-"""What the features may know of the user's own loop."""
+"""The user's own loop as a `Host`, and the checks with which a `Loop` refuses what it cannot run."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +33,7 @@ _UNKNOWN_WRAPPERS = {
 
 @dataclass
 class LoopHost:
-    """A `Host`."""
+    """The `Host` that a `Loop` is. `core/host.py` says what each member means."""
 
     model: nn.Module
     optimizers: Sequence[Optimizer]
@@ -100,7 +100,7 @@ class LoopHost:
         return intercepted(self, "run_save", around) if event is Event.SAVE else nullcontext()
 
     def run_save(self, save: Callable[[], None]) -> None:
-        """The subscribers of `Event.SAVE` run around it."""
+        """Makes a save. It is the method that the subscribers of `Event.SAVE` run around."""
         with self.activity.during("saving"):
             save()
 
@@ -132,9 +132,6 @@ class LoopHost:
             self.sink({name: float(value) for name, value in metrics.items()}, self.step)
 
 
-# MERGED: What a `Loop` cannot run, it refuses by name when it is made.
-
-
 def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
     for callback in callbacks:
         name = type(callback).__name__
@@ -159,6 +156,7 @@ def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
 
 
 def checked_optimizers(given: list[Any]) -> list[Optimizer]:
+    """Returns the optimizers without Fabric's wrappers."""
     optimizers = [each.optimizer if is_a(each, "_FabricOptimizer") else each for each in given]
     if not optimizers or not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
         raise ConfigurationError(f"`optimizer` must be an optimizer or a list of them; got {given!r}.")
@@ -177,6 +175,4 @@ def check_fabric(model: nn.Module, fabric: Any, scaler: GradScaler | None) -> No
 
 
 def _is_the_users(callback: object, hook: str) -> bool:
-    return getattr(type(callback), hook, None) is not getattr(LightningHooks, hook, None) and hasattr(
-        LightningHooks, hook
-    )
+    return hasattr(LightningHooks, hook) and getattr(type(callback), hook, None) is not getattr(LightningHooks, hook)

@@ -262,7 +262,7 @@ class Loop:
 
     @contextmanager
     def _starting_a_run(self) -> Iterator[Run]:
-        """The block may load a checkpoint."""
+        """Prepares a new run, and starts it after the block, which may load a checkpoint."""
         host, fabric = self._host, self._fabric
         run = self._run = Run(host, self._callbacks)
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
@@ -336,10 +336,10 @@ class Loop:
             yield batch
 
     def _pass_the_safe_point(self, run: Run) -> None:
-        """It lies where the next step's work begins: at its first fetch, or else at the step itself.
+        """Acts on a request to stop, where the next step's work begins: at its first fetch, or else at the step.
 
-        By then the user has stepped the scheduler and validated. There is just one between two steps, so that the
-        ranks meet even if their epochs differ in length.
+        By then the user has stepped the scheduler and validated. There is just one such point between two steps, so
+        that the ranks meet even if their epochs differ in length.
         """
         if self._has_just_stepped:
             self._has_just_stepped = False
@@ -347,7 +347,7 @@ class Loop:
                 stopping.after_a_step()
 
     def _check_state_can_be_whole(self, run: Run) -> None:
-        """Only a scheduler is known to move after its step. Anything else may move before it, as a loader does."""
+        """Refuses `state` that may move before its step, as a loader does. Only a scheduler is known not to."""
         if self._sees_batches or not run.use(Stopping).responses:
             return
         if others := [name for name, value in self._state.items() if not hasattr(value, "optimizer")]:
@@ -358,13 +358,13 @@ class Loop:
             )
 
     def _note_evaluation(self) -> None:
-        """A call of the model between two steps is progress, and no part of a step's time."""
+        """Announces a call of the model between two steps, which is progress and no part of a step's time."""
         if self._host.activity.current in ("start-up", "between steps", "evaluation"):
             self._host.activity.enter("evaluation")
 
     @contextmanager
     def _noticing_interruptions(self) -> Iterator[None]:
-        """A callback that gives up has put all state in order first. Any other exception may come at any moment."""
+        """Leaves `_half_updated` set after an exception, unless a callback has given up with all state in order."""
         try:
             yield
         except BallastError:
@@ -374,7 +374,7 @@ class Loop:
 
     @contextmanager
     def _inside_a_step(self, steps: TrainingSteps) -> Iterator[None]:
-        """The user may catch an exception and go on, and the next step must not inherit anything from this one."""
+        """Leaves nothing of this step to the next, since the user may catch an exception and go on."""
         self._host.in_step, self._backwards = True, 0
         try:
             yield
@@ -397,7 +397,7 @@ class Loop:
         return False
 
     def _step_optimizer(self, given: Optimizer, optimizer: Optimizer) -> None:
-        """`given` may be Fabric's wrapper of `optimizer`, which would update the scaler after each optimizer."""
+        """Steps. `given` may be Fabric's wrapper of `optimizer`, which would update the scaler each time."""
         self._is_stepping = True
         try:
             if self._host.scaler is None:

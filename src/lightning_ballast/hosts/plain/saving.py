@@ -22,11 +22,10 @@ from lightning_ballast.checkpoint.restore import Restore, Target
 from lightning_ballast.checkpoint.state import generation_entries, seal
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, SavedFeature
-from lightning_ballast.core.notes import RunNotes
+from lightning_ballast.core.notes import RunNotes, warn_of_the_scale
 from lightning_ballast.core.rates import notice_new_rates
 from lightning_ballast.errors import StorageError, UnsupportedError
 from lightning_ballast.hosts.lightning import LightningHooks
-from lightning_ballast.hosts.lightning.accumulation import divisor_without_notes, warn_of_the_scale
 from lightning_ballast.hosts.plain import user_state
 from lightning_ballast.hosts.plain.host import LoopHost
 from lightning_ballast.locations import Location, is_file, remove_folder
@@ -36,11 +35,130 @@ from lightning_ballast.state import with_extra_state
 from lightning_ballast.strategy import Adapter, Layout
 from lightning_ballast.strategy.shard import is_bulky, local_values
 
-# MERGED: An optimizer's state by parameter name, with each large tensor laid out like its parameter.
+
+def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
+    """Writes a checkpoint folder. Call it on all ranks.
+
+    Each save has subfolders of its own, and replaces the index last. Until then the earlier save is whole.
+    """
+    adapter = run.adapter
+    folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
+    folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
+    with host.group.failing_together():
+        if is_file(folder):
+            raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
+    with ExitStack() as blocks:
+        for feature in run.features:
+            blocks.enter_context(feature.showing_live_weights())
+        with folder_save.collecting():
+            callbacks = {feature.state_key: own for feature in _callbacks(run) if (own := feature.state_dict())}
+        own_state = {
+            "model": {
+                "tensors": folder_save.add(_model_tensors(adapter), "model"),
+                "aliases": adapter.name_map.aliases,
+                "others": {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()},
+            },
+            "optimizers": [
+                _save_optimizer(adapter, optimizer, folder_save, f"optimizer-{index}")
+                for index, optimizer in enumerate(host.optimizers)
+            ],
+            "scaler": None if host.scaler is None else host.scaler.state_dict(),
+            **user_state.save(state, host.group, folder, f"{folder_save.prefix}state"),
+        }
+        index = {
+            "global_step": host.step,
+            "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
+            "callbacks": callbacks,
+            **generation_entries(adapter.module),
+            **run.notes.entry(),
+            "loop": seal(own_state),
+        }
+        folder_save.write(folder)
+        with host.group.failing_together():
+            if host.group.rank == 0:
+                user_state.write_file(index, folder / INDEX)
+    with suppress(OSError):  # The save is whole, and the next one removes what is left.
+        for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
+            if not earlier.name.startswith(folder_save.prefix):
+                remove_folder(earlier)
 
 
-def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, subfolder: str) -> dict[str, Any]:
-    """Adds the large tensors to the save, and returns all else. Call it on all ranks."""
+class LoopLoad:
+    """A checkpoint of a `Loop` or a Trainer, checked against the run. Make it on all ranks. That changes nothing."""
+
+    def __init__(self, path: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
+        self._host, self._state, group = host, state, host.group
+        with group.failing_together():
+            saved = read_checkpoint(path)
+            if saved.kind == "Loop":  # torch's own loader knows all classes that the save has let through.
+                saved = read_loop_folder(path, user_state.read_file(path / INDEX))
+            self._saved, adapter = saved, host.make_adapter()
+            # Damage that only showed in the middle of the load would leave the model half changed.
+            check_whole(saved, every_value=True, rank=group.rank, ranks=group.size)
+            self._restore = Restore(saved, adapter, [Target.of(adapter, each) for each in host.optimizers])
+            self._notes, self._user_values = RunNotes.of(saved.contents), user_state.read(state, group, saved)
+            saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])
+            states = saved.contents.get("callbacks", {})
+            self._callback_states = {each.state_key: states.get(each.state_key) for each in _callbacks(run)}
+            saved.without_pickled_code(self._callback_states)
+        # Copies of the callbacks take their states first, so that a refusal finds nothing changed.
+        trial = Run(host, [copy.deepcopy(feature) for feature in run.features if isinstance(feature, SavedFeature)])
+        self._load_callbacks(trial)
+
+    def load_into(self, run: Run) -> None:
+        host, contents = self._host, self._saved.contents
+        self._load_callbacks(run)
+        run.restored_step_history = self._restore.load()
+        for name, value in self._state.items():
+            value.load_state_dict(self._user_values[name])
+        host.step, host.resumed_from = contents["global_step"], str(self._saved.path)
+        run.notes.loss_divisor = self._notes.loss_divisor
+        if run.notes.loss_divisor > 1:
+            warn_of_the_scale(run.notes.loss_divisor)
+            run.phases_of_the_host.append(_KeepingTheScale(run.notes.loss_divisor))
+        has_plateaus = any(is_a(value, "ReduceLROnPlateau") for value in self._state.values())
+        notice_new_rates(run, self._notes, moves_without_a_trace=has_plateaus, where="after `loop.load`")
+
+    def _load_callbacks(self, run: Run) -> None:
+        run.loading_from = self._saved.path
+        for feature in run.features:
+            feature.see_checkpoint(run, {"callbacks": {}} | self._saved.contents)
+        for feature in _callbacks(run):
+            if state := self._callback_states[feature.state_key]:
+                feature.load_state_dict(copy.deepcopy(state))
+
+
+@dataclass(eq=False)
+class _KeepingTheScale(Phases):
+    """Goes on dividing the loss in a run that began with DeepSpeed's second division, as a Trainer does."""
+
+    divisor: int
+
+    @override
+    def before_backward(self, loss: Tensor) -> None:
+        loss.register_hook(lambda gradient: gradient / self.divisor)
+
+
+def _callbacks(run: Run) -> list[LightningHooks]:
+    return [feature for feature in run.features if isinstance(feature, LightningHooks)]
+
+
+def _model_tensors(adapter: Adapter) -> Average:
+    """This rank's share of the model's tensors. Buffers are rank 0's, as under a Trainer."""
+    shards = adapter.tensors
+    layouts = place(shards.values(), "sharded", adapter.group)
+    parts = {}
+    for name, shard in shards.items():
+        values = shard.read().data
+        parts[name] = Part(layouts[name], values if layouts[name] == shard.layout else layouts[name].cut(values))
+    return Average(adapter.group, parts)
+
+
+def _save_optimizer(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, subfolder: str) -> dict[str, Any]:
+    """Adds an optimizer's large tensors to the save, each laid out like its parameter. Call it on all ranks.
+
+    It returns the rest of the state, by parameter name.
+    """
     group, kinds, parts = adapter.group, {}, {}
     small: dict[str, dict[str, Any]] = {}
     with group.failing_together():
@@ -77,7 +195,7 @@ def describe(adapter: Adapter, optimizer: Optimizer, folder_save: FolderSave, su
 
 
 def _holds_all_its_state(optimizer: Optimizer) -> bool:
-    """A wrapper may keep some in an inner optimizer, or beside `state` and `param_groups`."""
+    """Whether `state` and `param_groups` have it all. A wrapper may keep some in an inner optimizer."""
     if is_a(optimizer, "ZeroRedundancyOptimizer"):  # Its `state_dict` needs a collective first.
         return False
     saved = optimizer.state_dict()
@@ -102,118 +220,3 @@ def _unmappable(optimizer: Optimizer, name: str, field: str, form: str) -> Unsup
 
 def _plain(value: Any) -> Any:
     return local_values(value).detach().cpu() if isinstance(value, Tensor) else value
-
-
-def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
-    """Each save has subfolders of its own, and replaces the index last. Until then the earlier save is whole."""
-    adapter = run.adapter
-    folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
-    folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
-    with host.group.failing_together():
-        if is_file(folder):
-            raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
-    with ExitStack() as blocks:
-        for feature in run.features:
-            blocks.enter_context(feature.showing_live_weights())
-        with folder_save.collecting():
-            callbacks = {feature.state_key: own for feature in _callbacks(run) if (own := feature.state_dict())}
-        own_state = {
-            "model": {
-                "tensors": folder_save.add(_model_tensors(adapter), "model"),
-                "aliases": adapter.name_map.aliases,
-                "others": {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()},
-            },
-            "optimizers": [
-                describe(adapter, optimizer, folder_save, f"optimizer-{index}")
-                for index, optimizer in enumerate(host.optimizers)
-            ],
-            "scaler": None if host.scaler is None else host.scaler.state_dict(),
-            **user_state.save(state, host.group, folder, f"{folder_save.prefix}state"),
-        }
-        index = {
-            "global_step": host.step,
-            "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
-            "callbacks": callbacks,
-            **generation_entries(adapter.module),
-            **run.notes.entry(),
-            "loop": seal(own_state),
-        }
-        folder_save.write(folder)
-        with host.group.failing_together():
-            if host.group.rank == 0:
-                user_state.write_index(index, folder / INDEX)
-    with suppress(OSError):  # The save is whole, and the next one removes what is left.
-        for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
-            if not earlier.name.startswith(folder_save.prefix):
-                remove_folder(earlier)
-
-
-class LoopLoad:
-    """A checkpoint of a `Loop` or a Trainer, checked against the run. Make it on all ranks. That changes nothing."""
-
-    def __init__(self, path: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
-        self._host, self._state, group = host, state, host.group
-        with group.failing_together():
-            saved = read_checkpoint(path)
-            if saved.kind == "Loop":  # torch's own loader knows all classes that the save has let through.
-                saved = read_loop_folder(path, user_state.read_index(path / INDEX))
-            self._saved, adapter = saved, host.make_adapter()
-            # Damage that only showed in the middle of the load would leave the model half changed.
-            check_whole(saved, every_value=True, rank=group.rank, ranks=group.size)
-            self._restore = Restore(saved, adapter, [Target.of(adapter, each) for each in host.optimizers])
-            self._notes, self._user_values = RunNotes.of(saved.contents), user_state.read(state, group, saved)
-            saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])
-            states = saved.contents.get("callbacks", {})
-            self._callback_states = {each.state_key: states.get(each.state_key) for each in _callbacks(run)}
-            saved.without_pickled_code(self._callback_states)
-        # Copies of the callbacks take their states first, so that a refusal finds nothing changed.
-        trial = Run(host, [copy.deepcopy(feature) for feature in run.features if isinstance(feature, SavedFeature)])
-        self._load_callbacks(trial)
-
-    def load_into(self, run: Run) -> None:
-        host, contents = self._host, self._saved.contents
-        self._load_callbacks(run)
-        run.moved_step_history = self._restore.load()
-        for name, value in self._state.items():
-            value.load_state_dict(self._user_values[name])
-        host.step, host.resumed_from = contents["global_step"], str(self._saved.path)
-        run.notes.loss_divisor = divisor_without_notes(contents) if self._notes is None else self._notes.loss_divisor
-        if run.notes.loss_divisor > 1:
-            warn_of_the_scale(run.notes.loss_divisor)
-            run.phases_of_the_host.append(_KeepingTheScale(run.notes.loss_divisor))
-        has_plateaus = any(is_a(value, "ReduceLROnPlateau") for value in self._state.values())
-        notice_new_rates(run, self._notes, moves_without_a_trace=has_plateaus, where="after `loop.load`")
-
-    def _load_callbacks(self, run: Run) -> None:
-        run.loading_from = self._saved.path
-        for feature in run.features:
-            feature.see_checkpoint(run, {"callbacks": {}} | self._saved.contents)
-        for feature in _callbacks(run):
-            if state := self._callback_states[feature.state_key]:
-                feature.load_state_dict(copy.deepcopy(state))
-
-
-@dataclass(eq=False)
-class _KeepingTheScale(Phases):
-    """A run that began with DeepSpeed's second division of the loss keeps dividing, as under a Trainer."""
-
-    divisor: int
-
-    @override
-    def before_backward(self, loss: Tensor) -> None:
-        loss.register_hook(lambda gradient: gradient / self.divisor)
-
-
-def _callbacks(run: Run) -> list[LightningHooks]:
-    return [feature for feature in run.features if isinstance(feature, LightningHooks)]
-
-
-def _model_tensors(adapter: Adapter) -> Average:
-    """Each rank writes its share of what all of them hold. Buffers are rank 0's, as under a Trainer."""
-    shards = adapter.tensors
-    layouts = place(shards.values(), "sharded", adapter.group)
-    parts = {}
-    for name, shard in shards.items():
-        values = shard.read().data
-        parts[name] = Part(layouts[name], values if layouts[name] == shard.layout else layouts[name].cut(values))
-    return Average(adapter.group, parts)

@@ -25,31 +25,6 @@ from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.fingerprints import checksum
 from lightning_ballast.strategy.shard import local_values
 
-# MERGED: The small files of a `Loop`'s checkpoint, which hold only what loads under `weights_only=True`.
-
-
-def write_index(contents: dict[str, Any], file: Location) -> None:
-    try:
-        with writing(file) as partial:
-            torch.save(contents, partial)
-            read_index(partial, shown_as=file)  # What cannot be loaded is refused now, and not at the resume.
-    except BallastError:
-        raise
-    except (OSError, RuntimeError) as error:
-        raise StorageError(f"Cannot write {file}: {error}. Make room there, and save again.") from None
-
-
-def read_index(file: Location, *, shown_as: Location | None = None) -> dict[str, Any]:
-    data = file.read_bytes()
-    try:
-        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-        raise CheckpointError(
-            f"The state for {shown_as or file} holds {names.listed(kinds)}, which only pickled code could rebuild. "
-            "Keep to tensors and plain containers, or allow the class with `torch.serialization.add_safe_globals`."
-        ) from error
-
 
 def checked(state: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in state.items():
@@ -61,7 +36,7 @@ def checked(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: str) -> dict[str, Any]:
-    """Call it on all ranks. It writes the other ranks' files, and returns the entries of the index."""
+    """Writes the other ranks' files, and returns the entries of the index. Call it on all ranks."""
     with group.failing_together():
         own = {name: value.state_dict() for name, value in state.items()}
         fingerprints = {name: _digest(value) for name, value in own.items()} if group.size > 1 else {}
@@ -72,7 +47,7 @@ def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: st
     described = {"names": differing, "folder": subfolder, "count": group.size}
     with group.failing_together():
         if group.rank > 0:
-            write_index({name: own[name] for name in differing if name in own}, _file(folder, described, group))
+            write_file({name: own[name] for name in differing if name in own}, _file(folder, described, group))
     return {"state": own, "state_by_rank": described}
 
 
@@ -89,6 +64,30 @@ def read(state: Mapping[str, Any], group: Group, saved: SavedCheckpoint) -> dict
     return values
 
 
+def write_file(contents: dict[str, Any], file: Location) -> None:
+    """Writes the index or a rank's file. They hold only what loads under `weights_only=True`."""
+    try:
+        with writing(file) as partial:
+            torch.save(contents, partial)
+            read_file(partial, shown_as=file)  # What cannot be loaded is refused now, and not at the resume.
+    except BallastError:
+        raise
+    except (OSError, RuntimeError) as error:
+        raise StorageError(f"Cannot write {file}: {error}. Make room there, and save again.") from None
+
+
+def read_file(file: Location, *, shown_as: Location | None = None) -> dict[str, Any]:
+    data = file.read_bytes()
+    try:
+        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+        raise CheckpointError(
+            f"The state for {shown_as or file} holds {names.listed(kinds)}, which only pickled code could rebuild. "
+            "Keep to tensors and plain containers, or allow the class with `torch.serialization.add_safe_globals`."
+        ) from error
+
+
 def _own_values(state: Mapping[str, Any], group: Group, folder: Location, index: Mapping[str, Any]) -> dict[str, Any]:
     values, described = index["state"], index.get("state_by_rank")
     differing = [name for name in described["names"] if name in state] if described else []
@@ -103,7 +102,7 @@ def _own_values(state: Mapping[str, Any], group: Group, folder: Location, index:
     if group.rank == 0:
         return values
     check_file(file := _file(folder, described, group))
-    return {name: value for name, value in values.items() if name not in differing} | read_index(file)
+    return {name: value for name, value in values.items() if name not in differing} | read_file(file)
 
 
 def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Location:
@@ -111,7 +110,7 @@ def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Locat
 
 
 def _digest(value: Any) -> str:
-    """It leaves the devices out, since each rank has another. A `repr` would leave out the middle of an array."""
+    """A hash of the values. It leaves the devices out, and unlike a `repr` it covers the middle of an array."""
     dense = tree_map_only(Tensor, lambda tensor: local_values(tensor).to_dense(), value)
     summary = tree_map_only(Tensor, lambda tensor: (tensor.dtype, tensor.shape, int(checksum(tensor))), dense)
     return hashlib.sha256(pickle.dumps(summary)).hexdigest()

@@ -25,20 +25,22 @@ _NOT_RESUMED = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type
 
 
 @contextmanager
-def moving_between_engines(trainer: Trainer, run: Run) -> Iterator[None]:
-    """Enter it in the `setup` hook."""
-    mover = _Mover(trainer, run)
+def loading_from_any_engine(trainer: Trainer, run: Run) -> Iterator[None]:
+    """Loads such a checkpoint through `Restore`. Enter it in the `setup` hook."""
+    load = _CrossEngineLoad(trainer, run)
     subscribers: patches.Subscribers = {
-        patches.LOAD_WEIGHTS: mover.unless_moving,
-        patches.RESTORE_OPTIMIZERS: mover.unless_moving,
-        patches.RESTORE_TRAINING: mover.load,
-        patches.DEEPSPEED_START: mover.note_groups,
+        patches.LOAD_WEIGHTS: load.unless_foreign,
+        patches.RESTORE_OPTIMIZERS: load.unless_foreign,
+        patches.RESTORE_TRAINING: load.restore,
+        patches.DEEPSPEED_START: load.note_groups,
     }
-    with intercepting_resumes(trainer, mover.read), patches.subscribed(trainer, subscribers):
+    with intercepting_resumes(trainer, load.read), patches.subscribed(trainer, subscribers):
         yield
 
 
-class _Mover:
+class _CrossEngineLoad:
+    """The subscribers of one load. They leave all to Lightning until `read` has found a foreign checkpoint."""
+
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer: Any = trainer
         self._run = run
@@ -64,18 +66,18 @@ class _Mover:
         contents |= {key: tree_map_only(Tensor, Tensor.clone, contents[key]) for key in contents.keys() - {"callbacks"}}
         return contents | {"state_dict": {}, "optimizer_states": []}
 
-    def unless_moving(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def unless_foreign(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._saved is None:
             stock(*args, **kwargs)
 
-    def load(self, restore_the_rest: Callable[[], None]) -> None:
-        """Here the model is wrapped and the optimizers exist, on every engine."""
+    def restore(self, restore_the_rest: Callable[[], None]) -> None:
+        """Loads the weights and the optimizers. By now the model is wrapped and they exist, on every engine."""
         if (saved := self._saved) is not None:
             with self._run.host.group.failing_together():
                 restore = Restore(saved, self._run.adapter, self._targets())
                 if saved.kind == "Loop" and self._run.host.trains:
                     self._go_on_from_a_loop(saved)
-            self._run.moved_step_history = restore.load()
+            self._run.restored_step_history = restore.load()
         restore_the_rest()
         self._saved = None
 
@@ -96,7 +98,7 @@ class _Mover:
         return saved
 
     def _go_on_from_a_loop(self, saved: SavedCheckpoint) -> None:
-        """A `Loop` has no epochs, so the first one begins, at the `Loop`'s step."""
+        """Sets the counters to a `Loop`'s step. A `Loop` has no epochs, so the first one begins there."""
         trainer, step = self._trainer, saved.contents["global_step"]
         if (wanted := len(trainer.lr_scheduler_configs)) > (found := len(_for_lightning(saved)["lr_schedulers"])):
             raise CheckpointError(
