@@ -15,7 +15,9 @@ from safetensors.torch import load_file
 import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import ROOT
+from tests.support.models import Ramp
 from tests.support.releases import needs
+from tests.support.running import fit
 
 
 @pytest.fixture(autouse=True)
@@ -142,3 +144,17 @@ def test_switching_in_mid_run_takes_over_the_average():
     page["after"].save_checkpoint("after.ckpt")
     new, live = lb.load_averaged("after.ckpt")["layer.bias"], page["after"].lightning_module.layer.bias
     assert (new - old).norm() < 0.2 * (live - old).norm()
+
+
+def test_the_architectures_feature_counts_under_both_hosts():
+    kind = follow("docs/how-it-works/architecture.md")["AppliedSteps"]
+    fit("single", Ramp(), [first := kind()])
+    (second := kind()).load_state_dict(first.state_dict())
+    model = torch.nn.Linear(1, 1)
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [second]) as loop:
+        with loop.step():
+            loop.backward(model(torch.ones(1)).sum())
+        loop.save("saved")
+        second.count = 0
+        loop.load("saved")
+    assert (first.count, second.count) == (4, 5)
