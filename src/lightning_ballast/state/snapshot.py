@@ -1,7 +1,6 @@
 """A copy of the training state, in host memory or a file. Each rank keeps its own values, and a share of the rest."""
 
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from io import BufferedRandom
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_ballast.errors import StorageError
 from lightning_ballast.files import bytes_of
@@ -79,23 +77,7 @@ class Snapshot:
         return Part(layout, values.reshape(layout.local_shape))
 
 
-class SnapshotStore(ABC):
-    """Where one rank keeps the values of one snapshot."""
-
-    @abstractmethod
-    def write(self, keys: list[str], tensors: list[Tensor]) -> None:
-        """Replaces all that it held. The same list of keys must come with tensors of the same kinds."""
-
-    @abstractmethod
-    def read(self, key: str) -> Tensor:
-        """On the host. It is not to be changed."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Frees the space."""
-
-
-class MemoryStore(SnapshotStore):
+class MemoryStore:
     """Reuses its memory from one snapshot to the next, and pins it for values on CUDA."""
 
     def __init__(self) -> None:
@@ -105,8 +87,8 @@ class MemoryStore(SnapshotStore):
         self._buffers: set[int] = set()
         self._offload = Offload()
 
-    @override
     def write(self, keys: list[str], tensors: list[Tensor]) -> None:
+        """The same list of keys must come with tensors of the same kinds."""
         self._offload.wait()
         if keys is not self._keys:
             old, self._copies, self._keys = self._copies, {}, keys
@@ -119,19 +101,17 @@ class MemoryStore(SnapshotStore):
             self._buffers = {position for position, key in enumerate(keys) if key.startswith("buffer/")}
         self._offload.start(self._targets, tensors, never_cloned=self._buffers)
 
-    @override
     def read(self, key: str) -> Tensor:
         self._offload.wait()
         return self._copies[key]
 
-    @override
     def close(self) -> None:
         self._offload.wait()
         self._copies, self._keys, self._targets = {}, [], []
         self._offload.close()
 
 
-class FileStore(SnapshotStore):
+class FileStore:
     """One file with no name, so that jobs cannot clash, and a killed one leaves nothing behind."""
 
     def __init__(self, folder: Path) -> None:
@@ -139,7 +119,6 @@ class FileStore(SnapshotStore):
         self._file: BufferedRandom | None = None
         self._index: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
 
-    @override
     def write(self, keys: list[str], tensors: list[Tensor]) -> None:
         self.close()
         try:
@@ -156,7 +135,6 @@ class FileStore(SnapshotStore):
                 "are unharmed. Make room there, or give SpikeRollback another `folder`."
             ) from None
 
-    @override
     def read(self, key: str) -> Tensor:
         assert self._file is not None
         offset, shape, dtype = self._index[key]
@@ -166,12 +144,15 @@ class FileStore(SnapshotStore):
             raise StorageError(f"A snapshot in {self._folder} is cut short. Resume from a checkpoint.")
         return tensor
 
-    @override
     def close(self) -> None:
         if self._file is not None:
             with suppress(OSError):  # closing flushes, and the disk may be full
                 self._file.close()
         self._file, self._index = None, {}
+
+
+SnapshotStore = MemoryStore | FileStore
+"""Where one rank keeps the values of one snapshot. `write` replaces them all, and `read` gives one on the host."""
 
 
 def _has_some(layout: Layout | None) -> bool:

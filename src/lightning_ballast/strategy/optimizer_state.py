@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_iter
+from torch.utils._pytree import tree_iter, tree_map_only
 
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.strategy.model import ShardedModel
@@ -71,7 +71,7 @@ def laid_out(
                 ]
                 state[field] = _assembled(stepped, pieces, model.group.rank, casts=casts)
             else:
-                state[field] = _read(value, stepped.device)
+                state[field] = read_all(value, stepped.device)
     return found
 
 
@@ -102,14 +102,6 @@ def _step_count(optimizer: Optimizer, stepped: Tensor, saved: Any) -> Any:
     return torch.tensor(float(count), dtype=torch.float32, device=stepped.device if is_on_device else "cpu")
 
 
-def read_all(value: Any) -> Any:
-    """For the small things in a checkpoint, with every tensor inside them."""
-    return _read(value, torch.device("cpu"))
-
-
-def _read(value: Any, device: torch.device) -> Any:
-    if isinstance(value, LazyTensor):
-        return value.read().to(device, copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(_read(item, device) for item in value)
-    return {key: _read(item, device) for key, item in value.items()} if type(value) is dict else value
+def read_all(value: Any, device: torch.device | str = "cpu") -> Any:
+    """A small part of a checkpoint, with every tensor inside it read."""
+    return tree_map_only(LazyTensor, lambda each: each.read().to(device, copy=True), value)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_iter
+from torch.utils._pytree import tree_iter, tree_map_only
 
 from lightning_ballast.checkpoint.readers.pickles import Opaque
 from lightning_ballast.errors import CheckpointError
@@ -39,7 +39,8 @@ class SavedOptimizer:
                 "The optimizer has a `state_dict` of its own making, which cannot move to another engine or to a "
                 "`Loop`. Go on with the engine that saved it."
             )
-        return cls(list(saved["param_groups"]), _lazy(saved.get("state", {})), **more)
+        state = tree_map_only(Tensor, lambda each: LazyTensor(tuple(each.shape), each.detach), saved.get("state", {}))
+        return cls(list(saved["param_groups"]), state, **more)
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,3 @@ def _without_averages(state: Any) -> Any:
     if not isinstance(state, dict):
         return state
     return [] if {"shapes", "dtypes", "tensors"} <= state.keys() else [_without_averages(v) for v in state.values()]
-
-
-def _lazy(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return LazyTensor(tuple(value.shape), value.detach)
-    if type(value) in (list, tuple):
-        return type(value)(map(_lazy, value))
-    return {key: _lazy(item) for key, item in value.items()} if isinstance(value, dict) else value
