@@ -37,11 +37,13 @@ class Share:
 
 
 class Snapshot:
+    """A copy of a state at one step, with its large tensors in a store."""
+
     @torch.no_grad()
     def __init__(
         self, state: Rewindable, adapter: Adapter, store: "SnapshotStore", step: int, earlier: Share | None
     ) -> None:
-        """Taking one needs no other rank. An `earlier` snapshot's share saves most of the time, if it still fits."""
+        """Takes it, with no other rank. An `earlier` snapshot's share saves most of the time, if it still fits."""
         self.step, self.store, self._state, self._adapter = step, store, state, adapter
         view = state.view()
         self._mark = view.mark
@@ -49,7 +51,7 @@ class Snapshot:
         store.write(self.share.keys, self.share.of(view.tensors))
 
     def restore(self) -> None:
-        """Call it on all ranks."""
+        """Puts the state back. Call it on all ranks."""
         layouts, group = self.share.layouts, self._adapter.group
         with self._adapter.edit_weights():
             self._state.rewind(self._mark)
@@ -78,7 +80,7 @@ class Snapshot:
 
 
 class MemoryStore:
-    """Reuses its memory from one snapshot to the next, and pins it for values on CUDA."""
+    """Host memory, which is reused from one snapshot to the next, and is pinned for values on CUDA."""
 
     def __init__(self) -> None:
         self._copies: dict[str, Tensor] = {}
@@ -156,5 +158,5 @@ SnapshotStore = MemoryStore | FileStore
 
 
 def _has_some(layout: Layout | None) -> bool:
-    """A tensor that is not shared out is all this rank's."""
+    """Whether this rank keeps any of a tensor. One that is not shared out is all this rank's."""
     return layout is None or (layout.counted and all(layout.local_shape))

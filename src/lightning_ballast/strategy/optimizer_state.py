@@ -23,7 +23,7 @@ STEP = "step"
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A whole tensor in a checkpoint."""
+    """A whole tensor in a checkpoint, which is read only when it is needed."""
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
@@ -35,6 +35,7 @@ class LazyTensor:
 
 
 def check_loadable(model: ShardedModel, states: States) -> None:
+    """Refuses state that is not shaped like its parameter, if this engine shards that."""
     for name, fields in states.items():
         layout = model.weights[name].layout
         for field, value in fields.items():
@@ -92,7 +93,7 @@ def _assembled(stepped: Tensor, pieces: list[tuple[Layout, slice, LazyTensor]], 
 
 
 def _step_count(optimizer: Optimizer, stepped: Tensor, saved: Any) -> Any:
-    """torch's optimizers count in a tensor, and DeepSpeed's in a number."""
+    """A saved count in this optimizer's form. torch's optimizers count in a tensor, and DeepSpeed's in a number."""
     count = read_all(saved)
     if not is_well_known(optimizer):
         return count

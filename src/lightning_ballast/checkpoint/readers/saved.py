@@ -20,7 +20,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class SavedOptimizer:
-    """Parameters go by the keys of the engine that saved it, which are names or numbers."""
+    """One optimizer's saved state. Parameters go by the keys of the engine that saved it: names or numbers."""
 
     groups: list[dict[str, Any]]
     state: dict[Any, Any]
@@ -45,6 +45,8 @@ class SavedOptimizer:
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
+    """What each reader returns: the small entries, and functions that read the large ones."""
+
     path: Location
     kind: str
     contents: dict[str, Any]
