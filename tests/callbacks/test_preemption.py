@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -194,6 +195,18 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(engine, tmp_path):
     with pytest.raises(lb.StorageError, match=r"file/saved.*another `dirpath`"):
         fit(engine, model, [lb.Preemption(tmp_path / "file" / "saved")])
     assert not model.seen["train"]
+
+
+def test_the_time_limit_of_an_earlier_programs_pickle_counts_from_its_load(tmp_path, monkeypatch):
+    """A module may take its callbacks from the hyperparameters of the checkpoint that it resumes."""
+    with monkeypatch.context() as yesterday:
+        yesterday.setattr(time, "time", lambda now=time.time(): now - 86_400)  # noqa: B008
+        stopper = lb.Preemption(tmp_path, time_limit=3600)
+        yesterday.setattr(multiprocessing.current_process(), "authkey", b"another program's")
+        stored = pickle.dumps(stopper)
+    assert fit("single", Ramp(3), [pickle.loads(stored)]).global_step == 3
+    with pytest.raises(lb.Preempted):
+        fit("single", Ramp(3), [pickle.loads(pickle.dumps(stopper))])
 
 
 @pytest.mark.parametrize("limit", [0, "4:00:00", timedelta(0)])

@@ -1,6 +1,8 @@
 """Saves and stops when the job is about to be ended."""
 
+import hashlib
 import math
+import multiprocessing
 import signal
 import threading
 import time
@@ -105,11 +107,13 @@ class Preemption(LightningHooks):
 
     @override
     def _pickled_state(self) -> dict[str, Any]:
-        return {"made_at": self._made_at}  # Under `ddp_spawn`, the time limit counts from the parent's start.
+        return {"made_at": self._made_at, "program": _this_program()}
 
     @override
     def _restore(self, state: dict[str, Any]) -> None:
-        self._made_at = state["made_at"]
+        """Under `ddp_spawn`, the time counts from the parent's start. That of a checkpoint's program is long over."""
+        if state.get("program") == _this_program():
+            self._made_at = state["made_at"]
 
     def _watch_the_time(self, run: Run) -> "_Deadline | None":
         own_end = math.inf if self.time_limit is None else self._made_at + self.time_limit
@@ -220,6 +224,11 @@ class _Deadline:
         needed = self._longest_gap + (self._longest_save or self._guessed_save)
         self._is_near = self._is_near or self._ends_before(time.time() + _SAFETY_FACTOR * needed + _SECONDS_TO_EXIT)
         return self._is_near
+
+
+def _this_program() -> str:
+    """A mark that differs at each start of Python, and that the processes of `multiprocessing` inherit."""
+    return hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:16]
 
 
 def _default_signals(stopping: Stopping) -> tuple[str, ...]:
