@@ -1,5 +1,7 @@
 """The manual's callback, derived from `StepCallback`, equals the plain loop under both hosts."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -95,3 +97,19 @@ def test_the_runs_notes_are_saved_past_a_hook_that_forgets_super(tmp_path):
 
     fit("single", Ramp(), [Forgetful()]).save_checkpoint(tmp_path / "a.ckpt")
     assert torch.load(tmp_path / "a.ckpt")["ballast_run"]["loss_divisor"] == 1
+
+
+def test_it_may_be_a_dataclass_and_equal_another():
+    @dataclass
+    class CountSteps(lb.StepCallback):
+        count: int = 0
+
+        def after_update(self, step):
+            self.count += 1
+
+    callbacks = [CountSteps(), CountSteps()]
+    job = Job("single", callbacks)
+    with job.loop:
+        job.train(2)
+    fit("single", Ramp(3), callbacks)
+    assert callbacks == [CountSteps(5), CountSteps(5)]

@@ -192,6 +192,8 @@ class Run:
         self.cleanup.callback(self.flags.restore)
         for feature in features:
             feature._run = self
+            if type(feature).__hash__ is None:  # A dataclass has lost it, and the run's tables go by identity.
+                type(feature).__hash__ = object.__hash__  # type: ignore[method-assign]
 
     @cached_property
     def adapter(self) -> Adapter:
