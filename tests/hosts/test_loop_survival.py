@@ -1,6 +1,8 @@
 """`Preemption`, `Watchdog` and `StepTimer` in a loop with no Trainer."""
 
+import copy
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +13,16 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_ballast as lb
 from tests.callbacks.test_step_timer import Clock, Loader
 from tests.support import plain_recovery
-from tests.support.looping import Job
+from tests.support.looping import Job, shard_fully
 from tests.support.running import (
     assert_close,
     collectives_so_far,
@@ -332,3 +337,81 @@ def test_a_scripted_model_can_be_watched():
     with lb.Loop(model, torch.optim.SGD(model.parameters()), [timer := lb.StepTimer()]) as loop:
         take_a_step(model, loop)
     assert (timer.timings.steps, len(model._forward_pre_hooks)) == (1, 0)
+
+
+class Small(nn.Module):
+    """A class of the user's, since `torch.compile` enters those of torch in another way."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 2)
+
+    def forward(self, x):
+        return self.layer(x)
+
+    def __getstate__(self):
+        """Like a `LightningModule`, it copies all its attributes."""
+        return dict(vars(self))
+
+
+@pytest.mark.impossible(reason=None if hasattr(torch.jit, "script") else "torch 2.16 has no TorchScript")
+def test_a_watched_model_and_its_copies_can_be_scripted_and_exported(tmp_path):
+    model, x = Small(), torch.ones(1)
+    attributes, optimizer = set(vars(model)), torch.optim.SGD(model.parameters())
+    with lb.Loop(model, optimizer, [lb.Watchdog(), lb.StepTimer()], log_folder=tmp_path) as loop:
+        take_a_step(model, loop)
+        data = pickle.dumps(model)
+        assert b"lightning_ballast" not in data
+        copies, expected = [copy.deepcopy(model), pickle.loads(data)], model(x).detach()
+        assert torch.equal(torch.jit.script(model)(x), expected)
+        assert torch.equal(torch.export.export(model, (x,)).module()(x), expected)
+        take_a_step(model, loop)
+    assert set(vars(model)) - {"__overloads__"} == attributes  # TorchScript has added that one.
+    for each in copies:
+        assert torch.equal(each(x), expected)
+        assert torch.equal(torch.jit.script(each)(x), expected)
+
+
+def test_two_loops_that_take_turns_on_one_model_leave_nothing_on_it():
+    model = Small()
+    attributes = set(vars(model))
+    first, second = (lb.Loop(model, torch.optim.SGD([each]), [lb.StepTimer()]) for each in model.parameters())
+    with first, second:
+        for loop in (first, second, first, second):
+            take_a_step(model, loop)
+    assert set(vars(model)) == attributes
+
+
+@pytest.mark.parametrize("way", ["wrapped", "in place", "in place, inside the loop"])
+def test_an_evaluation_of_a_compiled_model_is_noticed_and_compiles_nothing_more(way):
+    clock, graphs, model = Clock(), [], Small()
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    torch.compiler.reset()
+    if way == "wrapped":
+        model = torch.compile(model, **options)
+    elif way == "in place":
+        model.compile(**options)
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [timer := lb.StepTimer(clock=clock)]) as loop:
+        if way == "in place, inside the loop":
+            model.compile(**options)
+        for _ in range(3):
+            take_a_step(model, loop)
+            model(torch.ones(1))
+            clock.spend(9000)
+    assert (len(graphs), sum(timer.timings.seconds.values())) == (1, 0)
+    model(torch.ones(3, 1))
+    assert len(graphs) == 2  # It is still compiled.
+
+
+@pytest.mark.parametrize("names", [None, ("dp", "tp")], ids=["alone", "under-fsdp2"])
+@on_engines("tp")
+def test_the_ranks_of_a_tensor_parallel_group_count_their_samples_once(engine, names):
+    mesh, model = init_device_mesh("cpu", (1, 2) if names else (2,), mesh_dim_names=names), Small()
+    parallelize_module(model.layer, mesh["tp"] if names else mesh, ColwiseParallel(output_layouts=Replicate()))
+    if names:
+        shard_fully(model, mesh["dp"])
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [timer := lb.StepTimer()]) as loop:
+        for batch in loop.batches([torch.ones(8, 1)] * 2):
+            with loop.step():
+                loop.backward(model(batch).sum())
+    assert timer.timings.samples == 8

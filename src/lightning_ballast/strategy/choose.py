@@ -64,3 +64,15 @@ def has_dtensors(module: nn.Module) -> bool:
     return any(is_a(unit, "FSDPModule") for unit in module.modules()) or any(
         is_a(parameter, "DTensor") for parameter in module.parameters()
     )
+
+
+def tensor_parallel_size(module: nn.Module) -> int:
+    """How many neighbouring ranks work on one batch. A mesh does not record what an axis is for, so its name tells."""
+    weights: list[Any] = list(module.parameters())
+    has_fsdp2 = any(is_a(unit, "FSDPModule") for unit in module.modules())
+    for mesh in (weight.device_mesh for weight in weights if is_a(weight, "DTensor")):
+        if mesh.mesh_dim_names is None and mesh.ndim == 1 and not has_fsdp2:
+            return mesh.size()
+        if mesh.mesh_dim_names and mesh.mesh_dim_names[-1] in ("tp", "tensor_parallel"):
+            return mesh.size(mesh.ndim - 1)
+    return 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_ballast.patching import Around, intercepted
+from lightning_ballast.patching import Around, ModuleHook, intercepted
 from lightning_ballast.strategy.versions import importing, require
 
 
@@ -37,6 +37,56 @@ def around_forward(module: nn.Module, around: Around) -> Iterator[None]:
         del vars(module)["forward"]
         if own is not None:
             vars(module)["forward"] = own
+
+
+@contextmanager
+def before_each_call(module: nn.Module, action: Callable[[], None]) -> Iterator[None]:
+    """Inside the block, a call of `module` first calls `action()`, unless compiled code makes that call.
+
+    A forward hook would not do. TorchScript fails on it, each copy of the module would keep it, and `module.compile()`
+    would compile it away. So this takes the place that `module.compile()` fills.
+    """
+    if not isinstance(call := vars(module).get("_compiled_call_impl"), _WatchedCall):
+        call = _WatchedCall(module)
+    call.hooks.append(hook := ModuleHook(action))
+    try:
+        yield
+    finally:
+        call.hooks.remove(hook)
+        if not call.hooks:
+            call.take_off(module)
+
+
+class _WatchedCall:
+    """Stands in the place of a module's compiled call, once for all that watch the module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        from torch._dynamo.decorators import skip_code
+
+        skip_code(_WatchedCall.__call__.__code__)  # The compiler then starts at the forward, as it does in a step.
+        require(module, "_call_impl", "_compiled_call_impl")
+        self.hooks: list[ModuleHook] = []
+        self._call = module._compiled_call_impl or module._call_impl
+        unscripted = [*getattr(module, "__jit_ignored_attributes__", ()), "_compiled_call_impl"]
+        self._added = {"_compiled_call_impl": self, "__jit_ignored_attributes__": unscripted}
+        self._replaced = {name: vars(module)[name] for name in self._added if name in vars(module)}
+        vars(module).update(self._added)
+
+    def take_off(self, module: nn.Module) -> None:
+        for name, value in self._added.items():
+            if vars(module).get(name) == value:  # The user may have compiled the module since.
+                del vars(module)[name]
+                if name in self._replaced:
+                    vars(module)[name] = self._replaced[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for hook in self.hooks:
+            hook()
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets None, which stands for the ordinary call."""
+        return type(None), ()
 
 
 def without_an_idle_step() -> AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from lightning_ballast.hosts import engines_model, users_model
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.patching import Around, intercepted
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
-from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors
+from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors, tensor_parallel_size
 from lightning_ballast.strategy.versions.of_torch import check_torch
 
 MetricSink = Callable[[dict[str, float], int], None]
@@ -71,6 +71,7 @@ class LoopHost:
             )
         is_distributed = wrapped is not self.module or has_dtensors(wrapped) or bool(fsdp1_units(wrapped))
         self.group = Group.of_this_job(computing_device(wrapped)) if is_distributed else Group.alone(first.device)
+        self._ranks_per_batch = tensor_parallel_size(self.module)
 
     @property
     def logged_step(self) -> int:
@@ -94,7 +95,7 @@ class LoopHost:
 
     @property
     def data_share(self) -> tuple[int, int]:
-        return self.group.rank, self.group.size
+        return self.group.rank // self._ranks_per_batch, self.group.size // self._ranks_per_batch
 
     def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
         return intercepted(self, "run_save", around) if event is Event.SAVE else nullcontext()

@@ -28,11 +28,11 @@ from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.hosts.lightning.safe_points import LightningStopping
 from lightning_ballast.hosts.plain import saving, user_state
 from lightning_ballast.hosts.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
-from lightning_ballast.patching import ModuleHook
 from lightning_ballast.shardwise.gradients import divide_
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.optimizers import with_wrapped
+from lightning_ballast.strategy.patches import before_each_call
 
 _Batch = TypeVar("_Batch")
 
@@ -104,7 +104,7 @@ class Loop:
         self._backwards = 0
         self._is_stepping = self._half_updated = False
         self._sees_batches = self._has_just_stepped = False
-        self._thread = threading.get_ident()
+        self._thread, self._watched_calls = threading.get_ident(), ExitStack()
 
     @property
     def global_step(self) -> int:
@@ -178,6 +178,8 @@ class Loop:
         self._check_state_can_be_whole(run)
         self._pass_the_safe_point(run)
         with ExitStack() as afterwards, self._noticing_interruptions():
+            self._watched_calls.close()
+            afterwards.callback(self._watch_for_evaluations)
             afterwards.callback(host.activity.enter, "between steps")
             batch = steps.begin_batch()
             with self._inside_a_step(steps):
@@ -274,14 +276,12 @@ class Loop:
             run.prepare()
             if stopping.responses:
                 run.phases_of_the_host.append(stopping)
-            for model in {host.model, host.module} if host.activity.subscribers else ():
-                # A ScriptModule hides this method, and yet runs its hooks.
-                hook = nn.Module.register_forward_pre_hook(model, ModuleHook(self._note_evaluation))
-                run.cleanup.callback(hook.remove)
+            run.cleanup.callback(self._watched_calls.close)
             run.cleanup.callback(register_optimizer_step_pre_hook(self._refuse_unannounced_step).remove)
             yield run
             run.flags.freeze_only(run.adapter, run.never_trained(run.adapter))
             run.start()
+            self._watch_for_evaluations()
         except BaseException as error:
             self._end_run(error)
             raise
@@ -356,6 +356,12 @@ class Loop:
                 "Show it where a step begins: write `for batch in loop.batches(loader):`, or with no loader "
                 "`for step in loop.batches(range(loop.global_step, steps)):`."
             )
+
+    def _watch_for_evaluations(self) -> None:
+        """Lasts until the next step, in which the model runs as it would without Ballast."""
+        host = self._host
+        for model in {host.model, host.module} if host.activity.subscribers and self._run is not None else ():
+            self._watched_calls.enter_context(before_each_call(model, self._note_evaluation))
 
     def _note_evaluation(self) -> None:
         """Announces a call of the model between two steps, which is progress and no part of a step's time."""
