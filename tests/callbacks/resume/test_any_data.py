@@ -29,6 +29,11 @@ from tests.support.running import at, on_engines, rank
 KINDS = REPEATABLE | UNREPEATABLE
 
 
+def forked(workers):
+    """A class that is defined inside a test cannot be pickled for a worker."""
+    return {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+
+
 def check_a_random_job(engine, name, seed, folder):
     choose = random.Random(f"{name} {seed}")
     is_stream, is_clock = "Stream" in name or name in [kind.__name__ for kind in sources.STREAMS], name in UNREPEATABLE
@@ -187,7 +192,7 @@ def test_data_that_skips_by_itself_is_not_skipped_again(kind, has_workers, tmp_p
     def make(module):
         rest = (Rest if kind == "stream" else SizedRest)(module)
         data = {"dataset": Table(range(80)), "sampler": rest} if kind == "sampler" else {"dataset": rest}
-        return DataLoader(batch_size=4, num_workers=has_workers, **data)
+        return DataLoader(batch_size=4, **forked(int(has_workers)), **data)
 
     whole = read("single", make, lb.ExactResume(), saving_after((5, 19, 27), tmp_path))
     for stop in (5, 19, 27):
@@ -237,7 +242,7 @@ def test_an_augmentation_that_no_seed_reaches_does_not_move_a_map_style_position
             return {"row": row, "noise": random.SystemRandom().random()}
 
     def make(_):
-        return DataLoader(Unseeded(range(40)), 4, shuffle=True, num_workers=workers)
+        return DataLoader(Unseeded(range(40)), 4, shuffle=True, **forked(workers))
 
     whole = read("single", make, lb.ExactResume(), saving_after([3], tmp_path), max_epochs=1)
     model, restarts = resume("single", make, tmp_path, 3, max_epochs=1)
@@ -392,3 +397,69 @@ def test_an_epoch_that_a_hook_sets_stands(tmp_path):
     assert [batch.rows for batch in whole.seen[:3]] == [batch.rows for batch in whole.seen[6:]]
     rest = read("single", make, lb.ExactResume(), hook(), ckpt_path=tmp_path / "7.ckpt", max_epochs=3)
     assert rest.seen == whole.seen[7:]
+
+
+@pytest.mark.parametrize("name", ["ByEpoch", "Continuing"])
+def test_data_that_cannot_be_read_before_a_hook_has_run_resumes_at_an_epochs_end(name, tmp_path, monkeypatch):
+    kind = getattr(sources, name)
+    monkeypatch.setattr(kind, "__iter__", lambda self, stock=kind.__iter__: self.is_ready and stock(self))
+
+    class Preparing(Reader):
+        def on_train_epoch_start(self):
+            loader = self.trainer.train_dataloader
+            (loader.sampler if name == "ByEpoch" else loader.dataset).is_ready = True
+
+    def make(_):
+        return KINDS[name](12, 2, 0, 1)
+
+    options = {"kind": Preparing, "max_epochs": 3, "limit_train_batches": 4}
+    whole = read("single", make, lb.ExactResume(), saving_after([8], tmp_path), **options)
+    assert_resumes_exactly("single", make, whole, tmp_path, 8, **options)
+
+
+class Both(Reader):
+    def training_step(self, batches, index):
+        return super().training_step({"row": torch.cat([batches[0]["row"], batches[1]["row"] + 100])}, index)
+
+
+@pytest.mark.parametrize(
+    ("long", "short", "steps"), [("SizedClockStream", "Permutations", 20), ("Permutations", "ByTheClock", 9)]
+)
+def test_one_of_two_loaders_starts_again(long, short, steps, tmp_path):
+    """The epoch goes on if that is the short one, and it has been through its samples already."""
+
+    def make(_):
+        return [KINDS[long](60, 3, 0, 1), KINDS[short](24, 4, 0, 1)]
+
+    read("single", make, lb.ExactResume(), saving_after([11], tmp_path), kind=Both, max_epochs=1)
+    model, restarts = resume("single", make, tmp_path, 11, kind=Both, max_epochs=1)
+    rows = rows_by_epoch(model.seen)[0]
+    assert (len(model.seen), len(restarts), len(model.validations)) == (steps, 1, 1)
+    assert sorted(count for row, count in rows.items() if row < 100) == [1] * 3 * steps
+    assert len([row for row in rows if row >= 100]) == 24
+
+
+def test_a_save_in_the_validation_that_was_due_when_the_data_started_again(tmp_path):
+    def make(_, step=1):
+        return DataLoader(Table(range(12)[::step]))
+
+    options, other = {"val_check_interval": 4, "max_epochs": 1}, partial(make, step=-1)
+    read("single", make, lb.ExactResume(), saving_after([4], tmp_path), **options)
+    saver = at("on_validation_end", lambda t, _: t.global_step == 4 and t.save_checkpoint(tmp_path / "0.ckpt"))
+    second = read("single", other, lb.ExactResume(), saver, ckpt_path=tmp_path / "4.ckpt", **options)
+    assert (len(second.seen), second.validations) == (12, [4, 8, 12, 16])
+    assert_resumes_exactly("single", other, second, tmp_path, 0, **options)
+
+
+@pytest.mark.parametrize(("name", "restarts"), [("shuffled", False), ("Buffered", False), ("Continuing", True)])
+@on_engines("ddp")
+def test_a_checkpoint_that_one_rank_has_saved_alone(engine, name, restarts, tmp_path):
+    def make(module):
+        return KINDS[name](24, 2, module.global_rank, 2)
+
+    whole = read(engine, make, lb.ExactResume(), saving_after([3], tmp_path), max_epochs=1)
+    if rank() == 0:
+        checkpoint = torch.load(tmp_path / "3.ckpt")
+        del checkpoint["callbacks"]["ballast.ExactResume"]["resume"]["ranks"][1]
+        torch.save(checkpoint, tmp_path / "3.ckpt")
+    (assert_starts_again if restarts else assert_resumes_exactly)(engine, make, whole, tmp_path, 3, max_epochs=1)

@@ -3,6 +3,7 @@
 import os
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice
 from unittest.mock import patch
 
 import pytest
@@ -104,7 +105,7 @@ def webdataset(files, module, workers, shuffle=None):
     rows = wds.WebDataset(shards, shardshuffle=False, nodesplitter=None)
     if shuffle == "by the clock":
         return wds.WebLoader(rows.shuffle(32).map(with_noise), batch_size=SIZE, num_workers=workers)
-    rows = rows.compose(wds.detshuffle(32, seed=1)).map(lambda sample: {"row": int(sample["row"])})
+    rows = rows.compose(wds.detshuffle(32, seed=1)).map(with_noise)
     return DataLoader(rows, SIZE, num_workers=workers)
 
 
@@ -235,3 +236,17 @@ def test_litdata_starts_each_epoch_afresh_under_a_limit(engine, files, tmp_path)
     whole = read(engine, make, lb.ExactResume(), saving_after((3, 18, 20, 23), tmp_path), **options)
     for stop in (3, 18, 20, 23):
         assert_resumes_exactly(engine, make, whole, tmp_path, stop, **options)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=needs_package(k)) for k in ("datasets-stream", "litdata-loader")]
+)
+def test_a_state_that_the_user_has_loaded_before_a_new_run_stands(name, files):
+    def make(module):
+        first, second = (TABLE[name](files, module, 0) for _ in range(2))
+        assert len(list(islice(first, 30))) == 30
+        keeper = (lambda loader: loader) if name == "litdata-loader" else (lambda loader: loader.dataset)
+        keeper(second).load_state_dict(keeper(first).state_dict())
+        return second
+
+    assert len(read("single", make, lb.ExactResume(), max_epochs=1).seen) == 10

@@ -112,7 +112,7 @@ class Undo:
                     and order.flags.writeable
                 ):
                     self._steps.append(partial(np.copyto, order, order.copy()))
-        elif isinstance(value, list | dict | set | deque):
+        elif isinstance(value, list | dict | set | deque) and len(value) <= _LARGEST_ORDER:
             kept = dict(value) if isinstance(value, dict) else list(value)
             self._steps.append(partial(_refill, value, kept))
             members = list(kept.values()) if isinstance(kept, dict) else kept

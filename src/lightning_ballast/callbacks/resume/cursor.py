@@ -8,7 +8,7 @@ import copy
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal
@@ -118,7 +118,6 @@ class Cursor:
         self._held = HeldGenerators(self.source.parts, [self.source.dataset])
         at_start = {"state": (last or self.position.at_start or {}).get("state"), "generators": self._held.states()}
         self._move(Position(epoch, passes, at_start=at_start, earlier=earlier))
-        self.source.forget_state()
 
     def peek(self, count: int) -> list[Any]:
         """The next items, or fewer at the end of the pass. They stay to be taken."""
@@ -151,7 +150,6 @@ class Cursor:
 
     def close(self) -> None:
         self._items = None
-        self.source.forget_state()
 
     def _move(self, position: Position) -> None:
         self.position, self._reads = position, 0
@@ -221,13 +219,24 @@ class SeekingCursor(Cursor):
         super().__init__(source)
         self._expected: tuple[Position, Snapshot | None] = self.position, None
         self._undo, self._may_be_behind = Undo([]), False
+        self.is_resumed = False
+        """If not, a state that the source was given is the user's business."""
 
     @override
     def begin_pass(self, epoch: int, passes: int) -> None:
         super().begin_pass(epoch, passes)
+        if self.is_resumed:
+            self.source.forget_state()
         if self._may_be_behind and self.position.earlier:
             self._catch_up()
         self._may_be_behind = False
+        self.end_trials()
+
+    @override
+    def close(self) -> None:
+        super().close()
+        if self.is_resumed:
+            self.source.forget_state()
 
     def expect(self, saved: Position, latest: Snapshot | None) -> None:
         """Stands at a saved position in name only, until `seek` or `finish` brings the source there."""
@@ -286,7 +295,12 @@ class SeekingCursor(Cursor):
         self._held.restore(latest["generators"])
         self.expect(saved, latest)
 
+    def end_trials(self) -> None:
+        """Frees the copies with which a trial could be taken back."""
+        self._undo = Undo([])
+
     def _prepare_trials(self) -> None:
+        self.is_resumed = True
         self._held = HeldGenerators(self.source.parts, [self.source.dataset])
         self._undo = Undo(self.source.parts.values(), leaving=self.source.dataset)
 
@@ -335,9 +349,11 @@ class SeekingCursor(Cursor):
     def _ends_as_before(self, saved: Position, end: int) -> bool:
         if saved.recent is not None:
             return self._load(saved, saved.recent, until=end)
-        if is_found := saved.head is not None and self._finds_the_start(saved):
-            self._skip(end - self.position.offset)
-        return is_found
+        with suppress(Exception):  # The source may rely on a hook that has not run yet.
+            if saved.head is not None and self._finds_the_start(saved):
+                self._skip(end - self.position.offset)
+                return True
+        return False
 
     def _finds_the_start(self, saved: Position) -> bool:
         """Opens the source in each way that may give the same first items again."""
@@ -378,10 +394,13 @@ class SeekingCursor(Cursor):
 
     def _open_earlier(self, summary: tuple[Any, ...]) -> bool:
         epoch, passes, head, format_2, generators, *_ = summary
-        self.source.set_epoch(epoch)
         self._move(Position(epoch, passes, format_2=format_2))
         self._held.restore(generators or {})
-        return self._starts_with(head)
+        with suppress(Exception):  # That epoch's files may be gone, or a hook that it relies on may not have run.
+            self.source.set_epoch(epoch)
+            self.peek(1)
+            return self._starts_with(head)
+        return False
 
     def _is_without_memory(self, passes: tuple[tuple[Any, ...], ...]) -> bool:
         """Whether the last of some passes comes out the same without those before it."""
@@ -440,7 +459,7 @@ class SeekingCursor(Cursor):
         """The position has no checksum, as when an earlier release or another rank has saved it."""
         state = latest["state"] if latest and saved.offset else None
         order = (saved.format_2 or {}).get("order")
-        if state is None and order is None and not self._begins_alike_twice(saved):
+        if saved.offset and state is None and order is None and not self._begins_alike_twice(saved):
             return None
         self._reopen(saved, replays=True, loads_state=True)
         if order is not None and order != zlib.crc32(repr(self.peek(64)).encode()):

@@ -20,7 +20,8 @@ _LAST_BATCHES = 4
 _STATE = "The state of a training loader"
 _CURE = (
     "Give every shuffle and augmentation a fixed seed, or let it draw from torch's, numpy's or Python's global "
-    "generator, and keep the files in one order."
+    "generator, and keep the files in one order. If the difference is harmless, `ExactResume(strict=False)` keeps a "
+    "position in map-style data, and takes a loader's own state."
 )
 _NOTES = {
     "past its state": (
@@ -38,6 +39,8 @@ _NOTES = {
 
 
 class TrainingData:
+    """A resume calls `make_loaders_as_before`, `expect` and `open`, in this order."""
+
     def __init__(self, host: Host, loaders: Loaders, setting: Setting, *, strict: bool) -> None:
         self._host, self._loaders, self._setting, self._strict = host, loaders, setting, strict
         self.feeds: list[Feed] = []
@@ -230,6 +233,8 @@ class TrainingData:
                 log.warning(f"Training loader {number} {_NOTES[way]}")
         if failed:
             self._restart(epoch, failed)
+        for feed in self.feeds:
+            feed.cursor.end_trials()
 
     def _restart(self, epoch: int, failed: list[int]) -> None:
         """A short loader that has been through its samples in this epoch starts again alone, and loses none."""

@@ -311,6 +311,7 @@ class StreamFeed(Feed):
         """Takes its own from the states that the loop has saved for the loaders that have one."""
         if states and has_state(self.loader):
             self.loader.load_state_dict(states.pop(0))
+            self.cursor.is_resumed = True
             self._reader = self.cursor.source.keeper = self.cursor.source.parts["loader"] = self.loader
 
     @override
@@ -366,7 +367,7 @@ class _WithRandomState(IterableDataset[Any]):
 
     def __getattr__(self, name: str) -> Any:
         """A `worker_init_fn` can take this for the user's dataset."""
-        if name == "dataset":
+        if name == "dataset" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
