@@ -6,6 +6,7 @@ The times are the process's own, so that other work on the machine does not coun
 import tempfile
 import threading
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -16,9 +17,12 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 import lightning_ballast as lb
-from ci.measures import memory, models
-from ci.measures.fitting import fit, verdict
+from ci.measures import fitting, memory, models
+from ci.measures.fitting import verdict
 from lightning_ballast.testing import engine_trainer
+
+fit = partial(fitting.fit, use_distributed_sampler=True)
+"""That is the Trainer's default."""
 
 
 class Numbers(Dataset):

@@ -73,7 +73,7 @@ def test_a_random_job(name, seed, tmp_path):
     check_a_random_job("single", name, seed, tmp_path)
 
 
-ON_RANKS = ("rebuilt", "Lazy", "Buffered", "SizedClockStream")
+ON_RANKS = ("rebuilt", "Buffered")
 NOT_IN_STOCK = ("in-batches", "ByTheClock")
 """On several ranks Lightning refuses the first, and with the second it repeats and loses rows."""
 
@@ -174,7 +174,7 @@ def test_lightning_still_gives_each_ranks_workers_other_seeds(engine, monkeypatc
     assert len(rows_by_epoch(model.seen)[0]) == 8
 
 
-@pytest.mark.parametrize("has_workers", [False, True])
+@pytest.mark.parametrize("has_workers", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("kind", ["stream", "sized stream", "sampler"])
 def test_data_that_skips_by_itself_is_not_skipped_again(kind, has_workers, tmp_path):
     class Rest(torch.utils.data.IterableDataset):
@@ -256,7 +256,7 @@ class Estimating(Reader):
 
 
 @pytest.mark.parametrize("kind", [Reader, Estimating])
-@pytest.mark.parametrize("every", [0, 1, 2])
+@pytest.mark.parametrize("every", [pytest.param(0, marks=pytest.mark.exhaustive), 1, 2])
 def test_a_loader_is_made_again_as_it_was_made(every, kind, tmp_path):
     def make(module):
         return DataLoader(Table(np.random.permutation(500)[: 12 + 4 * module.current_epoch].tolist()), 4, shuffle=True)

@@ -153,11 +153,14 @@ TABLE = {
     "monai-transform": monai,
 }
 USUAL = {
-    *(("single", name, 0) for name in TABLE),
-    *(("single", name, 2) for name in ("litdata-loader", "monai-transform")),
-    *(("ddp", name, 0) for name in ("litdata-loader", "webdataset-by-the-clock", "lhotse-simple")),
-    ("ddp", "torchdata-shuffled", 2),
+    *(("single", name, 0) for name in ("datasets-shuffled", "torchdata-stream", "lhotse-buckets", "monai-transform")),
+    *(("single", name, 0) for name in ("litdata-in-a-plain-loader", "webdataset-seeded", "webdataset-by-the-clock")),
+    ("single", "litdata-loader", 2),
+    ("ddp", "litdata-loader", 0),
+    ("ddp", "webdataset-by-the-clock", 0),
+    ("ddp", "torchdata-shuffled", 0),
 }
+"""The rest of the table runs with `--full`."""
 
 
 def needs_package(name):

@@ -53,6 +53,10 @@ LOADERS = {name: REPEATABLE[name] for name in (*NAMES, "CountingStream", "Contin
 }
 ON_RANKS = ("shuffled", "rebuilt", "more-draws", "Forgetful")
 CASES = [*(("single", name) for name in (*LOADERS, *UNREPEATABLE)), *(("ddp", name) for name in ON_RANKS)]
+FURTHER = {
+    *(("ddp", name) for name in ("shuffled", "more-draws", "Forgetful")),
+    *(("single", name) for name in ("workers", "SizedClockStream", "rebuilt", "more-draws", "Forgetful", "torchdata")),
+}
 
 
 def job(name):
@@ -64,7 +68,9 @@ def job(name):
 
 @pytest.mark.ranks(2)
 @pytest.mark.every_engine
-@pytest.mark.parametrize(("engine", "name"), CASES)
+@pytest.mark.parametrize(
+    ("engine", "name"), [pytest.param(*case, marks=[pytest.mark.exhaustive] * (case in FURTHER)) for case in CASES]
+)
 def test_the_rest_of_the_epoch_is_what_that_release_would_have_given(engine, name, tmp_path):
     with zipfile.ZipFile(FIXTURE) as archive:
         rest = [Seen(1, rows, []) for rows in torch.load(io.BytesIO(archive.read(f"{engine}-{name}.pt")))[rank()]]

@@ -9,7 +9,7 @@ from lightning_ballast import arguments
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.resume.bookmark import gather
 from lightning_ballast.callbacks.resume.migration import from_format_2
-from lightning_ballast.callbacks.resume.run import ResumableRun
+from lightning_ballast.callbacks.resume.resumable_run import ResumableRun
 from lightning_ballast.checkpoint.average_state import PEER_SECONDS
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batches, Loaders, Phases, Resuming, Run

@@ -11,10 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.checks import checksum_of_batches
-from lightning_ballast.callbacks.resume.cursor import Position, SeekingCursor, Way
+from lightning_ballast.callbacks.resume.checksums import checksum_of_batches
+from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
 from lightning_ballast.callbacks.resume.randomness import SampleSeeds
+from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
 from lightning_ballast.core.generators import derive, seed_host
 
 _KEPT_SETTINGS = (

@@ -60,15 +60,18 @@ class RunRandomness:
         own = given if last is None else derive(last, "next fit")
         if given is None:
             self._run.cleanup.callback(torch.default_generator.manual_seed, derive(torchs_seed, "next fit"))
+        ranks = host.group.gather_objects((share, torchs_seed))
+        by_share = dict(reversed(ranks))
+        seed_class = min(each for each, its_seed in by_share.items() if its_seed == by_share[share])
         if saved is None:
-            ranks = host.group.gather_objects((share, torchs_seed))
-            by_share, seed = dict(reversed(ranks)), ranks[0][1] if own is None else own
-            seed_class = min(each for each, its_seed in by_share.items() if its_seed == by_share[share])
+            seed = ranks[0][1] if own is None else own
         else:
             seed, ranks = saved["seed"], saved["ranks"]
             if given is not None and seed not in (given, last, own):
                 log.warning(f"The run goes on with its checkpoint's seed {seed}, and not with {given}.")
-            seed_class = next((rank["seed_class"] for rank in ranks if rank["share"] == share), share)
+            # A rank that the checkpoint lacks joins those that the user has seeded like it.
+            classes = {rank["share"]: rank["seed_class"] for rank in ranks}
+            seed_class = classes.get(share, classes.get(seed_class, seed_class))
             self._saved_ranks = [rank for rank in ranks if "generators" in rank]
             has_same_ranks = len(self._saved_ranks) == saved["world_size"] == host.group.size
             self._is_same_setup = has_same_ranks and len({rank["share"] for rank in ranks}) == shares

@@ -8,10 +8,10 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.bookmark import Bookmark
-from lightning_ballast.callbacks.resume.data import TrainingData
 from lightning_ballast.callbacks.resume.feed import Setting
 from lightning_ballast.callbacks.resume.indexed import is_indexed
 from lightning_ballast.callbacks.resume.randomness import RunRandomness
+from lightning_ballast.callbacks.resume.training_data import TrainingData
 from lightning_ballast.core import Batch, Batches, Event, Loaders, Phases, Progress, Resuming, Run
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.state import with_extra_state

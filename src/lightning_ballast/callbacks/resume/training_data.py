@@ -8,9 +8,10 @@ from typing import Any
 
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.bookmark import pack, unpack
-from lightning_ballast.callbacks.resume.checks import checksum_of_indices
-from lightning_ballast.callbacks.resume.feed import Feed, Setting, StreamFeed, length_of
+from lightning_ballast.callbacks.resume.checksums import checksum_of_indices
+from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
+from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Host, Loaders, Progress
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import CheckpointError, ConfigurationError

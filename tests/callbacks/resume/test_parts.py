@@ -10,9 +10,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_ballast.callbacks.resume.checks import Undo, checksum_of_batches, checksum_of_indices
-from lightning_ballast.callbacks.resume.feed import Setting, StreamFeed
+from lightning_ballast.callbacks.resume.checksums import checksum_of_batches, checksum_of_indices
+from lightning_ballast.callbacks.resume.feed import Setting
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed
+from lightning_ballast.callbacks.resume.seeking import Undo
+from lightning_ballast.callbacks.resume.streams import StreamFeed
 from tests.callbacks.resume import sources
 
 
