@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.bookmark import pack
-from lightning_ballast.callbacks.resume.checksums import checksum_of_batches, checksum_of_indices
+from lightning_ballast.callbacks.resume.checksums import checksum_of_batches, checksum_of_indices, have_the_same_ids
 from lightning_ballast.core.generators import HeldGenerators
 
 Snapshot = dict[str, Any]
@@ -25,6 +25,7 @@ _READS_BETWEEN_SNAPSHOTS = 8
 _STATE_BYTES_A_READ = 100_000
 """A larger state is copied less often."""
 HEAD_OF_AN_ORDER = 32
+_BATCHES_TO_FIND_IDS = 8
 _REMEMBERED_PASSES = 10_000
 NO_HEAD = (1, -1)
 """No first item has this checksum. It marks a pass whose start this run has not seen."""
@@ -42,6 +43,8 @@ class Position:
     checksum: int = 0
     head: tuple[int, int] | None = (0, 0)
     """The number and the checksum of the first items. It is None if there is nothing to check this position by."""
+    has_ids: bool = False
+    """Whether the first batches differ in their ids, so that those alone can show that the samples are the same."""
     start: int = 0
     """The offset at which the source has begun, if it is taken to have resumed by itself."""
     at_start: Snapshot | None = None
@@ -164,7 +167,10 @@ class Cursor:
         offset, checksum, head = at.offset + len(items), self._checksum(items, at.checksum), at.head
         if head is not None and head != NO_HEAD and head[0] < (HEAD_OF_AN_ORDER if self._is_order else 1):
             head = offset - at.start, checksum
-        self.position = replace(at, offset=offset, checksum=checksum, head=head)
+        has_ids, is_early = at.has_ids, not at.start and 0 < at.offset < _BATCHES_TO_FIND_IDS
+        if is_early and items and at.head and not self._is_order:
+            has_ids |= not have_the_same_ids(self._checksum(items, 0), at.head[1])
+        self.position = replace(at, offset=offset, checksum=checksum, head=head, has_ids=has_ids)
         return items
 
     def _skip(self, count: int) -> None:

@@ -27,6 +27,8 @@ class Setting:
     """It is the same on the ranks that the user has seeded alike, which a sampler of the user's may rely on."""
     saved: list[dict[str, Any]] = field(default_factory=list)
     """The descriptions of the feeds in the checkpoint that the run goes on from."""
+    outsiders: Callable[[], list[Any]] = list
+    """It gives the model's modules and the data module, which a loader may refer to, as by its `collate_fn`."""
     show_progress: Callable[[], None] = lambda: None
     """It tells a watchdog that a long read is no hang."""
 
@@ -36,9 +38,9 @@ class Place(NamedTuple):
 
     position: Position
     indices: Any = None
-    """That batch's, if the loader is map-style. The seed and the checksum are then those of its samples."""
+    """That batch's, if the loader is map-style. The seed and the checksums are then those of its samples."""
     seed: int = 0
-    checksum: int = 0
+    checksums: tuple[int, ...] = ()
 
 
 class Feed(ABC):
@@ -49,8 +51,6 @@ class Feed(ABC):
     """The user's object that may remember earlier passes."""
     is_shared_out = False
     """Whether all ranks have one position."""
-    items_in_a_batch = 1
-    """How many of the cursor's items a batch takes."""
 
     def __init__(self, loader: Any, number: int, setting: Setting) -> None:
         self.loader, self.setting, self._number = loader, setting, number
@@ -95,6 +95,11 @@ class Feed(ABC):
         """The rest of this pass."""
 
     @property
+    def items_in_a_batch(self) -> int:
+        """How many of the cursor's items a batch takes."""
+        return 1
+
+    @property
     def sampler(self) -> Any:
         """A loop tells it the epoch, as it does for a loader."""
         return getattr(self.loader, "sampler", None)
@@ -127,7 +132,9 @@ class Feed(ABC):
     def resume(self, *, trusts_state: bool) -> Way | None:
         """Goes on inside the expected pass, and tells how it has got there. After None, call `restart`."""
         self.is_open = True
-        if (way := self.cursor.seek(trusts_state=trusts_state, scale=self._scale)) is not None:
+        with self.cursor.sparing_the_generators_of(self.setting.outsiders()):
+            way = self.cursor.seek(trusts_state=trusts_state, scale=self._scale)
+        if way is not None:
             self.place = self.place._replace(position=self.cursor.position)
         return way
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.checksums import checksum_of_batches
+from lightning_ballast.callbacks.resume.checksums import checksums_of_fields
 from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
 from lightning_ballast.callbacks.resume.randomness import SampleSeeds
@@ -41,17 +41,13 @@ class Order:
         self.has_batches = batcher is not None and not (has_stock_batches and self.is_shared_out)
         self.source: Any = batcher if self.has_batches else sampler
         self.keeper = next(filter(has_state, (self.source, sampler)), None)
-        self.batch_size: int = 1 if self.has_batches or batcher is None else getattr(batcher, "batch_size", 1)
         self.drops_short_batch = not self.has_batches and getattr(batcher, "drop_last", False)
         self.drops_uneven_rest = is_distributed and sampler.drop_last
-        self.size: int | None = None
-        """That of a plain range or shuffle, which is drawn here and not by the sampler."""
         self.shuffles = sampler.shuffle if is_distributed else _is_stock(self.source, "RandomSampler")
-        if is_distributed:
-            self.size = len(sampler.dataset)
-        elif self.is_shared_out and _is_stock(self.source, "SequentialSampler", "RandomSampler"):
+        self._rows = sampler.dataset if is_distributed else None
+        if self.is_shared_out and _is_stock(self.source, "SequentialSampler", "RandomSampler"):
             is_plain = len(sampler) == len(sampler.data_source) and not getattr(sampler, "replacement", False)
-            self.size = len(sampler) if is_plain else None
+            self._rows = sampler if is_plain else None
         stock = ("SequentialSampler", "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler")
         self.is_torchs = has_stock_batches and (is_distributed or _is_stock(sampler, *stock, "DistributedSampler"))
         # Lightning builds a loader anew around a DistributedSampler, and of these kinds it keeps no more.
@@ -60,18 +56,25 @@ class Order:
         )
 
     @property
+    def size(self) -> int | None:
+        """That of a plain range or shuffle, which is drawn here and not by the sampler. A hook may change it."""
+        return None if self._rows is None else len(self._rows)
+
+    @property
     def length(self) -> int | None:
         return length_of(self.source) if self.size is None else self.size
 
     def draw(self, seed: int) -> Iterable[Any]:
-        if self.size is not None and not self.shuffles:
-            return range(self.size)
-        if self.size is not None:
-            order = torch.randperm(self.size, generator=torch.Generator().manual_seed(seed))
-            return chain.from_iterable(order[at : at + _CHUNK].tolist() for at in range(0, self.size, _CHUNK))
+        if (size := self.size) is not None and not self.shuffles:
+            return range(size)
+        if size is not None:
+            order = torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+            return chain.from_iterable(order[at : at + _CHUNK].tolist() for at in range(0, size, _CHUNK))
         seed_host(seed)
-        # A batch sampler may fill the same list again.
-        return (copy.copy(batch) for batch in self.source) if self.has_batches else self.source
+        if not self.has_batches:
+            return self.source
+        # A batch sampler may fill the same list again, and an iterator can be read only once.
+        return (list(batch) if isinstance(batch, Iterator) else copy.copy(batch) for batch in self.source)
 
 
 class IndexedFeed(Feed):
@@ -94,7 +97,8 @@ class IndexedFeed(Feed):
         self.order, self._prepared = order, prepared
         self.is_shared_by_the_loop = prepared is not given
         self._share, self._shares = (setting.share, setting.shares) if order.is_shared_out else (0, 1)
-        self.is_shared_out, self.items_in_a_batch = order.is_shared_out, self._shares * order.batch_size
+        self.is_shared_out = order.is_shared_out
+        self._sizes_as_made = self._sizes()
         self.origin = getattr(order.source, "sampler", order.source) if order.has_stock_batches else order.source
         self._first_items: list[Any] = []
         self._to_check: deque[Place] = deque()
@@ -111,6 +115,16 @@ class IndexedFeed(Feed):
             may_skip=not order.is_torchs,
         )
         self.cursor = SeekingCursor(source)
+
+    @property
+    @override
+    def items_in_a_batch(self) -> int:
+        return self._shares * self._batch_size
+
+    @property
+    def _batch_size(self) -> int:
+        """The items in one rank's batch. A hook may change it."""
+        return 1 if self.order.has_batches else getattr(self._prepared.batch_sampler, "batch_size", 1)
 
     @override
     def warn_of_limits(self) -> None:
@@ -131,13 +145,10 @@ class IndexedFeed(Feed):
 
     @override
     def describe(self) -> dict[str, Any]:
-        order = self.order
-        return {
-            "kind": "shared out" if order.is_shared_out else "each rank's own",
-            "samples": length_of(self.loader.dataset),
-            "items": order.length,
-            "batch_size": getattr(self.batch_sampler, "batch_size", None),
-            "step_size": self.items_in_a_batch * self.setting.accumulation if order.is_shared_out else 1,
+        return self._sizes() | {
+            "as_made": self._sizes_as_made,
+            "kind": "shared out" if self.order.is_shared_out else "each rank's own",
+            "items": self.order.length,
             "shares": self.setting.shares,
             "accumulation": self.setting.accumulation,
         }
@@ -187,11 +198,11 @@ class IndexedFeed(Feed):
     @override
     def export(self, place: Place) -> dict[str, Any]:
         is_plain = place.indices is not None and all(type(index) in (int, str) for index in _listed(place.indices))
-        return super().export(place) | {"last_batch": place[1:] if is_plain else None}
+        return super().export(place) | {"last_samples": place[1:] if is_plain else None}
 
     @override
     def expect(self, saved: dict[str, Any]) -> None:
-        self.place = Place(self.place.position, *(saved.get("last_batch") or ()))
+        self.place = Place(self.place.position, *(saved.get("last_samples") or ()))
         super().expect(saved)
 
     @override
@@ -207,16 +218,27 @@ class IndexedFeed(Feed):
         return way
 
     def _has_other_samples(self) -> bool:
-        """Loads the last batch again. If one worker loads it in two ways, nothing can be told."""
-        workers, saved = self._prepared.num_workers, self.place
-        self._to_check.extend([saved] * (max(workers, 1) + 1))
+        """Loads the last batch again. If it differs, it is loaded once more before the next one, and once after it.
+
+        A field tells nothing if it differs between those loads, as unseeded noise and a worker's number do, or if the
+        next batch has the same, as with the time in seconds.
+        """
+        saved, coming = self.place, list(filter(None, [self._next_place()]))
+        self._to_check.extend([saved, saved, *coming, saved])
         self._batches = self._read()
-        first = next(self._batches)[1].checksum
-        if first == saved.checksum and not workers:
-            self._to_check.clear()
+        first = next(self._batches)[1].checksums
+        if first == saved.checksums and not self._prepared.num_workers:
+            self._to_check = deque(coming)
             return False
-        *_, again = (place.checksum for _, place in islice(self._batches, max(workers, 1)))
-        return again == first != saved.checksum
+        (_, second), *following, (_, last) = islice(self._batches, len(coming) + 2)
+        self._ready.extend(following)
+        steady = set(first).intersection(second.checksums, last.checksums)
+        return bool(steady.difference(saved.checksums, *(place.checksums for _, place in following)))
+
+    @override
+    def _drop_batches(self) -> None:
+        super()._drop_batches()
+        self._to_check.clear()
 
     @override
     def _read(self) -> Iterator[tuple[Any, Place]]:
@@ -241,7 +263,7 @@ class IndexedFeed(Feed):
                 batch = next(batches, self)
             if batch is self:
                 return
-            yield batch, places.popleft()._replace(checksum=checksum_of_batches([batch]))
+            yield batch, places.popleft()._replace(checksums=checksums_of_fields(batch))
 
     def _next_place(self) -> Place | None:
         order, shares, before = self.order, self._shares, self.cursor.position
@@ -250,7 +272,7 @@ class IndexedFeed(Feed):
             del items[len(items) - len(items) % shares :]
         elif len(items) % shares:
             items += islice(cycle(self._first_items or items), -len(items) % shares)
-        if not (size := len(items) // shares) or (size < order.batch_size and order.drops_short_batch):
+        if not (size := len(items) // shares) or (size < self._batch_size and order.drops_short_batch):
             return None
         start = self._share * size
         seed = self._seed(before, "samples", 0 if order.is_shared_out else self.setting.share)
@@ -284,11 +306,20 @@ class IndexedFeed(Feed):
         self._seeds = SampleSeeds(self._reader)
         self._reader.worker_init_fn = self._seeds.start_worker
 
+    def _sizes(self) -> dict[str, Any]:
+        """What hooks may change during a run. A sampler of the user's may have no length before it has an epoch."""
+        order = self.order
+        return {
+            "samples": length_of(self.loader.dataset),
+            "batch_size": getattr(self._prepared.batch_sampler, "batch_size", None),
+            "step_size": self.items_in_a_batch * self.setting.accumulation if order.is_shared_out else 1,
+        } | ({"items": order.length} if order.is_torchs else {})
+
     def _batches_from(self, offset: int) -> int:
         if (length := self.order.length) is None:
             raise TypeError("The sampler has no length.")
         own = _divided(max(length - offset, 0), self._shares, down=self.order.drops_uneven_rest)
-        return _divided(own, self.order.batch_size, down=self.order.drops_short_batch)
+        return _divided(own, self._batch_size, down=self.order.drops_short_batch)
 
     def _is_split_alike(self, saved: dict[str, Any]) -> bool:
         own = self.describe()

@@ -8,8 +8,9 @@ the ranks may rely on equal ones, and its state is saved.
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import IOBase
 from numbers import Integral
 from typing import Any
 
@@ -167,6 +168,7 @@ class SampleSeeds:
         """Whether it is settled that the dataset holds no generator, as most do not."""
         self._borrowed: dict[int, tuple[Any, Any]] = {}
         """The generators that have been seeded, each with the state that it had before."""
+        self._warmed_up: set[int] = set()
         self._passes, self._has_warned = 0, False
 
     def begin_pass(self) -> None:
@@ -200,20 +202,39 @@ class SampleSeeds:
         if not self._has_batches:
             self.seed(indices, first_seed)
             return indices
+        self.seed(next(iter(indices), None), first_seed)
+        # A dataset's own `__getitems__` may rely on the tensor or the array that the batch sampler has formed.
+        if type(indices) is not list and hasattr(self._dataset, "__getitems__") and type(self._dataset) is not Subset:
+            return indices
         indices = _SeedingIndices(indices)
         indices.seeds, indices.first_seed = self, first_seed
-        self.seed(indices[0] if indices else None, first_seed)
         return indices
 
     def seed(self, index: Any, seed: int) -> None:
+        if not self.holds_none:
+            owner = self._owner(part := self._dataset, "dataset")
+            self.holds_none = not owner.offsets and not owner.is_new
+            if owner.offsets and (part := _part_with(self._dataset, index)) is not self._dataset:
+                owner = self._owner(part, "dataset")
+            if owner.offsets and index is not None and id(part) not in self._warmed_up:
+                self._warmed_up.add(id(part))
+                self._warm_up(owner, part, index)
+            self._seed_held(owner, seed)
         seed_host(seed)
-        if self.holds_none:
+
+    def _warm_up(self, owner: "_Owner", part: Any, index: Any) -> None:
+        """Loads a sample with the generators as the user has left them, and drops it.
+
+        A table or a split that a dataset draws on its first use is then the same in each worker, rank and resume.
+        """
+        if holds_an_iterator(part):
             return
-        owner = self._owner(self._dataset, "dataset")
-        self.holds_none = not owner.offsets and not owner.is_new
-        if owner.offsets and (part := _part_with(self._dataset, index)) is not self._dataset:
-            owner = self._owner(part, "dataset")
-        self._seed_held(owner, seed)
+        for generator in owner.held.by_name().values():
+            if self._can_seed(generator):
+                set_state_of(generator, self._borrow(generator))
+        dataset = self._dataset
+        with suppress(Exception):  # The real load meets the same error, and reports it in the usual way.
+            _ = dataset.__getitems__([index]) if hasattr(dataset, "__getitems__") else dataset[index]
 
     def _owner(self, source: Any, name: str) -> "_Owner":
         """It searches before the source's first use, and again before its second for what the first has made."""
@@ -310,6 +331,12 @@ class _SeedingIndices(list[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
+
+
+def holds_an_iterator(dataset: object) -> bool:
+    """What is read from such a dataset may be gone for good."""
+    attributes = getattr(dataset, "__dict__", {}).values()
+    return any(isinstance(each, Iterator) and not isinstance(each, IOBase) for each in attributes)
 
 
 def _part_with(dataset: Any, index: Any) -> Any:

@@ -46,8 +46,14 @@ class ResumableRun(Phases):
 
     @cached_property
     def _setting(self) -> Setting:
-        loaders, show_progress = self._loaders, partial(self._host.activity.enter, "data")
-        return Setting(*self._host.data_share, loaders.accumulation, loaders.may_share_out, show_progress=show_progress)
+        host, loaders = self._host, self._loaders
+        return Setting(
+            *host.data_share,
+            loaders.accumulation,
+            loaders.may_share_out,
+            outsiders=lambda: [*host.module.modules(), loaders.other_data()[1]],
+            show_progress=partial(host.activity.enter, "data"),
+        )
 
     @cached_property
     def _data(self) -> TrainingData:

@@ -3,8 +3,8 @@
 import copy
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.checksums import attributes_of
+from lightning_ballast.callbacks.resume.checksums import have_the_same_ids, is_data
 from lightning_ballast.callbacks.resume.cursor import (
     HEAD_OF_AN_ORDER,
     NO_HEAD,
@@ -25,9 +25,9 @@ from lightning_ballast.callbacks.resume.cursor import (
     Source,
     passes_up_to,
 )
-from lightning_ballast.core.generators import GENERATORS, HeldGenerators, set_state_of, state_of
+from lightning_ballast.core.generators import GENERATORS, HeldGenerators, fingerprint, set_state_of, state_of
 
-Way = Literal["proven", "past its state", "trusted state", "other layout", "other samples", "presumed"]
+Way = Literal["proven", "past its state", "same ids", "trusted state", "other layout", "other samples", "presumed"]
 """How a position was reached. The first two are exact, but in the second the source's own state was not."""
 
 _LARGEST_ORDER = 2**24
@@ -40,6 +40,7 @@ class SeekingCursor(Cursor):
         super().__init__(source)
         self._expected: tuple[Position, Snapshot | None] = self.position, None
         self._undo, self._may_be_behind = Undo([]), False
+        self._has_met_the_ids = self._goes_by_ids = False
         self.is_resumed = False
         """If not, a state that the source was given is the user's business."""
 
@@ -79,9 +80,24 @@ class SeekingCursor(Cursor):
             return "trusted state"
         if saved.head is None:
             return self._seek_unchecked(saved, latest)
-        if self._finds_the_start(saved):
-            return ("past its state" if saved.recent else "proven") if self._reaches(saved) else None
-        return self._has_resumed_by_itself(saved, latest) if source.may_skip else None
+        if (is_found := self._finds_the_start(saved)) and self._reaches(saved):
+            return "past its state" if saved.recent else "proven"
+        if self._has_met_the_ids:
+            return "same ids" if self._reaches_by_ids(saved, is_found) else None
+        return self._has_resumed_by_itself(saved, latest) if source.may_skip and not is_found else None
+
+    @contextmanager
+    def sparing_the_generators_of(self, outsiders: list[Any]) -> Iterator[None]:
+        """Seeking rewinds all that the source can reach. An outsider's that it has not drawn from is then put back."""
+        source, saved = self.source, self._expected[0]
+        held = HeldGenerators(source.parts, [source.dataset])
+        own = HeldGenerators(source.parts, [source.dataset, *outsiders]).by_name().values()
+        before = {name: state_of(each) for name, each in held.by_name().items() if each not in own}
+        yield
+        rewound, now = [each["generators"] for each in (saved.at_start, saved.recent) if each], held.states()
+        for name in before.keys() & now.keys():
+            if fingerprint(now[name]) in {fingerprint(states.get(name)) for states in rewound}:
+                held.restore({name: before[name]})
 
     def restart(self) -> None:
         """Starts the expected position's pass again."""
@@ -121,7 +137,7 @@ class SeekingCursor(Cursor):
         self._undo = Undo([])
 
     def _prepare_trials(self) -> None:
-        self.is_resumed = True
+        self.is_resumed, self._has_met_the_ids, self._goes_by_ids = True, False, False
         self._held = HeldGenerators(self.source.parts, [self.source.dataset])
         self._undo = Undo(self.source.parts.values(), leaving=self.source.dataset)
 
@@ -207,11 +223,26 @@ class SeekingCursor(Cursor):
         self._held.restore(at_start["generators"])
 
     def _starts_with(self, head: tuple[int, int] | None) -> bool:
-        return head is None or self._checksum(self.peek(head[0]), 0) == head[1]
+        return head is None or self._agree(self._checksum(self.peek(head[0]), 0), head[1])
 
     def _reaches(self, saved: Position) -> bool:
         self._skip(saved.offset - self.position.offset)
-        return (self.position.offset, self.position.checksum) == (saved.offset, saved.checksum)
+        return self.position.offset == saved.offset and self._agree(self.position.checksum, saved.checksum)
+
+    def _agree(self, checksum: int, other: int) -> bool:
+        if checksum != other and self._expected[0].has_ids and have_the_same_ids(checksum, other):
+            self._has_met_the_ids = True
+            return self._goes_by_ids
+        return checksum == other
+
+    def _reaches_by_ids(self, saved: Position, has_read_forward: bool) -> bool:
+        """No way is exact, as with a time stamp or unseeded noise in the batches, but one may give the same samples."""
+        self._goes_by_ids = True
+        if has_read_forward:
+            return self._reaches(saved)
+        self._move(saved)
+        self._undo()
+        return self._from_recent_state(saved) or (self._finds_the_start(saved) and self._reaches(saved))
 
     def _open_earlier(self, summary: tuple[Any, ...]) -> bool:
         epoch, passes, head, format_2, generators, *_ = summary
@@ -233,15 +264,30 @@ class SeekingCursor(Cursor):
         return is_same
 
     def _replay(self, passes: tuple[tuple[Any, ...], ...]) -> bool:
-        """Reads earlier passes again, for as long as they come out the same. Of a stream it reads only their heads."""
+        """Reads earlier passes again, for as long as they come out the same. Of most streams it reads the heads."""
+        reads_all = self._is_order or self.source.is_iterator or self._goes_on_where_it_was_cut(passes[0])
         for summary in passes:
             if not self._open_earlier(summary):
                 self._move(Position())
                 self._undo()
                 return False
             *_, count, has_ended = summary
-            self._skip(count + has_ended if self._is_order or self.source.is_iterator else 1)
+            self._skip(count + has_ended if reads_all else 1)
         return True
+
+    def _goes_on_where_it_was_cut(self, first: tuple[Any, ...]) -> bool:
+        """Whether a pass begins in another way if more was read of the one before, as with a pointer into a file."""
+        (_, _, head, *_, has_ended), next_heads = first, []
+        if has_ended or head is None:
+            return False
+        for count in (1, 2):
+            if self._open_earlier(first):
+                self._skip(count)
+                self._open_earlier(first)
+                next_heads.append(self._checksum(self._ahead, 0))
+            self._move(Position())
+            self._undo()
+        return len(next_heads) == 2 and not self._agree(*next_heads)
 
     def _catch_up(self) -> None:
         """A stream that counts its own passes is back at its first one after a restart.
@@ -250,7 +296,7 @@ class SeekingCursor(Cursor):
         """
         begun = self.position
         self._prepare_trials()
-        if self._starts_with(begun.earlier[0][2]) or self._undo.sees_a_count_change():
+        if self._starts_with(begun.earlier[0][2]) or self._has_met_the_ids or self._undo.sees_a_count_change():
             self._reopen(begun, replays=True)
 
     def _has_resumed_by_itself(self, saved: Position, latest: Snapshot | None) -> Way | None:
@@ -339,7 +385,8 @@ class Undo:
             return members if len(members) <= 100 or type(members[0]) is list else ()
         elif isinstance(value, tuple):
             return value[:100]
-        elif not type(value).__name__.endswith("DataLoaderIter") and (attributes := attributes_of(value)):
+        elif not type(value).__name__.endswith("DataLoaderIter") and is_data(value):
+            attributes = getattr(value, "__dict__", {})
             self._numbers += [(attributes, name, each) for name, each in attributes.items() if type(each) is int]
             return [attributes]
         return ()

@@ -12,6 +12,7 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
+from lightning_ballast.callbacks.resume.randomness import holds_an_iterator
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor
 from lightning_ballast.classes import is_a
 from lightning_ballast.core.generators import HeldGenerators, host_state, seed_host, set_host_state
@@ -44,7 +45,7 @@ class StreamFeed(Feed):
             forget_state=self._forget_state,
             may_remember=not is_list and (is_persistent or not has_workers),
             may_skip=not is_list,
-            is_iterator=isinstance(loader, Iterator),
+            is_iterator=isinstance(loader, Iterator) or (not has_workers and holds_an_iterator(self._dataset)),
             is_one_shot=type(loader).__module__ in ("builtins", "itertools") and isinstance(loader, Iterator),
         )
         self.cursor = SeekingCursor(source)

@@ -29,6 +29,10 @@ _NOTES = {
         "was read forward, because its own state does not lead to the same batches. That state may omit a shuffle "
         "buffer or random numbers. `ExactResume(strict=False)` takes it regardless, which is quick."
     ),
+    "same ids": (
+        "goes on with the same samples, as their labels, tokens or text show, but other values in them differ from "
+        "before. If those are more than time stamps, this resume is not exact: give each augmentation a fixed seed."
+    ),
     "trusted state": (
         "goes on from its own state, which is not known to lead to the same batches. The samples in a shuffle buffer "
         "are lost for this epoch, and the random numbers may differ. `strict=True` reads it forward instead."
@@ -124,8 +128,9 @@ class TrainingData:
                 if is_at_stake:
                     self._give_up(number, change)
             return progress if is_at_stake else self._at_batch(progress, 0)
+        before = [_before_its_hooks(had, feed) for had, feed in zip(saved["loaders"], self.feeds, strict=True)]
         for number, place in enumerate(unpack(saved["positions"])["feeds"]):
-            feed, described = self.feeds[number], saved["loaders"][number]
+            feed, described = self.feeds[number], before[number]
             is_own = feed.is_shared_out or (own is not None and described["shares"] == self._setting.shares)
             feed.expect(place if is_own else _borrowed(place))
             change = feed.change_since(described)
@@ -140,7 +145,7 @@ class TrainingData:
                 self._changes[number] = f"for training loader {number}, {change}"
             elif not is_own and (place["latest"] or {}).get("state") is not None:
                 self._lost.add(number)  # One rank alone has saved, so this rank's state is missing.
-        if self._lost or [_layout(had) for had in saved["loaders"]] == [_layout(f.describe()) for f in self.feeds]:
+        if self._lost or [_layout(had) for had in before] == [_layout(f.describe()) for f in self.feeds]:
             return progress
         longest = max(self.feeds, key=lambda feed: length_of(feed) or math.inf)
         total = progress.total_batches * self._setting.accumulation // saved["loaders"][0]["accumulation"]
@@ -302,6 +307,12 @@ def _borrowed(place: dict[str, Any]) -> dict[str, Any]:
     at = place["position"]
     recent, latest = (each and each | {"generators": {}, "random": None} for each in (at["recent"], place["latest"]))
     return {"position": at | {"head": None, "at_start": None, "earlier": (), "recent": recent}, "latest": latest}
+
+
+def _before_its_hooks(saved: dict[str, Any], feed: Feed) -> dict[str, Any]:
+    """A size that hooks had changed is no change of the set-up: they will run again, and the position is checked."""
+    own = feed.describe()
+    return saved | {key: size for key, size in saved.get("as_made", {}).items() if own.get(key) == size}
 
 
 def _layout(described: dict[str, Any]) -> tuple[Any, ...]:

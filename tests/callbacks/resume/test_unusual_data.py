@@ -1,0 +1,240 @@
+"""Both rules, on data that hooks resize, that refers to the model, or whose samples hold more than their content."""
+
+import itertools
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate, get_worker_info
+
+import lightning_ballast as lb
+from tests.callbacks.resume import sources
+from tests.callbacks.resume.reading import (
+    Reader,
+    assert_like_stock,
+    assert_resumes_exactly,
+    assert_starts_again,
+    read,
+    saving_after,
+)
+from tests.callbacks.resume.sources import Table
+from tests.support.running import on_engines
+
+SECONDS = itertools.count(1_900_000_000)
+
+
+def assert_both_rules(make, folder, stops, **options):
+    """It returns the warnings of the resumed runs."""
+    whole = read("single", make, lb.ExactResume(), saving_after(stops, folder), **options)
+    assert_like_stock(whole, read("single", make, **options))
+    resumed = [assert_resumes_exactly("single", make, whole, folder, stop, **options) for stop in stops]
+    return [message for model in resumed for message in model.messages]
+
+
+RESIZINGS = {
+    "shrinking": lambda loader, epoch: setattr(loader.dataset, "rows", range(16 - 4 * epoch)),
+    "growing": lambda loader, epoch: setattr(loader.dataset, "rows", [*range(100, 100 + 4 * epoch), *range(16)]),
+    "pruned": lambda loader, epoch: setattr(loader.sampler, "indices", range(16 - 4 * epoch)),
+    "larger batches": lambda loader, epoch: setattr(loader.batch_sampler, "batch_size", 2 + 2 * epoch),
+}
+
+
+@pytest.mark.parametrize("name", RESIZINGS)
+def test_data_that_a_hook_resizes(name, tmp_path):
+    class Resizing(Reader):
+        def on_train_epoch_start(self):
+            RESIZINGS[name](self.trainer.train_dataloader, self.current_epoch)
+
+    def make(_):
+        sampler = SubsetRandomSampler(range(16)) if name == "pruned" else None
+        return DataLoader(Table(range(16)), 2, shuffle=name == "shrinking", sampler=sampler)
+
+    messages = assert_both_rules(make, tmp_path, (8, 10), kind=Resizing)
+    assert all("but Lightning expects 8" in message for message in messages)
+
+
+def test_a_batch_sampler_that_gives_tensors_for_a_dataset_to_index_with(tmp_path):
+    class Indexing(Table):
+        def __getitems__(self, indices):
+            return {"row": torch.arange(8)[indices]}
+
+    def make(_):
+        return DataLoader(Indexing(range(8)), batch_sampler=torch.arange(8).split(4), collate_fn=dict)
+
+    assert_both_rules(make, tmp_path, [1])
+
+
+def test_a_batch_sampler_that_gives_generators(tmp_path):
+    class Pairs:
+        def __iter__(self):
+            return ((first + step for step in range(2)) for first in range(0, 8, 2))
+
+    assert_both_rules(lambda _: DataLoader(Table(range(8)), batch_sampler=Pairs()), tmp_path, [1])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_split_that_the_first_sample_draws_is_the_same_in_each_worker_and_resume(workers, tmp_path):
+    class Split(Table):
+        def __init__(self):
+            super().__init__(range(8))
+            self.generator, self.split = np.random.default_rng(0), None
+
+        def __getitem__(self, index):
+            if self.split is None:
+                self.split = self.generator.permutation(100)
+            return {"row": self.split[index], "noise": self.generator.random()}
+
+    assert_both_rules(lambda _: DataLoader(Split(), 2, shuffle=True, num_workers=workers), tmp_path, [6])
+
+
+def stamping(kind):
+    """A `collate_fn` that adds to each sample what no other run would add."""
+    second = next(SECONDS)
+    stamp = {
+        "seconds": lambda: second,
+        "text": lambda: f"2031-05-04 12:00:{second % 60:02}",
+        "nanoseconds": lambda: next(SECONDS) * 10**9,
+        "noise": random.SystemRandom().random,
+        "worker": lambda: get_worker_info().id,
+    }[kind]
+    return lambda samples: default_collate([sample | {"stamp": stamp()} for sample in samples])
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("seconds", 0), ("text", 0), ("worker", 2)])
+def test_a_stamp_does_not_move_a_map_style_position(kind, workers, tmp_path):
+    def make(_):
+        return DataLoader(Table(range(8)), 2, shuffle=True, num_workers=workers, collate_fn=stamping(kind))
+
+    assert not assert_both_rules(make, tmp_path, [2], max_epochs=1)
+
+
+@pytest.mark.parametrize("kind", ["seconds", "text", "nanoseconds", "noise"])
+@pytest.mark.parametrize("stream", [sources.Stream, sources.Continuing])
+def test_nor_does_it_move_that_of_a_stream(stream, kind, tmp_path):
+    def make(_):
+        return DataLoader(stream(20, 0, 1), collate_fn=stamping(kind))
+
+    assert ["with the same samples" in each for each in assert_both_rules(make, tmp_path, [18], max_epochs=1)] == [True]
+
+
+def test_ids_that_are_the_same_in_each_batch_prove_nothing(tmp_path):
+    def make(_):
+        def collate(samples):
+            return {"row": default_collate(samples)["row"].float(), "positions": torch.arange(2)}
+
+        return DataLoader(sources.ClockStream(24, 0, 1), 2, collate_fn=collate)
+
+    whole = read("single", make, lb.ExactResume(), saving_after([6], tmp_path), max_epochs=1)
+    assert_starts_again("single", make, whole, tmp_path, 6, max_epochs=1)
+
+
+def test_a_checked_loader_starts_again_cleanly_beside_one_that_cannot_be_repeated(tmp_path):
+    class Joining(Reader):
+        def training_step(self, batches, index):
+            return super().training_step({"row": torch.cat([batch["row"] for batch in batches])}, index)
+
+    def make(_):
+        return DataLoader(Table(range(100, 124)), 2), DataLoader(sources.ClockStream(24, 0, 1), 2)
+
+    whole = read("single", make, lb.ExactResume(), saving_after([6], tmp_path), max_epochs=1, kind=Joining)
+    assert_starts_again("single", make, whole, tmp_path, 6, max_epochs=1, kind=Joining)
+
+
+@dataclass(slots=True)
+class Slotted:
+    row: torch.Tensor
+    noise: torch.Tensor
+
+    def get(self, name, _):
+        return getattr(self, name)
+
+
+class IteratingOverRows(Mapping):
+    """So does a TensorDict."""
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def keys(self):
+        return self.fields.keys()
+
+    def __getitem__(self, name):
+        return self.fields[name]
+
+    def __iter__(self):
+        return iter(self.fields["row"])
+
+    def __len__(self):
+        return len(self.fields["row"])
+
+
+@pytest.mark.parametrize("kind", [Slotted, IteratingOverRows])
+def test_the_check_sees_into_a_batch_of_any_class(kind, tmp_path):
+    class Unmoved(Reader):
+        def transfer_batch_to_device(self, batch, *_):
+            return batch
+
+    def make(_):
+        return DataLoader(sources.ClockStream(24, 0, 1), 2, collate_fn=lambda rows: kind(**default_collate(rows)))
+
+    whole = read("single", make, lb.ExactResume(), saving_after([6], tmp_path), max_epochs=1, kind=Unmoved)
+    assert_starts_again("single", make, whole, tmp_path, 6, max_epochs=1, kind=Unmoved)
+
+
+class WithAPointer(IterableDataset):
+    row = 0
+
+    def __iter__(self):
+        while True:
+            self.row += 1
+            yield sources.noisy(self.row)
+
+
+class WithAnIterator(IterableDataset):
+    def __init__(self):
+        self.rows = itertools.count()
+
+    def __iter__(self):
+        return map(sources.noisy, self.rows)
+
+
+@pytest.mark.parametrize("stream", [WithAPointer, WithAnIterator])
+def test_an_endless_stream_goes_on_from_one_limited_epoch_to_the_next(stream, tmp_path):
+    options = {"limit_train_batches": 3, "max_epochs": 3}
+    assert not assert_both_rules(lambda _: DataLoader(stream(), 2), tmp_path, (3, 4, 6, 7), **options)
+
+
+@pytest.mark.parametrize("drawer", ["training_step", "collate_fn"])
+def test_a_stream_that_refers_to_the_model_leaves_its_generator_exact(drawer, tmp_path):
+    class Collating(Reader):
+        def __init__(self, make):
+            super().__init__(make)
+            self.generator = random.Random(1)
+
+        def with_noise(self, batch, where):
+            return batch | {"noise": self.generator.random()} if where == drawer else batch
+
+        def collate(self, samples):
+            return self.with_noise(default_collate(samples), "collate_fn")
+
+        def training_step(self, batch, index):
+            return super().training_step(self.with_noise(batch, "training_step"), index)
+
+    def make(module):
+        return DataLoader(sources.Stream(8, 0, 1), 2, collate_fn=module.collate)
+
+    assert_both_rules(make, tmp_path, (2, 4, 6), kind=Collating)
+
+
+@pytest.mark.parametrize("name", ["stamped", "WithAPointer"])
+@on_engines("ddp")
+def test_two_ranks_go_on_together(engine, name, tmp_path):
+    def make(module):
+        rows = sources.Stream(16, module.global_rank, 2) if name == "stamped" else WithAPointer()
+        return DataLoader(rows, collate_fn=stamping("seconds") if module.global_rank else None)
+
+    whole = read(engine, make, lb.ExactResume(), saving_after([6], tmp_path), limit_train_batches=4)
+    assert_resumes_exactly(engine, make, whole, tmp_path, 6, limit_train_batches=4)
