@@ -120,6 +120,13 @@ def test_nor_does_it_move_that_of_a_stream(stream, kind, tmp_path):
     assert ["with the same samples" in each for each in assert_both_rules(make, tmp_path, [18], max_epochs=1)] == [True]
 
 
+def test_nor_does_it_send_a_stream_back_to_its_first_epoch(tmp_path):
+    def make(_):
+        return DataLoader(sources.CountingStream(8, 0, 1), 2, collate_fn=stamping("seconds"))
+
+    assert_both_rules(make, tmp_path, (4, 8), max_epochs=3)
+
+
 def test_ids_that_are_the_same_in_each_batch_prove_nothing(tmp_path):
     def make(_):
         def collate(samples):

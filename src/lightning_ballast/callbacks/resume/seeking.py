@@ -298,6 +298,9 @@ class SeekingCursor(Cursor):
         self._prepare_trials()
         if self._starts_with(begun.earlier[0][2]) or self._has_met_the_ids or self._undo.sees_a_count_change():
             self._reopen(begun, replays=True)
+        if self._has_met_the_ids and not self.position.earlier:  # No earlier pass has come out exactly as before.
+            self._goes_by_ids = True
+            self._reopen(begun, replays=True)
 
     def _has_resumed_by_itself(self, saved: Position, latest: Snapshot | None) -> Way | None:
         if latest is not None and latest["offset"] > saved.offset:  # The items after the position are known.
