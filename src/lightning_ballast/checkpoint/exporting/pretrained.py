@@ -28,7 +28,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIZE = re.compile(r"\d+(\.\d+)?[KMGT]B", re.IGNORECASE)
-_PEFT_PREFIX = "model."
+_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
