@@ -114,8 +114,12 @@ def test_a_stamp_does_not_move_a_map_style_position(kind, workers, tmp_path):
 @pytest.mark.parametrize("kind", ["seconds", "text", "nanoseconds", "noise"])
 @pytest.mark.parametrize("stream", [sources.Stream, sources.Continuing])
 def test_nor_does_it_move_that_of_a_stream(stream, kind, tmp_path):
+    class Mixed(stream):
+        def order(self):
+            return [7 * row % self.count for row in range(self.count)]
+
     def make(_):
-        return DataLoader(stream(20, 0, 1), collate_fn=stamping(kind))
+        return DataLoader(Mixed(20, 0, 1), collate_fn=stamping(kind))
 
     assert ["with the same samples" in each for each in assert_both_rules(make, tmp_path, [18], max_epochs=1)] == [True]
 
@@ -127,12 +131,15 @@ def test_nor_does_it_send_a_stream_back_to_its_first_epoch(tmp_path):
     assert_both_rules(make, tmp_path, (4, 8), max_epochs=3)
 
 
-def test_ids_that_are_the_same_in_each_batch_prove_nothing(tmp_path):
-    def make(_):
-        def collate(samples):
-            return {"row": default_collate(samples)["row"].float(), "positions": torch.arange(2)}
+@pytest.mark.parametrize("make_id", [lambda _: 1, int, "sample {}".format], ids=["constant", "counter", "numbered"])
+def test_ids_that_any_order_would_have_prove_nothing(make_id, tmp_path):
+    class Numbered(sources.ClockStream):
+        def __iter__(self):
+            for number, sample in enumerate(super().__iter__()):
+                yield {"row": float(sample["row"]), "id": make_id(number)}
 
-        return DataLoader(sources.ClockStream(24, 0, 1), 2, collate_fn=collate)
+    def make(_):
+        return DataLoader(Numbered(24, 0, 1), 2)
 
     whole = read("single", make, lb.ExactResume(), saving_after([6], tmp_path), max_epochs=1)
     assert_starts_again("single", make, whole, tmp_path, 6, max_epochs=1)

@@ -13,6 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Ids = bytes | np.ndarray
+"""Some text of one field, or some of its whole numbers."""
+
+_DIGITS = b"0123456789"
 _READ_VALUES, _READ_MEMBERS = 256, 16
 _LARGEST_ID = 2**30
 """Time stamps are larger."""
@@ -33,7 +37,10 @@ def checksum_of_batches(batches: Iterable[Any], checksum: int = 0) -> int:
     ids, whole = divmod(checksum, 2**32)
     for batch in batches:
         for values, its_ids in _fields(batch):
-            ids, whole = zlib.crc32(its_ids, ids), zlib.crc32(values, whole)
+            ids, whole = (
+                zlib.crc32(its_ids if isinstance(its_ids, bytes) else its_ids.data, ids),
+                zlib.crc32(values, whole),
+            )
     return ids * 2**32 + whole
 
 
@@ -42,11 +49,26 @@ def have_the_same_ids(checksum: int, other: int) -> bool:
     return checksum // 2**32 == other // 2**32
 
 
+def ids_of(batch: Any) -> list[Ids]:
+    return [ids for _, ids in _fields(batch)]
+
+
+def tell_samples_apart(earlier: list[Ids], later: list[Ids]) -> bool:
+    """Whether two batches' ids differ in a way in which a counter could not, which is the same in any order."""
+
+    def differ(first: Any, second: Any) -> bool:
+        if isinstance(first, bytes) or isinstance(second, bytes):
+            return bytes(first).translate(None, _DIGITS) != bytes(second).translate(None, _DIGITS)
+        return len(first) != len(second) or bool((second < first).any())
+
+    return any(differ(*pair) for pair in zip(earlier, later, strict=False))
+
+
 def checksums_of_fields(batch: Any) -> tuple[int, ...]:
     return tuple(zlib.crc32(values) for values, _ in _fields(batch))
 
 
-def _fields(value: Any, depth: int = 6) -> Iterator[tuple[bytes, bytes]]:
+def _fields(value: Any, depth: int = 6) -> Iterator[tuple[bytes, Ids]]:
     """For each array, number and text in a batch, some of its values, and the ids among those."""
     if isinstance(value, Tensor):
         try:
@@ -59,13 +81,13 @@ def _fields(value: Any, depth: int = 6) -> Iterator[tuple[bytes, bytes]]:
         if values.dtype.kind == "f":  # Another processor may compute other last bits.
             yield (values.astype(np.float32).view(np.uint32) >> 16).tobytes(), b""
         elif values.dtype.kind in "iu" and values.itemsize >= 4:  # Narrower ones are pixels or sound.
-            yield values.tobytes(), np.minimum(values, _LARGEST_ID).tobytes()
+            yield values.tobytes(), np.minimum(values, _LARGEST_ID)
         elif not values.dtype.hasobject:
             yield values.tobytes(), b""
         else:
             yield from _fields(values.tolist(), depth)
     elif isinstance(value, int | np.integer):
-        yield (int(value) % 2**64).to_bytes(8, sys.byteorder), b"%d" % min(int(value), _LARGEST_ID)
+        yield (int(value) % 2**64).to_bytes(8, sys.byteorder), np.array([min(abs(int(value)), _LARGEST_ID)])
     elif isinstance(value, float | np.floating):
         yield f"{value:.3g}".encode(), b""
     elif isinstance(value, str):  # Each job may copy the files to a folder of its own.

@@ -14,7 +14,14 @@ from tqdm.auto import tqdm
 
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.bookmark import pack
-from lightning_ballast.callbacks.resume.checksums import checksum_of_batches, checksum_of_indices, have_the_same_ids
+from lightning_ballast.callbacks.resume.checksums import (
+    Ids,
+    checksum_of_batches,
+    checksum_of_indices,
+    have_the_same_ids,
+    ids_of,
+    tell_samples_apart,
+)
 from lightning_ballast.core.generators import HeldGenerators
 
 Snapshot = dict[str, Any]
@@ -44,7 +51,9 @@ class Position:
     head: tuple[int, int] | None = (0, 0)
     """The number and the checksum of the first items. It is None if there is nothing to check this position by."""
     has_ids: bool = False
-    """Whether the first batches differ in their ids, so that those alone can show that the samples are the same."""
+    """Whether the first batches differ in their ids, so that those alone can show where in a pass a batch lies."""
+    ids_show_order: bool = False
+    """Whether those also show which samples came. A counter is the same in any order."""
     start: int = 0
     """The offset at which the source has begun, if it is taken to have resumed by itself."""
     at_start: Snapshot | None = None
@@ -96,6 +105,8 @@ class Cursor:
         self._checksum = checksum_of_indices if self._is_order else checksum_of_batches
         self._held = HeldGenerators({})
         self._items: Iterator[Any] | None = None
+        self._last_ids: tuple[int, list[Ids]] = 0, []
+        """Those of the batch before an offset."""
         self._ahead: list[Any] = []
         self._random = _OwnRandomNumbers()
         self._has_ended = self._is_reading = self._may_be_empty = False
@@ -167,10 +178,15 @@ class Cursor:
         offset, checksum, head = at.offset + len(items), self._checksum(items, at.checksum), at.head
         if head is not None and head != NO_HEAD and head[0] < (HEAD_OF_AN_ORDER if self._is_order else 1):
             head = offset - at.start, checksum
-        has_ids, is_early = at.has_ids, not at.start and 0 < at.offset < _BATCHES_TO_FIND_IDS
-        if is_early and items and at.head and not self._is_order:
-            has_ids |= not have_the_same_ids(self._checksum(items, 0), at.head[1])
-        self.position = replace(at, offset=offset, checksum=checksum, head=head, has_ids=has_ids)
+        self.position = replace(at, offset=offset, checksum=checksum, head=head)
+        if items and at.head and not (at.start or self._is_order) and at.offset < _BATCHES_TO_FIND_IDS:
+            (place, earlier), later = self._last_ids, ids_of(items[-1])
+            self._last_ids = offset, later
+            differ = at.offset > 0 and not have_the_same_ids(self._checksum(items, 0), at.head[1])
+            show = place == at.offset and tell_samples_apart(earlier, later)
+            self.position = replace(
+                self.position, has_ids=at.has_ids or differ, ids_show_order=at.ids_show_order or show
+            )
         return items
 
     def _skip(self, count: int) -> None:

@@ -83,7 +83,7 @@ class SeekingCursor(Cursor):
         if (is_found := self._finds_the_start(saved)) and self._reaches(saved):
             return "past its state" if saved.recent else "proven"
         if self._has_met_the_ids:
-            return "same ids" if self._reaches_by_ids(saved, is_found) else None
+            return "same ids" if saved.ids_show_order and self._reaches_by_ids(saved, is_found) else None
         return self._has_resumed_by_itself(saved, latest) if source.may_skip and not is_found else None
 
     @contextmanager
