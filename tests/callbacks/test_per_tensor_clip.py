@@ -1,12 +1,13 @@
 """AdaGC, and a rule for each optimizer."""
 
-import sys
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_ballast as lb
 from lightning_ballast.rules import AdaptiveNorm, ByValue, PerTensorNorm
@@ -120,23 +121,23 @@ def test_tensors_that_are_large_scalar_or_outside_the_model():
     assert_close([model[0][0], model[1], outside[0]], [torch.tensor(each) for each in (-0.2, -3.0, -6.0)])
 
 
-def test_the_calls_in_a_step_do_not_grow_with_the_tensors():
-    def calls(tensors):
-        model, events = nn.ParameterList(torch.ones(2) for _ in range(tensors)), []
+def test_the_operations_in_a_step_do_not_grow_with_the_tensors():
+    def operations(tensors):
+        model, seen = nn.ParameterList(torch.ones(2) for _ in range(tensors)), []
 
-        def note(frame, event, _):
-            if "lightning_ballast" in frame.f_code.co_filename:
-                events.append(event)
+        class Counting(TorchDispatchMode):
+            def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+                seen.append(operation)
+                return operation(*args, **kwargs or {})
 
-        with lb.Loop(model, torch.optim.SGD(model.parameters()), [per_tensor()]) as loop:
-            for watcher in (None, note):
-                with loop.step():
+        with lb.Loop(model, torch.optim.SGD(model.parameters(), foreach=True), [per_tensor()]) as loop:
+            for watcher in (nullcontext(), Counting()):
+                with ExitStack() as until_the_step_has_ended, loop.step():
                     loop.backward(sum(each.sum() for each in model))
-                    sys.setprofile(watcher)
-                sys.setprofile(None)
-        return len(events)
+                    until_the_step_has_ended.enter_context(watcher)
+        return len(seen)
 
-    assert 0 < calls(10) == calls(100)
+    assert 0 < operations(10) == operations(100)
 
 
 @on_engines(*TORCH_ENGINES)
