@@ -62,7 +62,7 @@ def test_a_method_is_wrapped_once_however_many_subscribe(tmp_path):
 
 def test_a_method_is_wrapped_only_for_a_subscriber():
     alone, averaged = wrapped_in_a_step([lb.GradientClip()]), wrapped_in_a_step([lb.GradientClip(), lb.EMA()])
-    assert not {"_on_evaluation_start", "_run_stage", "batch_to_device", "advance"} & {name for _, name in alone}
+    assert not {"_on_evaluation_start", "_run_stage", "batch_to_device", "setup_data"} & {name for _, name in alone}
     assert {"_on_evaluation_start", "_run_stage"} <= {name for _, name in averaged}
 
 
