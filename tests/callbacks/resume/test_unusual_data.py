@@ -100,7 +100,8 @@ def stamping(kind):
         "noise": random.SystemRandom().random,
         "worker": lambda: get_worker_info().id,
     }[kind]
-    return lambda samples: default_collate([sample | {"stamp": stamp()} for sample in samples])
+    # The rows may merely count up, so a label shows which samples they are.
+    return lambda samples: default_collate([each | {"stamp": stamp(), "label": each["row"] % 3} for each in samples])
 
 
 @pytest.mark.parametrize(("kind", "workers"), [("seconds", 0), ("text", 0), ("worker", 2)])
@@ -114,12 +115,8 @@ def test_a_stamp_does_not_move_a_map_style_position(kind, workers, tmp_path):
 @pytest.mark.parametrize("kind", ["seconds", "text", "nanoseconds", "noise"])
 @pytest.mark.parametrize("stream", [sources.Stream, sources.Continuing])
 def test_nor_does_it_move_that_of_a_stream(stream, kind, tmp_path):
-    class Mixed(stream):
-        def order(self):
-            return [7 * row % self.count for row in range(self.count)]
-
     def make(_):
-        return DataLoader(Mixed(20, 0, 1), collate_fn=stamping(kind))
+        return DataLoader(stream(20, 0, 1), collate_fn=stamping(kind))
 
     assert ["with the same samples" in each for each in assert_both_rules(make, tmp_path, [18], max_epochs=1)] == [True]
 
