@@ -44,7 +44,7 @@ def test_a_loader_and_a_generator_go_on_where_that_rank_was(engine, tmp_path):
         next(batches)
     for _ in range(2):
         save(tmp_path, data=first, noise=Value(noise), shared=Value(7))
-    assert len(list(tmp_path.glob("*-state/*"))) == 1 or rank()
+    assert rank() or len(list(tmp_path.glob("*-state/*"))) == 1  # Rank 0 removes the earlier save.
     state = {"data": loader(), "noise": Value(), "shared": Value()}
     load(engine, tmp_path, **state)
     assert from_all_ranks(int(next(iter(state["data"]))[0])) == [2, 5]
