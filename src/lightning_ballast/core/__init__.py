@@ -17,6 +17,7 @@ from lightning_ballast.core.capabilities import (
 )
 from lightning_ballast.core.feature import Feature, LastModel, Run, SavedFeature
 from lightning_ballast.core.host import Host
+from lightning_ballast.core.pending_saves import PendingSave, SaveOutcome
 from lightning_ballast.core.phases import Batch, Phases, Readings, Step, Verdict
 from lightning_ballast.state import Rewindable
 
@@ -30,6 +31,7 @@ __all__ = [
     "Host",
     "LastModel",
     "Loaders",
+    "PendingSave",
     "Phases",
     "Progress",
     "Readings",
@@ -37,6 +39,7 @@ __all__ = [
     "Resuming",
     "Rewindable",
     "Run",
+    "SaveOutcome",
     "SavedFeature",
     "Saving",
     "Step",

@@ -1,0 +1,56 @@
+"""A save whose files are written while training goes on, and how it ended."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from typing_extensions import override
+
+
+@dataclass(frozen=True)
+class SaveOutcome:
+    """How a background save ended. It is the same on all ranks, as long as they can reach one another."""
+
+    stall_seconds: float
+    """How long training stood still, on the slowest rank."""
+    write_seconds: float
+    """From the end of the stall until the checkpoint was published, or had failed."""
+    failure: str | None = None
+    """What went wrong. Without it, the checkpoint is whole, verified and at its path."""
+    failed_rank: int | None = None
+
+
+class PendingSave(ABC):
+    """A checkpoint that is on its way to its path. None of these methods uses a collective."""
+
+    @property
+    @abstractmethod
+    def has_ended_here(self) -> bool:
+        """Whether this rank knows the outcome. Once any rank does, `wait` returns at once on all."""
+
+    @abstractmethod
+    def is_over(self) -> bool:
+        """The same, with one answer for all ranks. Call it on all ranks, at the same places."""
+
+    @abstractmethod
+    def wait(self) -> SaveOutcome:
+        """Waits for the end. One rank may call it alone, also after an exception."""
+
+
+@dataclass(frozen=True)
+class EndedSave(PendingSave):
+    """A save that was over when it returned."""
+
+    outcome: SaveOutcome
+
+    @property
+    @override
+    def has_ended_here(self) -> bool:
+        return True
+
+    @override
+    def is_over(self) -> bool:
+        return True
+
+    @override
+    def wait(self) -> SaveOutcome:
+        return self.outcome
