@@ -1,6 +1,6 @@
 """Changes someone else's objects for a while: it wraps methods, switches flags and hooks modules.
 
-Only the hosts and the strategy layer may wrap a method.
+No feature wraps a method. The manual's page on the architecture lists each one that is wrapped.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -21,7 +21,7 @@ from lightning_ballast.core.host import Host
 from lightning_ballast.core.incidents import Curves
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
-from lightning_ballast.core.pickling import Pickled
+from lightning_ballast.core.pickling import Pickled, ballasts_class
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import ForeignOptimizers
 from lightning_ballast.locations import Location
@@ -373,8 +373,4 @@ class LastModel:
 
 def _in_a_fixed_order(features: Sequence[Feature]) -> list[Feature]:
     """Sorts by class, since the subscribers of one event must not nest in the order of the user's list."""
-
-    def kind(feature: Feature) -> str:
-        return next(cls.__name__ for cls in type(feature).__mro__ if cls.__module__.startswith("lightning_ballast"))
-
-    return sorted(features, key=kind)
+    return sorted(features, key=lambda feature: ballasts_class(type(feature)).__name__)

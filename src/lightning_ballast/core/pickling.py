@@ -63,7 +63,7 @@ class Pickled:
         vars(self).update(_rebuild(self, state))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        public, given = _ballasts_class(type(self)), self.__getstate__()
+        public, given = ballasts_class(type(self)), self.__getstate__()
         attributes = given if isinstance(given, dict) else vars(self)
         arguments = _arguments_among(attributes, public) | self._arguments()
         arguments = {name: _plain(value) for name, value in arguments.items()}
@@ -93,7 +93,7 @@ def _rebuild(blank: Pickled, pickled: Any) -> Any:
     """Fills a blank object from a pickle's state, and returns what `__getstate__` had given."""
     if vars(blank) or not isinstance(pickled, dict):
         return pickled
-    public = _ballasts_class(type(blank))
+    public = ballasts_class(type(blank))
     if pickled.keys() == {_KEY}:
         record = pickled[_KEY]
     else:
@@ -116,7 +116,7 @@ def _construct(blank: Pickled, arguments: dict[str, Any]) -> None:
 
     A user may have assigned such a value, or it names a device or a signal that this machine lacks.
     """
-    constructor = _ballasts_class(type(blank)).__init__
+    constructor = ballasts_class(type(blank)).__init__
     parameters = inspect.signature(constructor).parameters
     optional = [name for name in arguments if parameters[name].default is not inspect.Parameter.empty]
     errors = []
@@ -132,7 +132,8 @@ def _construct(blank: Pickled, arguments: dict[str, Any]) -> None:
     raise errors[0]
 
 
-def _ballasts_class(cls: type) -> Any:
+def ballasts_class(cls: type) -> Any:
+    """The class itself, or for a user's subclass the nearest base that Ballast defines."""
     return next(base for base in cls.__mro__ if base.__module__.partition(".")[0] == "lightning_ballast")
 
 

@@ -33,9 +33,9 @@ class TrainerHost:
         self.trainer, self._strategy = trainer, trainer.strategy
         self.module: LightningModule = trainer.lightning_module
         self.trains = trainer.state.fn == "fit"
-        self.activity, self.batches = Activity(), TrainerBatches(trainer)
+        self.activity = Activity()
         self.capabilities: Sequence[Capability] = (
-            self.batches,
+            TrainerBatches(trainer),
             TrainerReruns(trainer, lambda: self.activity.enter("other")),
             Saving(lambda path: trainer.save_checkpoint(path)),
             TrainerValidations(trainer),
