@@ -1,5 +1,6 @@
 """The exceptions that Ballast raises."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -91,3 +92,13 @@ class Preempted(SystemExit):
     def __init__(self, code: int, checkpoint: str = "") -> None:
         super().__init__(code)
         self.checkpoint = checkpoint
+
+
+def add_note(exception: BaseException, note: str) -> None:
+    """Adds a line to what a traceback shows of an exception, which keeps its type."""
+    if sys.version_info >= (3, 11):
+        exception.add_note(note)
+    elif isinstance(exception, OSError) and exception.strerror:  # Python 3.10 has no notes, so the message takes it.
+        exception.strerror += f"\n{note}"
+    else:
+        exception.args = (f"{exception}\n{note}",)

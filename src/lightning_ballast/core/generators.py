@@ -1,19 +1,13 @@
-"""Random generators: the run's seed, the generators that the user's objects hold, and their states."""
+"""Random generators: the run's seed, and how each kind is seeded, saved and put back."""
 
 import hashlib
 import random
-import sysconfig
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache, partial
-from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
 from lightning_ballast.core.host import Host
 
@@ -21,12 +15,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 
 _NUMPYS: Any = np.random.mtrand._rand
 _PYTHONS: Any = random._inst
-_GLOBAL = (torch.default_generator, _NUMPYS, _PYTHONS)
-_CONTAINERS = (OrderedDict, dict, list, tuple)
-_VALUES = (str, bytes, int, float, set, NoneType, torch.Tensor, np.ndarray, np.generic, ModuleType, random.SystemRandom)
-_MACHINERY = ("lightning_ballast.", "torch.distributed.", "torch.optim.", "deepspeed.", "logging.", "loguru.")
-_INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
-_MOST_OBJECTS = 50_000
+GLOBAL_GENERATORS = (torch.default_generator, _NUMPYS, _PYTHONS)
 
 
 class Seeds:
@@ -164,133 +153,3 @@ def _with_lists(state: dict[str, Any]) -> dict[str, Any]:
         key: _with_lists(value) if isinstance(value, dict) else value.tolist() if hasattr(value, "tolist") else value
         for key, value in state.items()
     }
-
-
-class HeldGenerators:
-    """The generators that some objects hold, other than the global ones. Each is named by the shortest path to it.
-
-    It looks through attributes, containers and closures, and through the globals that the user's own code names.
-    """
-
-    def __init__(self, roots: Mapping[str, object], skipping: Iterable[object] = ()) -> None:
-        self._slots: dict[str, tuple[Any, Any]] = {}
-        # The objects are kept for the length of the search, so that no other can get the same id.
-        seen = {id(each): each for each in (*_GLOBAL, *skipping)}
-        holders = deque[tuple[str, Any]]([("", _Attributes(roots, roots))])
-        most, passed_over = _MOST_OBJECTS + 20 * len(roots), dict[int, bool]()
-        while holders and len(seen) < most:
-            path, holder = holders.popleft()
-            for number, (key, value) in enumerate(_entries(holder)):
-                if id(kind := type(value)) not in passed_over:
-                    passed_over[id(kind)] = _is_passed_over(kind)
-                if passed_over[id(kind)] or (kind in _CONTAINERS and not value) or id(value) in seen:
-                    continue
-                seen[id(value)] = value
-                name = f"{path}.{key if isinstance(key, str | int) else number}".strip(".")
-                if issubclass(kind, GENERATORS):
-                    self._slots[name] = holder, key
-                else:
-                    holders += [(name, inner) for inner in _holders_in(value) if inner]
-
-    def by_name(self) -> dict[str, Any]:
-        """Returns the generators. It looks each up where it was found, since its owner may have replaced it."""
-        found = {}
-        for name, (holder, key) in self._slots.items():
-            try:
-                generator = holder[key]
-            except LookupError:
-                continue
-            if isinstance(generator, GENERATORS):
-                found[name] = generator
-        return found
-
-    def states(self) -> dict[str, Any]:
-        return {name: state_of(generator) for name, generator in self.by_name().items()}
-
-    def restore(self, states: Mapping[str, Any]) -> set[str]:
-        """Returns the names that it has restored. A state of another kind of generator or device is left out."""
-        restored = set()
-        for name, generator in self.by_name().items():
-            if name in states:
-                with suppress(LookupError, RuntimeError, TypeError, ValueError):
-                    set_state_of(generator, states[name])
-                    restored.add(name)
-        return restored
-
-
-class _Attributes:
-    """Some entries of a namespace. Unlike a container, it is searched whole however long it is."""
-
-    def __init__(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
-        self.namespace, self.names = namespace, names
-
-    def __getitem__(self, name: str) -> Any:
-        return self.namespace[name]
-
-
-def _entries(holder: Any) -> list[tuple[Any, Any]]:
-    """The entries to search. A long container holds data, unless it begins with a dataset or a transform.
-
-    The first rows of data stand for all.
-    """
-    if isinstance(holder, _Attributes):
-        namespace = holder.namespace
-        return [(name, namespace[name]) for name in list(holder.names) if name in namespace]
-    first = list(islice(dict.items(holder) if isinstance(holder, dict) else enumerate(holder), 1000))
-    is_data = len(first) > 32 and not (callable(first[0][1]) or isinstance(first[0][1], (Dataset, *GENERATORS)))
-    return first[:2] if is_data else first
-
-
-def _holders_in(owner: Any) -> list[Any]:
-    kind = type(owner)
-    if kind in _CONTAINERS:
-        return [owner]
-    if kind is FunctionType:
-        code, cells = owner.__code__, {}
-        for name, cell in zip(code.co_freevars, owner.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable has no value yet.
-                cells[name] = cell.cell_contents
-        return [cells, owner.__defaults__, owner.__kwdefaults__, _Attributes(owner.__globals__, _globals_of(code))]
-    if kind is MethodType or kind is BuiltinMethodType:
-        return [{"self": owner.__self__, "function": getattr(owner, "__func__", None)}]
-    if kind is partial:
-        return [{"function": owner.func}, owner.args, owner.keywords]
-    if issubclass(kind, type):
-        return [_class_attributes(owner), *({"": base} for base in owner.__bases__)]
-    slots = {}
-    for slot in _slots_of(kind):
-        with suppress(AttributeError):
-            slots[slot.__name__] = slot.__get__(owner)
-    attributes = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
-    items = owner if issubclass(kind, dict | list | tuple) else ()
-    return [_Attributes(attributes, attributes), slots, items, {"class": kind}]
-
-
-def _is_passed_over(kind: type) -> bool:
-    """Whether it is a plain value, or a Trainer or an engine, from which the search would reach the whole program."""
-    if issubclass(kind, torch.nn.Module):  # FSDP2 gives the user's modules a class of its own.
-        return False
-    is_a_trainer = any(base.__name__ in ("Trainer", "Fabric") for base in kind.__mro__)
-    return is_a_trainer or issubclass(kind, _VALUES) or f"{kind.__module__}.".startswith(_MACHINERY)
-
-
-def _slots_of(kind: type) -> list[MemberDescriptorType]:
-    declaring = [vars(base) for base in kind.__mro__ if vars(base).get("__slots__")]
-    return [each for members in declaring for each in members.values() if type(each) is MemberDescriptorType]
-
-
-def _class_attributes(kind: type) -> _Attributes:
-    """Those to search. Of a library's class only the generators count, such as that of MONAI's transforms."""
-    members = vars(kind)
-    is_users = any(type(each) is FunctionType and _globals_of(each.__code__) for each in members.values())
-    names = [name for name, each in members.items() if is_users or issubclass(type(each), GENERATORS)]
-    return _Attributes(members, [name for name in names if name != "__init__"])
-
-
-@lru_cache(maxsize=1024)
-def _globals_of(code: CodeType) -> list[str]:
-    """The names that the user's own code looks up. A library's globals serve ends such as unique file names."""
-    if code.co_filename.startswith((*_INSTALLED, "<frozen")) or "-packages" in code.co_filename:
-        return []
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _globals_of(each))]

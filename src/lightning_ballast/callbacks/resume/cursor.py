@@ -22,7 +22,7 @@ from lightning_ballast.callbacks.resume.checksums import (
     ids_of,
     tell_samples_apart,
 )
-from lightning_ballast.core.generators import HeldGenerators
+from lightning_ballast.core.held_generators import HeldGenerators
 
 Snapshot = dict[str, Any]
 """The source at one moment: the `offset` and the `checksum`, whether it `has_ended`, its own `state` if it has one, the

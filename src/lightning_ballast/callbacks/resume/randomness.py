@@ -20,15 +20,8 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 
 from lightning_ballast import log, names
 from lightning_ballast.core import Run
-from lightning_ballast.core.generators import (
-    HeldGenerators,
-    derive,
-    fingerprint,
-    seed_host,
-    set_seed_of,
-    set_state_of,
-    state_of,
-)
+from lightning_ballast.core.generators import derive, fingerprint, seed_host, set_seed_of, set_state_of, state_of
+from lightning_ballast.core.held_generators import HeldGenerators
 
 _MOST_GENERATORS = 128
 """Seeding more than these for each sample would take as long as many a sample does."""

@@ -25,7 +25,8 @@ from lightning_ballast.callbacks.resume.cursor import (
     Source,
     passes_up_to,
 )
-from lightning_ballast.core.generators import GENERATORS, HeldGenerators, fingerprint, set_state_of, state_of
+from lightning_ballast.core.generators import GENERATORS, fingerprint, set_state_of, state_of
+from lightning_ballast.core.held_generators import HeldGenerators
 
 Way = Literal["proven", "past its state", "same ids", "trusted state", "other layout", "other samples", "presumed"]
 """How a position was reached. The first two are exact, but in the second the source's own state was not."""

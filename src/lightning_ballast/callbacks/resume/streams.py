@@ -15,7 +15,8 @@ from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, differ
 from lightning_ballast.callbacks.resume.randomness import holds_an_iterator
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor
 from lightning_ballast.classes import is_a
-from lightning_ballast.core.generators import HeldGenerators, host_state, seed_host, set_host_state
+from lightning_ballast.core.generators import host_state, seed_host, set_host_state
+from lightning_ballast.core.held_generators import HeldGenerators
 
 _LAYOUT_KEYS = {"world_size", "num_canonical_nodes"}
 """A state that records one of them, as litdata's and MosaicML's do, answers for a change of ranks or workers itself."""

@@ -1,6 +1,5 @@
 """Makes a feature a Lightning callback."""
 
-import sys
 from typing import Any, ClassVar, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,7 +9,7 @@ from typing_extensions import override
 
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Feature
-from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.errors import ConfigurationError, UnsupportedError, add_note
 from lightning_ballast.hosts.lightning.driver import Driver
 from lightning_ballast.hosts.lightning.loading import make_contiguous
 from lightning_ballast.hosts.lightning.packages import EitherCallback
@@ -152,23 +151,16 @@ def _members(trainer: Any) -> list[LightningHooks]:
 def _explain_failure(trainer: Trainer, exception: BaseException) -> None:
     """Adds the cause and the way out to a failure of the engine's that no hook comes early enough to refuse."""
     if explanation := of_torch.explain(exception):
-        _add_note(exception, f"Ballast: {explanation}")
+        add_note(exception, f"Ballast: {explanation}")
     strategy: Any = trainer.strategy
     loading_for_evaluation = trainer.ckpt_path is not None and trainer.state.fn != "fit"
     cannot_load = getattr(strategy.model, "checkpoint_engine", True) is None
     is_zero3 = is_a(strategy, "DeepSpeedStrategy") and strategy.zero_stage_3
     fails_to_load = (isinstance(exception, AttributeError) and cannot_load) or "size mismatch" in str(exception)
     if loading_for_evaluation and is_zero3 and fails_to_load:
-        _add_note(
+        add_note(
             exception,
             "Ballast: outside `fit`, DeepSpeed's ZeRO-3 cannot load a checkpoint folder by itself. Add "
             "`lb.ExactResume()` to the callbacks. Or make one file of its average with `ballast export`, and pass that "
             "with `DeepSpeedStrategy(load_full_weights=True)` or to any other strategy.",
         )
-
-
-def _add_note(exception: BaseException, note: str) -> None:
-    if sys.version_info >= (3, 11):
-        exception.add_note(note)
-    else:  # Python 3.10 has no notes, so the message takes it.
-        exception.args = (f"{exception}\n{note}",)
