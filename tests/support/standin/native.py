@@ -55,6 +55,7 @@ def load(name, cards, *, has_float64):
     library = ctypes.CDLL(path)
     library.get_capacity.restype = library.pinned_bytes.restype = ctypes.c_int64
     library.set_capacity.argtypes = [ctypes.c_int64]
+    library.pin.argtypes, library.unpin.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int], [ctypes.c_void_p]
     library.was_seeded_since_last_asked.restype = ctypes.c_bool
     with _without_warnings():  # torch warns that the kernels of the collectives are replaced.
         library.install(name.encode(), cards, has_float64)

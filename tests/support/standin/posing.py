@@ -149,6 +149,8 @@ def _pose_as_cuda():
     torch.cuda._exchange_device = torch._C._accelerator_exchangeDevice
     torch.cuda._maybe_exchange_device = torch._C._accelerator_maybeExchangeDevice
     torch.cuda.mem_get_info = _free_and_total_bytes
+    runtime = types.SimpleNamespace(cudaHostRegister=native.library.pin, cudaHostUnregister=native.library.unpin)
+    torch.cuda.cudart = lambda: runtime
     torch._C._host_emptyCache = torch._C._accelerator_emptyHostCache = native.library.empty_pinned_cache
     for kind in ("lstm", "gru"):
         setattr(torch._VF, kind, partial(_like_cudnn, getattr(torch._VF, kind)))

@@ -26,6 +26,16 @@ int64_t pinned_bytes() {
   for (auto [start, size] : pinned) total += size;
   return total;
 }
+int pin(const char* start, size_t size, int /* flags */) {
+  touch(current);
+  Lock lock(mutex);
+  return !pinned.emplace(start, size).second;
+}
+int unpin(const char* start) {
+  touch(current);
+  Lock lock(mutex);
+  return !pinned.erase(start);
+}
 void empty_pinned_cache() { pinned_in_cache = 0; }
 int64_t get_capacity() { return capacity; }
 void set_capacity(int64_t bytes) { capacity = bytes; }
