@@ -10,7 +10,7 @@ from lightning_ballast.strategy.large_buffers import LargeBuffers
 from tests.support import small, standin
 from tests.support.devices import on_devices
 from tests.support.faulty import NAN, SPIKE
-from tests.support.running import assert_close, at, on_engines, saving_on_exception
+from tests.support.running import assert_close, at, on_engines, saved_average, saving_on_exception
 
 ROWS = 2**18
 
@@ -43,12 +43,12 @@ def protection():
     return [lb.ExactResume(), lb.NonFiniteGuard(), lb.SpikeRollback(500, snapshot_every=4, confirm_steps=1)]
 
 
-def copies_at_the_peak(model, callbacks):
+def copies_at_the_peak(model, callbacks, **options):
     """Beside the buffer itself."""
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    small.fit(model, callbacks)
+    small.fit(model, callbacks, **options)
     return (torch.cuda.max_memory_allocated() - before) / (4 * ROWS) - 1
 
 
@@ -56,6 +56,25 @@ def copies_at_the_peak(model, callbacks):
 def test_a_buffer_that_never_changes_has_no_copy_on_the_device():
     callbacks = [*protection(), lb.LayerFreezer(["bank"]), lb.BlackBox(), lb.EMA()]
     assert copies_at_the_peak(Banking(99, {3: NAN, 9: SPIKE}), callbacks) == pytest.approx(0, abs=0.1)
+
+
+@on_devices("cuda")
+def test_nor_has_it_an_average_there_in_a_run_or_in_its_resume(tmp_path):
+    for path in (None, tmp_path / "6.ckpt"):
+        (model := Banking(99)).bank.rows = torch.ones(ROWS)
+        callbacks = [ema := lb.EMA(), small.saving_every(6, tmp_path)]
+        assert copies_at_the_peak(model, callbacks, ckpt_path=path) == pytest.approx(0, abs=0.1)
+        assert saved_average(ema)["bank.rows"].unique().tolist() == [1]
+
+
+@on_devices("cpu", "cuda")
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_its_average_moves_from_the_first_write_on(device):
+    (model := Banking(5, {9: SPIKE})).bank.rows = torch.ones(ROWS)
+    small.fit(model, [ema := lb.EMA(0.5, device=device), *protection()])
+    applied = [5, 6, 7, 10, 11]
+    expected = [2 - 0.5 ** (len(applied) - applied.index(row)) if row in applied else 1 for row in range(12)]
+    assert saved_average(ema)["bank.rows"][:12].tolist() == expected
 
 
 @on_devices("cuda")

@@ -27,7 +27,9 @@ from lightning_ballast.core.unseen_steps import ForeignOptimizers
 from lightning_ballast.locations import Location
 from lightning_ballast.patching import Around, set_requires_grad
 from lightning_ballast.shardwise import shipping
+from lightning_ballast.state import Tallies
 from lightning_ballast.strategy import Adapter, Group, ShardedModel
+from lightning_ballast.strategy.nan_checks import NanWaiver
 from lightning_ballast.strategy.versions.of_torch import show_flags_to_compiled_code
 
 _Capability = TypeVar("_Capability", bound=Capability)
@@ -177,6 +179,8 @@ class Run:
         self.seeds = Seeds(host, self.cleanup)
         self.notes = RunNotes()
         self.foreign_optimizers = ForeignOptimizers()
+        self.tallies = Tallies(host.module)
+        """A host that adds up values itself, or knows of metrics outside the model, puts its own here."""
         self.prepared: dict[Feature, Any] = {}
         self.phases: dict[Feature, Phases] = {}
         self.phases_of_the_host: list[Phases] = []
@@ -208,7 +212,10 @@ class Run:
         if any(each.judges for each in phases):
             phases.append(curves := Curves(self.host))
             self.cleanup.callback(curves.close)
-        return TrainingSteps(self.host, self.adapter, phases, self.seeds)
+        waiver = NanWaiver(self.adapter.group.device)
+        if any(feature.finds_faults for feature in self.phases):  # Otherwise the step would be applied.
+            self.cleanup.enter_context(waiver.installed())
+        return TrainingSteps(self.host, self.adapter, phases, self.seeds, self.tallies, waiver)
 
     def prepare(self) -> None:
         if self.host.trains:

@@ -27,8 +27,9 @@ from lightning_ballast.core.host import Host
 from lightning_ballast.core.phases import Batch, LossPart, Phases, Step, Verdict
 from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
 from lightning_ballast.shardwise.gradients import squared_norm
-from lightning_ballast.state import ForwardState
+from lightning_ballast.state import ForwardState, Tallies
 from lightning_ballast.strategy import Adapter, Group
+from lightning_ballast.strategy.nan_checks import NanWaiver
 
 
 class TrainingSteps:
@@ -37,7 +38,16 @@ class TrainingSteps:
     After an exception the host leaves the `end_` calls out, since the other ranks may be gone.
     """
 
-    def __init__(self, host: Host, adapter: Adapter, features: Sequence[Phases], seeds: Seeds) -> None:
+    def __init__(
+        self,
+        host: Host,
+        adapter: Adapter,
+        features: Sequence[Phases],
+        seeds: Seeds,
+        tallies: Tallies,
+        waiver: NanWaiver,
+    ) -> None:
+        self._tallies, self._waiver = tallies, waiver
         self._host, self._adapter, self._by_phase = host, adapter, _methods_by_phase(features)
         self._verdicts = _Verdicts(features, adapter.group)
         self._judged = adapter.updates.may_withhold = self._verdicts.judged
@@ -55,6 +65,16 @@ class TrainingSteps:
                 "Use another optimizer, or remove NonFiniteGuard and SpikeRollback."
             )
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether a step may be withheld."""
+        return self._judged
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the last batch belongs to a step that is still to be taken."""
+        return self._batch.accumulates
+
     def see_data(self, data: Any) -> None:
         """Shows the features a batch that `begin_batch` is not given."""
         for after_fetch in self._by_phase["after_fetch"]:
@@ -71,6 +91,11 @@ class TrainingSteps:
         self._run_phase("before_forward", batch)
         if self._judged and begins_step:
             self._forward_state.take()
+            self._tallies.take(self._forward_state.structure)
+            self._waiver.clear()
+        elif self._judged:
+            self._tallies.go_on()
+        self._waiver.switch(on=True)
         self._enter("forward")
         return batch
 
@@ -81,7 +106,7 @@ class TrainingSteps:
             host, group = self._host, self._adapter.group
             wide = loss.detach().to(group.device, group.statistics_dtype, copy=True)  # The module may change it.
             self._batch.losses.append(value := host.true_loss(wide.sum() if wide.ndim else wide, self._adapter))
-            self._loss.add(LossPart(value, host.epoch, host.batch_index))
+            self._loss.add(LossPart(self._waiver.spoil(value), host.epoch, host.batch_index))
         self._run_phase("before_backward", loss)
 
     def end_backward(self) -> None:
@@ -105,6 +130,7 @@ class TrainingSteps:
             step.loss_parts = self._loss.parts
             step.verdict = self._verdicts.decide(step)
             if step.verdict is Verdict.APPLY:
+                self._waiver.switch(on=False)  # It is too late to skip the step.
                 self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
                 self._run_phase("before_update", step)
                 self._scale_rates(step)
@@ -123,6 +149,8 @@ class TrainingSteps:
             if step.applied:
                 step.batch.applied.append(step)
             self._run_phase("after_update", step)
+        self._waiver.clear()
+        self._waiver.switch(on=True)
         if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
             self._seeds.enter("after update", step.number, self._host.data_share[0])
         self._enter(self._callers_activity)
@@ -144,13 +172,28 @@ class TrainingSteps:
             with torch.no_grad():
                 self._forward_state.put_back()
             batch.investigate()
+        self._waiver.switch(on=False)
         if batch.verdict is Verdict.APPLY:
             return
+        self._tallies.put_back()
         with torch.no_grad():
             self._forward_state.put_back()  # A restore point lacks the modules that have joined since it was taken.
             if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
                 batch.roll_back()
                 batch.applied.clear()
+
+    def undo_tallies(self) -> None:
+        """Undoes what other code has added to the metrics since `undo_bad_steps`, if the step was withheld."""
+        if self._batch.verdict is not Verdict.APPLY:
+            self._tallies.put_back()
+
+    def close_batch(self) -> None:
+        """A host that runs the user's hooks at a batch's end calls it after the last of them."""
+        self.undo_tallies()
+        if self._batch.accumulates:
+            self._tallies.pause()
+        else:
+            self._tallies.forget()
 
     def end_batch(self, *, failed: bool = False) -> None:
         """Runs the last phases. With `failed`, other code has raised since the batch, and a checkpoint may follow."""
@@ -169,11 +212,13 @@ class TrainingSteps:
             self._adapter.watcher.expire()
             # A feature may give up here, on all ranks together. The others must not depend on coming before it.
             errors = []
+            self._waiver.switch(on=True)  # A feature may run a batch again.
             for end_batch in () if failed else self._by_phase["end_batch"]:
                 try:
                     end_batch(batch)
                 except BallastError as error:
                     errors.append(error)
+            self._waiver.switch(on=False)
         batch.data = None  # A batch and its steps refer to each other, so only the garbage collector would free it.
         if errors:
             raise errors[0]
@@ -182,8 +227,10 @@ class TrainingSteps:
         """Forgets the forwards and backwards of a step that an exception has cut short."""
         self._batch.accumulates, self._loss = False, _StepLoss()
         self.restore_rates()
+        self._waiver.switch(on=False)
         if self._judged:
             self._forward_state.put_back()
+            self._tallies.put_back()
 
     def _scale_rates(self, step: Step) -> None:
         """Applies the factors, sorted so that not even the rounding depends on the order of the features."""

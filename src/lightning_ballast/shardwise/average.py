@@ -11,6 +11,8 @@ from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.shardwise.offload import Offload
 from lightning_ballast.shardwise.transfer import Part, buckets, place, redistribute, slices
 from lightning_ballast.strategy import Cache, CacheKey, Group, Layout, Shard
+from lightning_ballast.strategy.fingerprints import Fingerprint, differing
+from lightning_ballast.strategy.large_buffers import is_large
 
 _Lists = tuple[list[Tensor], list[Tensor]]
 """Averages of one device and dtype, and the live values that they follow."""
@@ -36,6 +38,15 @@ class AverageLocation:
         # An inference tensor could never be updated by a later `fit`.
         with torch.inference_mode(False):
             return torch.empty_like(beside, dtype=dtype, device=device, pin_memory=pinned).copy_(values.detach())
+
+
+@dataclass(frozen=True)
+class _Resting:
+    """A large buffer that equals its average. That waits in host memory, and takes no updates, until it changes."""
+
+    shard: Shard
+    fingerprint: Fingerprint
+    location: AverageLocation
 
 
 class Average:
@@ -67,11 +78,14 @@ class Average:
         by_name = {shard.name: shard for shard in shards}
         layouts = place(by_name.values(), location.placement, group)
         old, moved = self.parts, {}
+        resting: dict[str, _Resting] = {}
         for name, values in redistribute(old, layouts, self.group):
-            live = _reader(by_name[name], layouts[name])()
-            moved[name] = old[name] = Part(layouts[name], location.copy(values, live))  # frees the old
+            moved[name] = old[name] = _part_for(
+                by_name[name], layouts[name], values, location, resting
+            )  # frees the old
         self.group, self._parts = group, {}
         self.release()
+        self._resting = resting
         for name, shard in by_name.items():
             self._keep(shard, moved[name])
 
@@ -80,12 +94,14 @@ class Average:
         layouts = place(shards, location.placement, self.group)
         for shard in shards:
             live = _reader(shard, layouts[shard.name])()
-            self._keep(shard, Part(layouts[shard.name], location.copy(live, live)))
+            self._keep(shard, _part_for(shard, layouts[shard.name], live, location, self._resting))
 
     def keep_only(self, shards: Iterable[Shard]) -> None:
-        parts, self._parts = self.parts, {}
+        parts, resting, self._parts = self.parts, self._resting, {}
         self.release()
         for shard in shards:
+            if shard.name in resting:
+                self._resting[shard.name] = resting[shard.name]
             self._keep(shard, parts[shard.name])
 
     def misfits(self) -> list[str]:
@@ -102,6 +118,8 @@ class Average:
         """Moves it towards the live values. Call it in a phase, with autograd off. It needs no other rank."""
         if self._on_host:
             self._offload.wait()
+        if self._resting:
+            self._wake_changed()
         for lerp_group in self._beside.values():
             lerp_group.update(1 - decay)
         if self._on_host:
@@ -112,6 +130,13 @@ class Average:
                 partial(self._update_on_host, 1 - decay),
                 never_cloned=range(len(weights), len(weights) + len(buffers)),
             )
+
+    def _wake_changed(self) -> None:
+        earlier = {name: each.fingerprint for name, each in self._resting.items()}
+        now = {name: Fingerprint.of(each.shard.read()) for name, each in self._resting.items()}
+        for name in differing(earlier, now):
+            woken, part = self._resting.pop(name), self._parts[name]
+            self._keep(woken.shard, Part(part.layout, woken.location.copy(part.values, woken.shard.read())))
 
     def _update_on_host(self, weight: float) -> None:
         for lerp_group in self._on_host.values():
@@ -142,6 +167,7 @@ class Average:
         self._views_of_weights = Cache(partial(_read_all, self._staged_weights))
         self._buffer_shapes: dict[str, tuple[torch.Size, Callable[[], Tensor]]] = {}
         self._misfits = Cache(partial(_misfits, self._buffer_shapes))
+        self._resting = {}
 
     def give_back_pinned_memory(self) -> None:
         """Frees the pinned memory of the tensors that it has let go of."""
@@ -156,7 +182,7 @@ class Average:
         if shard.parameter is None:  # Each rank looks, so that all drop a misfit together.
             self._buffer_shapes[shard.name] = live.shape, shard.read
             self._misfits.add_key(shard.cache_key)
-        if not average.numel():
+        if not average.numel() or shard.name in self._resting:
             return
         read, is_buffer = _reader(shard, part.layout), shard.parameter is None
         if is_offloaded(average, live):
@@ -167,6 +193,19 @@ class Average:
             _lerp_group(self._on_host, is_buffer).add(shard.name, average, stage.detach, _never_moves)
         else:
             _lerp_group(self._beside, is_buffer).add(shard.name, average, read, shard.cache_key)
+
+
+def _part_for(
+    shard: Shard, layout: Layout, values: Tensor, location: AverageLocation, resting: dict[str, _Resting]
+) -> Part:
+    """A shard's average with these values. If it can rest, it joins the `resting`."""
+    live = _reader(shard, layout)()
+    if shard.parameter is None and is_large(live) and live.shape == values.shape:
+        on_host = AverageLocation(location.placement, torch.device("cpu"), pin_memory=False).copy(values, live)
+        if torch.equal(on_host, live.detach().cpu().to(on_host.dtype)):
+            resting[shard.name] = _Resting(shard, Fingerprint.of(shard.read()), location)
+            return Part(layout, on_host)
+    return Part(layout, location.copy(values, live))
 
 
 def is_offloaded(average: Tensor, live: Tensor) -> bool:

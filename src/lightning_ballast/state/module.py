@@ -1,4 +1,4 @@
-"""What a model's `state_dict` holds beside its parameters: persistent buffers, and extra state."""
+"""What a model holds beside its parameters: buffers, and extra state."""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -14,24 +14,22 @@ from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.parts import Rewindable, StateView
+from lightning_ballast.state.unsaved import NO_PART_OF_A_BUFFER, UnsavedCopy, tables_of, unsaved_buffers
 from lightning_ballast.strategy import ShardedModel
 from lightning_ballast.strategy.caching import Contents
+from lightning_ballast.strategy.large_buffers import LargeBuffers
 from lightning_ballast.strategy.shard import TensorSpec, is_plain, local_values
-
-_NO_PART_OF_A_BUFFER = {*vars(nn.Module()), "_current_fx_name", "_trainer"}
 
 
 class _Submodules:
     """A model's modules at one moment, each with the prefix of its keys."""
 
     def __init__(self, root: nn.Module) -> None:
-        prefixes: dict[nn.Module, str] = {}
-        for path, part in names.named_modules(root):
-            prefixes.setdefault(part, f"{path}." if path else "")
+        tables = tables_of(root)
         # A lazy module has no values to copy until its first forward.
-        lazy = {part for part in prefixes if any(nn.parameter.is_lazy(each) for each in part.buffers(recurse=False))}
-        self._has_lazy_ones, self._children = bool(lazy), Contents(part._modules for part in prefixes)
-        self.tables = [(part._buffers, part, prefix) for part, prefix in prefixes.items() if part not in lazy]
+        self.tables = [each for each in tables if not any(map(nn.parameter.is_lazy, each[1].buffers(recurse=False)))]
+        self._has_lazy_ones = len(self.tables) < len(tables)
+        self._children = Contents(part._modules for _, part, _ in tables)
         innermost = {prefix: part for _, part, prefix in self.tables}  # A wrapper has the name of what it wraps.
         self.attributes = {prefix: vars(part) for prefix, part in innermost.items() if not _is_torchs(part)}
         self.with_extra_state = {key: part for key, part in with_extra_state(root).items() if _overrides(part, "set")}
@@ -45,13 +43,13 @@ class _Submodules:
         """Lists the attributes. One flat list is far cheaper to read in each step than each module's `__dict__`."""
         if (sizes := [len(table) for table in self.attributes.values()]) != self._sizes:
             self._sizes, tables = sizes, self.attributes.items()
-            self._slots = [(path, table, key) for path, table in tables for key in table.keys() - _NO_PART_OF_A_BUFFER]
+            self._slots = [(path, table, key) for path, table in tables for key in table.keys() - NO_PART_OF_A_BUFFER]
         return self._slots
 
 
 @dataclass(frozen=True)
 class ModuleMark:
-    """A copy of all but the values of the plain buffers."""
+    """A copy of all but the values of the plain buffers that a `state_dict` holds."""
 
     modules: _Submodules
     buffers: dict[str, TensorSpec | Tensor | None]
@@ -60,6 +58,10 @@ class ModuleMark:
     slots: list[tuple[str, dict[str, Any], str]]
     attributes: list[Any]
     """The values in the `slots`. A cache that grows keeps its length in one, which must go back with it."""
+    unsaved: UnsavedCopy | None
+
+    def attributes_of(self, prefix: str) -> dict[str, Any]:
+        return {key: value for (own, _, key), value in zip(self.slots, self.attributes, strict=True) if own == prefix}
 
 
 class ModuleState(Rewindable):
@@ -68,8 +70,12 @@ class ModuleState(Rewindable):
     No buffer counts as replicated, since the ranks may have their own values, as with BatchNorm.
     """
 
-    def __init__(self, module: nn.Module, excluded: Collection[str] = ()) -> None:
+    def __init__(
+        self, module: nn.Module, excluded: Collection[str] = (), large_buffers: LargeBuffers | None = None
+    ) -> None:
+        """With `large_buffers` to keep their copies in, it also covers the buffers that have `persistent=False`."""
         self._root, self._excluded, self._modules = module, excluded, _Submodules(module)
+        self._large_buffers, self._excluded_modules = large_buffers, _wholly_among(excluded, module)
         self._kinds: list[Any] = []
         self._specs: dict[str, TensorSpec] = {}
         """Those of the plain buffers. It is the same object for as long as they stay the same."""
@@ -82,6 +88,9 @@ class ModuleState(Rewindable):
     def rewind(self, mark: ModuleMark) -> None:
         self._modules = mark.modules  # A module that has joined since keeps its buffers.
         self.rebuild(mark)
+        if mark.unsaved is not None:
+            for prefix in mark.unsaved.put_back(mark.modules.tables, self._unsaved()) & mark.modules.attributes.keys():
+                _put_attributes_back(mark, prefix, mark.modules.attributes[prefix])
 
     @override
     def large_tensors(self) -> dict[str, Tensor]:
@@ -89,6 +98,9 @@ class ModuleState(Rewindable):
 
     @override
     def view(self) -> StateView:
+        return self.view_with(None if self._large_buffers is None else UnsavedCopy(self._large_buffers), exact=True)
+
+    def view_with(self, unsaved: UnsavedCopy | None, *, exact: bool) -> StateView:
         """It runs in each step, so it sorts the buffers only when their kinds have changed."""
         if self._modules.are_outdated():
             self._modules = _Submodules(self._root)
@@ -105,7 +117,10 @@ class ModuleState(Rewindable):
         described: dict[str, Any] = self._specs | {name: _kept_whole(each) for name, each in others.items()}
         extra_states = {key: _copied(part.get_extra_state()) for key, part in modules.with_extra_state.items()}
         slots = modules.attribute_slots()
-        mark = ModuleMark(modules, described, extra_states, slots, [table.get(key, ...) for _, table, key in slots])
+        if unsaved is not None:
+            unsaved.take(self._unsaved(), exact=exact)
+        attributes = [table.get(key, ...) for _, table, key in slots]
+        mark = ModuleMark(modules, described, extra_states, slots, attributes, unsaved)
         return StateView(mark, {name: local_values(buffers[name]) for name in self._specs}, self._specs)
 
     def rebuild(self, mark: ModuleMark, device: torch.device | None = None) -> None:
@@ -143,6 +158,12 @@ class ModuleState(Rewindable):
             if key in extra_states:
                 part.set_extra_state(extra_states[key])
 
+    def _unsaved(self) -> dict[str, Any]:
+        buffers, excluded = unsaved_buffers(self._modules.tables), self._excluded_modules
+        return (
+            {n: each for n, each in buffers.items() if excluded.isdisjoint(names.paths_to(n))} if excluded else buffers
+        )
+
     def _buffers(self) -> dict[str, Any]:
         buffers = {
             prefix + key: value
@@ -163,6 +184,19 @@ class ForwardState:
         self._state, self._large_buffers = ModuleState(model.module), model.large_buffers
         self._mark: ModuleMark | None = None
         self._specs, self._copies = None, Copies({}, self._large_buffers)
+        self._unsaved = UnsavedCopy(self._large_buffers)
+
+    @property
+    def structure(self) -> object:
+        """It is another object after a `take` that has found other submodules."""
+        return self._state._modules
+
+    @property
+    def unsaved_buffers(self) -> dict[str, Tensor | None]:
+        return self._unsaved.values()
+
+    def attributes_of(self, prefix: str) -> dict[str, Any]:
+        return {} if self._mark is None else self._mark.attributes_of(prefix)
 
     @property
     def buffers(self) -> dict[str, Tensor]:
@@ -172,9 +206,10 @@ class ForwardState:
     def extra_states(self) -> dict[str, Any]:
         return {} if self._mark is None else self._mark.extra_states
 
-    def take(self) -> None:
+    def take(self, *, exact: bool = False) -> None:
+        """With `exact`, it also reads the large buffers that no `state_dict` holds, to find writes through `.data`."""
         self.forget()
-        self._mark, buffers, specs = self._state.view()
+        self._mark, buffers, specs = self._state.view_with(self._unsaved, exact=exact)
         if specs is not self._specs:
             self._specs, self._copies = specs, Copies(buffers, self._large_buffers)
         elif buffers:
@@ -189,12 +224,23 @@ class ForwardState:
         """Drops the copy. If it is still held, the next copy of a large buffer has to move it to the host."""
         self._mark = None
         self._copies.release_large()
+        self._unsaved.release_large()
 
 
 def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
     """The submodules that have extra state, by the key that `state_dict` gives it."""
     parts = names.named_modules(module)
     return {f"{path}._extra_state".lstrip("."): part for path, part in parts if _overrides(part, "get")}
+
+
+def _wholly_among(tensors: Collection[str], root: nn.Module) -> set[str]:
+    """The modules that have some of these tensors, and no other that a `state_dict` holds."""
+    if not tensors:
+        return set()
+    unsaved = unsaved_buffers(tables_of(root))
+    held = {names.clean(name) for name, _ in (*root.named_parameters(), *root.named_buffers())} - unsaved.keys()
+    others = {path for name in held.difference(tensors) for path in names.paths_to(name)}
+    return {path for name in tensors for path in names.paths_to(name)} - others
 
 
 def _overrides(part: nn.Module, verb: str) -> bool:
@@ -211,10 +257,9 @@ def _is_torchs(module: nn.Module) -> bool:
 
 
 def _put_attributes_back(mark: ModuleMark, prefix: str, table: dict[str, Any]) -> None:
-    """Restores a module's plain numbers and tuples, and none of its other attributes."""
-    simple = (int, float, tuple, type(None))
-    earlier = {key: value for (own, _, key), value in zip(mark.slots, mark.attributes, strict=True) if own == prefix}
-    for key in [key for key in table.keys() - earlier.keys() - _NO_PART_OF_A_BUFFER if isinstance(table[key], simple)]:
+    """Restores a module's plain values, and none of its other attributes."""
+    simple, earlier = (int, float, str, tuple, type(None), torch.dtype, torch.device), mark.attributes_of(prefix)
+    for key in [key for key in table.keys() - earlier.keys() - NO_PART_OF_A_BUFFER if isinstance(table[key], simple)]:
         del table[key]
     table.update({key: value for key, value in earlier.items() if isinstance(value, simple)})
 

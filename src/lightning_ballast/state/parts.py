@@ -43,6 +43,13 @@ class Rewindable:
         return StateView(self.mark(), tensors, (list(tensors), kinds_of(tensors.values())))
 
 
+class Tally(Rewindable):
+    """A part that adds up the steps' results for the user, such as a metric. It has no large tensors."""
+
+    def progress(self) -> object:
+        """Returns a value that changes when code outside the steps has added to it, or has reset it."""
+
+
 @dataclass(frozen=True)
 class TrainingState(Rewindable):
     """Several parts as one. They are rewound in their order, and a tensor's key starts with its part's name."""

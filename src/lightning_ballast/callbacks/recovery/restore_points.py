@@ -43,7 +43,7 @@ class Coverage:
         self._stepping = WeakSet(run.host.optimizers)
         features = [phases for phases in run.phases.values() if isinstance(phases, Rewindable)]
         self._the_rest = {
-            "buffer": ModuleState(adapter.module, excluded),
+            "buffer": ModuleState(adapter.module, excluded, adapter.large_buffers),
             **{f"feature {index}": feature for index, feature in enumerate(features)},
             "history": StepHistory(adapter.updates),
         }

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_ballast.callbacks.resume import metrics
 from lightning_ballast.core.capabilities import LoggedSums, Progress
 from lightning_ballast.core.host import Host
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.files import bytes_of
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.state import ForwardState, ModuleState
+from lightning_ballast.state.metrics import RunningMetrics
+from lightning_ballast.state.unsaved import UnsavedChanges, share_equal_values
 from lightning_ballast.strategy import Adapter, Group
 from lightning_ballast.strategy.fingerprints import checksum
 
@@ -40,13 +41,15 @@ class Bookmark:
         self._host, self._logged, self._module = host, logged, adapter.module
         self._parameters = adapter.parameters if follows_flags else {}
         self._first_flags = self._flags()
-        self._forward_state, self._metrics = ForwardState(adapter), metrics.RunningMetrics(adapter.module)
+        self._forward_state, self._metrics = ForwardState(adapter), RunningMetrics(adapter.module)
+        self._unsaved = UnsavedChanges(adapter.module)
         self._kept: dict[str, Any] = {}
 
     def move_to(self, progress: Progress, export_data: Callable[[], dict[str, Any]], *, before_resets: bool) -> None:
         """`export_data` gives the positions that the loaders have now."""
         logged = self._logged
-        self._forward_state.take()
+        self._forward_state.take(exact=before_resets)
+        self._unsaved.look()
         self._kept = {
             "progress": progress,
             "export_data": export_data,
@@ -65,8 +68,9 @@ class Bookmark:
             "share": self._host.data_share[0],
             **kept["export_data"](),
             "logged": tree_map_only(Tensor, _on_host, kept["logged"]),
-            "metrics": metrics.export(kept["metrics"]),
+            "metrics": self._metrics.export(kept["metrics"]),
             "buffers": {name: _on_host(value) for name, value in self._forward_state.buffers.items()},
+            "unsaved": self._unsaved.export(self._forward_state.unsaved_buffers, self._forward_state.attributes_of),
             "changed_flags": {
                 name: flag
                 for name, flag, first in zip(self._parameters, kept["flags"], self._first_flags, strict=True)
@@ -85,6 +89,8 @@ class Bookmark:
         for name in own["changed_flags"].keys() & self._parameters.keys():
             set_requires_grad(self._parameters[name], own["changed_flags"][name])
         ModuleState(self._module).load(own["buffers"], unpack(own["extra_states"]))
+        if "unsaved" in own:
+            self._unsaved.load(own["unsaved"], group.device)
         if is_own:
             self._metrics.restore([own["metrics"]], group.device)
             self._logged.restore([own["logged"]], is_own=True)
@@ -107,9 +113,11 @@ def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:
         for name, value in own["buffers"].items()
         if {live.get(name) for live in candidates} != {int(checksum(value))}
     }
-    return group.gather_objects(
+    ranks = group.gather_objects(
         {key: value for key, value in own.items() if key != "live_buffers"} | {"buffers": buffers}
     )
+    share_equal_values([rank["unsaved"] for rank in ranks])
+    return ranks
 
 
 def pack(value: Any, what: str) -> Tensor:

@@ -28,10 +28,12 @@ from lightning_ballast.hosts.lightning.safe_points import TrainerStopping
 from lightning_ballast.hosts.lightning.saving import take_part_in_saves
 from lightning_ballast.hosts.lightning.secrets import keeping_secrets
 from lightning_ballast.hosts.lightning.setup import check_strategy
+from lightning_ballast.hosts.lightning.skipped_steps import hiding_skipped_steps
 from lightning_ballast.hosts.lightning.versions import mending_checkpoints
 from lightning_ballast.locations import locate
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.signals import HeldSignals
+from lightning_ballast.state import Tallies
 from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.optimizers import with_wrapped
 
@@ -51,7 +53,10 @@ class Driver:
         self.trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
         self._stopping = TrainerStopping(self.run, trainer)
-        self.host.capabilities = (*self.host.capabilities, self._stopping, TrainerResuming(trainer, self.run))
+        resuming = TrainerResuming(trainer, self.run)
+        self.host.capabilities = (*self.host.capabilities, self._stopping, resuming)
+        self._logged = resuming.logged
+        self.run.tallies = Tallies(self.host.module, [self._logged], trainer.callbacks)  # type: ignore[attr-defined]
         self._evaluations = Evaluations(trainer, self.run, self.start)
         self._batch: Batch | None = None
         self._is_in_backward = self._is_updating = False
@@ -108,6 +113,9 @@ class Driver:
             self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
             self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
             self._mend_accumulation()
+            self.run.start()
+            if self.run.steps.is_judged:
+                self.run.cleanup.enter_context(hiding_skipped_steps(self.trainer, self.run, self._logged))
         self.run.start()
 
     @cached_property

@@ -148,6 +148,12 @@ OPTIMIZER_STEP = Patch("strategy", "optimizer_step", "No hook comes between the 
 LOG = Patch("LightningModule", "log", "A step that is run again must log nothing.")
 SCHEDULER_STEP = Patch("scheduler", "step", "A step that is run again must move no scheduler.", is_optional=True)
 
+# Monitors
+_NO_VALUE = "It has no value to go by while all steps so far were skipped."
+EARLY_STOP = Patch("EarlyStopping", "_run_early_stopping_check", _NO_VALUE)
+RANKING = Patch("ModelCheckpoint", "_save_topk_checkpoint", _NO_VALUE, is_optional=True)
+SCHEDULERS = Patch("epoch loop", "_update_learning_rates", _NO_VALUE, needs=("_is_training_done",))
+
 # The course of `fit`
 STAGE = Patch("Trainer", "_run_stage", "A `fit` with nothing left to do calls no hook at the end of training.")
 FIT = Patch(
@@ -355,10 +361,14 @@ WRITES = [
     Write("iterator of a CombinedLoader", ("_consumed",), "A loader may have ended before the resume."),
     Write(
         "logger connector",
-        ("_callback_metrics", "_logged_metrics", "_first_loop_iter"),
-        "A resume restores the logged values, and `self.log` is too slow for the metrics of every step.",
+        ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter"),
+        "A resume or a skip restores the logged values, and `self.log` is too slow for the metrics of every step.",
     ),
-    Write("logged value", ("value", "cumulated_batch_size", "_forward_cache"), "A resume restores the running sums."),
+    Write(
+        "logged value",
+        ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count"),
+        "A resume or a skip restores the running sums.",
+    ),
     Write("EarlyStopping", ("wait_count",), "It must not run ahead of a thaw on a plateau, which renews its patience."),
     Write("ReduceLROnPlateau", ("num_bad_epochs",), "A thaw on a plateau renews its patience."),
     Write("checkpoint connector", ("_loaded_checkpoint",), "A resumed saver gets the secrets of its URL back."),

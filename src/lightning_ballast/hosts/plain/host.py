@@ -19,6 +19,7 @@ from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.hosts import engines_model, users_model
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.patching import Around, intercepted
+from lightning_ballast.state.unsaved import UnsavedChanges
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
 from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors, tensor_parallel_size
 from lightning_ballast.strategy.versions.of_torch import check_torch
@@ -72,6 +73,7 @@ class LoopHost:
         is_distributed = wrapped is not self.module or has_dtensors(wrapped) or bool(fsdp1_units(wrapped))
         self.group = Group.of_this_job(computing_device(wrapped)) if is_distributed else Group.alone(first.device)
         self._ranks_per_batch = tensor_parallel_size(self.module)
+        self.unsaved = UnsavedChanges(self.module)
 
     @property
     def logged_step(self) -> int:

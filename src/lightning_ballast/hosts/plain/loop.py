@@ -30,6 +30,7 @@ from lightning_ballast.hosts.plain import saving, user_state
 from lightning_ballast.hosts.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
 from lightning_ballast.shardwise.gradients import divide_
 from lightning_ballast.signals import uninterrupted
+from lightning_ballast.state import Tallies
 from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.optimizers import with_wrapped
 from lightning_ballast.strategy.patches import before_each_call
@@ -200,6 +201,7 @@ class Loop:
             host.step += 1
             self._has_just_stepped = True
             steps.undo_bad_steps()
+            host.unsaved.look()
             steps.end_batch()
 
     def backward(self, loss: Tensor) -> None:
@@ -267,6 +269,7 @@ class Loop:
         """Prepares a new run, and starts it after the block, which may load a checkpoint."""
         host, fabric = self._host, self._fabric
         run = self._run = Run(host, self._callbacks)
+        run.tallies = Tallies(host.module, holders=[self._state])
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
         host.activity, host.capabilities = Activity(), (Saving(self.save), stopping)
         self._has_just_stepped = False

@@ -62,6 +62,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
                 _save_optimizer(adapter, optimizer, folder_save, f"optimizer-{index}")
                 for index, optimizer in enumerate(host.optimizers)
             ],
+            "unsaved": host.unsaved.gathered(host.group),
             "scaler": None if host.scaler is None else host.scaler.state_dict(),
             **user_state.save(state, host.group, folder, f"{folder_save.prefix}state"),
         }
@@ -109,6 +110,8 @@ class LoopLoad:
         host, contents = self._host, self._saved.contents
         self._load_callbacks(run)
         run.restored_step_history = self._restore.load()
+        if unsaved := contents.get("loop", {}).get("unsaved"):
+            host.unsaved.load(unsaved[host.group.rank if len(unsaved) == host.group.size else 0], host.group.device)
         for name, value in self._state.items():
             value.load_state_dict(self._user_values[name])
         host.step, host.resumed_from = contents["global_step"], str(self._saved.path)

@@ -1,0 +1,219 @@
+"""Keeps torch from refusing a NaN in a training step, so that the step can run to its end and be skipped.
+
+To catch the error would be too late. On a GPU it may be a device-side assert, which nothing survives, and the other
+ranks may be waiting in a collective that the rest of this rank's forward would have joined. So an operator gets a
+harmless number in the place of the one that it would refuse, and the step is marked as bad, on the device.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, VonMises
+
+from lightning_ballast.strategy.shard import local_values
+from lightning_ballast.strategy.versions import require
+
+_HARMLESS = 0.5
+"""It is a valid probability, weight, deviation, rate and count."""
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """What an operator checks."""
+
+    positions: tuple[int, ...]
+    takes_infinity: bool = False
+    gives_nan: bool = False
+    """Whether its result is to be NaN then. That of a discrete draw stays valid, since it may be used as an index."""
+
+
+_OPERATORS = {
+    "multinomial.default": _Checked((0,)),
+    "multinomial.out": _Checked((0,)),
+    "bernoulli_.Tensor": _Checked((1,)),  # The functional forms call this one.
+    "bernoulli.out": _Checked((0,)),
+    "poisson.default": _Checked((0,), takes_infinity=True),
+    "binomial.default": _Checked((0,), takes_infinity=True),  # It would never return from a count that is NaN.
+    "normal.Tensor_Tensor": _Checked((1,), takes_infinity=True, gives_nan=True),
+    "normal.Tensor_Tensor_out": _Checked((1,), takes_infinity=True, gives_nan=True),
+    "normal.float_Tensor": _Checked((1,), takes_infinity=True, gives_nan=True),
+    "normal.float_Tensor_out": _Checked((1,), takes_infinity=True, gives_nan=True),
+    "binary_cross_entropy.default": _Checked((0, 1), gives_nan=True),
+}
+
+
+class NanWaiver:
+    """Waives torch's checks while it `is_on`, and notes whether one of them would have failed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.is_on = False
+        self._note = torch.zeros((), device=device)
+        """It is 0 or NaN, and keeps its address, since a CUDA graph may have captured the writes to it."""
+        self._is_in_use, self._thread = False, threading.get_ident()
+        self._last_factored: Tensor | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Lasts for a whole run, so that compiled code sees no change between the steps."""
+        if not _waivers:
+            _patches.enter_context(_patching_torch())
+        _waivers.append(self)
+        try:
+            yield
+        finally:
+            _waivers.remove(self)
+            if not _waivers:
+                _patches.close()
+
+    def switch(self, *, on: bool) -> None:
+        self.is_on, self._thread, self._last_factored = on, threading.get_ident(), None
+
+    def spoil(self, loss: Tensor) -> Tensor:
+        """Returns NaN if a check was waived since the last `clear`, and otherwise the loss."""
+        return loss + self._note if self._is_in_use else loss
+
+    def clear(self) -> None:
+        if self._is_in_use:
+            self._note.zero_()
+
+    def note(self, is_bad: Tensor | bool) -> None:
+        self._is_in_use = True
+        if isinstance(is_bad, Tensor) and not is_bad.is_cpu:
+            self._note.masked_fill_(is_bad.to(self._note.device), math.nan)
+        elif is_bad:
+            self._note.fill_(math.nan)
+
+
+_waivers: list[NanWaiver] = []
+"""torch's operators belong to the process, in which several runs may be open."""
+_patches = ExitStack()
+
+
+def _current() -> NanWaiver | None:
+    """The waiver of the step that this thread works for. A backward may repeat a forward in a thread of its own."""
+    for waiver in _waivers:
+        if waiver.is_on and (waiver._thread == threading.get_ident() or torch._C._current_graph_task_id() != -1):
+            return waiver
+    return None
+
+
+@contextmanager
+def _patching_torch() -> Iterator[None]:
+    """Steps in at the dispatcher, which every spelling of an operator passes, and no other operator pays for.
+
+    Every call has the key `BackendSelect`. It lies below autograd and DTensor, and only factories have a kernel there.
+    """
+    require(torch._C, "_dispatch_keyset_full_after", "_current_graph_task_id")
+    require(Distribution, "_validate_sample")
+    kernels: dict[str, Callable[..., Any]] = {name: partial(_replacing, each) for name, each in _OPERATORS.items()}
+    kernels |= {"linalg_cholesky_ex.default": _factoring, "_linalg_check_errors.default": _checking_the_factor}
+    with ExitStack() as undo:
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(library._destroy)
+        for name, kernel in kernels.items():
+            packet, overload = name.split(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload)
+            library.impl(operator, _as_a_kernel(operator, kernel), "BackendSelect", with_keyset=True)
+        for owner, method, wrap in (
+            (Distribution, "__init__", _validating),
+            (Distribution, "_validate_sample", _validating),
+            (VonMises, "sample", _sampling_angles),
+        ):
+            undo.callback(setattr, owner, method, stock := vars(owner)[method])
+            setattr(owner, method, wraps(stock)(wrap(stock)))  # Unlike a `Wrapper`, a function can be compiled.
+        yield
+
+
+def _as_a_kernel(operator: Any, waiving: Callable[..., Any]) -> Callable[..., Any]:
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    @torch.compiler.disable
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = partial(operator.redispatch, keys & below, **kwargs)
+        if (waiver := _current()) is None or not all(_has_values(each) for each in args if isinstance(each, Tensor)):
+            return stock(*args)
+        return waiving(waiver, stock, *args)
+
+    return kernel
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """The compiler calls the operators too, with tensors that only pretend."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _replacing(checked: _Checked, waiver: NanWaiver, stock: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Runs an operator on harmless numbers. The host does not wait, and a healthy call gives the same bits."""
+    limits = (math.inf, -math.inf) if checked.takes_infinity else (_HARMLESS, _HARMLESS)
+    harmless = {position: args[position].detach().nan_to_num(_HARMLESS, *limits) for position in checked.positions}
+    result = stock(*(harmless.get(position, each) for position, each in enumerate(args)))
+    for position, values in harmless.items():
+        waiver.note(is_bad := (values != args[position]).any())
+        if checked.gives_nan:
+            result.data.masked_fill_(is_bad, math.nan)
+    return result
+
+
+def _factoring(waiver: NanWaiver, stock: Callable[..., Any], matrix: Tensor) -> Any:
+    """Keeps the matrix for the check that follows in `cholesky`. Who calls `cholesky_ex` handles a failure anyway."""
+    waiver._last_factored = matrix
+    return stock(matrix)
+
+
+def _checking_the_factor(waiver: NanWaiver, stock: Callable[..., None], info: Tensor, function: str) -> None:
+    matrix, waiver._last_factored = waiver._last_factored, None
+    try:
+        stock(info, function)
+    except torch.linalg.LinAlgError:
+        if "cholesky" not in function or matrix is None or matrix.isfinite().all():
+            raise
+        waiver.note(True)
+
+
+def _validating(stock: Callable[..., None]) -> Callable[..., None]:
+    """torch has made the host wait for its verdict, so here the error can be caught before it leaves the forward."""
+
+    def validate(self: Distribution, *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(self, *args, **kwargs)
+        except ValueError:
+            samples = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+            if (waiver := _current()) is None or not _is_spoiled(self, samples):
+                raise
+            waiver.note(True)
+
+    return validate
+
+
+def _is_spoiled(distribution: Distribution, samples: list[Tensor]) -> bool:
+    """Whether a parameter or a sample is not finite. Minus infinity is a healthy parameter, which masks a logit."""
+    found = (vars(each).values() for each in _with_inner_ones(distribution))
+    parameters = [local_values(value) for values in found for value in values if isinstance(value, Tensor)]
+    return not all((each < math.inf).all() for each in parameters) or not all(each.isfinite().all() for each in samples)
+
+
+def _with_inner_ones(distribution: Distribution) -> Iterator[Distribution]:
+    yield distribution
+    for value in vars(distribution).values():
+        if isinstance(value, Distribution) and value is not distribution:
+            yield from _with_inner_ones(value)
+
+
+def _sampling_angles(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """This sampler draws until it accepts, which with a NaN it never does. Each of its rounds makes the host wait."""
+
+    def sample(self: VonMises, *args: Any, **kwargs: Any) -> Tensor:
+        if not self.concentration.isnan().any() or (waiver := _current()) is None:
+            return stock(self, *args, **kwargs)
+        waiver.note(True)
+        harmless = VonMises(self.loc, self.concentration.nan_to_num(_HARMLESS), validate_args=False)
+        return stock(harmless, *args, **kwargs) * math.nan
+
+    return sample
