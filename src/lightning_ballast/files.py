@@ -1,6 +1,9 @@
 """Writing a file so that it appears whole, on a disk or in a store."""
 
+import ctypes
+import errno
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +14,8 @@ from torch import Tensor
 
 from lightning_ballast.errors import StorageError
 from lightning_ballast.locations import Location, Url
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
@@ -39,6 +44,30 @@ def writing(path: Location) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, partial := path.with_suffix(".partial")):
         yield partial
+
+
+def sync(path: Path, *, below: bool = True) -> None:
+    """Returns once a file, or a folder's list of names and all `below` it, would survive a loss of power."""
+    if is_folder := path.is_dir():
+        for entry in path.iterdir() if below else ():
+            if not entry.is_symlink():
+                sync(entry)
+        if sys.platform == "win32":  # It cannot open a folder.
+            return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some network file systems have no such call for a folder.
+        if not (is_folder or error.errno in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swaps two files or folders at a stroke, and tells whether it could. Only Linux can, and not on NFS or Lustre."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
 
 
 @contextmanager

@@ -53,6 +53,17 @@ class Url:
         place, query = _split_query(self.text)
         return Url(place.rpartition("/")[0] + query)
 
+    @property
+    def local_path(self) -> Path | None:
+        """The same place as a path, if the URL is one of `file://`."""
+        return Path(fsspec.core.strip_protocol(self.text)) if self.text.startswith(("file://", "local://")) else None
+
+    @property
+    def has_real_folders(self) -> bool:
+        """Whether the store is a file system, as behind `sftp://`, and no bucket."""
+        with self._store("reach", afresh=False) as (store, _):
+            return _can_rename(store)
+
     def resolve(self) -> "Url":
         return self
 
@@ -130,11 +141,24 @@ class Url:
     def replace(self, target: "Url") -> None:
         """Moves a file inside its store. Unless a store can rename, its `mv` would take the name for a pattern."""
         with self._store("move") as (store, key), target._store("write") as (_, new_key):
-            if store.async_impl or type(store).mv is fsspec.AbstractFileSystem.mv:
+            if _can_rename(store):
+                store.mv(key, new_key)
+            else:
                 store.cp_file(key, new_key)
                 store.rm_file(key)
-            else:
-                store.mv(key, new_key)
+
+    def copy(self, target: "Url") -> None:
+        """Copies a file inside its store. A bucket does that by itself, and any other store through this machine."""
+        with self._store("read") as (store, key):
+            if store.async_impl:
+                target._write(lambda _, new_key: store.cp_file(key, new_key))
+                return
+
+        def stream(store: Any, new_key: str) -> None:
+            with store.open(key, "rb") as source, store.open(new_key, "wb") as copy:
+                shutil.copyfileobj(source, copy)
+
+        target._write(stream)
 
     def _write(self, put: Callable[[Any, str], None]) -> None:
         with self._store("write") as (store, key):
@@ -196,6 +220,11 @@ def is_file(place: Location) -> bool:
 
 def is_folder(place: Location) -> bool:
     return place.is_dir() if isinstance(place, Url) else stat.S_ISDIR(_mode(place))
+
+
+def modified(file: Location) -> float:
+    """The time of the last write, by the clock of its disk or store."""
+    return file.modified() if isinstance(file, Url) else file.stat().st_mtime
 
 
 def entries(folder: Location) -> dict[Location, bool]:
@@ -305,6 +334,10 @@ class _RemoteFile(io.RawIOBase):
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+
+def _can_rename(store: Any) -> bool:
+    return not store.async_impl and type(store).mv is not fsspec.AbstractFileSystem.mv
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -72,7 +72,9 @@ def test_one_changed_byte_is_found_by_verify_and_by_a_resume(engine, file, value
     from_all_ranks(None)
     edit(next(tmp_path.rglob(file)), change_one_of(value))
     assert (main(["inspect", str(path)]), main(["inspect", "--verify", str(path)])) == (0, 1)
-    assert (lb.latest_checkpoint(tmp_path), lb.latest_checkpoint(tmp_path, verify=True)) == (path, None)
+    assert lb.latest_checkpoint(tmp_path) == path
+    with pytest.raises(lb.CheckpointError, match="none of them loads"):
+        lb.latest_checkpoint(tmp_path, verify=True)
     with pytest.raises(lb.CheckpointError, match="it is damaged"):
         fit(engine, Long(), [lb.StepTimer()], sharded_checkpoint=True, ckpt_path=path)
     if value == AVERAGE:

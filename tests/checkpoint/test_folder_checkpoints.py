@@ -102,7 +102,8 @@ def test_a_folder_that_lacks_a_ranks_file_is_not_the_latest(engine, file, tmp_pa
     if rank() == 0:
         assert lb.latest_checkpoint(tmp_path) == tmp_path / "last.ckpt"
         next(tmp_path.rglob(file)).unlink()
-        assert lb.latest_checkpoint(tmp_path) is None
+        with pytest.raises(lb.CheckpointError, match="none of them loads"):
+            lb.latest_checkpoint(tmp_path)
 
 
 @on_engines("fsdp2")

@@ -120,16 +120,16 @@ def test_a_failed_upload_is_an_error_on_all_ranks_and_never_the_latest(engine, f
 
 
 @on_engines("fsdp2")
-def test_a_folder_that_was_half_overwritten_is_refused(engine, bucket):
-    with bucket.reachable():
+def test_a_failed_upload_over_a_folder_leaves_it_as_it_was(engine, bucket):
+    with bucket.reachable() as store:
         fit(engine, Ramp(1), [lb.StepTimer()], sharded_checkpoint=True).save_checkpoint(url := f"{bucket.url}/a.ckpt")
         trainer = fit(engine, Ramp(2), [lb.StepTimer()], sharded_checkpoint=True)
         bucket.fail("PUT", "__1_0.distcp", how="refused")
         with pytest.raises(lb.StorageError):
             trainer.save_checkpoint(url)
-        assert lb.latest_checkpoint(bucket.url) is None
-        with pytest.raises(lb.CheckpointError, match="did not finish"):
-            fit(engine, Ramp(), [lb.StepTimer()], sharded_checkpoint=True, ckpt_path=url)
+        from_all_ranks(None)
+        assert lb.latest_checkpoint(bucket.url, verify=True) == url
+        assert len(store.ls(bucket.url, refresh=True)) == 1
 
 
 class Wide(Ramp):

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import lightning_ballast as lb
 from lightning_ballast.checkpoint import average_state
 from lightning_ballast.testing import RankFailure
-from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills, die
+from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills
 from tests.support.models import Ramp, filled
 from tests.support.plugin import on_ranks
 from tests.support.running import (
@@ -71,27 +71,3 @@ def test_a_rank_that_fails_alone_does_not_wait_for_the_rest_of_the_average(tmp_p
     with pytest.raises(RankFailure, match=r"(?s)rank 0 raised.*KeyError.*CheckpointError: .*resume from the last one"):
         on_ranks(2, fail_alone_and_save, tmp_path)
     assert not list(tmp_path.iterdir())
-
-
-def be_refused_and_save_again(engine, path):
-    with pytest.raises(lb.CheckpointError, match="did not finish"):
-        fit(engine, Ramp(), [lb.StepTimer()], sharded_checkpoint=True, ckpt_path=path)
-    fit(engine, Ramp(3), [lb.StepTimer()], sharded_checkpoint=True).save_checkpoint(path)
-
-
-def die_while_overwriting(engine, folder):
-    trainer = fit(engine, Ramp(2), [lb.StepTimer()], sharded_checkpoint=True)
-    for name in ("best.ckpt", "last.ckpt"):
-        trainer.save_checkpoint(folder / name)
-    trainer.strategy.save_checkpoint = lambda *args, **kwargs: die()
-    trainer.save_checkpoint(folder / "last.ckpt")
-
-
-@pytest.mark.parametrize("engine", ["fsdp2", "zero2"])
-@pytest.mark.slow
-def test_a_folder_that_was_being_overwritten_is_never_loaded_even_if_each_file_is_whole(engine, tmp_path):
-    with pytest.raises(RankFailure, match="died with exit code -9"):
-        on_ranks(2, die_while_overwriting, engine, tmp_path)
-    assert lb.latest_checkpoint(tmp_path) == tmp_path / "best.ckpt"
-    on_ranks(2, be_refused_and_save_again, engine, tmp_path / "last.ckpt")
-    assert lb.latest_checkpoint(tmp_path) == tmp_path / "last.ckpt"

@@ -1,13 +1,16 @@
 """Kills one rank of a run, restarts from the last whole checkpoint, and compares with a run that was left alone."""
 
+import itertools
 import os
 import resource
 import signal
+import sys
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ballast as lb
+from lightning_ballast.locations import Url
 from lightning_ballast.testing import RankFailure
 from tests.support.everything import ShuffledNet, every_callback
 from tests.support.faulty import NAN
@@ -29,6 +32,26 @@ def die_in_the_next_write():
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+
+
+def die_at_a_change(moment):
+    """From now on, this process counts its changes to disks and stores, and is killed before that one."""
+    changes = itertools.count()
+
+    def count():
+        if next(changes) == moment:
+            die()
+
+    def audit(event, arguments):
+        is_a_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_a_write or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "ctypes.dlopen"):
+            count()
+
+    def counted(request):
+        return lambda *args, **kwargs: count() or request(*args, **kwargs)
+
+    sys.addaudithook(audit)
+    Url._write, Url.unlink, Url.replace = map(counted, (Url._write, Url.unlink, Url.replace))
 
 
 def killer(step, moment, victim):

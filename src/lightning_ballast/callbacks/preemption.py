@@ -10,28 +10,39 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.core import Event, Run, Saving, slurm
+from lightning_ballast.checkpoint.latest import checkpoints_in
+from lightning_ballast.checkpoint.publishing import probe, remove_checkpoint
+from lightning_ballast.checkpoint.search import Found
+from lightning_ballast.core import Batches, Event, Run, Saving, slurm
 from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.stopping import Requests, Stopping
-from lightning_ballast.errors import ConfigurationError, Preempted, StorageError, UnsupportedError
+from lightning_ballast.errors import (
+    BallastError,
+    CheckpointError,
+    ConfigurationError,
+    Preempted,
+    UnsupportedError,
+)
 from lightning_ballast.hosts import LightningHooks
-from lightning_ballast.locations import exists
+from lightning_ballast.locations import Location, entries, exists, locate
 from lightning_ballast.signals import is_handled_only_in_c
-from lightning_ballast.strategy import Group
 
 _TIME_LIMIT = "The time limit"
 _WARNINGS = ("SIGUSR1", "SIGUSR2")
 """Lightning's SLURM recipe warns with the first, and submitit and LSF with the second."""
 _CANNOT_WAIT = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT", "SIGCHLD")
 """These cannot be caught, mean a crash, or come in every healthy run."""
+_STEM = "preempted-step="
+_SECONDS_OF_PATIENCE = 10
+"""For which a stop waits on a doubt. SLURM and Kubernetes kill 30 seconds after SIGTERM, by default."""
 _SAFETY_FACTOR = 2
 _SECONDS_TO_EXIT = 2
 _BYTES_A_PARAMETER = 16
@@ -48,7 +59,8 @@ class Preemption(LightningHooks):
     the exit code is 75. With `ExactResume`, the continued run equals the uninterrupted one.
 
     Args:
-        dirpath: The folder or URL for the checkpoint. Resume from `lb.latest_checkpoint(dirpath)`.
+        dirpath: The folder or URL for the checkpoint. Resume from `lb.latest_checkpoint(dirpath)`. Beside
+            `Checkpoints` it is not needed, since that callback then makes the save.
         time_limit: The seconds, from the making of this callback, by which the run must have saved and stopped. Under
             SLURM, the job's end time counts too.
         requeue: Whether a SLURM job that was not cancelled puts itself back in the queue. With None it does, unless
@@ -59,7 +71,7 @@ class Preemption(LightningHooks):
 
     Raises:
         Preempted: On all ranks, once the checkpoint is whole. It is a `SystemExit`.
-        StorageError: At the start, if `dirpath` cannot be made.
+        StorageError: At the start, if `dirpath` takes no file. At a stop, if the save fails.
         UnsupportedError: At the start, if the run is outside the main thread and `signals` is not empty.
     """
 
@@ -69,13 +81,13 @@ class Preemption(LightningHooks):
 
     def __init__(
         self,
-        dirpath: str | Path,
+        dirpath: str | Path | None = None,
         *,
         time_limit: float | timedelta | None = None,
         requeue: bool | None = None,
         signals: int | str | Sequence[int | str] | None = None,
     ) -> None:
-        self.dirpath = arguments.location("dirpath", dirpath)
+        self.dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
         seconds = time_limit.total_seconds() if isinstance(time_limit, timedelta) else time_limit
         self.time_limit = None if seconds is None else arguments.number("time_limit", seconds, above=0)
         self.requeue = None if requeue is None else arguments.flag("requeue", requeue)
@@ -96,8 +108,9 @@ class Preemption(LightningHooks):
                 )
             caught = list(_unclaimed(signals, stopping)) if self.signals is None else signals
             run.cleanup.enter_context(stopping.catching(caught))
-            self._make_folder()
-        stopping.responses.append(({*signals, _TIME_LIMIT}, partial(self._respond, run)))
+            if run.saves.keeper is None and run.host.group.rank == 0:
+                probe(self._folder())  # A wrong folder must not show only when the job has seconds left.
+        stopping.responses.append(({*signals, _TIME_LIMIT}, partial(self._respond, run, _Patience(run))))
         return self._watch_the_time(run)
 
     @override
@@ -131,18 +144,9 @@ class Preemption(LightningHooks):
         run.subscribe(Event.SAVE, deadline.time_a_save)
         return deadline
 
-    def _make_folder(self) -> None:
-        """Makes `dirpath` now, so that a wrong path is not found only when the job has seconds left."""
-        try:
-            self.dirpath.mkdir(parents=True, exist_ok=True)
-        except StorageError:
-            raise
-        except OSError as error:
-            raise StorageError(
-                f"Cannot make the folder {self.dirpath}: {error.strerror or error}. Give Preemption another `dirpath`."
-            ) from None
-
-    def _respond(self, run: Run, requests: Requests) -> None:
+    def _respond(self, run: Run, patience: "_Patience", requests: Requests) -> None:
+        if patience.puts_off(requests):
+            return
         stopping, group = run.use(Stopping), run.host.group
         path, is_over = self._save_and_report(run, requests)
         reasons = {*requests, *stopping.take_requests()}  # The job may have been cancelled during the save.
@@ -170,8 +174,7 @@ class Preemption(LightningHooks):
         if stopping.is_in_a_trial:  # A restart must not go on from a trial's weights.
             path, is_over, outcome = "", False, "The Tuner's trial is not saved. The run stops."
         else:
-            run.use(Saving).save(path := self._unused_path(host.group, f"preempted-step={host.step}"))
-            is_over = stopping.is_training_over
+            path, is_over = self._save(run), stopping.is_training_over
             outcome = f"Saved {path}. {'Training is complete' if is_over else 'The run stops'}."
         causes = " ".join(
             f"{reason} is near." if reason == _TIME_LIMIT else f"{reason} reached rank {names.listed(map(str, ranks))}."
@@ -189,11 +192,62 @@ class Preemption(LightningHooks):
         )
         return path, is_over
 
-    def _unused_path(self, group: Group, stem: str) -> str:
-        paths = (self.dirpath / f"{stem}{f'-v{version}' if version else ''}.ckpt" for version in count())
+    def _save(self, run: Run) -> str:
+        """Returns the path once the checkpoint is whole."""
+        saves, group = run.saves, run.host.group
+        if saves.keeper is not None:
+            saves.confirm(locate(path := saves.keeper()), group)
+            return path
+        folder = self._folder()
+        paths = (folder / f"{_STEM}{run.host.step}{f'-v{version}' if version else ''}.ckpt" for version in count())
         with group.failing_together():
-            own = next(str(path) for path in paths if not exists(path)) if group.rank == 0 else None
-        return group.gather_objects(own)[0]
+            own = next(path for path in paths if not exists(path)) if group.rank == 0 else None
+        run.use(Saving).save(str(unused := group.gather_objects(own)[0]))
+        saves.confirm(unused, group)
+        if group.rank == 0:
+            saves.announce(unused)
+            _remove_superseded(folder)
+        return str(unused)
+
+    def _folder(self) -> Location:
+        if self.dirpath is None:
+            raise ConfigurationError("Preemption has nowhere to save. Give it a `dirpath`, or add `lb.Checkpoints`.")
+        return self.dirpath
+
+
+class _Patience:
+    """Lets a stop wait a little while the weights are in doubt, since the next steps usually settle that."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._since: float | None = None
+
+    def puts_off(self, requests: Requests) -> bool:
+        """Tells whether the run goes on for now, and else ends the doubt if it can. Call it on all ranks."""
+        run, stopping, group = self._run, self._run.use(Stopping), self._run.host.group
+        if run.doubt.reason is None or stopping.is_training_over or stopping.is_in_a_trial:
+            return False
+        self._since = self._since or time.monotonic()
+        is_over = _TIME_LIMIT in requests or time.monotonic() - self._since > _SECONDS_OF_PATIENCE
+        if not group.any([is_over])[0]:
+            stopping.own_requests.update(reason for reason, ranks in requests.items() if group.rank in ranks)
+            return True
+        if (batches := run.find(Batches)) is None or batches.are_for_training:  # An average may be swapped in.
+            run.doubt.resolve()
+        return False
+
+
+def _remove_superseded(folder: Location) -> None:
+    """Removes the run's earlier preemption checkpoints, but leaves one to fall back on if there is no other."""
+    with suppress(BallastError, OSError):  # The stop must not fail for it.
+        kept = list(islice(checkpoints_in(folder, below=False, quiet=True), 2))
+        if len(kept) < 2 or any(each.is_suspect for each in kept) or not kept[0].continues(kept[1]):
+            return
+        for path in entries(folder).keys() - {each.path for each in kept}:
+            with suppress(CheckpointError):
+                found = Found.at(path) if path.name.startswith(_STEM) else None
+                if found and found.lineage and found.step <= kept[1].step and kept[0].continues(found):
+                    remove_checkpoint(path)
 
 
 class _Deadline:

@@ -1,140 +1,176 @@
-"""Finds the checkpoint to resume from, and opens as few of the others as it can."""
+"""Chooses the checkpoint to resume from: the newest on the live branch that loads, and is under no suspicion."""
 
-import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from lightning_ballast import arguments, locations, log
+from lightning_ballast import arguments, log
 from lightning_ballast.checkpoint.contents import PathLike, check_whole
+from lightning_ballast.checkpoint.lineage import UNKNOWN_BRANCH, Lineage
 from lightning_ballast.checkpoint.readers import read_checkpoint
-from lightning_ballast.errors import CheckpointError, NotResumableError, StorageError, UnfinishedCheckpointError
-from lightning_ballast.locations import Location, Url, entries
+from lightning_ballast.checkpoint.search import WENT_BACK, Found, Search, is_damage
+from lightning_ballast.errors import BallastError, CheckpointError
+from lightning_ballast.locations import Location
+from lightning_ballast.strategy import Group
 
-# A number with a point is a metric, such as `loss_step=0.31`.
-_STEP, _EPOCH = (re.compile(rf"(?<![a-z]){word}[=_-]?(\d+)(?!\.?\d)") for word in ("step", "epoch"))
-_SNAPSHOT = re.compile(r"[0-9a-f]{8}-step-\d{9}-width-.*")
-"""A folder of `PostHocEMA`. A run has many, and listing each would take a request."""
-
-_Series = list[list[Location]]
-"""Checkpoints whose order is known without opening them. The newest come last, and equals share a list."""
+_MOST_REJECTIONS = 3
+"""If more states in a row than this have failed, the fault lies in the code or the data, and going back is no help."""
+_ANSWERS: dict[str, Location] = {}
+"""What `latest_checkpoint` has returned in this process, each with the folder that it had been asked about."""
 
 
 def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str | None:
-    """Finds the checkpoint to resume from. It passes over one that is cut short or damaged, with a warning.
+    """Finds the checkpoint to resume from, which is the newest of the run that was started last.
 
-    It does not communicate, and the answer depends on the folder alone, so all ranks get the same.
+    It passes over one that is damaged, or whose weights are bad, with a warning. If damage shows only when a Trainer or
+    a `Loop` loads the answer, that takes the next. It does not communicate, and all ranks get the same answer.
 
     Args:
         folder: A path, or a URL of fsspec.
-        verify: Compare all of a checkpoint with its checksums, and not only the end of each file.
+        verify: Compare all of a checkpoint with its checksums now, and not only the end of each file.
 
     Returns:
-        The whole `*.ckpt` in or below `folder` with the highest step, or None. For a URL it is a string.
+        A `*.ckpt` in or below `folder`, or None if there is none yet. For a URL it is a string.
 
     Raises:
-        CheckpointError: One cannot be read for another reason. It may be the newest, so the job must not go on
-            without it.
+        CheckpointError: There are checkpoints and all are damaged, or one cannot be read for another reason.
         StorageError: The folder or its store cannot be reached.
     """
-    search = _Search(root := arguments.location("folder", folder))
-    while newest := search.newest():
-        path = max(newest, key=lambda path: (_modified(path, locations.is_folder(path)), str(path)))
-        if search.is_whole(path, verify=verify):
-            return path if isinstance(root, Path) else str(path)  # type: ignore[return-value]
-    return None
+    if (found := next(checkpoints_in(root := arguments.location("folder", folder), verify=verify), None)) is None:
+        return None
+    _ANSWERS[str(found.path)] = root
+    return found.path if isinstance(found.path, Path) else str(found.path)
 
 
-class _Search:
-    """The checkpoints in a folder, which it opens only as their steps are needed."""
+def checkpoints_in(
+    folder: Location, *, below: bool = True, verify: bool = False, quiet: bool = False
+) -> Iterator[Found]:
+    """Gives a folder's checkpoints in the order in which a restart would try them, and opens each only in its turn.
 
-    def __init__(self, folder: Location) -> None:
-        self._folder, self._series = folder, _series_in(folder)
-        self._steps: dict[Location, int | None] = {}
-        """Of those that have been opened. None stands for one that no run can resume from."""
+    First comes the live branch from its tip down, then the suspects on it, and then what has been abandoned.
 
-    def newest(self) -> list[Location]:
-        """The checkpoints with the highest step that have not been turned down."""
-        for series in self._series:
-            while series and all(self._step(path) is None for path in series[-1]):
-                series.pop()
-            if series and any(map(self._belies_its_name, series[-1])):  # Such names may count an epoch's batches.
-                series[:] = [[path for equals in series for path in equals]]
-        heads = [path for series in self._series if series for path in series[-1]]
-        steps = {path: step for path in heads if (step := self._step(path)) is not None}
-        highest = max(steps.values(), default=None)
-        return [path for path, step in steps.items() if step == highest]
-
-    def is_whole(self, path: Location, *, verify: bool) -> bool:
+    Raises:
+        CheckpointError: As for `latest_checkpoint`.
+    """
+    search, warned, has_any = Search(folder, below=below), 0, False
+    warn = (lambda _: None) if quiet else log.warning
+    for found in _by_preference(search, warn):
         try:
-            check_whole(read_checkpoint(path), every_value=verify)
+            check_whole(read_checkpoint(found.path), every_value=verify)
         except CheckpointError as error:
-            self._turn_down(path, error)
-        return self._steps[path] is not None
-
-    def _belies_its_name(self, path: Location) -> bool:
-        named = _STEP.search(path.name)
-        return named is not None and self._step(path) not in (None, int(named[1]))
-
-    def _step(self, path: Location) -> int | None:
-        if path not in self._steps:
-            try:
-                stored = read_checkpoint(path)
-                # Any other holds weights only, or is an export.
-                resumes = stored.kind == "Loop" or {"callbacks", "loops"} <= stored.contents.keys()
-                self._steps[path] = stored.contents["global_step"] if resumes else None
-            except CheckpointError as error:
-                self._turn_down(path, error)
-        return self._steps[path]
-
-    def _turn_down(self, path: Location, error: CheckpointError) -> None:
-        if not isinstance(error, UnfinishedCheckpointError | NotResumableError):
-            raise CheckpointError(f"{error} To resume without it, move it out of {self._folder}.") from error
-        log.warning(f"Passing over a checkpoint. {error}")
-        self._steps[path] = None
+            search.pass_over(found.path, error)
+            continue
+        for damage in search.damage[warned:]:
+            warn(f"Passing over a checkpoint. {damage}")
+        warned, has_any = len(search.damage), True
+        yield found
+    if search.damage and not has_any:
+        raise _none_loads(folder, str(search.damage[0]))
 
 
-def _series_in(folder: Location) -> list[_Series]:
-    found: dict[str, dict[float, list[Location]]] = {}
-    for path, is_folder in _checkpoints_below(folder):
-        for series, position in _places(path, is_folder):
-            found.setdefault(series, {}).setdefault(position, []).append(path)
-    return [[series[position] for position in sorted(series)] for series in found.values()]
+def newest_that_loads(
+    folder: Location, group: Group, accept: Callable[[Found], bool] = lambda _: True
+) -> Location | None:
+    """The first of `checkpoints_in` that matches all its checksums. Call it on all ranks, which share the reading."""
+    candidates, first_damage = filter(accept, checkpoints_in(folder)), None
+    while True:
+        with group.failing_together():
+            found = next(candidates, None) if group.rank == 0 else None
+        if (path := group.gather_objects(found and found.path)[0]) is None:
+            if first_damage is not None:
+                raise _none_loads(folder, first_damage)
+            return None
+        if (damage := _damage_in(path, group)) is None:
+            return path
+        first_damage = first_damage or damage
 
 
-def _places(path: Location, is_folder: bool) -> Iterator[tuple[str, float]]:
-    """Names each series that a checkpoint is in, and tells its position in that."""
-    pattern = re.sub(r"\d+", "0", path.name)
-    if step := _STEP.search(path.name):
-        yield pattern, int(step[1])
-        if isinstance(path, Path):  # A later epoch may have overwritten a name with a low number.
-            with suppress(FileNotFoundError):  # It is a link to nothing.
-                yield "by time", _modified(path, is_folder)
-    elif isinstance(path, Path) or not re.search(r"\d", path.name):
-        yield str(path), 0
-    else:  # A copy has new times, so these are a last resort for a store in which opening each checkpoint is slow.
-        epoch = _EPOCH.search(path.name)
-        yield str(path.parent / pattern), int(epoch[1]) if epoch else _modified(path, is_folder)
+def instead_if_damaged(path: Location, group: Group) -> Location | None:
+    """Checks an answer of `latest_checkpoint` in full, and returns it or the next that loads. Call it on all ranks.
+
+    For any other path it returns None, since the user has asked for just that one.
+    """
+    path, folder = group.gather_objects((path, _ANSWERS.get(str(path))))[0]
+    if folder is None:
+        return None
+    if (damage := _damage_in(path, group)) is None:
+        return path
+    if (instead := newest_that_loads(folder, group, lambda found: found.path != path)) is None:
+        raise _none_loads(folder, damage)
+    return instead
 
 
-def _checkpoints_below(folder: Location) -> Iterator[tuple[Location, bool]]:
-    inside = sorted(entries(folder).items())
-    yield from ((path, is_folder) for path, is_folder in inside if path.name.endswith(".ckpt"))
-    for path, is_folder in inside:
-        if is_folder and not (path.name.endswith(".ckpt") or _SNAPSHOT.fullmatch(path.name) or _is_link(path)):
-            try:
-                yield from _checkpoints_below(path)
-            except StorageError as error:  # A disk's root has a folder that no user may read, `lost+found`.
-                if not (isinstance(path, Path) and isinstance(error.__cause__, PermissionError)):
-                    raise
+def reject(path: Location, *, is_damaged: bool) -> None:
+    """Leaves a note beside a checkpoint, so that a restart prefers another. Bad weights count for each copy of them."""
+    with suppress(BallastError, OSError):  # One that does not open needs no note, and the folder may be read-only.
+        if found := Found.at(path):
+            _note_on(found, is_damaged=is_damaged).write_bytes(b"")
 
 
-def _is_link(path: Location) -> bool:
-    return isinstance(path, Path) and path.is_symlink()
+def take_the_lead(lineage: Lineage, step: int, folder: Location, came_from: Location | None) -> None:
+    """Makes a branch the newest in a folder, also if others have higher steps. Call it before its first save there."""
+    highest = -1
+    for place in {folder, came_from.parent if came_from else folder}:
+        with suppress(BallastError, OSError):  # The save must not fail for it, and the clocks are usually right.
+            search = Search(place, below=False)
+            highest = max([highest, *(head.step for head in search.heads())])
+            if (newest := next(iter(search), None)) and newest.lineage:
+                lineage.come_after(newest.lineage)
+    if highest > step:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{WENT_BACK}{highest}").write_bytes(b"")
 
 
-def _modified(path: Location, is_folder: bool) -> float:
-    if isinstance(path, Path):
-        return path.stat().st_mtime
-    files: list[Url] = [file for file, is_inner in path.entries().items() if not is_inner] if is_folder else [path]
-    return max((file.modified() for file in files), default=0)
+def _by_preference(search: Search, warn: Callable[[str], None]) -> Iterator[Found]:
+    tip: Found | None = None
+    suspects: list[Found] = []
+    abandoned: list[Found] = []
+    rejections: set[str] = set()
+    for found in search:
+        tip = tip or found
+        for is_damaged in (False, True):
+            if (note := _note_on(found, is_damaged=is_damaged)) in search.notes:
+                cause = "it damaged" if is_damaged else "that it cannot train on"
+                found = replace(found, suspicion=f"A run has found {cause}. If that is mended, remove {note}.")
+                rejections |= set() if is_damaged else {note.name}
+        if not tip.continues(found):
+            abandoned.append(found)
+        elif found.is_suspect or len(rejections) > _MOST_REJECTIONS:
+            suspects.append(found)
+        else:
+            for suspect in suspects:
+                warn(f"Passing over {suspect.path}. {suspect.suspicion}")
+            warn = lambda _: None  # noqa: E731
+            yield found
+    yield from suspects
+    yield from abandoned
+
+
+def _damage_in(path: Location, group: Group) -> str | None:
+    damage = None
+    with group.failing_together():
+        try:
+            check_whole(read_checkpoint(path), every_value=True, rank=group.rank, ranks=group.size)
+        except CheckpointError as error:
+            if not is_damage(path, error):
+                raise
+            damage = str(error)
+    if (damage := next(filter(None, group.gather_objects(damage)), None)) is not None:
+        log.warning(f"Passing over a checkpoint. {damage}")
+    return damage
+
+
+def _note_on(found: Found, *, is_damaged: bool) -> Location:
+    """Its name has the branch, so that it does not hold for a later checkpoint of the same name and step."""
+    about = (found.lineage.branch if found.lineage else UNKNOWN_BRANCH) + (found.path.name if is_damaged else "")
+    kind = "damaged" if is_damaged else "bad-weights"
+    return found.path.parent / f"ballast-{kind}-step={found.step}-{zlib.crc32(about.encode(errors='replace')):08x}"
+
+
+def _none_loads(folder: Location, damage: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} has checkpoints, and none of them loads. {damage} To start from step 0, move them out of there."
+    )

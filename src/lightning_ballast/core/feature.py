@@ -16,12 +16,14 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
 from lightning_ballast.core.capabilities import Capability, Event
+from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.incidents import Curves
 from lightning_ballast.core.notes import RunNotes
 from lightning_ballast.core.phases import Phases
 from lightning_ballast.core.pickling import Pickled, ballasts_class
+from lightning_ballast.core.saves import Saves
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import ForeignOptimizers
 from lightning_ballast.locations import Location
@@ -177,7 +179,8 @@ class Run:
         """What the run has failed with."""
         self.flags = FrozenFlags()
         self.seeds = Seeds(host, self.cleanup)
-        self.notes = RunNotes()
+        self.notes, self.doubt = RunNotes(), Doubt()
+        self.saves = Saves(self.notes, self.doubt)
         self.foreign_optimizers = ForeignOptimizers()
         self.tallies = Tallies(host.module)
         """A host that adds up values itself, or knows of metrics outside the model, puts its own here."""
@@ -194,6 +197,7 @@ class Run:
         """The one that `Restore` has fitted to this engine. It replaces those in the features' states."""
         self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
         self.cleanup.callback(self.flags.restore)
+        self.cleanup.callback(lambda: self.saves.end(self.error, host.group))
         for feature in features:
             feature._run = self
             if type(feature).__hash__ is None:  # A dataclass has lost it, and the run's tables go by identity.
@@ -208,7 +212,7 @@ class Run:
 
     @cached_property
     def steps(self) -> TrainingSteps:
-        phases = [*self.phases.values(), *self.phases_of_the_host]
+        phases = [*self.phases.values(), *self.phases_of_the_host, self.doubt]
         if any(each.judges for each in phases):
             phases.append(curves := Curves(self.host))
             self.cleanup.callback(curves.close)

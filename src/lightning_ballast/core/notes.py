@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_ballast import log
+from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.checkpoint.state import NOTES_KEY, check_fields, check_version, seal
 from lightning_ballast.errors import CheckpointError
 
@@ -22,6 +23,9 @@ class RunNotes:
     """The rates that the user's code has given the optimizers. The Tuner adds a second set, which comes last."""
     step_history: dict[str, Any] | None = None
     """The steps that each parameter has missed, on an engine that keeps one count for many."""
+    lineage: Lineage = field(default_factory=Lineage)
+    ended_by: str | None = None
+    """The callback that has ended the run for good, with its settings."""
 
     def entry(self) -> dict[str, Any]:
         """Returns what to add to a checkpoint."""
@@ -38,7 +42,8 @@ class RunNotes:
             raise CheckpointError(f"The entry {NOTES_KEY!r} of the checkpoint is damaged: {saved!r}. Use another one.")
         if (history := saved.get("step_history")) is not None:
             check_fields(history, NOTES_KEY, unstepped=list, missed_steps=dict)
-        return cls(divisor, rates, history)
+        ended_by = saved.get("ended_by")
+        return cls(divisor, rates, history, ended_by=ended_by if isinstance(ended_by, str) else None)
 
 
 def warn_of_the_scale(divisor: int) -> None:

@@ -90,7 +90,7 @@ class _Guarding(Phases):
     judges = True
 
     def __init__(self, guard: NonFiniteGuard, run: Run) -> None:
-        self._guard, self._host = guard, run.host
+        self._guard, self._host, self._run = guard, run.host, run
         self._reports: list[Callable[[], NonFiniteError | None]] = []
 
     @override
@@ -116,10 +116,26 @@ class _Guarding(Phases):
 
     @override
     def end_batch(self, batch: Batch) -> None:
+        if self._reports or self._run.doubt.reason:
+            self._judge_the_weights()
         if self._reports:
             reports, self._reports = self._reports, []
             if errors := [error for report in reports if (error := report()) is not None]:
                 raise errors[-1]
+
+    def _judge_the_weights(self) -> None:
+        """One failed step is a bad batch, unless the weights are not finite. A second puts them in doubt."""
+        in_a_row = max((counts.skipped_in_a_row for counts in self._guard._counts.values()), default=0)
+        if in_a_row > 1:
+            self._run.doubt.raise_(self, f"{in_a_row} steps in a row were not finite")
+        elif in_a_row and self._has_a_nan_weight():
+            self._run.doubt.raise_(self, "some of them are NaN")
+        else:
+            self._run.doubt.settle(self)
+
+    def _has_a_nan_weight(self) -> bool:
+        shards = self._run.adapter.weights.values()
+        return self._host.group.any([any(bool(shard.read().isnan().any()) for shard in shards)])[0]
 
     def _report_overflow(self, step: int, scale: float, count: int) -> None:
         message = f"Step {step} was skipped: the gradients overflowed at a loss scale of {scale:g}."

@@ -25,7 +25,6 @@ from lightning_ballast.core.incidents import write_incident
 from lightning_ballast.strategy import collective_log
 from lightning_ballast.strategy.store import JsonStore, store_lives_in_rank_0
 
-_EXIT_CODE = 76
 _COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _DEBUGGER_FILES = ("/pdb.py",)
 _SECONDS_TO_WRITE = 30
@@ -47,7 +46,7 @@ class Watchdog(SavedCallback):
             and so does your own code between two steps of a `Loop`.
     """
 
-    EXIT_CODE = _EXIT_CODE
+    EXIT_CODE = 76
     checkpoint_key = "ballast.Watchdog"
 
     def __init__(self, timeout: float | None = None, *, floor: float = 300) -> None:
@@ -65,7 +64,8 @@ class Watchdog(SavedCallback):
         if not run.host.trains:
             return None
         clock = run.cleanup.enter_context(running_clock())
-        monitor = _Monitor(run.host, Heartbeat(self.timeout, self.floor, self._longest, clock.now), clock)
+        heartbeat = Heartbeat(self.timeout, self.floor, self._longest, clock.now)
+        monitor = _Monitor(run.host, heartbeat, clock, self.EXIT_CODE)
         run.cleanup.callback(lambda: monitor.close(run.error))
         run.host.activity.subscribers.append(monitor.beat)
         return monitor
@@ -91,7 +91,7 @@ class _Monitor(Phases):
     One talks to the store. The other never does, since a store can hang too.
     """
 
-    def __init__(self, host: Host, heartbeat: Heartbeat, clock: RunningClock) -> None:
+    def __init__(self, host: Host, heartbeat: Heartbeat, clock: RunningClock, exit_code: int) -> None:
         """Make it on all ranks, in the thread that trains."""
         self._host, self._group, self.heartbeat, self._now = host, host.group, heartbeat, clock.now
         rank, size = self._group.rank, self._group.size
@@ -106,7 +106,7 @@ class _Monitor(Phases):
         self._error: BaseException | None = None
         self._is_ending, self._is_noting = threading.Lock(), threading.Lock()
         self._noted_end, self._has_left = 0.0, False
-        self._pid = os.getpid()
+        self._pid, self._exit_code = os.getpid(), exit_code
         self._stop, self._has_reported = threading.Event(), threading.Event()
         self._threads = [
             threading.Thread(target=job, name=f"ballast-watchdog{job.__name__}", daemon=True)
@@ -228,7 +228,7 @@ class _Monitor(Phases):
             self._has_reported.set()
             return
         _attempt(_SECONDS_TO_EXIT / 4, self._hard_timeout.remove_file)
-        os._exit(_EXIT_CODE)
+        os._exit(self._exit_code)
 
     def _write(self, message: str, finding: Finding, stacks: dict[int, str]) -> None:
         try:

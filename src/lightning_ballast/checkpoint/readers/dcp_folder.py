@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import CheckpointException, filesystem, metadata
 
+from lightning_ballast.checkpoint.publishing import checked_index
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
 from lightning_ballast.locations import Location, RangeReader
@@ -131,7 +132,7 @@ class DcpFolder:
 
     @cached_property
     def _index(self) -> metadata.Metadata:
-        with readable(self._path), io.BytesIO((self._path / ".metadata").read_bytes()) as file:
+        with readable(self._path), io.BytesIO(checked_index((self._path / ".metadata").read_bytes())) as file:
             return _IndexUnpickler(file).load()
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_ballast.checkpoint.folder_saves import check_finished
-from lightning_ballast.core import Batch, Feature, Run
+from lightning_ballast.checkpoint.publishing import check_finished
+from lightning_ballast.core import Batch, Feature, Run, Verdict
 from lightning_ballast.core.unseen_steps import HandWrittenUpdates, trains_the_model
 from lightning_ballast.errors import UnsupportedError
-from lightning_ballast.hosts.lightning import engine_start, patches
+from lightning_ballast.hosts.lightning import engine_start, patches, savers, writing
 from lightning_ballast.hosts.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
+from lightning_ballast.hosts.lightning.early_stops import staying_ended
 from lightning_ballast.hosts.lightning.evaluation import Evaluations
 from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
 from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.progress import TrainerResuming
-from lightning_ballast.hosts.lightning.remote import removing_by_name
 from lightning_ballast.hosts.lightning.run_notes import taking_notes
 from lightning_ballast.hosts.lightning.safe_points import TrainerStopping
 from lightning_ballast.hosts.lightning.saving import take_part_in_saves
@@ -69,15 +69,19 @@ class Driver:
         """Subscribes to Lightning's methods, and prepares the features. A later subscriber runs around an earlier."""
         trainer, run = self.trainer, self.run
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
-        run.cleanup.enter_context(checking_loads(trainer))
+        run.cleanup.enter_context(checking_loads(trainer, run))
         run.cleanup.enter_context(keeping_secrets(trainer))
-        run.cleanup.enter_context(removing_by_name(trainer))
+        run.cleanup.enter_context(savers.waiting_out_doubts(trainer, run.doubt))
         run.cleanup.enter_context(noticing_edits(trainer, run))
         run.cleanup.enter_context(_finishing(trainer, run))
         take_part_in_saves(trainer)
+        run.saves.waits.append(partial(writing.wait_for_the_plugin, trainer))
+        run.saves.open = partial(writing.open_checkpoint, trainer)
+        run.saves.announce = partial(savers.link_for_last, trainer)
         engine_start.bring_partitioned_module_back(trainer)
         if self.host.trains:
             run.cleanup.enter_context(taking_notes(trainer, run))
+            run.cleanup.enter_context(staying_ended(trainer, run.notes))
             run.cleanup.enter_context(engine_start.starting_deepspeed(trainer, run))
             run.cleanup.enter_context(mending_hybrid_loads(trainer))
         run.prepare()
@@ -109,6 +113,7 @@ class Driver:
             step: patches.Subscribers = {
                 patches.OPTIMIZATION: self._around_training_step,
                 patches.OPTIMIZER_STEP: self._around_update,
+                patches.BEFORE_UPDATE: self._before_the_weights_change,
             }
             self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
             self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
@@ -173,6 +178,8 @@ class Driver:
         with ExitStack() as afterwards:
             afterwards.callback(self._release_signals)
             afterwards.callback(self.run.end)
+            if error is not None:
+                afterwards.callback(savers.call_off_saves_on_exception, self.trainer, self.run.doubt)
             afterwards.callback(self._evaluations.close)
             afterwards.callback(setattr, self, "_batch", None)
             # An earlier callback may have raised at the end of a batch, and a checkpoint may follow.
@@ -203,10 +210,16 @@ class Driver:
             result = training_step(*args, **kwargs)
             if unseen_steps.may_have_updated and unseen_steps.has_updated():
                 batch.accumulates = False
+            self.run.doubt.is_half_changed = batch.verdict is not Verdict.APPLY
             self.run.steps.undo_bad_steps()
+            self.run.doubt.is_half_changed = False
         finally:
             unseen_steps.is_in_training_step = False
         return result
+
+    def _before_the_weights_change(self, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call_hooks(*args, **kwargs)
+        self.run.doubt.is_half_changed |= self._is_updating
 
     def _around_update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Controls the optimizer's step, and ends the update before the schedulers move."""
@@ -221,6 +234,7 @@ class Driver:
         if self._is_updating:
             self._is_updating = False
             self.run.steps.end_update()
+            self.run.doubt.is_half_changed = False
         return result
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_iter, tree_map_only
 
 from lightning_ballast import names
-from lightning_ballast.checkpoint.folder_saves import check_finished
+from lightning_ballast.checkpoint.latest import instead_if_damaged
+from lightning_ballast.checkpoint.publishing import check_finished
 from lightning_ballast.checkpoint.readers import check_engine_files, open_file
 from lightning_ballast.checkpoint.readers.loop_folder import INDEX
 from lightning_ballast.classes import is_a
@@ -21,6 +22,7 @@ from lightning_ballast.errors import CheckpointError
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.packages import is_users
 from lightning_ballast.hosts.lightning.remote import has_stock_plugin, local_copy, local_stand_in
+from lightning_ballast.hosts.lightning.savers import behind_the_link_for_last
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of, saves_folders
 from lightning_ballast.locations import Location, Url, exists, hiding_secrets, is_file, is_folder, locate
 from lightning_ballast.strategy import Group
@@ -31,8 +33,19 @@ _BROADCAST_KEYS = ("state_dict", "optimizer_states")
 
 
 @contextmanager
-def checking_loads(trainer: Trainer) -> Iterator[None]:
+def checking_loads(trainer: Trainer, run: Run) -> Iterator[None]:
     """Refuses a checkpoint that is damaged or would load wrongly, and fetches one that lies at a URL."""
+
+    checked: Location | None = None
+
+    def choose(resume: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        nonlocal checked
+        path = checkpoint_path and behind_the_link_for_last(checkpoint_path)
+        if path and not is_left_to_the_plugin(trainer, locate(path)):
+            checked = instead_if_damaged(locate(path), group_of(trainer))
+            path = path if checked in (None, locate(path)) else str(checked)
+            run.saves.came_from = locate(path) if run.host.trains else None
+        resume(path, *args, **kwargs)
 
     def load(stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         group, source = group_of(trainer), locate(path)
@@ -46,7 +59,8 @@ def checking_loads(trainer: Trainer) -> Iterator[None]:
             with group.failing_together():
                 if is_folder(source):
                     _check_folder(source)
-                check_engine_files(source, group.rank, group.size)
+                if source != checked:
+                    check_engine_files(source, group.rank, group.size)
             with hiding_secrets(source), _under_a_plain_name(trainer, path) as name:
                 contents = stock(name, *args, **kwargs)
         check_same_step(group, path, contents)
@@ -60,7 +74,9 @@ def checking_loads(trainer: Trainer) -> Iterator[None]:
         return stock(path, *args, **kwargs)
 
     scrambles = is_a(trainer.strategy, "ModelParallelStrategy") and trainer.world_size > 1
-    subscribers: patches.Subscribers = {patches.READ: load_if_contiguous} if scrambles else {}
+    subscribers: patches.Subscribers = {patches.RESUME: choose}
+    if scrambles:
+        subscribers[patches.READ] = load_if_contiguous
     with intercepting_resumes(trainer, load), patches.subscribed(trainer, subscribers):
         yield
 

@@ -90,6 +90,11 @@ def _combined_loader(trainer: Any) -> list[Any]:
     return [loader]
 
 
+def _wrapped_plugin(trainer: Any) -> list[Any]:
+    inner = getattr(trainer.strategy.checkpoint_io, "checkpoint_io", None)
+    return [] if inner is None else [inner]
+
+
 def _made_later(_: Any) -> list[Any]:
     return []
 
@@ -114,6 +119,10 @@ OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "iterator of a CombinedLoader": lambda trainer: [_combined_loader(trainer)[0]._iterator],
     "precision plugin": lambda trainer: [trainer.precision_plugin],
     "CheckpointIO": lambda trainer: [trainer.strategy.checkpoint_io],
+    "AsyncCheckpointIO": lambda trainer: (
+        [io] if is_a(io := trainer.strategy.checkpoint_io, "AsyncCheckpointIO") else []
+    ),
+    "CheckpointIO inside another": _wrapped_plugin,
     "strategy": lambda trainer: [trainer.strategy],
     "DDPStrategy": _strategy("DDPStrategy"),
     "DeepSpeedStrategy": _strategy("DeepSpeedStrategy"),
@@ -126,6 +135,8 @@ OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "scheduler": lambda trainer: [config.scheduler for config in trainer.lr_scheduler_configs],
     "ReduceLROnPlateau": _made_later,
     "ModelCheckpoint": lambda trainer: trainer.checkpoint_callbacks,
+    "stock ModelCheckpoint": _callbacks("ModelCheckpoint"),
+    "callback": lambda trainer: trainer.callbacks,
     "EarlyStopping": _callbacks("EarlyStopping"),
     "LearningRateFinder": _callbacks("LearningRateFinder"),
     "user's last callback": _made_later,
@@ -145,6 +156,7 @@ BACKWARD = Patch(
     "strategy", "backward", "No hook comes around a backward, and a rerun needs its own.", event=Event.BACKWARD
 )
 OPTIMIZER_STEP = Patch("strategy", "optimizer_step", "No hook comes between the optimizer's step and the schedulers.")
+BEFORE_UPDATE = Patch("precision plugin", "_after_closure", "No hook marks the moment from which the weights change.")
 LOG = Patch("LightningModule", "log", "A step that is run again must log nothing.")
 SCHEDULER_STEP = Patch("scheduler", "step", "A step that is run again must move no scheduler.", is_optional=True)
 
@@ -186,6 +198,9 @@ SAVER_AT_BATCH_END = Patch(
 )
 AFTER_BATCH_HOOKS = Patch("logger connector", "on_batch_end", "No hook follows the module's `on_train_batch_end`.")
 SAVER_AT_EPOCH_END = Patch("ModelCheckpoint", "on_train_epoch_end", "Nothing tells that all other hooks have run.")
+SAVER_AT_TRAINING_END = Patch("ModelCheckpoint", "on_train_end", "It is the last chance for a save that has waited.")
+VALIDATION_END_HOOK = Patch("callback", "on_validation_end", "An error in one keeps the savers from seeing the score.")
+EARLY_STOP = Patch("EarlyStopping", "_run_early_stopping_check", "A checkpoint does not record that the run has ended.")
 LOGGED_VALUE = Patch("results of self.log", "log", "The running sums of `self.log` are not saved.")
 
 # Data
@@ -264,11 +279,23 @@ WRITE = Patch(
 UPLOAD = Patch(
     "CheckpointIO",
     "save_checkpoint",
-    "An upload ignores a `PermissionError`. Before 2.5.4, `AsyncCheckpointIO` writes the live tensors.",
+    "It writes through TMPDIR, and ignores a `PermissionError`. Before 2.5.4, `AsyncCheckpointIO` writes the live "
+    "tensors.",
     issues=(21800, 20953),
 )
+INNER_WRITE = Patch(
+    "CheckpointIO inside another", "save_checkpoint", "The same, in the thread of `AsyncCheckpointIO`.", lasts=True
+)
+SAVE_TOP_K, SAVE_LAST = (
+    Patch("stock ModelCheckpoint", method, "It cannot be told to wait.", needs=("_monitor_candidates",))
+    for method in ("_save_topk_checkpoint", "_save_last_checkpoint")
+)
 BROADCAST = Patch("strategy", "broadcast", "It hands rank 0's temporary path to ranks on other nodes.")
-REMOVE = Patch("strategy", "remove_checkpoint", "It uses fsspec's `rm`, which expands glob characters.")
+REMOVE = Patch(
+    "strategy",
+    "remove_checkpoint",
+    "It expands glob characters, can leave half a folder, and does not wait until the next checkpoint is written.",
+)
 WARNING = Patch("warnings", "showwarning", "`ModelCheckpoint` warns with the secrets of its URL.")
 
 # Loading
@@ -327,7 +354,9 @@ ENGINE_SAVES = [
 
 WRITES = [
     Write("Trainer", ("callbacks",), "Savers that rank by a metric go first, so a periodic one knows of their choice."),
-    Write("Trainer", ("should_stop",), "It is off for a moment, to ask whether a validation was due anyway."),
+    Write("Trainer", ("should_stop",), "An ended run stays ended. It is off for a moment, to ask what would happen."),
+    Write("stock ModelCheckpoint", ("_last_global_step_saved",), "It must not save a bad state after an exception."),
+    Write("EarlyStopping", ("patience",), "A load replaces the one with which the user wants an ended run to go on."),
     Write("Trainer", ("state", "_loggers"), "A rerun logs nothing, and a sample of the data counts as training."),
     Write("LightningModule", ("_trainer",), "`replay` lends the module an idle Trainer."),
     Write("Trainer", ("datamodule",), "That idle Trainer gets the data module that `replay` is given."),
@@ -391,9 +420,11 @@ READS = {
     "evaluation loop": ("_results", "_combined_loader"),
     "accelerator connector": ("_cluster_environment_flag",),
     "CombinedLoader": ("_mode", "_spec", "_iterator"),
+    "AsyncCheckpointIO": ("_executor", "_error"),
     "strategy": ("_lightning_optimizers",),
     "DDPStrategy": ("_ddp_comm_state",),
     "DeepSpeedStrategy": ("zero_stage_3",),
+    "DeepSpeed's engine": ("_commit_decoupled_checkpoint",),
     "FSDPStrategy": ("_state_dict_type",),
     "ModelParallelStrategy": ("_save_distributed_checkpoint",),
 }

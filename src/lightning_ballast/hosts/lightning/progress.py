@@ -21,6 +21,7 @@ from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.cross_engine import loading_from_any_engine
 from lightning_ballast.hosts.lightning.logged_values import LoggedValues
 from lightning_ballast.hosts.lightning.packages import overrides
+from lightning_ballast.hosts.lightning.savers import ranks_by_a_metric
 from lightning_ballast.hosts.lightning.setup import engine_of
 
 
@@ -199,7 +200,8 @@ class TrainerResuming(Resuming):
 
     def _validation_end_hooks(self, call_hooks: Callable[..., None], *args: Any) -> None:
         self._stage = None if self._trainer.sanity_checking else "validated"
-        call_hooks(*args)
+        with _raising_after_all_hooks(self._trainer):
+            call_hooks(*args)
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         self._stage = self._batches_before = None
@@ -249,7 +251,7 @@ def _ranking_savers_first(trainer: Any) -> Iterator[None]:
     """Puts the savers that rank by a metric first, so that a periodic checkpoint knows of their choice."""
     callbacks, savers = trainer.callbacks, trainer.checkpoint_callbacks
     places = [index for index, callback in enumerate(callbacks) if callback in savers]
-    ranking_first = sorted(savers, key=lambda saver: getattr(saver, "monitor", None) in (None, "step", "epoch"))
+    ranking_first = sorted(savers, key=lambda saver: not ranks_by_a_metric(saver))
     for place, saver in zip(places, ranking_first, strict=True):
         callbacks[place] = saver
     try:
@@ -257,6 +259,28 @@ def _ranking_savers_first(trainer: Any) -> Iterator[None]:
     finally:
         for place, saver in zip(sorted(map(callbacks.index, savers)), savers, strict=True):
             callbacks[place] = saver
+
+
+@contextmanager
+def _raising_after_all_hooks(trainer: Any) -> Iterator[None]:
+    """Lets the other callbacks see a validation's end if one fails, since a checkpoint will say that all have."""
+    errors: list[Exception] = []
+
+    def call(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(*args, **kwargs)
+        except Exception as error:
+            errors.append(error)
+
+    is_saved = any(
+        getattr(each, "save_on_exception", is_a(each, "OnExceptionCheckpoint")) for each in trainer.callbacks
+    )
+    with patches.subscribed(trainer, {patches.VALIDATION_END_HOOK: call} if is_saved else {}):
+        try:
+            yield
+        finally:
+            if errors:
+                raise errors[0]
 
 
 def _saving_after_the_modules_hook(trainer: Any) -> AbstractContextManager[None]:

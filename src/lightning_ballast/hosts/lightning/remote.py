@@ -7,7 +7,6 @@ import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from glob import has_magic
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,16 @@ from lightning.pytorch import Trainer
 
 from lightning_ballast.checkpoint.readers import check_file
 from lightning_ballast.classes import is_exactly
-from lightning_ballast.errors import BallastError, CheckpointError, StorageError
-from lightning_ballast.files import scratch_folder, writing
+from lightning_ballast.errors import CheckpointError
+from lightning_ballast.files import scratch_folder
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of
 from lightning_ballast.locations import (
     Url,
     exists,
     files_below,
-    hiding_secrets,
     is_file,
     is_folder,
-    locate,
-    remove_folder,
 )
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.versions import importing
@@ -67,47 +63,6 @@ def local_copy(trainer: Trainer, url: Url, check_folder: Callable[[Url], None]) 
                     blocks.enter_context(_fetching_own_pieces(url, copy, group))
         yield copy if has_files else _download_once_a_node(group, url, copy)
         group.wait_for_all()  # Another rank may still be reading this one's copy.
-
-
-def upload_file(trainer: Trainer, engine_save: Callable[[Any], None], url: Url) -> None:
-    """Saves one file to a URL, and raises on all ranks if that fails.
-
-    Lightning's own upload ignores a `PermissionError`, and any other error leaves all ranks but the first waiting.
-    """
-    plugin = trainer.strategy.checkpoint_io
-
-    def upload(save: Callable[..., None], checkpoint: dict[str, Any], _: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            if is_exactly(plugin, "TorchCheckpointIO"):
-                with writing(url) as file:
-                    save(checkpoint, file, *args, **kwargs)
-            else:  # FSDP has made a `Path` of the URL by now.
-                save(checkpoint, str(url), *args, **kwargs)
-        except BallastError:
-            raise
-        except Exception as error:  # Each store has errors of its own.
-            raise StorageError(f"Cannot save {url}: {error!r}. Check the store, and the room in TMPDIR.") from error
-
-    with (
-        group_of(trainer).failing_together(),
-        hiding_secrets(url),
-        patches.subscribed(trainer, {patches.UPLOAD: upload}),
-    ):
-        engine_save(str(url))
-
-
-def removing_by_name(trainer: Trainer) -> AbstractContextManager[None]:
-    """Removes just the checkpoint that is named. fsspec's `rm` takes `gpus=[0,1]/a.ckpt` to mean `gpus=1/a.ckpt`."""
-
-    def remove(stock: Callable[..., None], filepath: Any) -> None:
-        if not (isinstance(url := locate(filepath), Url) and has_magic(url.text) and has_stock_plugin(trainer)):
-            stock(filepath)
-        elif trainer.is_global_zero and is_folder(url):
-            remove_folder(url)
-        elif trainer.is_global_zero:
-            url.unlink()
-
-    return patches.subscribed(trainer, {patches.REMOVE: remove})
 
 
 def has_stock_plugin(trainer: Trainer) -> bool:

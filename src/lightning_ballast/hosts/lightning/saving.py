@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_ballast import log
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.state import generation_entries
 from lightning_ballast.core import Feature
+from lightning_ballast.core.saves import HALF_CHANGED
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.packages import trainer_of
-from lightning_ballast.hosts.lightning.remote import local_stand_in, upload_file
-from lightning_ballast.hosts.lightning.run_notes import add_notes
+from lightning_ballast.hosts.lightning.run_notes import add_notes, saves_of
 from lightning_ballast.hosts.lightning.secrets import redact_checkpoint
 from lightning_ballast.hosts.lightning.setup import group_of, saves_folders
-from lightning_ballast.locations import Url, locate
+from lightning_ballast.hosts.lightning.writing import write_checkpoint
+from lightning_ballast.locations import locate
 from lightning_ballast.shardwise import shipping
 
 
@@ -48,6 +48,10 @@ def saving_inside(module: nn.Module, block: Callable[[], AbstractContextManager[
 
 def _save(trainer: Trainer, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Begins the work where Lightning's does, since a subclass may have arguments of its own, or save several times."""
+    if (saves := saves_of(trainer)) is not None and saves.doubt.is_half_changed:
+        if trainer.interrupted and trainer.state.stage is not None:  # An error in `on_exception` would hide the first.
+            return log.warning(f"{HALF_CHANGED} So the exception is not followed by a save.")
+        saves.check_state_is_whole()
     with ExitStack() as until_written:
 
         def dump(stock: Callable[..., dict[str, Any]], weights_only: bool | None = False) -> dict[str, Any]:
@@ -65,19 +69,15 @@ def _making_a_checkpoint(trainer: Trainer, weights_only: bool, when_written: Cal
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
         checkpoint.update(additions, **generation_entries(trainer.lightning_module))
-        if not weights_only:  # The user's callback may override `on_save_checkpoint`, and forget `super()`.
+        if not weights_only and (saves := saves_of(trainer)) is not None:
+            saves.prepare(locate(path), trainer.global_step, folder_save.group)
             add_notes(trainer, checkpoint)
         redact_checkpoint(trainer, checkpoint)
 
         def engine_save(target: Any) -> None:
             stock(checkpoint, target, *args, **kwargs)
 
-        if saves_folders(trainer):
-            _write_folder(trainer, folder_save, engine_save, path)
-        elif isinstance(url := locate(path), Url):
-            upload_file(trainer, engine_save, url)
-        else:
-            engine_save(path)
+        write_checkpoint(trainer, folder_save, engine_save, path)
         when_written()
 
     with ExitStack() as blocks:
@@ -91,13 +91,3 @@ def _making_a_checkpoint(trainer: Trainer, weights_only: bool, when_written: Cal
             blocks.enter_context(folder_save.collecting())
         blocks.enter_context(patches.subscribed(trainer, {patches.WRITE: write}))
         yield
-
-
-def _write_folder(trainer: Trainer, folder_save: FolderSave, engine_save: Callable[[Any], None], path: Any) -> None:
-    root = locate(folder_save.group.gather_objects(str(path))[0])  # The engines take rank 0's path too.
-    if isinstance(root, Path):
-        folder_save.write_in_place(root, partial(engine_save, path))
-        return
-    with local_stand_in(trainer) as folder:
-        engine_save(folder)
-        folder_save.upload(root, folder)

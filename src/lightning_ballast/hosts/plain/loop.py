@@ -17,13 +17,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Self
 
 from lightning_ballast import arguments, log
+from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.core import Run, Saving
 from lightning_ballast.core.activity import Activity
+from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.rates import base_rates
+from lightning_ballast.core.saves import Saves
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.core.unseen_steps import trains_the_model
-from lightning_ballast.errors import BallastError, CheckpointError, ConfigurationError
+from lightning_ballast.errors import BallastError, ConfigurationError
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.hosts.lightning.safe_points import LightningStopping
 from lightning_ballast.hosts.plain import saving, user_state
@@ -103,7 +106,8 @@ class Loop:
         self._configured_rates = base_rates(self._host.optimizers)
         self._run: Run | None = None
         self._backwards = 0
-        self._is_stepping = self._half_updated = False
+        self._last_saves: Saves | None = None
+        self._is_stepping = False
         self._sees_batches = self._has_just_stepped = False
         self._thread, self._watched_calls = threading.get_ident(), ExitStack()
 
@@ -121,8 +125,11 @@ class Loop:
         if busy := [type(callback).__name__ for callback in self._callbacks if callback._run is not None]:
             raise ConfigurationError(f"{busy[0]} is in use in another run. End that, or give this loop its own.")
         self._host.resumed_from, self._thread = None, threading.get_ident()
-        with self._starting_a_run():
-            pass
+        earlier = self._last_saves
+        with self._starting_a_run() as run:
+            if earlier is not None:
+                run.notes.lineage = Lineage.after(earlier.notes.lineage, self._host.step)
+                run.doubt.is_half_changed = earlier.doubt.is_half_changed
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
@@ -178,7 +185,7 @@ class Loop:
         host, steps = self._host, run.steps
         self._check_state_can_be_whole(run)
         self._pass_the_safe_point(run)
-        with ExitStack() as afterwards, self._noticing_interruptions():
+        with ExitStack() as afterwards, _noticing_interruptions(run.doubt):
             self._watched_calls.close()
             afterwards.callback(self._watch_for_evaluations)
             afterwards.callback(host.activity.enter, "between steps")
@@ -187,7 +194,7 @@ class Loop:
                 yield
                 if self._has_gradients():
                     afterwards.enter_context(uninterrupted())
-                    self._half_updated = True
+                    run.doubt.is_half_changed = True
                     host.activity.enter("optimizer")
                     self._finish_gradients(run.adapter)
                     for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
@@ -234,11 +241,7 @@ class Loop:
             UnsupportedError: An optimizer's state has a shape that cannot be mapped to its sharded parameter.
         """
         run = self._between_steps("save")
-        if self._half_updated:
-            raise CheckpointError(
-                "The last step was interrupted in the middle of its update, so the weights, the optimizer and the "
-                "callbacks may not belong together. Resume from an earlier checkpoint."
-            )
+        run.saves.check_state_is_whole()
         self._host.run_save(partial(saving.save, run, self._host, self._state, arguments.location("folder", folder)))
 
     def load(self, folder: str | os.PathLike[str] | None) -> None:
@@ -262,7 +265,6 @@ class Loop:
         with self._starting_a_run() as run:
             run.use(Stopping).own_requests.update(stopping.own_requests)
             saved.load_into(run)
-        self._half_updated = False
 
     @contextmanager
     def _starting_a_run(self) -> Iterator[Run]:
@@ -270,6 +272,7 @@ class Loop:
         host, fabric = self._host, self._fabric
         run = self._run = Run(host, self._callbacks)
         run.tallies = Tallies(host.module, holders=[self._state])
+        self._last_saves = run.saves
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
         host.activity, host.capabilities = Activity(), (Saving(self.save), stopping)
         self._has_just_stepped = False
@@ -372,16 +375,6 @@ class Loop:
             self._host.activity.enter("evaluation")
 
     @contextmanager
-    def _noticing_interruptions(self) -> Iterator[None]:
-        """Leaves `_half_updated` set after an exception, unless a callback has given up with all state in order."""
-        try:
-            yield
-        except BallastError:
-            self._half_updated = False
-            raise
-        self._half_updated = False
-
-    @contextmanager
     def _inside_a_step(self, steps: TrainingSteps) -> Iterator[None]:
         """Leaves nothing of this step to the next, since the user may catch an exception and go on."""
         self._host.in_step, self._backwards = True, 0
@@ -436,3 +429,14 @@ class Loop:
             adapter.unscale(optimizer)
             if self._backwards > 1:
                 divide_(adapter.gradients(optimizer), self._backwards)
+
+
+@contextmanager
+def _noticing_interruptions(doubt: Doubt) -> Iterator[None]:
+    """Leaves the state marked as half changed after an exception, unless a callback has given up with all in order."""
+    try:
+        yield
+    except BallastError:
+        doubt.is_half_changed = False
+        raise
+    doubt.is_half_changed = False

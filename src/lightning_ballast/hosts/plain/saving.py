@@ -2,9 +2,10 @@
 
 import copy
 import uuid
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import lightning
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_iter
 from typing_extensions import override
 
+from lightning_ballast.checkpoint import latest, publishing
 from lightning_ballast.checkpoint.contents import check_whole
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.readers import read_checkpoint
@@ -24,7 +26,8 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, SavedFeature
 from lightning_ballast.core.notes import RunNotes, warn_of_the_scale
 from lightning_ballast.core.rates import notice_new_rates
-from lightning_ballast.errors import StorageError, UnsupportedError
+from lightning_ballast.errors import StorageError, UnfinishedCheckpointError, UnsupportedError
+from lightning_ballast.files import sync
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.hosts.plain import user_state
 from lightning_ballast.hosts.plain.host import LoopHost
@@ -32,21 +35,27 @@ from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part, place
 from lightning_ballast.state import with_extra_state
-from lightning_ballast.strategy import Adapter, Layout
+from lightning_ballast.strategy import Adapter, Group, Layout
 from lightning_ballast.strategy.shard import is_bulky, local_values
 
 
 def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -> None:
-    """Writes a checkpoint folder. Call it on all ranks.
-
-    Each save has subfolders of its own, and replaces the index last. Until then the earlier save is whole.
-    """
-    adapter = run.adapter
-    folder, save_id = host.group.gather_objects((folder, uuid.uuid4().hex[:8]))[0]
-    folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
-    with host.group.failing_together():
-        if is_file(folder):
+    """Writes a checkpoint folder. Call it on all ranks."""
+    group = host.group
+    with group.failing_together():
+        run.saves.prepare(folder, host.step, group)
+        if group.rank == 0 and is_file(folder) and not folder.name.endswith(".ckpt"):
             raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
+        is_a_loops = group.rank == 0 and is_file(folder / INDEX) and not publishing.is_marked(folder)
+    folder, is_a_loops, save_id = group.gather_objects((folder, is_a_loops, uuid.uuid4().hex[:8]))[0]
+    with nullcontext(folder) if is_a_loops else publishing.publishing_together(group, folder) as place:
+        _write(run, host, state, place, save_id)
+
+
+def _write(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location, save_id: str) -> None:
+    """Each save has subfolders of its own, and replaces the index last. Until then an earlier save there is whole."""
+    adapter = run.adapter
+    folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
     with ExitStack() as blocks:
         for feature in run.features:
             blocks.enter_context(feature.showing_live_weights())
@@ -77,11 +86,20 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
         folder_save.write(folder)
         with host.group.failing_together():
             if host.group.rank == 0:
+                _sync_names(folder, folder_save.prefix)
                 user_state.write_file(index, folder / INDEX)
+                _sync_names(folder, folder_save.prefix)
     with suppress(OSError):  # The save is whole, and the next one removes what is left.
         for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
             if not earlier.name.startswith(folder_save.prefix):
                 remove_folder(earlier)
+
+
+def _sync_names(folder: Location, prefix: str) -> None:
+    """Makes the names of a save's files durable, as their contents are already."""
+    if isinstance(folder, Path):
+        for each in (*folder.glob(f"{prefix}*"), folder):
+            sync(each, below=False)
 
 
 class LoopLoad:
@@ -89,13 +107,15 @@ class LoopLoad:
 
     def __init__(self, path: Location, run: Run, host: LoopHost, state: Mapping[str, Any]) -> None:
         self._host, self._state, group = host, state, host.group
-        with group.failing_together():
+        checked = latest.instead_if_damaged(path, group)
+        path = checked or path
+        with _noting_damage(path, group), group.failing_together():
             saved = read_checkpoint(path)
             if saved.kind == "Loop":  # torch's own loader knows all classes that the save has let through.
                 saved = read_loop_folder(path, user_state.read_file(path / INDEX))
             self._saved, adapter = saved, host.make_adapter()
             # Damage that only showed in the middle of the load would leave the model half changed.
-            check_whole(saved, every_value=True, rank=group.rank, ranks=group.size)
+            check_whole(saved, every_value=checked is None, rank=group.rank, ranks=group.size)
             self._restore = Restore(saved, adapter, [Target.of(adapter, each) for each in host.optimizers])
             self._notes, self._user_values = RunNotes.of(saved.contents), user_state.read(state, group, saved)
             saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])
@@ -115,6 +135,7 @@ class LoopLoad:
         for name, value in self._state.items():
             value.load_state_dict(self._user_values[name])
         host.step, host.resumed_from = contents["global_step"], str(self._saved.path)
+        run.saves.go_on_from(contents, self._saved.path)
         run.notes.loss_divisor = self._notes.loss_divisor
         if run.notes.loss_divisor > 1:
             warn_of_the_scale(run.notes.loss_divisor)
@@ -140,6 +161,16 @@ class _KeepingTheScale(Phases):
     @override
     def before_backward(self, loss: Tensor) -> None:
         loss.register_hook(lambda gradient: gradient / self.divisor)
+
+
+@contextmanager
+def _noting_damage(path: Location, group: Group) -> Iterator[None]:
+    try:
+        yield
+    except UnfinishedCheckpointError:
+        if group.rank == 0:
+            latest.reject(path, is_damaged=True)
+        raise
 
 
 def _callbacks(run: Run) -> list[LightningHooks]:

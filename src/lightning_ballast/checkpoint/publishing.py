@@ -1,0 +1,479 @@
+"""Makes a checkpoint appear whole or not at all: it is written as a draft, made durable, and swapped in.
+
+A kill at any moment leaves the old checkpoint or the new one. Where one step cannot swap them, a whole one lies under
+a spare name meanwhile, at which `latest_checkpoint` finds it. Only `publishing_together` communicates, so a
+thread may call all the rest.
+"""
+
+import os
+import re
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_ballast import names
+from lightning_ballast.errors import BallastError, StorageError, UnfinishedCheckpointError
+from lightning_ballast.files import exchange, sync, writing
+from lightning_ballast.locations import (
+    Location,
+    Url,
+    entries,
+    exists,
+    files_below,
+    is_file,
+    is_folder,
+    modified,
+    remove_folder,
+)
+from lightning_ballast.strategy import Group
+
+DRAFT = "ballast-draft"
+"""A folder with this file is no checkpoint, since it is being written or removed."""
+UNFINISHED = "ballast-save-unfinished"
+"""A folder with this file was a checkpoint, and is being overwritten."""
+_DRAFT_NAME = re.compile(rf"\.{DRAFT}-[0-9a-f]{{8}}")
+_OWN_ENTRY = re.compile(
+    r"\.metadata(\.tmp)?|meta\.pt|__\d+_\d+\.distcp|latest|checkpoint|zero_to_fp32\.py"
+    rf"|loop\.pt|loop-[0-9a-f]{{8}}-.*|ballast\..*|{UNFINISHED}"
+)
+"""What FSDP, DeepSpeed, a `Loop` and the averages put into a checkpoint's folder. All else there is the user's."""
+_CHECKSUM = b"\nballast-crc32="
+_REQUESTS_AT_ONCE = 16
+
+
+class _ThisProcess:
+    """What tells its own drafts from those of processes that have died."""
+
+    def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self.began = time.time()
+        self.drafts: set[Location] = set()
+        self.spread: set[Location] = set()
+        self.cleared_folders: set[Location] = set()
+
+
+_PROCESS = _ThisProcess()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_PROCESS.begin)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A checkpoint on its way to `target`. One rank begins and publishes it, and any rank may write to its `path`."""
+
+    target: Location
+    path: Location
+    """The file to write, or the folder to write into."""
+    is_folder: bool
+
+    @staticmethod
+    def begin(target: Location, *, is_folder: bool) -> "Draft":
+        """Makes a place to write to. The target stays as it is."""
+        target = _on_this_machine(target)
+        with explaining(target):
+            draft = _DiskDraft.of(target, is_folder) if isinstance(target, Path) else _StoreDraft.of(target, is_folder)
+        _PROCESS.drafts.add(draft._root)
+        return draft
+
+    def join(self) -> bool:
+        """Tells another rank whether it is the first on a disk of its own, and so has to publish there too."""
+        return False
+
+    def publish(self) -> None:
+        """Swaps it in. Call it once all ranks have written."""
+        with explaining(self.target):
+            if self.is_folder:
+                _add_checksum(self.path / ".metadata")
+            self._publish()
+        with suppress(OSError):  # The checkpoint is whole, and a later save removes what is left.
+            _remove_spares(self.target)
+
+    def discard(self) -> None:
+        """Removes what a failed save has written. A whole copy that a swap may need stays."""
+        raise NotImplementedError
+
+    @contextmanager
+    def discarded_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.discard()
+            raise
+
+    @property
+    def _root(self) -> Location:
+        return self.path
+
+    def _publish(self) -> None:
+        raise NotImplementedError
+
+    def _check_it_was_not_cleared(self) -> None:
+        if not exists(self._root / DRAFT):
+            raise StorageError(
+                f"Cannot save {self.target}: another job has removed its draft. Give each its own folder."
+            )
+
+
+@dataclass(frozen=True)
+class _DiskDraft(Draft):
+    """It has the target's own name, inside a hidden folder."""
+
+    target: Path
+    path: Path
+
+    @classmethod
+    def of(cls, target: Path, has_files: bool) -> "_DiskDraft":
+        if not has_files:
+            _check_a_file_may_replace(target)
+        target = target.absolute()
+        home = _home_of(target) if has_files and _is_shared(target) else target.parent
+        _clear_once(home)
+        draft = cls(
+            target, home / _draft_name() / (target.resolve().name if home == target else target.name), has_files
+        )
+        draft.join()
+        return draft
+
+    def join(self) -> bool:
+        with explaining(self.target):
+            self._root.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._root.mkdir()
+            except FileExistsError:
+                return False
+            (self._root / DRAFT).touch()
+        return True
+
+    def discard(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    @property
+    def _root(self) -> Path:
+        return self.path.parent
+
+    def _publish(self) -> None:
+        self._check_it_was_not_cleared()
+        new, target, home = self.path, self.target, self._root.parent
+        sync(self._root)
+        if self.is_folder and _is_shared(target):
+            new.rename(spare := home / _spare_name(target))
+            sync(home, below=False)
+            _fill(target, spare)
+        elif not os.path.lexists(target) or not (self.is_folder or _is_a_real_folder(target)):
+            new.replace(target)
+        elif not exchange(new, target):
+            target.rename(home / _spare_name(target))
+            new.rename(target)
+        for extra in set(self._root.iterdir()) - {new, self._root / DRAFT}:  # A user's strategy may write more.
+            extra.replace(target.parent / extra.name)
+        sync(home, below=False)
+        self.discard()
+
+
+@dataclass(frozen=True)
+class _StoreDraft(Draft):
+    """A bucket cannot rename, so it is written to the target if that is free, and else to a spare name."""
+
+    target: Url
+    path: Url
+
+    @classmethod
+    def of(cls, target: Url, has_files: bool) -> "_StoreDraft":
+        if not has_files:
+            is_taken = False
+            with suppress(StorageError):  # The credentials may allow no more than to add files.
+                is_taken = target.is_dir()
+            if is_taken:
+                _check_a_file_may_replace(target)
+            _clear_once(target.parent)
+            if target.has_real_folders:  # Such a store shows a file that is half written.
+                return cls(target, target.parent / _draft_name(), has_files)
+            return cls(target, target.parent / _spare_name(target) if is_taken else target, has_files)
+        if is_draft(target):
+            remove_checkpoint(target)
+        _clear_once(target.parent)
+        path = _home_of(target) / _spare_name(target) if target.exists() else target
+        (path / DRAFT).write_bytes(b"")
+        return cls(target, path, has_files)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            if _DRAFT_NAME.fullmatch(self.path.name) or (self.is_folder and is_draft(self.path)):
+                remove_checkpoint(self.path)
+
+    def _publish(self) -> None:
+        whole, target = self.path, self.target
+        if self.is_folder:
+            self._check_it_was_not_cleared()
+            (whole / DRAFT).unlink()
+            if whole != target:
+                _fill(target, whole)
+        elif whole != target:
+            if _DRAFT_NAME.fullmatch(whole.name):
+                whole.replace(whole := target.parent / _spare_name(target))
+            remove_checkpoint(target)
+            whole.replace(target)
+
+
+@contextmanager
+def publishing_together(group: Group, target: Location) -> Iterator[Location]:
+    """Gives all ranks a folder to write into, and publishes it at rank 0's `target` when all have left the block."""
+    with group.failing_together():
+        begun = Draft.begin(target, is_folder=True) if group.rank == 0 else None
+    draft: Draft = group.gather_objects(begun)[0]
+    with ExitStack() as blocks:
+        with group.failing_together():
+            if publishes := group.rank == 0 or draft.join():
+                blocks.enter_context(draft.discarded_on_failure())
+        yield draft.path
+        if group.any([publishes and group.rank > 0])[0]:
+            _PROCESS.spread.add(target)
+        with group.failing_together():
+            if publishes:
+                draft.publish()
+
+
+def is_on_several_disks(target: Location) -> bool:
+    """Whether this process has saved it with ranks that do not share its disk, and so sees only a part of it."""
+    return target in _PROCESS.spread
+
+
+def write_file(checkpoint: dict[str, Any], target: Location) -> None:
+    """Saves one file as `torch.save` does. On a disk it goes neither through memory nor through TMPDIR."""
+    draft = Draft.begin(target, is_folder=False)
+    with draft.discarded_on_failure(), explaining(target):
+        if isinstance(draft.path, Path):
+            _save(checkpoint, draft.path)
+        else:
+            with writing(draft.path) as local:
+                _save(checkpoint, local)
+        draft.publish()
+
+
+def copy_checkpoint(source: Location, target: Location) -> None:
+    """Copies one inside its disk or store, by hard links or by the store's own means."""
+    draft = Draft.begin(target, is_folder=is_folder(source))
+    with draft.discarded_on_failure(), explaining(target):
+        _copy(_on_this_machine(source), draft.path)
+        draft.publish()
+
+
+def set_aside(path: Path) -> None:
+    """Gives a checkpoint its spare name, to make way for a writer that cannot use a draft."""
+    path.rename(path.with_name(_spare_name(path)))
+
+
+def remove_checkpoint(path: Location) -> None:
+    """Removes a file or a folder. From its first step on, what is left no longer counts as a checkpoint."""
+    path = _on_this_machine(path)
+    if isinstance(path, Path) and _is_a_real_folder(path):
+        shutil.rmtree(path.rename(path.with_name(_draft_name())), ignore_errors=True)
+    elif isinstance(path, Path) or not path.is_dir():
+        path.unlink(missing_ok=True)
+    else:
+        (path / DRAFT).write_bytes(b"")
+        _for_each(lambda file: file.unlink(), (file for name, file in files_below(path) if name != DRAFT))
+        remove_folder(path)
+
+
+def clear_leftovers(folder: Location) -> None:
+    """Removes the drafts that nobody has written to since this process began. A later one may be a live job's."""
+    for entry, has_files in entries(_on_this_machine(folder)).items():
+        is_marked = isinstance(entry, Url) and has_files and entry.name.endswith(".ckpt") and is_draft(entry)
+        if (is_marked or is_hidden_draft(entry)) and entry not in _PROCESS.drafts:
+            with suppress(FileNotFoundError):  # Another job has been quicker.
+                files = [file for _, file in files_below(entry)] if has_files else []
+                if max(map(modified, files or [entry])) < _PROCESS.began:
+                    remove_checkpoint(entry)
+
+
+def probe(folder: Location) -> None:
+    """Makes a folder, and finds out whether it takes a file."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)  # A store has no other way to tell than by writing one.
+        if isinstance(folder, Path):
+            try:
+                (file := folder / _draft_name()).write_bytes(b"probe")
+            finally:
+                file.unlink(missing_ok=True)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror or error}. Give another folder.") from None
+
+
+def is_draft(folder: Location) -> bool:
+    return exists(folder / DRAFT)
+
+
+def is_hidden_draft(place: Location) -> bool:
+    return _DRAFT_NAME.fullmatch(place.name) is not None
+
+
+def is_marked(folder: Location) -> bool:
+    """Whether a save into this folder, or its removal, has begun and not ended."""
+    return exists(folder / UNFINISHED) or is_draft(folder)
+
+
+def check_finished(folder: Location) -> None:
+    """Refuses a folder whose save was cut short."""
+    if is_marked(folder):
+        raise UnfinishedCheckpointError(
+            f"The save of {folder} did not finish, so it may lack files or mix two steps. "
+            "Use another checkpoint, such as `lb.latest_checkpoint` finds."
+        )
+
+
+def checked_index(data: bytes) -> bytes:
+    """Returns the bytes of a sharded folder's index, unless they differ from the checksum at their end."""
+    index, has_one, checksum = data.rpartition(_CHECKSUM)
+    if has_one and checksum != b"%08x" % zlib.crc32(index):
+        raise EOFError("it is damaged, as the checksum of '.metadata' shows")
+    return data
+
+
+@contextmanager
+def explaining(target: Location) -> Iterator[None]:
+    """Turns a failure of the disk into a `StorageError`."""
+    try:
+        yield
+    except BallastError:
+        raise
+    except OSError as error:
+        room = "there and in TMPDIR" if isinstance(target, Url) else "there"
+        raise StorageError(
+            f"Cannot save {target}: {error.strerror or error}. Make room {room}, or give another path."
+        ) from error
+
+
+def _save(checkpoint: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch raises this when it closes an archive after a failed write.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def _add_checksum(index: Location) -> None:
+    """Gives a sharded folder's index the checksum that torch does not. pickle ignores what follows its end."""
+    if exists(index) and _CHECKSUM not in (data := index.read_bytes()):
+        with writing(index) as file:
+            file.write_bytes(data + _CHECKSUM + b"%08x" % zlib.crc32(data))
+
+
+def _fill(target: Location, whole: Location) -> None:
+    """Overwrites a folder that cannot be swapped, while `whole` stands in for it. The user's files there stay."""
+    if is_file(target):
+        target.unlink()
+    (target / UNFINISHED).write_bytes(b"")
+    if isinstance(target, Path):
+        sync(target, below=False)
+    new = {entry.name for entry in entries(whole)}
+    for entry, has_files in entries(target).items():
+        if entry.name != UNFINISHED and (entry.name in new or _OWN_ENTRY.fullmatch(entry.name)):
+            remove_folder(entry) if has_files else entry.unlink()
+    _copy(whole, target, everything=True)
+    if isinstance(target, Path):
+        for name in new:
+            sync(target / name)
+        sync(target, below=False)
+    (target / UNFINISHED).unlink()
+
+
+def _copy(source: Location, target: Location, *, everything: bool = False) -> None:
+    """Copies a file, or of a folder what belongs to a checkpoint."""
+    if not is_folder(source):
+        _copy_file(source, target)
+        return
+    pairs = []
+    for entry, has_files in entries(source).items():
+        if everything or _OWN_ENTRY.fullmatch(entry.name):
+            inside = [(f"{entry.name}/{name}", file) for name, file in files_below(entry)] if has_files else None
+            pairs += [(entry.name, entry)] if inside is None else inside
+    _for_each(lambda pair: _copy_file(pair[1], target / pair[0]), pairs)
+
+
+def _copy_file(source: Any, target: Location) -> None:
+    if isinstance(target, Url):
+        source.copy(target)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copyfile(source, target)
+
+
+def _for_each(request: Callable[[Any], None], items: Iterable[Any]) -> None:
+    """Makes several requests at once, since a folder may have a file for each of a thousand ranks."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(request, items))
+
+
+def _users_entries(folder: Location) -> list[str]:
+    """What a folder holds beside a checkpoint. A hidden file in a `*.ckpt` is a system's litter, as `.DS_Store` is."""
+    others = (entry.name for entry in entries(folder) if not (_OWN_ENTRY.fullmatch(entry.name) or entry.name == DRAFT))
+    return sorted(name for name in others if not (name.startswith(".") and folder.name.endswith(".ckpt")))
+
+
+def _is_shared(target: Path) -> bool:
+    """Whether it is a folder that must stay where it is, since it is more than a checkpoint's."""
+    if not is_folder(target):
+        return False
+    if target.name.endswith(".ckpt"):
+        return not target.is_symlink() and bool(_users_entries(target))
+    return bool(_users_entries(target)) or not entries(target) or target.is_symlink() or os.path.ismount(target)
+
+
+def _check_a_file_may_replace(target: Location) -> None:
+    if is_folder(target) and not (isinstance(target, Path) and target.is_symlink()) and (own := _users_entries(target)):
+        raise StorageError(
+            f"Cannot save one file as {target}: that folder holds {names.listed(own)}, which no checkpoint has. "
+            "Move that away, or give another path."
+        )
+
+
+def _home_of(target: Any) -> Any:
+    """Where the spare of a folder lies. One that is no `*.ckpt` may be a whole volume, with no room beside it."""
+    return target if is_folder(target) and not target.name.endswith(".ckpt") else target.parent
+
+
+def _remove_spares(target: Location) -> None:
+    spare = re.compile(rf"{re.escape(target.name)}\.spare-[0-9a-f]{{8}}\.ckpt")
+    for home in dict.fromkeys([_home_of(target), target.parent]):
+        for entry in [entry for entry in entries(home) if spare.fullmatch(entry.name)]:
+            remove_checkpoint(entry)
+
+
+def _clear_once(folder: Location) -> None:
+    if folder not in _PROCESS.cleared_folders:
+        _PROCESS.cleared_folders.add(folder)
+        with suppress(OSError):
+            clear_leftovers(folder)
+
+
+def _is_a_real_folder(path: Path) -> bool:
+    return is_folder(path) and not path.is_symlink()
+
+
+def _on_this_machine(place: Location) -> Location:
+    return (place.local_path or place) if isinstance(place, Url) else place
+
+
+def _draft_name() -> str:
+    return f".{DRAFT}-{uuid.uuid4().hex[:8]}"
+
+
+def _spare_name(target: Location) -> str:
+    return f"{target.name}.spare-{uuid.uuid4().hex[:8]}.ckpt"

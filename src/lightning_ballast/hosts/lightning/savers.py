@@ -1,0 +1,105 @@
+"""Keeps `ModelCheckpoint` from trading a good checkpoint for one that is in doubt, and `"last"` from missing one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_ballast import log
+from lightning_ballast.checkpoint.latest import latest_checkpoint
+from lightning_ballast.checkpoint.search import LINK_FOR_LAST, Found, newest_of
+from lightning_ballast.classes import is_a
+from lightning_ballast.core.doubt import Doubt
+from lightning_ballast.core.saves import HALF_CHANGED
+from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.writing import remove_checkpoint
+from lightning_ballast.locations import Location, locate
+from lightning_ballast.patching import unpatched
+
+
+def ranks_by_a_metric(saver: Any) -> bool:
+    return getattr(saver, "monitor", None) not in (None, "step", "epoch")
+
+
+@contextmanager
+def waiting_out_doubts(trainer: Any, doubt: Doubt) -> Iterator[None]:
+    """While the weights are in doubt, a periodic save waits, and no checkpoint is removed."""
+    removals: list[Callable[[], None]] = []
+
+    def remove(stock: Callable[[Any], None], filepath: Any) -> None:
+        removals.append(partial(remove_checkpoint, trainer, stock, filepath))
+        while removals and doubt.reason is None:
+            removals.pop(0)()
+
+    with ExitStack() as blocks:
+        blocks.enter_context(patches.subscribed(trainer, {patches.REMOVE: remove}))
+        for saver in _savers(trainer):
+            blocks.enter_context(patches.subscribed(trainer, _WaitingSaver(trainer, saver, doubt).subscribers, saver))
+        yield
+
+
+def call_off_saves_on_exception(trainer: Any, doubt: Doubt) -> None:
+    """Keeps `save_on_exception` from saving what cannot be trusted. Call it before the savers hear of the exception."""
+    savers = [saver for saver in _savers(trainer) if getattr(saver, "save_on_exception", False)]
+    if savers and (doubt.is_half_changed or doubt.reason):
+        cause = HALF_CHANGED if doubt.is_half_changed else f"The weights are in doubt, as {doubt.reason}."
+        log.warning(f"{cause} So the exception is not followed by a save.")
+        for saver in savers:
+            saver._last_global_step_saved = trainer.global_step
+
+
+def link_for_last(trainer: Any, checkpoint: Location) -> None:
+    """Lets `ckpt_path="last"` find a checkpoint. Lightning resolves that word before any callback is called."""
+    folders = [locate(saver.dirpath) for saver in _savers(trainer) if saver.dirpath]
+    if isinstance(checkpoint, Path) and (folder := next((each for each in folders if isinstance(each, Path)), None)):
+        with suppress(OSError, ValueError):  # Not every system has links, and `latest_checkpoint` needs none.
+            folder.mkdir(parents=True, exist_ok=True)
+            (new := folder / f".{LINK_FOR_LAST}.new").unlink(missing_ok=True)
+            new.symlink_to(os.path.relpath(checkpoint.resolve(), folder.resolve()))
+            new.replace(folder / LINK_FOR_LAST)
+
+
+def behind_the_link_for_last(path: Any) -> Any:
+    """Returns the newest checkpoint in place of that link, since the saver may have saved again."""
+    if not (isinstance(link := locate(path), Path) and link.name == LINK_FOR_LAST and link.is_symlink()):
+        return path
+    answers = [latest_checkpoint(folder) for folder in sorted({link.parent.resolve(), link.resolve().parent})]
+    return str(newest_of([found for each in answers if each and (found := Found.at(locate(each)))]).path)
+
+
+class _WaitingSaver:
+    """Puts off one saver's saves. One that ranks by a metric keeps its turn, since the score is these weights'."""
+
+    def __init__(self, trainer: Any, saver: Any, doubt: Doubt) -> None:
+        self._trainer, self._saver, self._doubt = trainer, saver, doubt
+        self._waiting: dict[str, Callable[..., None]] = {}
+        self.subscribers: patches.Subscribers = {
+            patches.SAVE_LAST: partial(self._save_or_wait, "last"),
+            patches.SAVER_AT_BATCH_END: partial(self._then_catch_up, False),
+            patches.SAVER_AT_TRAINING_END: partial(self._then_catch_up, True),
+        }
+        if not ranks_by_a_metric(saver):
+            self.subscribers[patches.SAVE_TOP_K] = partial(self._save_or_wait, "top k")
+
+    def _save_or_wait(self, kind: str, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._doubt.reason is None:
+            self._waiting.pop(kind, None)
+            save(*args, **kwargs)
+        else:
+            self._waiting[kind] = save
+
+    def _then_catch_up(self, is_last_chance: bool, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        hook(*args, **kwargs)
+        if self._waiting and (is_last_chance or self._doubt.reason is None):
+            waiting, self._waiting = self._waiting, {}
+            saver, trainer = self._saver, self._trainer
+            if "top k" in waiting:
+                waiting["top k"](trainer, saver._monitor_candidates(trainer))
+            # At an epoch's end, Lightning asks for this one only if the other has been saved.
+            unpatched(saver._save_last_checkpoint)(trainer, saver._monitor_candidates(trainer))
+
+
+def _savers(trainer: Any) -> list[Any]:
+    return [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
