@@ -111,7 +111,7 @@ class Rotary(nn.Module):
 
     def forward(self, length):
         if length > self.length:
-            self.length = length
+            self.length = torch.tensor(length)
             self.register_buffer("frequencies", torch.full((4,), float(length)), persistent=False)
             self.register_buffer("table", torch.arange(length * 2000.0), persistent=False)
         elif length == 1 < self.length:
@@ -134,6 +134,37 @@ def test_a_cache_stays_in_step_with_what_its_module_knows_of_it(tmp_path):
     run()
     for step in (2, 6, 8):
         run(ckpt_path=tmp_path / f"{step}.ckpt")
+
+
+def test_so_does_one_that_is_filled_in_place(tmp_path):
+    class Filling(small.Small):
+        def training_step(self, batch, index):
+            self.cache.table[self.cache.filled : index + 1] += 1
+            self.cache.filled = index + 1
+            return super().training_step(batch, index)
+
+    for path in (None, tmp_path / "6.ckpt"):
+        model = Filling({2: NAN}, cache=Rotary)
+        model.cache.register_buffer("table", torch.zeros(12), persistent=False)
+        model.cache.filled = 0
+        small.fit(model, [*protection(), small.saving_every(6, tmp_path)], ckpt_path=path)
+        assert model.cache.table.tolist() == [1] * 12
+
+
+def test_a_resume_brings_no_flag_back_without_the_object_that_it_tells_of(tmp_path):
+    class Lazy(Counting):
+        is_ready = False
+
+        def training_step(self, batch, index):
+            if not self.is_ready:
+                self.is_ready, self.helper = True, iter(range(99))
+            self.total = self.total + (next(self.helper) >= 0)
+            return super().training_step(batch, index)
+
+    for path in (None, tmp_path / "6.ckpt"):
+        (model := Lazy()).register_buffer("total", torch.zeros(()), persistent=False)
+        small.fit(model, [lb.ExactResume(), small.saving_every(6, tmp_path)], ckpt_path=path)
+        assert model.total == 12
 
 
 def test_a_cache_from_inference_mode_is_survived():

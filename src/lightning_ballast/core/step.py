@@ -149,7 +149,6 @@ class TrainingSteps:
             if step.applied:
                 step.batch.applied.append(step)
             self._run_phase("after_update", step)
-        self._waiver.clear()
         self._waiver.switch(on=True)
         if self._seeds.root is not None and self._host.steps_by_hand:  # Another forward may follow.
             self._seeds.enter("after update", step.number, self._host.data_share[0])

@@ -14,6 +14,7 @@ from lightning_ballast import names
 from lightning_ballast.devices import moved_to
 from lightning_ballast.state.parts import Tally
 from lightning_ballast.strategy.large_buffers import is_large, write_stamp
+from lightning_ballast.strategy.shard import is_plain
 from lightning_ballast.strategy.versions import require
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -61,20 +62,22 @@ class MetricState(Tally):
             value = getattr(metric, key)
             if isinstance(value, Tensor):
                 states[key] = self._copy_of(key, value)
-            else:
+            elif isinstance(value, list):
                 states[key] = list(value) if whole or len(value) <= _SHORT_LIST else _Prefix(len(value))
+            else:
+                states[key] = value
         return MetricMark(attributes, states)
 
     @override
     def rewind(self, mark: MetricMark) -> None:
         metric, states = self.metric, self.states_at(mark)
-        if any(isinstance(each, _Prefix) and len(states[key]) < each.length for key, each in mark.states.items()):
-            metric.reset()  # The module has reset it since, and the earlier items are gone.
+        if metric._update_count < mark.attributes["_update_count"]:
+            metric.reset()  # The module has reset it since. To undo that would join two of its periods.
             return
         vars(metric).update({key: value for key, value in mark.attributes.items() if key not in _MODULES_OWN})
         for key, value in states.items():
             # A new object, since the metrics of a collection share theirs, and an update may write in place.
-            setattr(metric, key, value.clone() if isinstance(value, Tensor) else list(value))
+            setattr(metric, key, value.clone() if isinstance(value, Tensor) else copy.copy(value))
 
     def states_at(self, mark: MetricMark) -> dict[str, Any]:
         """A call of the metric puts a copy in the place of each list, so a prefix is cut from the present one."""
@@ -85,11 +88,11 @@ class MetricState(Tally):
 
     def _copy_of(self, key: str, value: Tensor) -> Tensor:
         updates, default = self.metric._update_count, self.metric._defaults[key]
-        stamp = updates, write_stamp(value)
+        stamp = updates, write_stamp(value) if type(value) is Tensor and is_plain(value) else object()
         if key not in self._copies or self._copies[key][0] != stamp:
             self._copies.pop(key, None)
             # The matrices of a validation metric can be large, and between validations they hold their defaults.
-            is_blank = not updates and is_large(value) and _are_equal(value, default)
+            is_blank = not updates and is_plain(value) and is_large(value) and _are_equal(value, default)
             self._copies[key] = stamp, default if is_blank else value.detach().clone()
         return self._copies[key][1]
 
@@ -180,12 +183,12 @@ def _held_by(owner: object) -> Iterator[object]:
 
 
 def _are_equal(value: Tensor, default: Any) -> bool:
-    is_alike = isinstance(default, Tensor) and (default.dtype, default.device) == (value.dtype, value.device)
+    is_alike = is_plain(default) and (default.dtype, default.device) == (value.dtype, value.device)
     return is_alike and torch.equal(value, default)
 
 
 def _on_host(value: Any) -> Any:
-    return value.cpu() if isinstance(value, Tensor) else [_moved(item, "cpu") for item in value]
+    return [_moved(item, "cpu") for item in value] if isinstance(value, list) else _moved(value, "cpu")
 
 
 def _moved(item: Any, device: torch.device | str) -> Any:

@@ -14,7 +14,7 @@ from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.parts import Rewindable, StateView
-from lightning_ballast.state.unsaved import NO_PART_OF_A_BUFFER, UnsavedCopy, tables_of, unsaved_buffers
+from lightning_ballast.state.unsaved import NO_PART_OF_A_BUFFER, UnsavedCopy, is_plain_value, tables_of, unsaved_buffers
 from lightning_ballast.strategy import ShardedModel
 from lightning_ballast.strategy.caching import Contents
 from lightning_ballast.strategy.large_buffers import LargeBuffers
@@ -61,7 +61,8 @@ class ModuleMark:
     unsaved: UnsavedCopy | None
 
     def attributes_of(self, prefix: str) -> dict[str, Any]:
-        return {key: value for (own, _, key), value in zip(self.slots, self.attributes, strict=True) if own == prefix}
+        pairs = zip(self.slots, self.attributes, strict=True)
+        return {key: value for (own, _, key), value in pairs if own == prefix and value is not ...}
 
 
 class ModuleState(Rewindable):
@@ -258,10 +259,10 @@ def _is_torchs(module: nn.Module) -> bool:
 
 def _put_attributes_back(mark: ModuleMark, prefix: str, table: dict[str, Any]) -> None:
     """Restores a module's plain values, and none of its other attributes."""
-    simple, earlier = (int, float, str, tuple, type(None), torch.dtype, torch.device), mark.attributes_of(prefix)
-    for key in [key for key in table.keys() - earlier.keys() - NO_PART_OF_A_BUFFER if isinstance(table[key], simple)]:
+    earlier = mark.attributes_of(prefix)
+    for key in [key for key in table.keys() - earlier.keys() - NO_PART_OF_A_BUFFER if is_plain_value(table[key])]:
         del table[key]
-    table.update({key: value for key, value in earlier.items() if isinstance(value, simple)})
+    table.update({key: value for key, value in earlier.items() if is_plain_value(value)})
 
 
 def _copied(state: Any) -> Any:

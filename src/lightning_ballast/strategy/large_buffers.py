@@ -82,8 +82,9 @@ class LargeBuffers:
 
     def put_back(
         self, buffers: Mapping[str, Tensor], copies: Mapping[str, BufferCopy], *, trusted: bool = False
-    ) -> None:
-        """Writes the copies back, but only to the buffers that differ from them. They may have been `trusted`."""
+    ) -> list[str]:
+        """Writes the copies, which may have been `trusted`, to the buffers that differ from them. Returns those."""
+        written = []
         now = {name: _fingerprint(buffer) for name, buffer in buffers.items()}
         for name in differing({name: copies[name].fingerprint for name in buffers}, now):
             buffer, copy = buffers[name], copies[name]
@@ -97,6 +98,8 @@ class LargeBuffers:
             elif name in self._latest:
                 self._latest[name].stamp = None
             write_(buffer, copy.values)
+            written.append(name)
+        return written
 
     def clear(self) -> None:
         self._latest.clear()

@@ -6,6 +6,7 @@ harmless number in the place of the one that it would refuse, and the step is ma
 """
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,7 +57,7 @@ class NanWaiver:
         self.is_on = False
         self._note = torch.zeros((), device=device)
         """It is 0 or NaN, and keeps its address, since a CUDA graph may have captured the writes to it."""
-        self._is_in_use, self._thread = False, threading.get_ident()
+        self._is_in_use, self._thread = False, _this_thread()
         self._last_factored: Tensor | None = None
 
     @contextmanager
@@ -73,7 +74,7 @@ class NanWaiver:
                 _patches.close()
 
     def switch(self, *, on: bool) -> None:
-        self.is_on, self._thread, self._last_factored = on, threading.get_ident(), None
+        self.is_on, self._thread, self._last_factored = on, _this_thread(), None
 
     def spoil(self, loss: Tensor) -> Tensor:
         """Returns NaN if a check was waived since the last `clear`, and otherwise the loss."""
@@ -96,10 +97,15 @@ _waivers: list[NanWaiver] = []
 _patches = ExitStack()
 
 
+def _this_thread() -> tuple[int, int]:
+    """A loader's worker that is forked during a step has the id of its parent's thread."""
+    return os.getpid(), threading.get_ident()
+
+
 def _current() -> NanWaiver | None:
     """The waiver of the step that this thread works for. A backward may repeat a forward in a thread of its own."""
-    for waiver in _waivers:
-        if waiver.is_on and (waiver._thread == threading.get_ident() or torch._C._current_graph_task_id() != -1):
+    for waiver in reversed(_waivers):
+        if waiver.is_on and (waiver._thread == _this_thread() or torch._C._current_graph_task_id() != -1):
             return waiver
     return None
 
@@ -157,7 +163,7 @@ def _replacing(checked: _Checked, waiver: NanWaiver, stock: Callable[..., Tensor
     for position, values in harmless.items():
         waiver.note(is_bad := (values != args[position]).any())
         if checked.gives_nan:
-            result.data.masked_fill_(is_bad, math.nan)
+            result.data.masked_fill_(is_bad.to(result.device), math.nan)
     return result
 
 

@@ -123,6 +123,17 @@ def test_a_window_and_a_callbacks_metric_go_back():
     assert (model.window.compute(), counter.metric.compute()) == (2 + 4, 0 + 1 + 2 + 4)
 
 
+def test_a_reset_in_a_skipped_step_is_kept():
+    def update(trainer, module):
+        if trainer.global_step == 3:
+            module.total.reset()
+        module.total.update(float(trainer.global_step))
+
+    (model := FaultyNet(batches=6, faults={3: NAN})).total = summing()
+    fit("single", model, [lb.NonFiniteGuard(), at("on_before_backward", update)], accelerator="cpu")
+    assert model.total.compute() == 4 + 5
+
+
 class Monitored(FaultyNet):
     def __init__(self, on_step, **options):
         super().__init__(**options)

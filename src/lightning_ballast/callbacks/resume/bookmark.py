@@ -18,7 +18,7 @@ from lightning_ballast.files import bytes_of
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.state import ForwardState, ModuleState
 from lightning_ballast.state.metrics import RunningMetrics
-from lightning_ballast.state.unsaved import UnsavedChanges, share_equal_values
+from lightning_ballast.state.unsaved_changes import UnsavedChanges, share_equal_values
 from lightning_ballast.strategy import Adapter, Group
 from lightning_ballast.strategy.fingerprints import checksum
 

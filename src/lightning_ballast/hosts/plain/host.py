@@ -19,7 +19,7 @@ from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.hosts import engines_model, users_model
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.patching import Around, intercepted
-from lightning_ballast.state.unsaved import UnsavedChanges
+from lightning_ballast.state.unsaved_changes import UnsavedChanges
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter
 from lightning_ballast.strategy.choose import computing_device, fsdp1_units, has_dtensors, tensor_parallel_size
 from lightning_ballast.strategy.versions.of_torch import check_torch
