@@ -15,7 +15,7 @@ import lightning_ballast as lb
 from lightning_ballast.locations import entries, locate
 from tests.support.faulty import NAN, FaultyRamp
 from tests.support.looping import Job
-from tests.support.models import Net, Ramp, filled
+from tests.support.models import Net, Ramp, TwoPlayers, filled
 from tests.support.releases import is_before
 from tests.support.running import (
     assert_close,
@@ -238,6 +238,18 @@ def test_bad_weights_in_checkpoints_with_no_lineage_cost_one_restart(folder):
     assert newest(folder) == "step=3.ckpt"
 
 
+def test_a_checkpoint_stays_until_a_step_has_vouched_for_the_next(tmp_path):
+    def spoil(trainer, module):  # It is saved before any forward has met these weights.
+        if trainer.global_step == 6:
+            module.body.w.data.fill_(NAN)
+
+    for others in ([at("on_train_batch_end", spoil)], []):
+        with pytest.raises(lb.NonFiniteError):
+            start(tmp_path, 20, lb.NonFiniteGuard(max_consecutive=3), *others, saver={"save_top_k": 1})
+        assert [path.name for path in sorted(tmp_path.glob("*.ckpt"))] == ["step=4.ckpt", "step=6.ckpt"]
+    assert start(tmp_path, 5, lb.NonFiniteGuard()) == 4
+
+
 def test_a_fault_in_the_code_does_not_eat_the_whole_run(tmp_path):
     start(tmp_path, 12)
     tried = []
@@ -271,6 +283,17 @@ def test_half_an_optimizer_step_is_never_saved(engine, rescuer, tmp_path):
     assert names_in(tmp_path) == ["step=2.ckpt"]
     with pytest.raises(lb.CheckpointError, match="in the middle of its update"):
         model.trainer.save_checkpoint(tmp_path / "by hand.ckpt")
+
+
+def test_a_batch_in_which_only_one_optimizer_has_stepped_is_never_saved(tmp_path):
+    def fail(trainer, _):
+        if trainer.global_step == 3:
+            raise KeyError
+
+    callbacks = [lb.ExactResume(0), at("on_before_backward", fail), saving_on_exception(tmp_path, "rescued")]
+    with pytest.raises(KeyError):
+        fit("single", TwoPlayers(), callbacks, enable_checkpointing=True)
+    assert not names_in(tmp_path)
 
 
 # Preemption

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from itertools import count, islice
@@ -232,8 +232,11 @@ class _Patience:
         if not group.any([is_over])[0]:
             stopping.own_requests.update(reason for reason, ranks in requests.items() if group.rank in ranks)
             return True
-        if (batches := run.find(Batches)) is None or batches.are_for_training:  # An average may be swapped in.
-            run.doubt.resolve()
+        if (batches := run.find(Batches)) is None or batches.are_for_training:  # A validation is no step boundary.
+            with ExitStack() as blocks:
+                for feature in run.features:
+                    blocks.enter_context(feature.showing_live_weights())
+                run.doubt.resolve()
         return False
 
 

@@ -13,8 +13,8 @@ class Doubt(Phases):
     def __init__(self) -> None:
         self.is_half_changed = False
         """Whether this rank is inside an update or a rollback. It stays set if an exception cuts that short."""
-        self.has_moved_on = False
-        """Whether the run has applied a step."""
+        self.applied_steps = self.withheld_steps = 0
+        """Those of this run. A step that is applied vouches for the weights that it began with."""
         self.start_is_rejected = False
         self._reasons: dict[object, tuple[str, Callable[[], None] | None]] = {}
 
@@ -48,7 +48,8 @@ class Doubt(Phases):
 
     @override
     def after_update(self, step: Step) -> None:
-        self.has_moved_on |= step.applied
+        self.applied_steps += step.applied
+        self.withheld_steps += not step.applied
 
     def end(self) -> None:
         """Lets go of the run's objects. The reasons stay, since a save may follow."""

@@ -90,10 +90,10 @@ class Saves:
         doubt.end()
         if start is None or error is None or group.rank != 0:
             return
-        if isinstance(error, BadStepError) and (doubt.start_is_rejected or not doubt.has_moved_on):
+        if isinstance(error, BadStepError) and (doubt.start_is_rejected or not doubt.applied_steps):
             latest.reject(start, is_damaged=False)
             log.warning(f"The run could not train on from {start}, so `lb.latest_checkpoint` now prefers an older one.")
-        elif isinstance(error, UnfinishedCheckpointError) and not (doubt.has_moved_on or self.notes.lineage.saves):
+        elif isinstance(error, UnfinishedCheckpointError) and not (doubt.applied_steps or self.notes.lineage.saves):
             latest.reject(start, is_damaged=True)
 
 

@@ -71,7 +71,7 @@ class Driver:
         run.cleanup.enter_context(mending_checkpoints(trainer, run.features))
         run.cleanup.enter_context(checking_loads(trainer, run))
         run.cleanup.enter_context(keeping_secrets(trainer))
-        run.cleanup.enter_context(savers.waiting_out_doubts(trainer, run.doubt))
+        run.cleanup.enter_context(savers.waiting_out_doubts(trainer, run))
         run.cleanup.enter_context(noticing_edits(trainer, run))
         run.cleanup.enter_context(_finishing(trainer, run))
         take_part_in_saves(trainer)
@@ -175,6 +175,8 @@ class Driver:
 
     def end(self, error: BaseException | None = None) -> None:
         self.run.failed, self.run.error = error is not None, error
+        if self._batch is not None and self._batch.applied and not self._has_run_the_batch():
+            self.run.doubt.is_half_changed = True  # A resume would run the batch again, and so update twice.
         with ExitStack() as afterwards:
             afterwards.callback(self._release_signals)
             afterwards.callback(self.run.end)
@@ -195,9 +197,12 @@ class Driver:
         if signals is not None:
             signals.release()
 
-    def _finish_batch_if_it_has_run(self) -> None:
+    def _has_run_the_batch(self) -> bool:
         progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
-        if progress.processed == progress.ready:
+        return progress.processed == progress.ready
+
+    def _finish_batch_if_it_has_run(self) -> None:
+        if self._has_run_the_batch():
             self.end_batch()
 
     def _around_training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

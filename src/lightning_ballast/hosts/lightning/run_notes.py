@@ -57,7 +57,8 @@ def saves_of(trainer: Trainer) -> Saves | None:
 def add_notes(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     if (saves := saves_of(trainer)) is not None:
         entry = saves.notes.entry()[NOTES_KEY]
-        checkpoint.setdefault(NOTES_KEY, entry)["lineage"] = entry["lineage"]  # It changes once the path is known.
+        if notes := checkpoint.setdefault(NOTES_KEY, entry):
+            notes["lineage"] = entry["lineage"]  # It changes once the path is known.
 
 
 def _moves_rates(trainer: Any) -> bool:

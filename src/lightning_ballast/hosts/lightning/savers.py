@@ -11,6 +11,7 @@ from lightning_ballast import log
 from lightning_ballast.checkpoint.latest import latest_checkpoint
 from lightning_ballast.checkpoint.search import LINK_FOR_LAST, Found, newest_of
 from lightning_ballast.classes import is_a
+from lightning_ballast.core import Run
 from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.saves import HALF_CHANGED
 from lightning_ballast.hosts.lightning import patches
@@ -24,20 +25,18 @@ def ranks_by_a_metric(saver: Any) -> bool:
 
 
 @contextmanager
-def waiting_out_doubts(trainer: Any, doubt: Doubt) -> Iterator[None]:
-    """While the weights are in doubt, a periodic save waits, and no checkpoint is removed."""
-    removals: list[Callable[[], None]] = []
-
-    def remove(stock: Callable[[Any], None], filepath: Any) -> None:
-        removals.append(partial(remove_checkpoint, trainer, stock, filepath))
-        while removals and doubt.reason is None:
-            removals.pop(0)()
-
+def waiting_out_doubts(trainer: Any, run: Run) -> Iterator[None]:
+    """Has a periodic save wait out a doubt, and a removal until the newer checkpoint has proved good."""
+    removals = _Removals(trainer, run)
     with ExitStack() as blocks:
-        blocks.enter_context(patches.subscribed(trainer, {patches.REMOVE: remove}))
+        blocks.enter_context(patches.subscribed(trainer, {patches.REMOVE: removals.add}))
         for saver in _savers(trainer):
-            blocks.enter_context(patches.subscribed(trainer, _WaitingSaver(trainer, saver, doubt).subscribers, saver))
+            waiting = _WaitingSaver(trainer, saver, run.doubt, removals)
+            blocks.enter_context(patches.subscribed(trainer, waiting.subscribers, saver))
         yield
+        if run.failed:  # No later start would know of them.
+            with suppress(OSError):
+                removals.carry_out_if_unchallenged()
 
 
 def call_off_saves_on_exception(trainer: Any, doubt: Doubt) -> None:
@@ -69,11 +68,51 @@ def behind_the_link_for_last(path: Any) -> Any:
     return str(newest_of([found for each in answers if each and (found := Found.at(locate(each)))]).path)
 
 
+class _Removals:
+    """The checkpoints that the savers have replaced. Only the step after a save shows whether its weights are good."""
+
+    def __init__(self, trainer: Any, run: Run) -> None:
+        self._trainer, self._doubt = trainer, run.doubt
+        self._can_wait = run.host.trains and bool(_savers(trainer)) and any(each.finds_faults for each in run.features)
+        self._waiting: dict[str, Callable[[Any], None]] = {}
+        self._steps_at_the_save: tuple[int, int] | None = None
+        """The applied and the withheld ones. It is None once the newest checkpoint has come under suspicion."""
+
+    def add(self, stock: Callable[[Any], None], filepath: Any) -> None:
+        if self._can_wait:
+            self._waiting[str(filepath)] = stock
+            doubt = self._doubt
+            self._steps_at_the_save = None if doubt.reason else (doubt.applied_steps, doubt.withheld_steps)
+        else:
+            remove_checkpoint(self._trainer, stock, filepath)
+
+    def after_a_batch(self) -> None:
+        if self._steps_at_the_save is not None and self._doubt.applied_steps > self._steps_at_the_save[0]:
+            self.carry_out_if_unchallenged()
+        if self._doubt.reason:
+            self._steps_at_the_save = None
+
+    def carry_out_if_unchallenged(self) -> None:
+        steps = self._steps_at_the_save
+        if steps is not None and steps[1] == self._doubt.withheld_steps:
+            self.carry_out()
+
+    def carry_out(self) -> None:
+        if self._doubt.reason is None:
+            waiting, self._waiting, self._steps_at_the_save = self._waiting, {}, None
+            savers = _savers(self._trainer)
+            in_use = {
+                path for each in savers for path in (each.best_model_path, each.last_model_path, *each.best_k_models)
+            }
+            for path in waiting.keys() - in_use:  # A saver may have used a name again.
+                remove_checkpoint(self._trainer, waiting[path], path)
+
+
 class _WaitingSaver:
     """Puts off one saver's saves. One that ranks by a metric keeps its turn, since the score is these weights'."""
 
-    def __init__(self, trainer: Any, saver: Any, doubt: Doubt) -> None:
-        self._trainer, self._saver, self._doubt = trainer, saver, doubt
+    def __init__(self, trainer: Any, saver: Any, doubt: Doubt, removals: _Removals) -> None:
+        self._trainer, self._saver, self._doubt, self._removals = trainer, saver, doubt, removals
         self._waiting: dict[str, Callable[..., None]] = {}
         self.subscribers: patches.Subscribers = {
             patches.SAVE_LAST: partial(self._save_or_wait, "last"),
@@ -91,6 +130,7 @@ class _WaitingSaver:
             self._waiting[kind] = save
 
     def _then_catch_up(self, is_last_chance: bool, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._removals.after_a_batch()
         hook(*args, **kwargs)
         if self._waiting and (is_last_chance or self._doubt.reason is None):
             waiting, self._waiting = self._waiting, {}
@@ -99,6 +139,8 @@ class _WaitingSaver:
                 waiting["top k"](trainer, saver._monitor_candidates(trainer))
             # At an epoch's end, Lightning asks for this one only if the other has been saved.
             unpatched(saver._save_last_checkpoint)(trainer, saver._monitor_candidates(trainer))
+        if is_last_chance:
+            self._removals.carry_out()
 
 
 def _savers(trainer: Any) -> list[Any]:
