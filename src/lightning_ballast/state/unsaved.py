@@ -34,7 +34,7 @@ class UnsavedCopy:
         """For each buffer that is copied, the name of its copy. Many layers may hold one table."""
         self._tiny, self._large = Copies({}), dict[str, BufferCopy]()
         self._specs: dict[str, TensorSpec] = {}
-        self._kinds: list[object] = []
+        self._kinds: list[Any] = []
         self._tiny_names: list[str] = []
         self._large_names: list[str] = []
         self._is_exact, self._takes = False, 0
