@@ -20,7 +20,7 @@ class FolderSave:
     def __init__(self, group: Group, prefix: str = "") -> None:
         """`prefix` starts the name of each subfolder."""
         self.group, self.prefix = group, prefix
-        self._files: list[tuple[Average, dict[str, Any]]] = []
+        self.averages: list[tuple[Average, dict[str, Any]]] = []
 
     @staticmethod
     def under_way() -> "FolderSave | None":
@@ -40,10 +40,10 @@ class FolderSave:
         described = shard_files.describe(
             average, self.prefix + subfolder, self.group.gather_objects(uuid.uuid4().hex)[0]
         )
-        self._files.append((average, described))
+        self.averages.append((average, described))
         return described
 
     def write(self, root: Location) -> None:
         with self.group.failing_together():
-            for average, described in self._files:
+            for average, described in self.averages:
                 shard_files.write(average, root, described)

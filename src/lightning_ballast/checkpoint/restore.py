@@ -13,7 +13,7 @@ from lightning_ballast.checkpoint.readers.saved import SavedCheckpoint, SavedOpt
 from lightning_ballast.checkpoint.state import NOTES_KEY, fitting_keys
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.signals import uninterrupted
-from lightning_ballast.state import with_extra_state
+from lightning_ballast.state import sparse_buffers, with_extra_state
 from lightning_ballast.strategy import Adapter, ShardedModel
 from lightning_ballast.strategy.optimizer_state import STEP, LazyTensor, check_loadable, read_all, step_of
 from lightning_ballast.strategy.optimizers import is_well_known
@@ -64,6 +64,12 @@ class Restore:
             for name, module in with_extra_state(adapter.module).items()
             if name in self._keys
         }
+        spelled = {names.clean(key): key for key in saved.keys}
+        self._sparse = [
+            (buffer, saved.read(spelled[name]))
+            for name, buffer in sparse_buffers(adapter.module).items()
+            if name in spelled
+        ]
         optimizers = saved.optimizers() if targets else []
         if len(optimizers) != len(targets):
             raise CheckpointError(
@@ -101,6 +107,8 @@ class Restore:
                     master = self._masters.get(name)
                     source = LazyTensor(shard.layout.shape, master) if master else self._saved.lazy(self._keys[name])
                     live.data.copy_(source.part(shard.layout, adapter.group.rank))
+        for buffer, values in self._sparse:
+            buffer.copy_(values)
         for module, state in self._extra_states.items():
             module.set_extra_state(state)
 

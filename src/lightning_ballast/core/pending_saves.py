@@ -20,16 +20,12 @@ class SaveOutcome:
 
 
 class PendingSave(ABC):
-    """A checkpoint that is on its way to its path. None of these methods uses a collective."""
+    """A checkpoint that is on its way to its path. Neither member uses a collective."""
 
     @property
     @abstractmethod
     def has_ended_here(self) -> bool:
-        """Whether this rank knows the outcome. Once any rank does, `wait` returns at once on all."""
-
-    @abstractmethod
-    def is_over(self) -> bool:
-        """The same, with one answer for all ranks. Call it on all ranks, at the same places."""
+        """Whether this rank knows the outcome. Once any rank does, the others are about to."""
 
     @abstractmethod
     def wait(self) -> SaveOutcome:
@@ -45,10 +41,6 @@ class EndedSave(PendingSave):
     @property
     @override
     def has_ended_here(self) -> bool:
-        return True
-
-    @override
-    def is_over(self) -> bool:
         return True
 
     @override

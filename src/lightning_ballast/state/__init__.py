@@ -5,7 +5,7 @@ not reach the optimizer, so `ForwardState`, which copies the module's part alone
 metrics and the logged sums, are enough to undo it.
 """
 
-from lightning_ballast.state.module import ForwardState, ModuleState, with_extra_state
+from lightning_ballast.state.module import ForwardState, ModuleState, sparse_buffers, with_extra_state
 from lightning_ballast.state.optimizer import OptimizerState, StepHistory
 from lightning_ballast.state.parts import Rewindable, Tally, TrainingState, Weights
 from lightning_ballast.state.tallies import Tallies
@@ -20,5 +20,6 @@ __all__ = [
     "Tally",
     "TrainingState",
     "Weights",
+    "sparse_buffers",
     "with_extra_state",
 ]

@@ -234,6 +234,16 @@ def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
     return {f"{path}._extra_state".lstrip("."): part for path, part in parts if _overrides(part, "get")}
 
 
+def sparse_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The persistent buffers that are not dense, and so are no adapter's shards, by name."""
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, part in names.named_modules(module)
+        for name, buffer in part._buffers.items()
+        if buffer is not None and buffer.layout != torch.strided and name not in part._non_persistent_buffers_set
+    }
+
+
 def _wholly_among(tensors: Collection[str], root: nn.Module) -> set[str]:
     """The modules that have some of these tensors, and no other that a `state_dict` holds."""
     if not tensors:

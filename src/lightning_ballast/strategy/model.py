@@ -134,6 +134,10 @@ class ShardedModel:
         shards = self.weights | self.buffers
         return names.NameMap(shards, {alias: name for name, shard in shards.items() for alias in shard.aliases})
 
+    def layout_of(self, tensor: Tensor) -> Layout:
+        """Which part this rank holds of a tensor in one of the engine's state dicts."""
+        return self._locate(lambda: tensor)[0]
+
     def optimized(self, optimizer: Optimizer) -> frozenset[str]:
         """The names of the parameters that `optimizer` holds."""
         return self._members(optimizer).in_model

@@ -29,6 +29,7 @@ from lightning_ballast.hosts.lightning.saving import take_part_in_saves
 from lightning_ballast.hosts.lightning.secrets import keeping_secrets
 from lightning_ballast.hosts.lightning.setup import check_strategy
 from lightning_ballast.hosts.lightning.skipped_steps import hiding_skipped_steps
+from lightning_ballast.hosts.lightning.staging import saving_of
 from lightning_ballast.hosts.lightning.versions import mending_checkpoints
 from lightning_ballast.locations import locate
 from lightning_ballast.shardwise import shipping
@@ -54,7 +55,7 @@ class Driver:
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
         self._stopping = TrainerStopping(self.run, trainer)
         resuming = TrainerResuming(trainer, self.run)
-        self.host.capabilities = (*self.host.capabilities, self._stopping, resuming)
+        self.host.capabilities = (*self.host.capabilities, saving_of(trainer, self.run), self._stopping, resuming)
         self._logged = resuming.logged
         self.run.tallies = Tallies(self.host.module, [self._logged], trainer.callbacks)  # type: ignore[attr-defined]
         self._evaluations = Evaluations(trainer, self.run, self.start)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_ballast import log
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Capability, Event, Saving
+from lightning_ballast.core import Capability, Event
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import patches
@@ -37,7 +37,6 @@ class TrainerHost:
         self.capabilities: Sequence[Capability] = (
             TrainerBatches(trainer),
             TrainerReruns(trainer, lambda: self.activity.enter("other")),
-            Saving(lambda path: trainer.save_checkpoint(path)),
             TrainerValidations(trainer),
             TrainerLoaders(trainer),
         )

@@ -82,9 +82,14 @@ def checking_loads(trainer: Trainer, run: Run) -> Iterator[None]:
 
 
 def mending_hybrid_loads(trainer: Trainer) -> AbstractContextManager[None]:
-    """Keeps `FSDPStrategy` from loading wrong moments from a sharded checkpoint under hybrid sharding."""
+    """Keeps `FSDPStrategy` from loading wrong moments from a sharded checkpoint under hybrid sharding.
+
+    One that saves one file loads any object from it. It does so too from the folder that a background save has made.
+    """
 
     def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if "weights_only" in kwargs and kwargs["weights_only"] is None and not saves_folders(trainer):
+            kwargs["weights_only"] = False
         with gathering_moments_from_all_ranks():
             return stock(*args, **kwargs)
 

@@ -17,6 +17,7 @@ from lightning_ballast.hosts.lightning.packages import trainer_of
 from lightning_ballast.hosts.lightning.run_notes import add_notes, saves_of
 from lightning_ballast.hosts.lightning.secrets import redact_checkpoint
 from lightning_ballast.hosts.lightning.setup import group_of, saves_folders
+from lightning_ballast.hosts.lightning.staging import IN_PLACE_OF_THE_WRITE
 from lightning_ballast.hosts.lightning.writing import write_checkpoint
 from lightning_ballast.locations import locate
 from lightning_ballast.shardwise import shipping
@@ -77,7 +78,10 @@ def _making_a_checkpoint(trainer: Trainer, weights_only: bool, when_written: Cal
         def engine_save(target: Any) -> None:
             stock(checkpoint, target, *args, **kwargs)
 
-        write_checkpoint(trainer, folder_save, engine_save, path)
+        if (take := IN_PLACE_OF_THE_WRITE.get()) is not None:
+            take(checkpoint, folder_save, engine_save)
+        else:
+            write_checkpoint(trainer, folder_save, engine_save, path)
         when_written()
 
     with ExitStack() as blocks:

@@ -18,8 +18,10 @@ from typing_extensions import Self
 
 from lightning_ballast import arguments, log
 from lightning_ballast.checkpoint.lineage import Lineage
-from lightning_ballast.core import Run, Saving
+from lightning_ballast.checkpoint.staged_save import StagedSave
+from lightning_ballast.core import Run
 from lightning_ballast.core.activity import Activity
+from lightning_ballast.core.background_saves import BackgroundSaves
 from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.rates import base_rates
 from lightning_ballast.core.saves import Saves
@@ -31,6 +33,7 @@ from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.hosts.lightning.safe_points import LightningStopping
 from lightning_ballast.hosts.plain import saving, user_state
 from lightning_ballast.hosts.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
+from lightning_ballast.locations import locate
 from lightning_ballast.shardwise.gradients import divide_
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.state import Tallies
@@ -266,6 +269,12 @@ class Loop:
             run.use(Stopping).own_requests.update(stopping.own_requests)
             saved.load_into(run)
 
+    def _stage(self, folder: str, staged: StagedSave) -> bool:
+        run = self._between_steps("save")
+        run.saves.check_state_is_whole()
+        self._host.run_save(partial(saving.stage, run, self._host, self._state, locate(folder), staged))
+        return True
+
     @contextmanager
     def _starting_a_run(self) -> Iterator[Run]:
         """Prepares a new run, and starts it after the block, which may load a checkpoint."""
@@ -274,7 +283,8 @@ class Loop:
         run.tallies = Tallies(host.module, holders=[self._state])
         self._last_saves = run.saves
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
-        host.activity, host.capabilities = Activity(), (Saving(self.save), stopping)
+        background = BackgroundSaves(run, self._stage)
+        host.activity, host.capabilities = Activity(), (background.beside(self.save), stopping)
         self._has_just_stepped = False
         run.notes.configured_rates = [self._configured_rates]
         try:

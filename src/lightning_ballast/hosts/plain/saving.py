@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.checkpoint.readers.loop_folder import INDEX, read_loop_folder
 from lightning_ballast.checkpoint.restore import Restore, Target
+from lightning_ballast.checkpoint.staged_save import StagedSave
 from lightning_ballast.checkpoint.state import generation_entries, seal
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Phases, Run, SavedFeature
@@ -34,7 +36,7 @@ from lightning_ballast.hosts.plain.host import LoopHost
 from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part, place
-from lightning_ballast.state import with_extra_state
+from lightning_ballast.state import sparse_buffers, with_extra_state
 from lightning_ballast.strategy import Adapter, Group, Layout
 from lightning_ballast.strategy.shard import is_bulky, local_values
 
@@ -52,37 +54,23 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
         _write(run, host, state, place, save_id)
 
 
+def stage(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location, staged: StagedSave) -> None:
+    """Copies what `save` would write into `staged`. Call it on all ranks."""
+    with host.group.failing_together():
+        run.saves.prepare(folder, host.step, host.group)
+    save_id = host.group.gather_objects(uuid.uuid4().hex[:8])[0]
+    with _contents(run, host, state, save_id) as (folder_save, index, own_files), host.group.failing_together():
+        staged.add_averages(folder_save)
+        for name, contents in ({INDEX: index} if host.group.rank == 0 else own_files).items():
+            staged.add_file(name, contents, check=partial(user_state.read_file, shown_as=folder / name))
+
+
 def _write(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location, save_id: str) -> None:
     """Each save has subfolders of its own, and replaces the index last. Until then an earlier save there is whole."""
-    adapter = run.adapter
-    folder_save = FolderSave(host.group, prefix=f"loop-{save_id}-")
-    with ExitStack() as blocks:
-        for feature in run.features:
-            blocks.enter_context(feature.showing_live_weights())
-        with folder_save.collecting():
-            callbacks = {feature.state_key: own for feature in _callbacks(run) if (own := feature.state_dict())}
-        own_state = {
-            "model": {
-                "tensors": folder_save.add(_model_tensors(adapter), "model"),
-                "aliases": adapter.name_map.aliases,
-                "others": {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()},
-            },
-            "optimizers": [
-                _save_optimizer(adapter, optimizer, folder_save, f"optimizer-{index}")
-                for index, optimizer in enumerate(host.optimizers)
-            ],
-            "unsaved": host.unsaved.gathered(host.group),
-            "scaler": None if host.scaler is None else host.scaler.state_dict(),
-            **user_state.save(state, host.group, folder, f"{folder_save.prefix}state"),
-        }
-        index = {
-            "global_step": host.step,
-            "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
-            "callbacks": callbacks,
-            **generation_entries(adapter.module),
-            **run.notes.entry(),
-            "loop": seal(own_state),
-        }
+    with _contents(run, host, state, save_id) as (folder_save, index, own_files):
+        with host.group.failing_together():
+            for name, contents in own_files.items():
+                user_state.write_file(contents, folder / name)
         folder_save.write(folder)
         with host.group.failing_together():
             if host.group.rank == 0:
@@ -93,6 +81,44 @@ def _write(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location,
         for earlier in folder.glob(f"loop-{'[0-9a-f]' * 8}-*") if host.group.rank == 0 else ():
             if not earlier.name.startswith(folder_save.prefix):
                 remove_folder(earlier)
+
+
+@contextmanager
+def _contents(
+    run: Run, host: LoopHost, state: Mapping[str, Any], save_id: str
+) -> Iterator[tuple[FolderSave, dict[str, Any], dict[str, Any]]]:
+    """Gives the large tensors, the index, and this rank's file of `state`. They hold for the length of the block."""
+    adapter, folder_save = run.adapter, FolderSave(host.group, prefix=f"loop-{save_id}-")
+    with ExitStack() as blocks:
+        for feature in run.features:
+            blocks.enter_context(feature.showing_live_weights())
+        with folder_save.collecting():
+            callbacks = {feature.state_key: own for feature in _callbacks(run) if (own := feature.state_dict())}
+        users, own_files = user_state.save(state, host.group, f"{folder_save.prefix}state")
+        extra_states = {key: part.get_extra_state() for key, part in with_extra_state(adapter.module).items()}
+        own_state = {
+            "model": {
+                "tensors": folder_save.add(_model_tensors(adapter), "model"),
+                "aliases": adapter.name_map.aliases,
+                "others": extra_states | sparse_buffers(adapter.module),
+            },
+            "optimizers": [
+                _save_optimizer(adapter, optimizer, folder_save, f"optimizer-{index}")
+                for index, optimizer in enumerate(host.optimizers)
+            ],
+            "unsaved": host.unsaved.gathered(host.group),
+            "scaler": None if host.scaler is None else host.scaler.state_dict(),
+            **users,
+        }
+        index = {
+            "global_step": host.step,
+            "pytorch-lightning_version": lightning.__version__,  # `load_from_checkpoint` wants it in an export.
+            "callbacks": callbacks,
+            **generation_entries(adapter.module),
+            **run.notes.entry(),
+            "loop": seal(own_state),
+        }
+        yield folder_save, index, own_files
 
 
 def _sync_names(folder: Location, prefix: str) -> None:

@@ -35,20 +35,18 @@ def checked(state: Mapping[str, Any]) -> dict[str, Any]:
     return dict(state)
 
 
-def save(state: Mapping[str, Any], group: Group, folder: Location, subfolder: str) -> dict[str, Any]:
-    """Writes the other ranks' files, and returns the entries of the index. Call it on all ranks."""
+def save(state: Mapping[str, Any], group: Group, subfolder: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the entries of the index, and by its name this rank's file, if it needs one. Call it on all ranks."""
     with group.failing_together():
         own = {name: value.state_dict() for name, value in state.items()}
         fingerprints = {name: _digest(value) for name, value in own.items()} if group.size > 1 else {}
     first, *others = group.gather_objects(fingerprints)
     differing = sorted({name for other in others for name in first | other if first.get(name) != other.get(name)})
     if not differing:
-        return {"state": own}
+        return {"state": own}, {}
     described = {"names": differing, "folder": subfolder, "count": group.size}
-    with group.failing_together():
-        if group.rank > 0:
-            write_file({name: own[name] for name in differing if name in own}, _file(folder, described, group))
-    return {"state": own, "state_by_rank": described}
+    file = {_file(described, group): {name: own[name] for name in differing if name in own}}
+    return {"state": own, "state_by_rank": described}, file if group.rank > 0 else {}
 
 
 def read(state: Mapping[str, Any], group: Group, saved: SavedCheckpoint) -> dict[str, Any]:
@@ -101,12 +99,12 @@ def _own_values(state: Mapping[str, Any], group: Group, folder: Location, index:
         )
     if group.rank == 0:
         return values
-    check_file(file := _file(folder, described, group))
+    check_file(file := folder / _file(described, group))
     return {name: value for name, value in values.items() if name not in differing} | read_file(file)
 
 
-def _file(folder: Location, described: Mapping[str, Any], group: Group) -> Location:
-    return folder / described["folder"] / f"rank-{group.rank:05}.pt"
+def _file(described: Mapping[str, Any], group: Group) -> str:
+    return f"{described['folder']}/rank-{group.rank:05}.pt"
 
 
 def _digest(value: Any) -> str:

@@ -1,0 +1,120 @@
+"""A run's saves in the background: the stall, in which the host copies the state, and the job that writes it."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_ballast import log
+from lightning_ballast.checkpoint.staged_save import StagedSave
+from lightning_ballast.core.activity import Activity
+from lightning_ballast.core.capabilities import Event, Saving
+from lightning_ballast.core.feature import Run
+from lightning_ballast.core.pending_saves import EndedSave, PendingSave, SaveOutcome
+from lightning_ballast.core.saves import open_a_fresh_checkpoint
+from lightning_ballast.errors import StorageError
+from lightning_ballast.locations import locate
+from lightning_ballast.shardwise.staging import Staging
+from lightning_ballast.strategy.background_job import BackgroundJob
+from lightning_ballast.strategy.store import JsonStore
+
+Stage = Callable[[str, StagedSave], bool]
+"""Saves into a `StagedSave`. If the user's own code does the writing, it saves to the path, and returns False."""
+
+
+class BackgroundSaves:
+    """One save at a time, all through the same host memory, which is given back when the run ends."""
+
+    def __init__(self, run: Run, stage: Stage) -> None:
+        self._run, self._stage, self._staging = run, stage, Staging()
+        self._running: _RunningSave | None = None
+        self._count, self._is_open = 0, False
+
+    def beside(self, save: Callable[[str], None]) -> Saving:
+        """The capability, with the host's blocking save."""
+        vars(saving := Saving(save))["save_in_background"] = self.start
+        return saving
+
+    def start(self, path: str, then: Callable[[], None] = lambda: None) -> PendingSave:
+        """Is `Saving.save_in_background`."""
+        group, store = self._run.host.group, self._store
+        self._finish()
+        if not self._is_open:
+            self._is_open = True
+            self._run.cleanup.callback(self._close)
+            self._run.subscribe(Event.SAVE, self._after_the_running_one)
+        began, staged = self._now(), StagedSave(group, self._staging)
+        self._staging.begin()
+        try:
+            is_staged = self._stage(path, staged)
+        except StorageError as error:  # The hosts raise it on all ranks.
+            return EndedSave(SaveOutcome(group.gather_objects(self._now() - began)[0], 0.0, str(error), 0))
+        self._staging.release(only_unused=True)
+        if not is_staged:
+            self._call_on_rank_0(then)
+            return EndedSave(SaveOutcome(group.gather_objects(self._now() - began)[0], 0.0))
+        resumed, target = self._now(), locate(path)
+        self._count += 1
+        job = BackgroundJob(group, store, str(self._count), lambda: (resumed - began, time.monotonic() - resumed))
+
+        def write() -> None:
+            staged.write(target, job, open_a_fresh_checkpoint)
+            self._call_on_rank_0(then)
+
+        job.start(write, undo=staged.discard)
+        self._running = _RunningSave(job, self._run.host.activity)
+        return self._running
+
+    @cached_property
+    def _store(self) -> JsonStore:
+        group = self._run.host.group
+        name = group.gather_objects(uuid.uuid4().hex)[0]  # The store may hold the notes of earlier runs.
+        return JsonStore.of(group, f"saves/{name}")
+
+    def _now(self) -> float:
+        """The time, once the device has done what training's stream holds. A copy beside that may go on."""
+        self._run.host.group.zero_and_one[0].item()
+        return time.monotonic()
+
+    def _call_on_rank_0(self, then: Callable[[], None]) -> None:
+        try:
+            if self._run.host.group.rank == 0:
+                then()
+        except Exception as error:
+            log.warning(f"The checkpoint is saved, but the tidying after it has failed: {error}")
+
+    def _after_the_running_one(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._finish()
+        return save(*args, **kwargs)
+
+    def _finish(self) -> None:
+        running, self._running = self._running, None
+        if running is not None and running.wait().failure is not None:
+            self._staging.release()  # A thread that hangs on the disk may still read it, so it must not change.
+
+    def _close(self) -> None:
+        self._is_open = False
+        try:
+            self._finish()
+        finally:
+            self._staging.release()
+
+
+class _RunningSave(PendingSave):
+    def __init__(self, job: BackgroundJob, activity: Activity) -> None:
+        self._job, self._activity = job, activity
+
+    @property
+    @override
+    def has_ended_here(self) -> bool:
+        return self._job.has_ended
+
+    @override
+    def wait(self) -> SaveOutcome:
+        with nullcontext() if self._job.has_ended else self._activity.during("saving"):
+            rank, failure, (stall, write) = self._job.wait()
+        return SaveOutcome(stall, write, failure, None if failure is None else rank)
