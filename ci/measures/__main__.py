@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ci.measures import fitting, host, models, peers, resuming, speed, stages, transformer
+from ci.measures import fitting, host, models, peers, resuming, saving, speed, stages, transformer
 from lightning_ballast import BallastError
 from lightning_ballast.testing import RankFailure, Workers
 from lightning_ballast.testing.engines import check_can_run
@@ -20,7 +20,7 @@ MEASURES = {
     measure.__name__: measure
     for measure in (
         *(host.host, host.snapshot, transformer.transformer, speed.ema, speed.clip, speed.swap),
-        *(speed.freeze, speed.scaling, stages.stages, speed.rebuild, resuming.resume),
+        *(speed.freeze, speed.scaling, stages.stages, speed.rebuild, resuming.resume, saving.save),
     )
 }
 GPU_ORDER = ("transformer", "host", "snapshot", "ema", "clip", "swap", "freeze", "scaling")
