@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from lightning_ballast.strategy import Group, background_job
 from lightning_ballast.strategy.background_job import BackgroundJob
@@ -61,3 +62,12 @@ def test_nobody_waits_for_a_disk_that_hangs():
         (ending,) = set(from_all_ranks(job.wait()))
     disk.set()
     assert "has not finished" in ending.failure
+
+
+def test_nobody_waits_for_a_store_that_has_gone():
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = JsonStore(dist.TCPStore("127.0.0.1", server.port), "test")
+    job = BackgroundJob(Group(1, 2, torch.device("cpu")), store, "job", lambda: None)
+    job.start(job.meet, undo=pytest.fail)
+    del server
+    assert "does not answer" in job.wait().failure

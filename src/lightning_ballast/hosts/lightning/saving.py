@@ -70,15 +70,17 @@ def _making_a_checkpoint(trainer: Trainer, weights_only: bool, when_written: Cal
 
     def write(stock: Callable[..., None], checkpoint: dict[str, Any], path: Any, *args: Any, **kwargs: Any) -> None:
         checkpoint.update(additions, **generation_entries(trainer.lightning_module))
+        take = IN_PLACE_OF_THE_WRITE.get()
         if not weights_only and (saves := saves_of(trainer)) is not None:
-            saves.prepare(locate(path), trainer.global_step, folder_save.group)
+            with folder_save.group.failing_together() if take else nullcontext():  # Training goes on after a failure.
+                saves.prepare(locate(path), trainer.global_step, folder_save.group)
             add_notes(trainer, checkpoint)
         redact_checkpoint(trainer, checkpoint)
 
         def engine_save(target: Any) -> None:
             stock(checkpoint, target, *args, **kwargs)
 
-        if (take := IN_PLACE_OF_THE_WRITE.get()) is not None:
+        if take is not None:
             take(checkpoint, folder_save, engine_save)
         else:
             write_checkpoint(trainer, folder_save, engine_save, path)
