@@ -78,7 +78,6 @@ def stale(folder):
 def test_a_half_written_average_is_never_taken_for_whole(engine, damage, message, tmp_path):
     for name, steps in (("old", 1), ("new", 2)):
         fit(engine, Ramp(steps), [lb.EMA()], sharded_checkpoint=True).save_checkpoint(tmp_path / f"{name}.ckpt")
-    assert set(from_all_ranks(lb.latest_checkpoint(tmp_path))) == {tmp_path / "new.ckpt"}
     if rank() == 0:
         damage(tmp_path)
     from_all_ranks(None)

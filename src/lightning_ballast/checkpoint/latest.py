@@ -115,7 +115,8 @@ def take_the_lead(lineage: Lineage, step: int, folder: Location, came_from: Loca
     for place in {folder, came_from.parent if came_from else folder}:
         with suppress(BallastError, OSError):  # The save must not fail for it, and the clocks are usually right.
             search = Search(place, below=False)
-            highest = max([highest, *(head.step for head in search.heads())])
+            # In another folder, the lineage alone tells which run is the later one.
+            highest = max([highest, *(head.step for head in search.heads() if place == folder or not head.lineage)])
             if (newest := next(iter(search), None)) and newest.lineage:
                 lineage.come_after(newest.lineage)
     if highest > step:
@@ -129,21 +130,22 @@ def _by_preference(search: Search, warn: Callable[[str], None]) -> Iterator[Foun
     suspects: list[Found] = []
     abandoned: list[Found] = []
     rejections: set[str] = set()
+    warned = 0
     for found in search:
         tip = tip or found
-        for is_damaged in (False, True):
-            if (note := _note_on(found, is_damaged=is_damaged)) in search.notes:
-                cause = "it damaged" if is_damaged else "that it cannot train on"
-                found = replace(found, suspicion=f"A run has found {cause}. If that is mended, remove {note}.")
-                rejections |= set() if is_damaged else {note.name}
+        if (note := _note_on(found, is_damaged=False)) in search.notes:
+            rejections.add(note.name)
+            found = replace(found, suspicion=f"A run could not train on from it. To try it again, remove {note}.")
+        elif (note := _note_on(found, is_damaged=True)) in search.notes:
+            found = replace(found, suspicion=f"A run has found it damaged. If that is mended, remove {note}.")
         if not tip.continues(found):
             abandoned.append(found)
         elif found.is_suspect or len(rejections) > _MOST_REJECTIONS:
             suspects.append(found)
         else:
-            for suspect in suspects:
+            for suspect in suspects[warned:]:
                 warn(f"Passing over {suspect.path}. {suspect.suspicion}")
-            warn = lambda _: None  # noqa: E731
+            warned = len(suspects)
             yield found
     yield from suspects
     yield from abandoned

@@ -5,6 +5,7 @@ a spare name meanwhile, at which `latest_checkpoint` finds it. Only `publishing_
 thread may call all the rest.
 """
 
+import glob
 import os
 import re
 import shutil
@@ -450,10 +451,9 @@ def _home_of(target: Any) -> Any:
 
 
 def _remove_spares(target: Location) -> None:
-    spare = re.compile(rf"{re.escape(target.name)}\.spare-[0-9a-f]{{8}}\.ckpt")
     for home in dict.fromkeys([_home_of(target), target.parent]):
-        for entry in [entry for entry in entries(home) if spare.fullmatch(entry.name)]:
-            remove_checkpoint(entry)
+        for spare in list(home.glob(f"{glob.escape(target.name)}.spare-{'[0-9a-f]' * 8}.ckpt")):
+            remove_checkpoint(spare)
 
 
 def _clear_once(folder: Location) -> None:

@@ -150,6 +150,20 @@ def test_a_record_that_hangs_too_keeps_no_rank_alive(obstacle, tmp_path):
     assert (tmp_path / "ballast_incidents.jsonl").exists() == (obstacle == "log")
 
 
+class EndsWith99(lb.Watchdog):
+    EXIT_CODE = 99
+
+
+def hang_with_another_exit_code():
+    with Job("single", [EndsWith99(timeout=0.5)]).loop:
+        sleep_for_ever()
+
+
+def test_a_subclass_chooses_the_exit_code():
+    with pytest.raises(RankFailure, match="died with exit code 99"):
+        on_ranks(1, hang_with_another_exit_code)
+
+
 def launched(folder, engine, action, victim):
     """Lightning starts the ranks, and rank 0 holds the store. Returns rank 0's exit code and all output."""
     kill_at = "the run hangs" if action is stop else None  # A launcher would do that.

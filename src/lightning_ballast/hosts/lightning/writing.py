@@ -91,8 +91,9 @@ def _write_file(trainer: Trainer, engine_save: Callable[[Any], None], path: Any)
             if is_exactly(plugin, "TorchCheckpointIO"):
                 _publish_file(stock, checkpoint, real, *args, **kwargs)
                 return
-            if is_over_an_engines_folder and not has_stock_plugin(trainer):  # The file would land inside it.
-                publishing.set_aside(Path(path))
+            is_a_subclass = is_a(getattr(plugin, "checkpoint_io", plugin), "TorchCheckpointIO")
+            if is_over_an_engines_folder and is_a_subclass and not has_stock_plugin(trainer):
+                publishing.set_aside(Path(path))  # Lightning would put the file inside it.
             stock(checkpoint, real, *args, **kwargs)
         except BallastError:
             raise
