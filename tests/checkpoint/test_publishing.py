@@ -179,6 +179,14 @@ def test_a_folder_of_the_users_keeps_its_files(samples, tmp_path):
         publish(samples / "file-2", tmp_path)
 
 
+def test_a_file_that_replaces_a_folder_leaves_the_users_files_beside_it(samples, tmp_path):
+    publish(samples / "folder-1", target := tmp_path / "last.ckpt")
+    (target / "notes.txt").write_text("mine")
+    publish(samples / "file-2", target)
+    assert target.is_file() and newest_step(tmp_path) == 2
+    assert [file.read_text() for file in tmp_path.glob("last.ckpt.files-*/*")] == ["mine"]
+
+
 def test_a_link_is_replaced_and_what_it_points_to_stays(samples, tmp_path):
     publish(samples / "folder-1", tmp_path / "a.ckpt")
     (tmp_path / "last.ckpt").symlink_to("a.ckpt")
@@ -213,7 +221,9 @@ def test_last_follows_a_change_of_engine(first, second, tmp_path):
 @on_engines("zero2", "zero3")
 def test_no_file_of_another_engine_stays(engine, tmp_path):
     assert [go_on(each, tmp_path, steps) for steps, each in enumerate([engine, "fsdp2", engine], 1)] == [0, 1, 2]
-    assert names_in(tmp_path / "last.ckpt") == ["ballast.EMA", "checkpoint", "latest", "zero_to_fp32.py"]
+    inside = [name for name in names_in(tmp_path / "last.ckpt") if not name.endswith(".py")]
+    assert inside == ["ballast.EMA", "checkpoint", "latest"]
+    assert (go_on("ddp", tmp_path, 4), names_in(tmp_path)) == (3, ["last.ckpt"])
 
 
 def test_a_loop_and_a_trainer_take_turns_at_one_path(tmp_path):

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from lightning_ballast import names
+from lightning_ballast import log, names
 from lightning_ballast.errors import BallastError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.files import exchange, sync, writing
 from lightning_ballast.locations import (
@@ -43,7 +43,7 @@ UNFINISHED = "ballast-save-unfinished"
 """A folder with this file was a checkpoint, and is being overwritten."""
 _DRAFT_NAME = re.compile(rf"\.{DRAFT}-[0-9a-f]{{8}}")
 _OWN_ENTRY = re.compile(
-    r"\.metadata(\.tmp)?|meta\.pt|__\d+_\d+\.distcp|latest|checkpoint|zero_to_fp32\.py"
+    r"\.metadata(\.tmp)?|meta\.pt|__\d+_\d+\.distcp|latest|checkpoint|zero_to_\w+\.py"
     rf"|loop\.pt|loop-[0-9a-f]{{8}}-.*|ballast\..*|{UNFINISHED}"
 )
 """What FSDP, DeepSpeed, a `Loop` and the averages put into a checkpoint's folder. All else there is the user's."""
@@ -136,7 +136,7 @@ class _DiskDraft(Draft):
     @classmethod
     def of(cls, target: Path, has_files: bool) -> "_DiskDraft":
         if not has_files:
-            _check_a_file_may_replace(target)
+            _make_way_for_a_file(target)
         target = target.absolute()
         home = _home_of(target) if has_files and _is_shared(target) else target.parent
         _clear_once(home)
@@ -196,7 +196,7 @@ class _StoreDraft(Draft):
             with suppress(StorageError):  # The credentials may allow no more than to add files.
                 is_taken = target.is_dir()
             if is_taken:
-                _check_a_file_may_replace(target)
+                _make_way_for_a_file(target)
             _clear_once(target.parent)
             if target.has_real_folders:  # Such a store shows a file that is half written.
                 return cls(target, target.parent / _draft_name(), has_files)
@@ -384,7 +384,7 @@ def _fill(target: Location, whole: Location) -> None:
     for entry, has_files in entries(target).items():
         if entry.name != UNFINISHED and (entry.name in new or _OWN_ENTRY.fullmatch(entry.name)):
             remove_folder(entry) if has_files else entry.unlink()
-    _copy(whole, target, everything=True)
+    _copy(whole, target, new.__contains__)
     if isinstance(target, Path):
         for name in new:
             sync(target / name)
@@ -392,14 +392,14 @@ def _fill(target: Location, whole: Location) -> None:
     (target / UNFINISHED).unlink()
 
 
-def _copy(source: Location, target: Location, *, everything: bool = False) -> None:
-    """Copies a file, or of a folder what belongs to a checkpoint."""
+def _copy(source: Location, target: Location, is_wanted: Callable[[str], object] = _OWN_ENTRY.fullmatch) -> None:
+    """Copies a file, or some entries of a folder: by default those of a checkpoint."""
     if not is_folder(source):
         _copy_file(source, target)
         return
     pairs = []
     for entry, has_files in entries(source).items():
-        if everything or _OWN_ENTRY.fullmatch(entry.name):
+        if is_wanted(entry.name):
             inside = [(f"{entry.name}/{name}", file) for name, file in files_below(entry)] if has_files else None
             pairs += [(entry.name, entry)] if inside is None else inside
     _for_each(lambda pair: _copy_file(pair[1], target / pair[0]), pairs)
@@ -437,12 +437,19 @@ def _is_shared(target: Path) -> bool:
     return bool(_users_entries(target)) or not entries(target) or target.is_symlink() or os.path.ismount(target)
 
 
-def _check_a_file_may_replace(target: Location) -> None:
-    if is_folder(target) and not (isinstance(target, Path) and target.is_symlink()) and (own := _users_entries(target)):
+def _make_way_for_a_file(target: Location) -> None:
+    """Keeps the user's files from going with a checkpoint's folder, and refuses any other folder that has some."""
+    is_a_link = isinstance(target, Path) and target.is_symlink()
+    if is_a_link or not is_folder(target) or not (others := _users_entries(target)):
+        return
+    if not target.name.endswith(".ckpt"):
         raise StorageError(
-            f"Cannot save one file as {target}: that folder holds {names.listed(own)}, which no checkpoint has. "
+            f"Cannot save one file as {target}: that folder holds {names.listed(others)}, which no checkpoint has. "
             "Move that away, or give another path."
         )
+    kept = target.parent / f"{target.name}.files-{uuid.uuid4().hex[:8]}"
+    _copy(target, kept, others.__contains__)
+    log.warning(f"One file replaces the folder {target}, so {names.listed(others)} from there is now in {kept}.")
 
 
 def _home_of(target: Any) -> Any:
