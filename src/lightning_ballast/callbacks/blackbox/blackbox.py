@@ -11,12 +11,14 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.blackbox import recordings
-from lightning_ballast.callbacks.blackbox.capture import Capture, CaptureBuffer, Randomness
-from lightning_ballast.callbacks.blackbox.rerunning import RankResult, StepRepeater
+from lightning_ballast.callbacks.blackbox.capture import CaptureBuffer
+from lightning_ballast.callbacks.blackbox.rerunning import RankResult, StepTracer
 from lightning_ballast.callbacks.blackbox.tracing import Origin
 from lightning_ballast.core import Batch, Batches, Event, Phases, Reruns, Run
+from lightning_ballast.core.captures import Capture
 from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.core.phases import Fault
+from lightning_ballast.core.repeating import Repeater
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.hosts import LightningHooks
 from lightning_ballast.locations import Url, locate
@@ -84,8 +86,8 @@ class _Investigating(Phases):
     def __init__(self, box: BlackBox, run: Run) -> None:
         self._box, self._host, self._group = box, run.host, run.adapter.group
         self._reruns = run.use(Reruns)
-        self._randomness = Randomness(run.host.module, self._group.device)
-        self._repeater = StepRepeater(run, self._randomness)
+        repeater = Repeater(run)
+        self._randomness, self._tracer = repeater.randomness, StepTracer(run.adapter, repeater)
         self._uncaptured: Batch | None = None
         self._captures = CaptureBuffer(box.max_held_bytes)
         self._batches_seen = 0
@@ -118,7 +120,7 @@ class _Investigating(Phases):
         # The ranks' batches differ in size, and all ranks must run the same number again.
         counts, wholes = zip(*self._group.gather_objects((len(self._captures), self._captures.are_all)), strict=True)
         captures = self._captures.newest(min(counts))
-        results = self._group.gather_objects(self._repeater.repeat(captures)) if self._box.rerun else None
+        results = self._group.gather_objects(self._tracer.repeat(captures)) if self._box.rerun else None
         places: list[tuple[int | None, int]] = [(each.counters.epoch, each.counters.batch) for each in captures]
         shares, has_stepped = self._host.data_share[1], bool(batch.applied)
         record = cache(lambda rank, place: self._record_on(rank, captures[places.index(place)]))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ballast import arguments, log, names
-from lightning_ballast.callbacks.blackbox.capture import Capture, Randomness, bytes_in, copied, with_tensors
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Counters, Host, Reruns
+from lightning_ballast.core.captures import Capture, Randomness, bytes_in, copied, with_tensors
 from lightning_ballast.devices import moved_to
 from lightning_ballast.errors import CheckpointError, ConfigurationError, StorageError
 from lightning_ballast.files import writing

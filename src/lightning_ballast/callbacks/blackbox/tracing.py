@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_ballast import names
-from lightning_ballast.callbacks.blackbox.capture import tensors_in
+from lightning_ballast.core.captures import tensors_in
 from lightning_ballast.graphs import nodes_behind
 from lightning_ballast.strategy.patches import around_every_backward
 from lightning_ballast.strategy.shard import local_values
-from lightning_ballast.strategy.versions.of_torch import without_accumulation_hooks
 
 _OUTSIDE_ALL_MODULES = "training_step"
 _MADE_BY = "ballast/module"
@@ -37,8 +36,8 @@ class Origin:
 class Trace:
     """Measures this rank's own gradients, before any reduction. With a `module`, it also checks all values in that."""
 
-    def __init__(self, module: nn.Module | None, *, drops_gradients: bool) -> None:
-        self._module, self._drops_gradients = module, drops_gradients
+    def __init__(self, module: nn.Module | None) -> None:
+        self._module = module
         self._running: list[tuple[str, bool]] = [(_OUTSIDE_ALL_MODULES, False)]
         """The modules whose forward is under way, each with whether its input was bad."""
         self._position = 0
@@ -89,11 +88,7 @@ class Trace:
         self._position += 1
         with ExitStack() as hooks:
             for node in {node for root in tensors_in(roots) for node in nodes_behind(root)}:
-                if isinstance(getattr(node, "variable", None), nn.Parameter):
-                    hooks.enter_context(node.register_prehook(self._take_gradient))
-                    if self._drops_gradients:
-                        hooks.enter_context(without_accumulation_hooks(node.variable))
-                elif self._module is not None:
+                if self._module is not None and not isinstance(getattr(node, "variable", None), nn.Parameter):
                     module = node.metadata.get(_MADE_BY, _OUTSIDE_ALL_MODULES)
                     hooks.enter_context(node.register_hook(partial(self._after_node, module)))
             backward(roots, *args, **kwargs)
@@ -102,12 +97,11 @@ class Trace:
         if self._in_backward is None and is_bad(gradients, may_be_a_mask=False):
             self._in_backward = Origin("backward", module, self._position)
 
-    def _take_gradient(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+    def see_gradient(self, gradients: tuple[Tensor | None]) -> None:
         self._position += 1
         for values in map(_values, tensors_in(gradients)):
             wide = torch.promote_types(values.dtype, torch.float32)
             self.squared_norm += torch.linalg.vector_norm(values, dtype=wide).square().item()
-        return (None,) if self._drops_gradients else None
 
 
 def is_bad(value: Any, *, may_be_a_mask: bool = True) -> bool:

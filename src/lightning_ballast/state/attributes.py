@@ -1,0 +1,114 @@
+"""What a model keeps in its attributes: metrics, counters, caches and buffers."""
+
+import random
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_ballast.state.parts import Rewindable
+from lightning_ballast.strategy.shard import is_plain, local_values
+
+_DEPTH, _MOST_MEMBERS = 4, 10_000
+_CONTAINERS = (dict, list, set, deque)
+_VALUES = (int, float, str, bytes, tuple, type(None), np.generic, torch.device, torch.dtype)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_SIMPLE = (*_CONTAINERS, *_VALUES, *_GENERATORS, Tensor, np.ndarray)
+_MODULES_OWN = vars(nn.Module()).keys() - {"_buffers"}
+
+
+class Attributes(Rewindable):
+    """The containers and the tensors that a model's attributes now lead to, and some `other` containers.
+
+    They go back in place, so that compiled code stays valid. Finding them is too slow for each step.
+    """
+
+    def __init__(self, model: nn.Module, other: Iterable[Any] = ()) -> None:
+        self._containers = list(other)
+        self._tensors: list[Tensor] = []
+        self._model, self._seen = model, {id(module) for module in model.modules()}
+        for part in model.modules():
+            self._visit_attributes(part)
+
+    @override
+    def mark(self) -> list[list[Any]]:
+        return [_members(container) for container in self._containers]
+
+    @override
+    def rewind(self, mark: list[list[Any]]) -> None:
+        for container, members in zip(self._containers, mark, strict=True):
+            _refill(container, members)
+
+    @override
+    def large_tensors(self) -> dict[str, Tensor]:
+        return {str(index): tensor for index, tensor in enumerate(self._tensors)}
+
+    def _visit_attributes(self, part: nn.Module) -> None:
+        self._containers.append(vars(part))
+        for name in vars(part).keys() - _MODULES_OWN:
+            self._visit(vars(part)[name], _DEPTH)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if not depth or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            if _holds_values(local := local_values(value)):
+                self._tensors.append(local)
+        elif isinstance(value, np.ndarray):
+            with suppress(TypeError, ValueError):  # torch has no view of objects or strings, or of a reversed array.
+                self._tensors += [torch.from_numpy(value)] if value.flags.writeable else []
+        elif isinstance(value, nn.Module):
+            self._visit_hidden(value)
+        elif isinstance(value, _CONTAINERS):
+            self._containers.append(value)
+            for member in members if len(members := _members(value)) <= _MOST_MEMBERS else ():
+                self._visit(member, depth - 1)
+        elif isinstance(value, tuple):
+            for member in value[:_MOST_MEMBERS]:
+                self._visit(member, depth - 1)
+        elif _is_a_record(value):
+            self._visit(vars(value), depth)
+
+    def _visit_hidden(self, module: nn.Module) -> None:
+        """Visits a metric or a teacher in a plain dict or list. A module around the model is the engine's."""
+        if not any(part is self._model for part in module.modules()):
+            self._visit_attributes(module)
+            self._tensors += [each for each in module.parameters(recurse=False) if _holds_values(each.data)]
+            for child in module.children():
+                self._visit(child, _DEPTH)
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    """Whether it can be copied and written back. FSDP leaves views of weights behind whose memory it has freed."""
+    is_ordinary = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_inference() or tensor.is_meta)
+    return is_ordinary and not tensor.is_nested and is_plain(tensor) and tensor.untyped_storage().size() > 0
+
+
+def _is_a_record(value: Any) -> bool:
+    """Whether it holds only plain values, as a running mean does. Any other may be an engine's or another thread's."""
+    attributes = getattr(value, "__dict__", None)
+    return type(attributes) is dict and not callable(value) and all(isinstance(v, _SIMPLE) for v in attributes.values())
+
+
+def _members(container: Any) -> list[Any]:
+    return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, members: list[Any]) -> None:
+    now = _members(container)
+    if len(now) == len(members) and all(new is old for new, old in zip(now, members, strict=True)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(members, members[len(members) // 2 :], strict=False):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(members)
+    else:
+        container.extend(members)
