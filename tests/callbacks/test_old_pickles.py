@@ -64,10 +64,14 @@ def extras(release, reader="today"):
     return READERS[reader](checkpoint(release))["hyper_parameters"]["extras"]
 
 
+RULES_THAT_ARE_GONE = ("streak", "passed", "settles_until", "trusts_regular_steps")
+"""`SpikeRollback` no longer has the rules that these fields served."""
+
+
 def assert_holds(state, stored):
     """A state of today has all that the release itself stored, and may have more fields."""
     if isinstance(stored, dict):
-        for key in stored.keys() - {"format_version"}:
+        for key in stored.keys() - {"format_version", *RULES_THAT_ARE_GONE}:
             is_longer = key == "history" and stored[key].shape == (3,)  # `ZScoreNorm` has since gained a counter.
             assert_holds(state[key][:3] if is_longer else state[key], stored[key])
     else:

@@ -124,7 +124,7 @@ def bytes_in(batch: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
 
 
-def copied(batch: Any) -> Any:
+def copied(batch: Any, copy_tensor: Callable[[Tensor], Tensor] = lambda each: each.detach().clone()) -> Any:
     """Returns a copy of the batch and its tensors.
 
     `training_step` may change its batch in place. A tensor that stands in two places stays one tensor.
@@ -133,7 +133,7 @@ def copied(batch: Any) -> Any:
 
     def copy_of(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            copies[id(tensor)] = copy_tensor(tensor).requires_grad_(tensor.requires_grad)
         return copies[id(tensor)]
 
     return with_tensors(batch, copy_of)

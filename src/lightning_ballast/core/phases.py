@@ -56,6 +56,9 @@ class Phases:
     def after_update(self, step: "Step") -> None:
         """Comes after every step, applied or not, and before the schedulers."""
 
+    def review(self, batch: "Batch") -> None:
+        """Comes on all ranks once a bad step is undone, or a good one is over. Batches can be run again here."""
+
     def edit_model(self, batch: "Batch") -> None:
         """Writes the parts of the model that follow from the batch's steps."""
 

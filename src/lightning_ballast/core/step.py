@@ -172,14 +172,16 @@ class TrainingSteps:
                 self._forward_state.put_back()
             batch.investigate()
         self._waiver.switch(on=False)
-        if batch.verdict is Verdict.APPLY:
-            return
-        self._tallies.put_back()
-        with torch.no_grad():
-            self._forward_state.put_back()  # A restore point lacks the modules that have joined since it was taken.
-            if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
-                batch.roll_back()
-                batch.applied.clear()
+        if batch.verdict is not Verdict.APPLY:
+            self._tallies.put_back()
+            with torch.no_grad():
+                self._forward_state.put_back()  # A restore point lacks the modules that have joined since it was taken.
+                if batch.verdict is Verdict.ROLL_BACK and batch.roll_back is not None:
+                    batch.roll_back()
+                    batch.applied.clear()
+        self._waiver.switch(on=True)  # A feature may run a batch again.
+        self._run_phase("review", batch)
+        self._waiver.switch(on=False)
 
     def undo_tallies(self) -> None:
         """Undoes what other code has added to the metrics since `undo_bad_steps`, if the step was withheld."""
@@ -211,13 +213,11 @@ class TrainingSteps:
             self._adapter.watcher.expire()
             # A feature may give up here, on all ranks together. The others must not depend on coming before it.
             errors = []
-            self._waiver.switch(on=True)  # A feature may run a batch again.
             for end_batch in () if failed else self._by_phase["end_batch"]:
                 try:
                     end_batch(batch)
                 except BallastError as error:
                     errors.append(error)
-            self._waiver.switch(on=False)
         batch.data = None  # A batch and its steps refer to each other, so only the garbage collector would free it.
         if errors:
             raise errors[0]

@@ -1,7 +1,7 @@
 """A copy of the training state, in host memory or a file. Each rank keeps its own values, and a share of the rest."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from io import BufferedRandom
 from pathlib import Path
@@ -52,26 +52,32 @@ class Snapshot:
 
     def restore(self) -> None:
         """Puts the state back. Call it on all ranks."""
-        layouts, group = self.share.layouts, self._adapter.group
         with self._adapter.edit_weights():
             self._state.rewind(self._mark)
-            tensors = self._state.large_tensors()  # They lack an optimizer that has been replaced since.
-            for key in self.share.keys:
-                if key in tensors and key not in layouts:
-                    tensors[key].data.copy_(self.store.read(key))
-            shared = [key for key in layouts if key in tensors]
-            for bucket in buckets(shared, lambda key: layouts[key].numel):
-                parts = {key: self._part(key, tensors[key].dtype) for key in bucket}
-                for key, full in redistribute(
-                    parts, {key: Layout.whole(layouts[key].shape, group) for key in bucket}, group
-                ):
-                    tensors[key].data.copy_(full)
+            self._fill(self._state.large_tensors())  # They lack an optimizer that has been replaced since.
+
+    def restore_tensors(self, keys: Collection[str]) -> None:
+        """Puts back the large tensors that have these keys, and nothing else. Call it on all ranks."""
+        with self._adapter.edit_weights():
+            self._fill({key: tensor for key, tensor in self._state.large_tensors().items() if key in keys})
 
     def values_of(self, part: str) -> Iterator[tuple[str, Tensor]]:
         """This rank's share of each tensor of one part, under that part's own key."""
         for key in self.share.keys:
             if key.startswith(f"{part}/"):
                 yield key.removeprefix(f"{part}/"), self.store.read(key)
+
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None:
+        layouts, group = self.share.layouts, self._adapter.group
+        for key in self.share.keys:
+            if key in tensors and key not in layouts:
+                tensors[key].data.copy_(self.store.read(key))
+        shared = [key for key in layouts if key in tensors]
+        for bucket in buckets(shared, lambda key: layouts[key].numel):
+            parts = {key: self._part(key, tensors[key].dtype) for key in bucket}
+            wholes = {key: Layout.whole(layouts[key].shape, group) for key in bucket}
+            for key, full in redistribute(parts, wholes, group):
+                tensors[key].data.copy_(full)
 
     def _part(self, key: str, dtype: torch.dtype) -> Part:
         layout = self.share.layouts[key]

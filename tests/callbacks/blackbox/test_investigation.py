@@ -159,7 +159,7 @@ def test_a_bad_sample_is_named_by_its_index(engine, tmp_path):
 def test_a_spike_is_run_again_on_the_weights_before_the_rollback(engine, tmp_path):
     def others():
         rule = lb.rules.Outliers(warmup_steps=3, min_loss_spread=1, min_norm_spread=1)
-        return [lb.SpikeRollback(outliers=rule, patience=1, snapshot_every=2, confirm_steps=0), lb.EMA(0.5)]
+        return [lb.SpikeRollback(1e3, outliers=rule, snapshot_every=2, confirm_steps=0), lb.EMA(0.5)]
 
     found = investigate(engine, lambda: Deep(7, {4: "steep", 5: "spike"}), tmp_path, others)
     assert findings(found, "kind", "ranks", "rank", "module", "reproducible") == [

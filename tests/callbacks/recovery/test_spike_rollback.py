@@ -5,15 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_ballast as lb
 from tests.support import plain_recovery
 from tests.support.disk import disk_that_fills_up
 from tests.support.faulty import NAN, SPIKE, FaultyNet, FaultyRamp
-from tests.support.models import Net, Sharding, TwoPlayers, Vector, filled
+from tests.support.models import Net, TwoPlayers, Vector, filled
 from tests.support.running import (
     ALL_SETUPS,
     ENGINES,
@@ -110,11 +108,12 @@ def run(faults, batches, *others, model=FaultyRamp, **options):
     return [w[0].item() for w in model.seen["train"]], kinds
 
 
-def test_an_outlier_counts_only_after_the_warm_up_and_a_ripple_never():
-    assert run({5: 1.25}, 7)[1] == []
-    assert run({2: 1.4}, 4)[1] == []
-    assert run({5: 1.4}, 7) == ([0, 1, 2, 3, 4, 5, 4], ["rollback"])
-    assert run({5: 1.4}, 7, outliers=None)[1] == []
+def test_only_an_extreme_step_is_withheld_and_only_after_the_warm_up():
+    assert run({5: 9}, 7)[1] == []
+    assert run({2: 11}, 4)[1] == []
+    assert run({5: 11}, 7) == ([0, 1, 2, 3, 4, 5, 4], ["rollback"])
+    assert run({5: 11}, 7, patience=1) == ([0, 1, 2, 3, 4, 5, 5], ["spike_skip"])
+    assert run({5: 11}, 7, outliers=None)[1] == []
 
 
 def test_a_spike_in_the_norm_alone():
@@ -123,7 +122,8 @@ def test_a_spike_in_the_norm_alone():
             loss = super().training_step(batch, batch_idx)
             return loss - loss.detach()
 
-    assert run({5: 3}, 7, model=Steep) == ([0, 1, 2, 3, 4, 5, 4], ["rollback"])
+    assert run({5: 99}, 7, model=Steep)[1] == []
+    assert run({5: 101}, 7, model=Steep) == ([0, 1, 2, 3, 4, 5, 4], ["rollback"])
 
 
 def test_a_thaw_is_no_spike():
@@ -139,15 +139,24 @@ def test_a_thaw_is_no_spike():
     assert run({}, 9, lb.LayerFreezer({"other": 6}), model=Heavy)[1] == ["thaw"]
 
 
-def test_a_lasting_shift_of_level_is_learnt_and_later_spikes_are_still_seen():
-    weights, kinds = run(dict.fromkeys(range(6, 30), 3) | {20: 6}, 22)
-    assert kinds == ["rollback"] * 4 + ["level_shift", "rollback"]
-    assert weights[10:13] == [4, 7, 10]
+@pytest.mark.parametrize(("factor", "skips"), [(20, 3), (SPIKE, 4)])
+def test_a_lasting_extreme_level_is_accepted_and_later_spikes_are_still_seen(factor, skips):
+    faults = dict.fromkeys(range(6, 30), factor) | {20: 1e4 * factor}
+    assert run(faults, 22, patience=2)[1] == ["spike_skip"] * skips + ["level_shift", "spike_skip"]
+
+
+def test_extreme_steps_that_come_often_or_regularly_are_applied_unless_they_are_absurd():
+    def kinds(steps, factor):
+        return run(dict.fromkeys(steps, factor), 30, patience=2)[1]
+
+    assert kinds((6, 9, 14, 21, 28), 20) == ["spike_skip"] * 3 + ["level_shift"]
+    assert kinds((6, 10, 14, 18), 20) == ["spike_skip"] * 2 + ["level_shift"]
+    assert kinds((6, 10, 14, 18, 22), SPIKE) == ["spike_skip"] * 5
 
 
 @on_engines("single", "ddp", "fsdp1", "zero3")
 def test_all_ranks_raise_at_the_limit_with_the_good_state_in_place(engine):
-    model = FaultyRamp(20, faults=dict.fromkeys(range(6, 20), SPIKE))
+    model = FaultyRamp(20, faults=dict.fromkeys(range(6, 20), NAN))
     with pytest.raises(lb.DivergenceError, match=r"Step 12: the loss is.*before step 4\..* makes 5 rollbacks"):
         fit(engine, model, [lb.SpikeRollback(outliers=SHORT, **QUICK)])
     assert_close(full_weights(model.trainer)["body.w"], filled(4), 0)
@@ -161,13 +170,10 @@ def test_a_confirmation_that_is_longer_than_the_interval_still_ends():
     assert run({7: SPIKE}, 9, max_loss=10, snapshot_every=1, confirm_steps=3)[0][-1] == 4
 
 
-def test_patience_skips_a_spike_unless_it_persists():
-    assert run({5: 2, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 8], ["spike_skip"])  # once is enough to learn
-    assert run({5: 2, 6: 2}, 8, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 4], ["spike_skip", "rollback"])
+def test_patience_skips_a_step_that_is_not_finite_unless_more_follow():
     assert run({5: 3}, 7, patience=1, max_loss=2)[1] == ["rollback"]
-    for severe in (SPIKE, NAN):  # It does not widen the limit for the next one.
-        assert run({5: severe, 7: 2}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 6], ["spike_skip"] * 2)
-        assert run({5: severe, 6: severe}, 8, patience=1)[1] == ["spike_skip", "rollback"]
+    assert run({5: NAN, 7: NAN}, 9, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 6, 6], ["spike_skip"] * 2)
+    assert run({5: NAN, 6: NAN}, 8, patience=1) == ([0, 1, 2, 3, 4, 5, 5, 4], ["spike_skip", "rollback"])
 
 
 def test_a_non_finite_step_is_a_spike_unless_the_guard_takes_it():
@@ -182,31 +188,6 @@ def test_weights_that_give_only_nan_are_rolled_back_before_the_guard_gives_up():
 
     weights, kinds = run({}, 11, lb.NonFiniteGuard(), at("on_train_batch_start", wreck))
     assert (weights[-2:], sorted(kinds)) == ([2, 3], ["rollback"] + ["skip"] * 6)
-
-
-@pytest.mark.parametrize(("classes", "samples"), [(2, 3200), (10, 3202)], ids=["converging", "a-last-batch-of-two"])
-def test_with_the_defaults_hard_batches_cause_no_rollback(classes, samples):
-    class Classifier(Sharding):
-        def __init__(self):
-            super().__init__()
-            self.net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, classes))
-
-        def train_dataloader(self):
-            labels = torch.randint(classes, (samples,))
-            points = torch.randn(samples, 8) + (1.5 if classes == 2 else 1) * torch.randn(classes, 8)[labels]
-            return DataLoader(TensorDataset(points, labels), 32, shuffle=True)
-
-        def training_step(self, batch, batch_idx):
-            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=3e-3)
-
-    torch.manual_seed(0)
-    rollback = lb.SpikeRollback()
-    fit("single", Classifier(), [rollback], max_epochs=10, limit_val_batches=0)
-    counts = rollback.state_dict()["counts"]
-    assert counts["rollbacks"] == 0 < counts["skipped"] < 20
 
 
 @on_engines("single", "fsdp2", "zero2", "zero3")
@@ -289,6 +270,7 @@ def test_a_disk_that_fills_up_on_one_rank_keeps_the_restore_point_and_the_run(en
         (partial(lb.SpikeRollback, "high"), "`max_loss` must be a finite number; got 'high'"),
         (partial(lb.SpikeRollback, snapshot_every=0), "`snapshot_every` must be"),
         (partial(lb.SpikeRollback, lr_factor=2), "`lr_factor` must be"),
+        (partial(lb.SpikeRollback, rerun="no"), "`rerun` must be"),
         (partial(lb.SpikeRollback, outliers=6), "`outliers` must be"),
         (partial(lb.SpikeRollback, folder="s3://bucket"), "on this machine; got 's3://bucket'"),
         (partial(lb.rules.Outliers, window=10), "can never be reached"),

@@ -1,7 +1,7 @@
 """The snapshots that `SpikeRollback` goes back to, and what they hold."""
 
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from weakref import WeakSet
 
 from torch.optim import Optimizer
@@ -35,7 +35,7 @@ class Coverage:
         # A frozen part that is no larger than the rest costs little, and may be a teacher that the module updates.
         is_large = 2 * sum(sizes[name] for name in frozen) > sum(sizes.values())
         self._left_out = {name: adapter.parameters[name] for name in frozen if is_large}
-        self._weights = sizes.keys() - self._left_out.keys()
+        self.weights = sizes.keys() - self._left_out.keys()
         self._sample = Fingerprints.sampling(candidates[name] for name in self._left_out)
         self._known: WeakSet[Optimizer] = WeakSet()
         self._optimizers: dict[str, Rewindable] = {}
@@ -49,7 +49,7 @@ class Coverage:
         }
 
     def everything(self) -> TrainingState:
-        return TrainingState({"weight": Weights(self._adapter, self._weights), **self._optimizers, **self._the_rest})
+        return TrainingState({"weight": Weights(self._adapter, self.weights), **self._optimizers, **self._the_rest})
 
     def about_to_change(self, step: Step) -> TrainingState | None:
         """Adds and returns a new optimizer, and weights that the user has thawed, before the step changes them."""
@@ -75,7 +75,7 @@ class Coverage:
             return None
         for name in weights:
             del self._left_out[name]
-        self._weights.update(weights)
+        self.weights.update(weights)
         self._known.update(optimizers)
         numbered = enumerate(optimizers, len(self._optimizers))
         joined = {f"optimizer {index}": OptimizerState(self._adapter.updates, each) for index, each in numbered}
@@ -103,24 +103,48 @@ class RestorePoints:
         self._additions: list[Snapshot] = []
         """Copies of what has joined the coverage since the restore point was taken."""
         self._additions_before_pending = self._healthy_steps = self._steps = 0
+        self.has_moved_on = False
+        """Whether a step has been applied since the start, or since the last rollback."""
 
     def before_update(self, step: Step) -> None:
         self._add(self._coverage.about_to_change(step))
 
-    def advance(self, step: int, *, snapshot_is_due: bool) -> bool:
-        """Counts a healthy step, and tells whether there is a new restore point."""
+    def advance(self, step: int, *, snapshot_is_due: bool, is_sound: Callable[[], bool | None]) -> bool:
+        """Counts an applied step, and tells whether there is a new restore point.
+
+        `is_sound` is asked about a snapshot that has lasted `confirm_steps`. None lets that snapshot wait.
+        """
         self._healthy_steps += 1
         self._steps += 1
+        self.has_moved_on = True
         if snapshot_is_due or self._steps.bit_count() == 1:  # Most such writes begin with the run.
             self._add(self._coverage.found_changed())
-        if self._pending is None and not snapshot_is_due:
-            return False
-        confirmed = self._confirm()
+        confirmed = self._confirm(is_sound)
         # One that is still pending is not overwritten, or a long confirmation would never end.
-        if snapshot_is_due and self._pending is None:
-            self._pending = self._take_if_it_fits(self._coverage.everything(), self._spare, step)
-            self._healthy_steps, self._additions_before_pending = 0, len(self._additions)
-        return self._confirm() or confirmed
+        if not snapshot_is_due or self._pending is not None:
+            return confirmed
+        self._pending = self._take_if_it_fits(self._coverage.everything(), self._spare, step)
+        self._healthy_steps, self._additions_before_pending = 0, len(self._additions)
+        return self._confirm(is_sound) or confirmed
+
+    def discard(self) -> None:
+        """Drops the pending snapshot."""
+        self._pending = None
+
+    @contextmanager
+    def showing(self, weights: Collection[str]) -> Iterator[None]:
+        """Gives the model those of the restore point's weights for the length of the block. Enter it on all ranks."""
+        held = self._coverage.weights.intersection(weights)
+        keys = {f"weight/{name}" for name in held}
+        with closing(self._make_store()) as store:
+            today = self._snapshot_of(TrainingState({"weight": Weights(self._adapter, held)}), store, 0, None)
+            try:
+                for snapshot in (self.confirmed, *self._additions):
+                    snapshot.restore_tensors(keys)
+                yield
+            finally:
+                with uninterrupted():
+                    today.restore()
 
     def next_size(self) -> int:
         """The bytes that a snapshot would now take on this rank."""
@@ -129,7 +153,7 @@ class RestorePoints:
         return self._share.nbytes
 
     def go_back(self) -> None:
-        self._pending = None
+        self._pending, self.has_moved_on = None, False
         with uninterrupted():
             for snapshot in (self.confirmed, *self._additions):
                 snapshot.restore()
@@ -148,8 +172,11 @@ class RestorePoints:
             addition = self._take_if_it_fits(state, self._make_store(), step) or self._take(state, MemoryStore(), step)
             self._additions.append(addition)
 
-    def _confirm(self) -> bool:
-        if self._pending is None or self._healthy_steps < self._confirm_steps:
+    def _confirm(self, is_sound: Callable[[], bool | None]) -> bool:
+        if self._pending is None or self._healthy_steps < self._confirm_steps or (sound := is_sound()) is None:
+            return False
+        if not sound:
+            self.discard()
             return False
         self._spare, self.confirmed, self._pending = self.confirmed.store, self._pending, None
         for _ in range(self._additions_before_pending):
@@ -164,8 +191,11 @@ class RestorePoints:
         return None
 
     def _take(self, state: TrainingState, store: SnapshotStore, step: int) -> Snapshot:
-        # One node's disk may fill up alone.
-        with self._adapter.group.failing_together() if isinstance(store, FileStore) else nullcontext():
-            snapshot = Snapshot(state, self._adapter, store, step, self._share)
+        snapshot = self._snapshot_of(state, store, step, self._share)
         self._share = snapshot.share
         return snapshot
+
+    def _snapshot_of(self, state: TrainingState, store: SnapshotStore, step: int, share: Share | None) -> Snapshot:
+        # One node's disk may fill up alone.
+        with self._adapter.group.failing_together() if isinstance(store, FileStore) else nullcontext():
+            return Snapshot(state, self._adapter, store, step, share)

@@ -1,4 +1,4 @@
-"""Goes back to a recent healthy state when the loss or the gradient norm spikes."""
+"""Skips an extreme batch, and goes back to a recent healthy state when the weights have gone bad."""
 
 import math
 import statistics
@@ -6,7 +6,7 @@ import zlib
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from typing_extensions import override
@@ -15,6 +15,7 @@ from lightning_ballast import arguments, log, names
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.recovery.blame import find_fault
 from lightning_ballast.callbacks.recovery.detector import Detector, History
+from lightning_ballast.callbacks.recovery.examiner import Evidence, Examiner, learning_rate
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.restore_points import Coverage, RestorePoints
 from lightning_ballast.checkpoint.state import check_fields, load_counts
@@ -27,7 +28,10 @@ from lightning_ballast.state.snapshot import FileStore, MemoryStore
 
 
 class SpikeRollback(SavedCallback):
-    """Skips a step that spikes. If the next batches are bad too, all ranks restore a recent snapshot in place.
+    """Skips an extreme batch, and has all ranks restore a recent snapshot when the weights have gone bad.
+
+    When the loss has risen, it runs two recent batches again, with today's weights and with the snapshot's. Only if
+    the snapshot's do far better on both are the weights at fault.
 
     Weights, buffers, the optimizers' state, averages and clip histories are rewound. `global_step`, the data, the
     schedulers and the loss scale are not.
@@ -35,15 +39,16 @@ class SpikeRollback(SavedCallback):
     Args:
         max_loss: A mean loss above this causes a rollback at once, from the first step on.
         snapshot_every: The applied steps between two snapshots.
-        confirm_steps: The healthy steps after which a snapshot becomes the restore point.
+        confirm_steps: The applied steps after which a snapshot becomes the restore point, unless it is worse.
         max_rollbacks: At this many rollbacks to one restore point, all ranks raise `DivergenceError`.
-        outliers: The statistical test: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
-        patience: How many spikes in a row are only skipped, as bad batches, before one causes a rollback. With 0,
-            each spike causes one.
+        outliers: The statistics: "default", an `Outliers` from `lightning_ballast.rules`, or None for none.
+        patience: How many high losses in a row lead to the experiment, and how many steps that are not finite are only
+            skipped. With 0, each step that would be skipped causes a rollback.
         lr_factor: Multiplies the learning rate after a rollback. The schedulers do not see that.
         lr_cut_steps: The applied steps for which that factor holds.
         folder: Keep the snapshots on a local disk, and not in host memory.
         exclude: Names or glob patterns of what never changes, and needs no snapshot.
+        rerun: If False, `training_step` is never called again, and only overwhelming evidence causes a rollback.
 
     Raises:
         DivergenceError: During training, when it gives up. The model then holds its last good state.
@@ -66,6 +71,7 @@ class SpikeRollback(SavedCallback):
         lr_cut_steps: arguments.Count = 100,
         folder: str | Path | None = None,
         exclude: str | list[str] | tuple[str, ...] = (),
+        rerun: bool = True,
     ) -> None:
         self.max_loss = None if max_loss is None else arguments.number("max_loss", max_loss)
         self.snapshot_every = arguments.whole_number("snapshot_every", snapshot_every, at_least=1)
@@ -79,6 +85,7 @@ class SpikeRollback(SavedCallback):
         self.lr_cut_steps = arguments.whole_number("lr_cut_steps", lr_cut_steps, at_least=1)
         self.folder = None if folder is None else arguments.local_path("folder", folder)
         self.exclude = arguments.patterns("exclude", exclude)
+        self.rerun = arguments.flag("rerun", rerun)
         self._counts = _Counts()
         self._detectors: dict[int, Detector] = {}
         self._expects_spike = False
@@ -95,7 +102,7 @@ class SpikeRollback(SavedCallback):
         return phases.local_bytes if isinstance(phases, _RollingBack) else 0
 
     def expect_spike(self) -> None:
-        """Exempts the coming step from the statistical test, and keeps it out of the statistics.
+        """Has the coming step applied whatever its size, and keeps it out of the statistics.
 
         Call it in `training_step`, on any rank. `max_loss` and the check for NaN still hold.
         """
@@ -136,7 +143,9 @@ class SpikeRollback(SavedCallback):
         check_fields(state, self.state_key, counts=dict, optimizers=dict)
         counts = load_counts(_Counts, state["counts"], self.state_key)
         detectors = {index: Detector.load(saved, self.state_key) for index, saved in state["optimizers"].items()}
-        self._counts, self._detectors = counts, detectors
+        self._counts = counts
+        self._detectors.clear()  # A run that is under way holds the same dict.
+        self._detectors.update(detectors)
 
 
 @dataclass
@@ -152,6 +161,16 @@ class _Counts:
     lr_cut_steps_left: int = 0
 
 
+class _Finding(NamedTuple):
+    """What is reported of a step, once its batch is over."""
+
+    step: Step
+    verdict: Verdict
+    cause: str
+    fault: Fault | None
+    evidence: Evidence | None
+
+
 class _RollingBack(Phases, Rewindable):
     """Judges the steps of one run, and keeps its restore points."""
 
@@ -161,10 +180,14 @@ class _RollingBack(Phases, Rewindable):
         self._owner, self._run, self._excluded = owner, run, excluded
         guards = [feature for feature in run.features if isinstance(feature, NonFiniteGuard)]
         self._guards_limit = max((guard.non_finite_limit for guard in guards), default=0)
+        self._examiner = owner.outliers and Examiner(
+            run, lambda: self.points, owner._detectors, owner.outliers, patience=owner.patience, reruns=owner.rerun
+        )
         self._judged: dict[int, Readings] = {}
         """What each optimizer's history gets if its step is applied."""
-        self._spikes: list[tuple[Step, str, Verdict, Fault | None]] = []
+        self._findings: list[_Finding] = []
         self._has_announced = False
+        self._start_has_proved_sound = False
 
     @cached_property
     def points(self) -> RestorePoints:
@@ -173,6 +196,8 @@ class _RollingBack(Phases, Rewindable):
         make_store = partial(FileStore, owner.folder) if owner.folder else MemoryStore
         points = RestorePoints(run.adapter, Coverage(run, self._excluded), make_store, owner.confirm_steps, run.host)
         run.cleanup.callback(points.close)
+        if self._examiner:  # Its batches go first, so that their pinned memory is given back with the snapshots'.
+            run.cleanup.callback(self._examiner.close)
         return points
 
     @property
@@ -181,8 +206,11 @@ class _RollingBack(Phases, Rewindable):
 
     @override
     def before_forward(self, batch: Batch) -> None:
-        owner, batch.restore_snapshot = self._owner, self.points.go_back
+        owner, _ = self._owner, self.points  # The first snapshot is taken here.
+        batch.restore_snapshot = self._go_back
         batch.precedes_a_snapshot = (owner._counts.applied_steps + 1) % owner.snapshot_every == 0
+        if self._examiner:
+            self._examiner.begin_batch(batch)
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
@@ -194,19 +222,20 @@ class _RollingBack(Phases, Rewindable):
         self._judged[index] = step.readings
         if index not in detectors:
             detectors[index] = Detector()
-        verdict, cause = self._verdict(step, detectors[index])
-        if verdict is Verdict.APPLY and cause:  # The new level holds for the other optimizers too.
-            detectors |= {other: Detector() for other in detectors if other != index}
+        verdict, cause, evidence = self._verdict(step, detectors[index])
         if verdict is Verdict.ROLL_BACK:
-            step.batch.roll_back = self.points.go_back
+            step.batch.roll_back = self._go_back
         if cause:
             fault = None if verdict is Verdict.APPLY else self._find_fault(step, detectors[index].history)
-            self._spikes.append((step, cause, verdict, fault))
+            self._findings.append(_Finding(step, verdict, cause, fault, evidence))
         return verdict
 
     @override
     def before_update(self, step: Step) -> None:
         self.points.before_update(step)
+        detector = self._owner._detectors.get(step.optimizer_index)
+        if self._examiner and detector and (step.batch.precedes_a_snapshot or not detector.history.losses.values):
+            detector.note_rate(learning_rate(step.optimizer))
         if self._owner._counts.lr_cut_steps_left:
             step.scale_rate(self._owner.lr_factor)
 
@@ -214,6 +243,21 @@ class _RollingBack(Phases, Rewindable):
     def after_update(self, step: Step) -> None:
         if (readings := self._judged.pop(step.optimizer_index, None)) is not None and step.applied:
             self._owner._detectors[step.optimizer_index].commit(readings, self._owner.outliers)
+
+    @override
+    def review(self, batch: Batch) -> None:
+        if self._examiner:
+            self._examiner.review(batch)
+        if not batch.accumulates:
+            self._start_has_proved_sound |= bool(batch.applied) and not (
+                self._examiner and self._examiner.has_a_suspicion
+            )
+            self._declare_doubt()
+
+    @override
+    def end_training(self) -> None:
+        if self._examiner and self._examiner.has_evidence:
+            self._end_doubt()
 
     @override
     def mark(self) -> Any:
@@ -230,15 +274,17 @@ class _RollingBack(Phases, Rewindable):
     @override
     def end_batch(self, batch: Batch) -> None:
         counts, points = self._owner._counts, self.points
-        spikes, self._spikes = self._spikes, []
+        findings, self._findings = self._findings, []
         self._owner._expects_spike &= batch.accumulates
-        for spike in spikes:
-            self._tell(*spike, restore_point=points.confirmed.step)
+        for finding in findings:
+            self._tell(finding)
         if not batch.applied:
             return
         counts.applied_steps += 1
         counts.lr_cut_steps_left = max(counts.lr_cut_steps_left - 1, 0)
-        if points.advance(self._run.host.step, snapshot_is_due=counts.applied_steps % self._owner.snapshot_every == 0):
+        is_due = counts.applied_steps % self._owner.snapshot_every == 0
+        is_sound = self._examiner.vouches_for_the_snapshot if self._examiner else lambda: True
+        if points.advance(self._run.host.step, snapshot_is_due=is_due, is_sound=is_sound):
             counts.rollbacks_without_progress = 0
         if not self._has_announced:  # Only now does the optimizer have its state.
             self._has_announced, where = True, self._owner.folder or "host memory"
@@ -246,26 +292,59 @@ class _RollingBack(Phases, Rewindable):
             size = f"{mebibytes:,.1f}" if mebibytes >= 0.1 else "less than 0.1"
             log.info(f"SpikeRollback keeps up to 2 snapshots of {size} MiB for each rank, in {where}.")
 
-    def _verdict(self, step: Step, detector: Detector) -> tuple[Verdict, str]:
+    def _verdict(self, step: Step, detector: Detector) -> tuple[Verdict, str, Evidence | None]:
         owner, readings = self._owner, step.readings
         # An overflow is the loss scaler's business.
         is_bad = not readings.finite and not (readings.loss_is_finite and (step.adapter.loss_scale() or 1) > 1)
         count = detector.non_finite_in_a_row = detector.non_finite_in_a_row + 1 if is_bad else 0
         if owner.max_loss is not None and readings.loss is not None and owner.max_loss < readings.loss < math.inf:
-            return detector.demand_rollback(), f"the loss is {readings.loss:.4g}, above `max_loss={owner.max_loss:g}`"
+            return Verdict.ROLL_BACK, f"the loss is {readings.loss:.4g}, above `max_loss={owner.max_loss:g}`", None
         if is_bad and not self._guards_limit:
             cause = f"the {'gradients are' if readings.loss_is_finite else 'loss is'} not finite"
-            return detector.skip_or_roll_back(readings, owner.patience), cause
+            return detector.skip_or_roll_back(owner.patience), cause, None
         # A guard skips bad batches. If that does not help, the weights may be at fault: try once before it gives up.
         if is_bad and self._guards_limit // 2 + 1 == count < self._guards_limit:
-            return detector.demand_rollback(), f"{count} steps in a row were not finite"
+            return Verdict.ROLL_BACK, f"{count} steps in a row were not finite", None
         if step.numbers["ballast/expects_spike"]:
             del self._judged[step.optimizer_index]
-            detector.note_heavy_step(step.host.logged_step)
-        elif owner.outliers is not None and readings.loss_is_finite:
-            frozen = _checksum(step.adapter.updates.frozen)
-            return detector.judge(readings, step.host.logged_step, owner.outliers, owner.patience, frozen)
-        return Verdict.APPLY, ""
+        elif self._examiner and owner.outliers and readings.loss_is_finite:
+            if (evidence := self._examiner.see(step)) is not None and detector.baseline is not None:
+                cause = f"the loss is {readings.loss:.4g}, and was {detector.baseline.level:.4g} at the restore point"
+                return Verdict.ROLL_BACK, cause, evidence
+            detector.note_frozen(_checksum(step.adapter.updates.frozen))
+            verdict, cause = detector.screen(readings, step.host.logged_step, owner.outliers, owner.patience)
+            return Verdict.ROLL_BACK if verdict is Verdict.SKIP and not owner.patience else verdict, cause, None
+        return Verdict.APPLY, "", None
+
+    def _go_back(self) -> None:
+        self.points.go_back()
+        for detector in self._owner._detectors.values():
+            detector.note_rollback()
+        if self._examiner:
+            self._examiner.note_rollback()
+        self._run.doubt.settle(self)
+
+    def _declare_doubt(self) -> None:
+        """Holds saves back while a rollback may follow. One high loss is too common for that, unless it is extreme."""
+        for detector in self._owner._detectors.values():
+            is_high = detector.suspects > 1 or (detector.suspects and detector.skipped_in_a_row)
+            if is_high or (self._examiner and self._examiner.has_evidence):
+                return self._run.doubt.raise_(self, "the loss has spiked", self._end_doubt)
+            # A guard takes the first such step for a bad batch.
+            if detector.non_finite_in_a_row > bool(self._guards_limit) and not detector.restored:
+                return self._run.doubt.raise_(self, "the last step was not finite", self._end_doubt)
+            if detector.restored and self._run.host.resumed_from and not self._start_has_proved_sound:
+                return self._run.doubt.raise_(self, "no step has gone well since the resume")
+        return self._run.doubt.settle(self)
+
+    def _end_doubt(self) -> None:
+        """Rolls back between two steps, since the run ends before another could tell."""
+        host, counts, reason = self._run.host, self._owner._counts, self._run.doubt.reason
+        self._go_back()
+        counts.rollbacks += 1
+        start = self.points.confirmed.step
+        message = f"Step {host.step}: the run is ending, and {reason}. Rolled back to the state before step {start}."
+        report_incident(host, "rollback", message, step=host.step, count=counts.rollbacks, restore_point=start)
 
     def _find_fault(self, step: Step, history: History) -> Fault:
         max_loss, rule = self._owner.max_loss, self._owner.outliers
@@ -275,13 +354,13 @@ class _RollingBack(Phases, Rewindable):
         usual_norm = statistics.fmean(history.norms.values or [math.inf])
         return find_fault(step, loss_limit=min(limits), usual_norm=usual_norm, restore_point=self.points.confirmed)
 
-    def _tell(self, step: Step, cause: str, verdict: Verdict, fault: Fault | None, *, restore_point: int) -> None:
+    def _tell(self, finding: _Finding) -> None:
+        (step, verdict, cause, fault, evidence), restore_point = finding, self.points.confirmed.step
         host, counts, start = self._run.host, self._owner._counts, f"Step {step.number}: {cause}."
         readings: dict[str, Any] = {"loss": step.readings.loss, "grad_norm": step.readings.norm}
         if fault is None:
             counts.shifts += 1
-            counts.rollbacks_without_progress = 0
-            message = f"{start} It has stayed there on restored weights, so it is taken for the new level."
+            message = f"{start} Such steps keep coming, so they are taken for part of the data, and are applied."
             report_incident(host, "level_shift", message, step=step.number, count=counts.shifts, **readings)
         elif verdict is Verdict.SKIP:
             counts.skipped += 1
@@ -291,10 +370,14 @@ class _RollingBack(Phases, Rewindable):
             counts.rollbacks += 1
             counts.rollbacks_without_progress += 1
             counts.lr_cut_steps_left = self._owner.lr_cut_steps if self._owner.lr_factor < 1 else 0
+            start += f" {evidence.words}" if evidence else ""
             message = f"{start} Rolled back to the state before step {restore_point}. {fault}"
-            details = readings | {"count": counts.rollbacks, "restore_point": restore_point}
+            figures = evidence and evidence.figures and evidence.figures.fields()
+            details = readings | {"count": counts.rollbacks, "restore_point": restore_point, "experiment": figures}
             report_fault(host, "rollback", message, fault, **details)
             if counts.rollbacks_without_progress >= self._owner.max_rollbacks:
+                if not self._start_has_proved_sound:
+                    self._run.doubt.reject_start()
                 raise DivergenceError(
                     f"{message} That makes {counts.rollbacks_without_progress} rollbacks with no new restore point, "
                     "the limit of `max_rollbacks`. The model holds the last one. Check the data, lower the learning "

@@ -121,17 +121,14 @@ def _rollback(old: _Old) -> _Converted:
 
 
 def _detector(detector: Any) -> dict[str, Any]:
-    fields = vars(detector)
-    history = _view(fields["history"])
+    history = _view(vars(detector)["history"])
     losses, norms = _view(history.losses), _view(history.norms)
-    return _read(detector, "restored non_finite_in_a_row settles_until trusts_regular_steps") | {
+    return _read(detector, "restored non_finite_in_a_row") | {
         "losses": list(losses.values),
         "peak_loss": losses.peak,
         "norms": list(norms.values),
         "peak_norm": norms.peak,
         "frozen": history.frozen,
-        "streak": [_read(each, "loss norm") for each in fields["streak"]],
-        "passed": [{"step": step} | _read(each, "loss norm") for step, each in fields.get("passed", ())],
     }
 
 

@@ -52,9 +52,11 @@ class TrainerReruns(Reruns):
             patches.BACKWARD: lambda _, loss, optimizer, *args, **kwargs: backward(loss, *args, **kwargs),
             patches.OPTIMIZER_STEP: lambda _, optimizer, closure, *args, **kwargs: closure(),
             patches.SCHEDULER_STEP: _nothing,
+            patches.SAVE: _nothing,
         }
         with self._showing(counters), patches.subscribed(trainer, stand_ins), ExitStack() as afterwards:
-            afterwards.callback(setattr, trainer, "_loggers", trainer._loggers)
+            for name in ("_loggers", "should_stop"):
+                afterwards.callback(setattr, trainer, name, getattr(trainer, name))
             trainer._loggers = [DummyLogger() for _ in trainer._loggers]
             return strategy.training_step(*arguments)
 

@@ -1,0 +1,281 @@
+"""The experiment gives a plain loop's figures on every engine, and leaves no trace."""
+
+import copy
+import random
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.nn import functional as F
+from torchmetrics import MeanMetric
+
+import lightning_ballast as lb
+from lightning_ballast.callbacks.recovery import experiment
+from lightning_ballast.hosts.lightning import adapter_for
+from tests.support.deep import seed
+from tests.support.devices import on_devices
+from tests.support.models import Block, Sharding
+from tests.support.running import (
+    Metrics,
+    assert_same,
+    at,
+    fit,
+    full_weights,
+    incidents,
+    leftovers,
+    local_moments,
+    logged_messages,
+    on_engines,
+)
+
+DAMAGED_AT, HARDER_FROM, STEPS, FACTOR = 10, 15, 19, 30
+
+
+def make_blocks():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return nn.Sequential(Block(), Block())
+
+
+def rows_of(number):
+    return torch.randn(64, 5, generator=torch.Generator().manual_seed(number))
+
+
+class Learner(Sharding):
+    """It writes to its batch, draws random numbers, counts and logs. A constant term joins its loss late."""
+
+    def __init__(self, accumulate=1, steps=STEPS):
+        super().__init__(steps * accumulate)
+        self.blocks, self.mean_loss, self.draws, self.term = make_blocks(), MeanMetric("ignore"), [], 0.0
+
+    def train_dataloader(self):
+        share = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        rows = [{"x": rows_of(number).chunk(share["num_replicas"])[share["rank"]]} for number in range(self.batches)]
+        return torch.utils.data.DataLoader(rows, batch_size=None, collate_fn=copy.deepcopy)
+
+    def val_dataloader(self):
+        return []
+
+    def on_train_batch_start(self, *_):
+        self.term = 3.0 * (self.batch_number // self.trainer.accumulate_grad_batches >= HARDER_FROM)
+
+    def training_step(self, batch, batch_idx):
+        x = batch.pop("x").mul_(2)
+        loss = F.mse_loss(self.blocks(x).float(), x.float().sin()) / 4 + self.term
+        self.draws += [torch.rand((), device=x.device).item(), random.random()]
+        self.mean_loss.update(loss.detach())
+        self.log("loss", loss, on_epoch=True, batch_size=1)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-4)
+
+
+def damaging(step=DAMAGED_AT, factor=FACTOR):
+    done = []
+
+    def damage(trainer, _):
+        if trainer.global_step == step and not done:
+            done.append(adapter := adapter_for(trainer))
+            with adapter.edit_weights():
+                adapter.weights["blocks.1.down.weight"].read().data.mul_(factor)
+
+    return at("on_train_batch_start", damage)
+
+
+def quick(**options):
+    return lb.SpikeRollback(outliers=lb.rules.Outliers(warmup_steps=5), snapshot_every=4, confirm_steps=1, **options)
+
+
+def plain_figures(accumulate):
+    """Step 0 is the known one, step 11 is the suspect, and the restore point lies before step 8."""
+    blocks = make_blocks()
+    optimizer = torch.optim.AdamW(blocks.parameters(), lr=0.01, eps=1e-4)
+
+    def loss(model, step):
+        batches = [2 * rows_of(step * accumulate + part) for part in range(accumulate)]
+        return sum(F.mse_loss(model(x), x.sin()) / 4 for x in batches) / accumulate
+
+    before = loss(blocks, 0).item()
+    for step in range(DAMAGED_AT):
+        if step == 8:
+            restored = copy.deepcopy(blocks)
+        optimizer.zero_grad()
+        loss(blocks, step).backward()
+        optimizer.step()
+    blocks[1].down.weight.data.mul_(FACTOR)
+    return {"known_before": before} | {
+        f"{batch}_{weights}": loss(model, step).item()
+        for batch, step in (("known", 0), ("suspect", DAMAGED_AT + 1))
+        for weights, model in (("now", blocks), ("restored", restored))
+    }
+
+
+def check(engine, folder, make_model=Learner, accumulate=1, tolerance=1e-4, **options):
+    """The run must equal one that makes no experiment, and in which the blown-up weights alone cause the rollback."""
+    states = []
+    for rerun in (False, True):
+        seed(0)
+        model, logger, callbacks = make_model(accumulate), Metrics(), [quick(rerun=rerun), damaging(), lb.EMA(0.5)]
+        settings = {"logger": logger, "default_root_dir": folder / str(rerun), "accumulate_grad_batches": accumulate}
+        with logged_messages() as messages:
+            trainer = fit(engine, model, callbacks, **settings, **options)
+        assert not leftovers(trainer)
+        metric = [model.mean_loss.mean_value, model.mean_loss.update_count]
+        states.append([full_weights(trainer), local_moments(trainer), model.draws, metric, repr(logger.rows)])
+    assert_same(*states, 0)
+    *skips, rollback = incidents(folder / "True")
+    assert [(each["kind"], each["step"]) for each in skips] == [("spike_skip", 10), ("spike_skip", 11)]
+    assert (rollback["kind"], rollback["step"], rollback["restore_point"]) == ("rollback", 12, 8)
+    assert rollback["experiment"] == pytest.approx(plain_figures(accumulate), rel=tolerance)
+    assert "A known batch has gone from" in rollback["message"]
+    if trainer.is_global_zero:
+        (cleared,) = [message for message in messages if "calls for no rollback" in message]
+        assert "the restore point's weights" in cleared
+
+
+@pytest.mark.every_engine
+@on_engines()
+def test_it_gives_the_plain_loops_figures_and_leaves_no_trace(engine, tmp_path):
+    check(engine, tmp_path, accumulate=2)
+
+
+@on_engines("fsdp1", "zero2", "zero3")
+def test_in_16_bit(engine, tmp_path):
+    check(engine, tmp_path, tolerance=0.05, precision="bf16-mixed")
+
+
+def test_under_a_loss_scaler(tmp_path):
+    check("single", tmp_path, tolerance=0.05, loss_scale=2)
+
+
+@on_devices("cuda", "mps", "standin")
+def test_on_a_device(tmp_path):
+    check("single", tmp_path)
+
+
+@on_engines("single", "ddp")
+def test_with_a_compiled_model(engine, tmp_path):
+    def compiled(accumulate):
+        (model := Learner(accumulate)).blocks.compile(backend="aot_eager")
+        return model
+
+    check(engine, tmp_path, compiled)
+
+
+def test_with_manual_optimization_and_two_optimizers_on_one_backward(tmp_path):
+    class ByHand(Learner):
+        def __init__(self, accumulate):
+            super().__init__(accumulate)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.AdamW(block.parameters(), lr=0.01, eps=1e-4) for block in self.blocks]
+
+    trainer = fit("single", ByHand(1), [rollback := quick(), damaging(2 * DAMAGED_AT)], default_root_dir=tmp_path)
+    assert incidents(tmp_path)[-1]["experiment"] == pytest.approx(plain_figures(1), rel=1e-4)
+    assert rollback.num_rollbacks == 1
+    assert not leftovers(trainer)
+
+
+@pytest.mark.parametrize(("rerun", "extra_lines"), [(True, 3), (False, 0)])
+def test_a_step_that_writes_to_a_file_does_so_again_and_only_after_a_rise(rerun, extra_lines, tmp_path):
+    class Writing(Learner):
+        def training_step(self, batch, batch_idx):
+            with (tmp_path / "lines").open("a") as file:
+                file.write(f"{batch_idx}\n")
+            return super().training_step(batch, batch_idx)
+
+    fit("single", Writing(), [quick(rerun=rerun)])
+    lines = list(map(int, (tmp_path / "lines").read_text().split()))
+    assert lines[: HARDER_FROM + 2] == list(range(HARDER_FROM + 2))
+    assert len(lines) == STEPS + extra_lines
+
+
+def test_a_step_that_runs_again_neither_saves_nor_stops_the_run(tmp_path):
+    class Meddling(Learner):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 0 and self.term:
+                self.trainer.save_checkpoint(tmp_path / "again.ckpt")
+                self.trainer.should_stop = True
+            return super().training_step(batch, batch_idx)
+
+    assert fit("single", Meddling(), [quick()]).global_step == STEPS
+    assert not (tmp_path / "again.ckpt").exists()
+
+
+class DrawsFromAnIterator(Learner):
+    def on_train_start(self):
+        self.numbers = iter(range(STEPS))
+
+    def training_step(self, batch, batch_idx):
+        assert next(self.numbers) == batch_idx
+        return super().training_step(batch, batch_idx)
+
+
+class FetchesItsBatches(Learner):
+    def training_step(self, dataloader_iter):
+        return super().training_step(*next(dataloader_iter)[:2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "most_bytes", "cause"),
+    [(DrawsFromAnIterator, 2**30, "the iterator `numbers`"), (Learner, 100, "takes more"), (FetchesItsBatches, 0, "")],
+)
+def test_a_step_that_cannot_run_again_needs_overwhelming_evidence(kind, most_bytes, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(experiment, "_MOST_BYTES", most_bytes)
+    with logged_messages() as messages:
+        fit("single", kind(), [quick(), damaging()], default_root_dir=tmp_path)
+    (rollback,) = [each for each in incidents(tmp_path) if each["kind"] == "rollback"]
+    assert (rollback["step"], rollback["experiment"]) == (12, None)
+    assert "The largest weight has grown" in rollback["message"]
+    assert [cause in message for message in messages if "cannot run a step" in message] == [True] * bool(cause)
+
+
+def test_a_run_that_ends_just_after_the_experiment_ends_with_good_weights(tmp_path):
+    trainer = fit("single", Learner(steps=DAMAGED_AT + 2), [quick(), damaging()], default_root_dir=tmp_path)
+    assert_same(full_weights(trainer), full_weights(fit("single", Learner(steps=8))), 0)
+    assert incidents(tmp_path)[-1]["restore_point"] == 8
+
+
+def resume(folder, model, **options):
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_top_k=-1)
+    callbacks = [lb.ExactResume(0), rollback := quick(), saver]
+    fit("single", model, callbacks, ckpt_path=lb.latest_checkpoint(folder), enable_checkpointing=True, **options)
+    return rollback
+
+
+def test_a_restart_from_blown_up_weights_gives_up_and_the_next_takes_an_older_checkpoint(tmp_path):
+    class BreaksBeforeASave(Learner):
+        def on_train_batch_end(self, *_):
+            self.blocks[1].down.weight.data.mul_(FACTOR if self.trainer.global_step == 10 else 1)
+
+    resume(tmp_path, BreaksBeforeASave(steps=40), max_steps=10)
+    with pytest.raises(lb.DivergenceError, match="The largest weight has grown"):
+        resume(tmp_path, Learner(steps=40))
+    assert str(lb.latest_checkpoint(tmp_path)).endswith("step=5.ckpt")
+    assert resume(tmp_path, Learner(steps=40)).num_rollbacks == 0
+
+
+def test_a_resume_on_far_harder_data_has_no_known_batch_yet_and_goes_on(tmp_path):
+    class Harder(Learner):
+        def training_step(self, batch, batch_idx):
+            return 1e4 * super().training_step(batch, batch_idx)
+
+    resume(tmp_path, Learner(steps=40), max_steps=10)
+    counts = resume(tmp_path, Harder(steps=40)).state_dict()["counts"]
+    assert (counts["rollbacks"], counts["skipped"]) == (0, 4)
+
+
+def test_a_save_waits_while_the_weights_are_in_doubt_but_not_for_harder_data(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    fit("single", Learner(), [quick(), damaging(), saver], enable_checkpointing=True)
+    saved = {int(path.stem.removeprefix("step=")) for path in tmp_path.glob("*.ckpt")}
+    assert set(range(1, STEPS + 1)) - saved == {11, 12}

@@ -1,0 +1,61 @@
+"""With its defaults, `SpikeRollback` leaves each healthy run of the zoo alone, and heals each sick one."""
+
+import math
+
+import pytest
+import torch
+
+import lightning_ballast as lb
+from tests.support import zoo
+from tests.support.running import assert_close, incidents
+
+IN_A_LOOP = ["HarderBlocks", "SwitchAndBack", "LargerTargets", "SharpRestarts", "SparseRewards"]
+
+
+@pytest.mark.parametrize(
+    ("name", "train"),
+    [(name, zoo.train_under_a_trainer) for name in zoo.HEALTHY] + [(name, zoo.train_in_a_loop) for name in IN_A_LOOP],
+)
+def test_a_healthy_run_is_left_alone(name, train, tmp_path):
+    run = train(zoo.HEALTHY[name](), [rollback := lb.SpikeRollback()], tmp_path)
+    assert rollback.num_rollbacks == 0
+    assert run.extra_calls() <= (0 if name == "Steady" else 8)
+    if run.is_extreme:
+        assert rollback.state_dict()["counts"]["skipped"] <= run.steps / 100
+    else:
+        assert_close(run.state_dict(), zoo.train_plainly(zoo.HEALTHY[name]()).state_dict(), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "train"),
+    [(name, zoo.train_under_a_trainer) for name in zoo.SICK]
+    + [(name, zoo.train_in_a_loop) for name in ("BadRows", "BlownUp", "NanWeights", "RateJumps")],
+)
+def test_a_sick_run_heals(name, train, tmp_path):
+    run = train(zoo.SICK[name](), [rollback := lb.SpikeRollback()], tmp_path)
+    assert rollback.num_rollbacks == (name != "BadRows")
+    assert run.score() < (0.1 if name == "SlowDivergence" else 0.02)
+
+
+@pytest.mark.parametrize("train", [zoo.train_under_a_trainer, zoo.train_in_a_loop])
+def test_a_divergence_that_keeps_coming_back_ends_the_run_with_good_weights(train, tmp_path):
+    with pytest.raises(lb.DivergenceError, match="before step 200"):
+        train(run := zoo.FasterDivergence(steps=800), [lb.SpikeRollback()], tmp_path)
+    assert run.score() < 0.05
+
+
+def test_the_restore_point_does_not_follow_a_drift_that_each_interval_hides(tmp_path):
+    class Creeping(zoo.Steady):
+        """Training stops, and the loss grows by a few percent from one snapshot to the next."""
+
+        rows = 256
+
+        def make_scheduler(self, optimizer):
+            return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step < 150))
+
+        def after(self, step):
+            self.net[-1].weight.data.mul_(1 if step < 150 else 1.0005 if step < 597 else math.nan)
+
+    zoo.train_under_a_trainer(Creeping(steps=601), [lb.SpikeRollback(snapshot_every=20)], tmp_path)
+    (incident,) = [each for each in incidents(tmp_path) if each["kind"] == "rollback"]
+    assert 140 <= incident["restore_point"] <= 360
