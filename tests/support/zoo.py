@@ -1,5 +1,6 @@
 """Small seeded runs of many shapes, healthy and sick. Each runs in a plain loop, under a Trainer and in a `Loop`."""
 
+import copy
 import itertools
 import math
 
@@ -238,12 +239,23 @@ class WarmRestarts(Steady):
 
 @healthy
 class SharpRestarts(WarmRestarts):
-    """Each restart undoes much of the progress, so the weights from before it do better on every batch."""
+    """It starts from good weights. A restart undoes all that the falling rate had gained, on every batch."""
 
-    rate = 0.4
+    rate, rows = 0.05, 128
+
+    def build(self):
+        self.original = mlp().requires_grad_(False)
+        return copy.deepcopy(self.original).requires_grad_(True)
+
+    def make_optimizers(self):
+        return [torch.optim.AdamW(self.net.parameters(), self.rate, (0.9, 0.95))]
+
+    def sample(self, rows=None):
+        x = torch.randn(rows or self.rows, WIDTH)
+        return [x, self.original(x) + 0.03 * torch.randn_like(x)]
 
     def make_scheduler(self, optimizer):
-        return torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 115)
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.97 ** (step % 260))
 
 
 @healthy
@@ -335,6 +347,13 @@ class PolicyGradient(Steady):
         actions = policy.sample()
         rewards = (actions == (batch[1][:, :3] > 0)).all(1)
         return -(policy.log_prob(actions).sum(1) * rewards).mean()
+
+
+@healthy
+class SteadyPolicyGradient(PolicyGradient):
+    """Its large batches leave no noise in which the rise could hide."""
+
+    rows, rate = 2048, 3e-3
 
 
 @healthy

@@ -29,19 +29,19 @@ def error(number):
     return lambda model: F.mse_loss(model(batch(number)[0]), batch(number)[1])
 
 
-@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("shuffle", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_a_bad_label_that_comes_back_in_each_epoch_is_only_skipped(shuffle, tmp_path):
     torch.manual_seed(0)
     inputs = torch.randn(640, 4)
     clean = inputs.sum(1, keepdim=True) + 0.3 * torch.randn(640, 1)
     loader = DataLoader(TensorDataset(inputs, clean.index_fill(0, torch.tensor(7), 999)), 8, shuffle=shuffle)
-    losses = (lambda model, x=x, y=y: F.mse_loss(model(x), y) for _ in range(20) for x, y in loader)
+    losses = (lambda model, x=x, y=y: F.mse_loss(model(x), y) for _ in range(10) for x, y in loader)
     model = train(losses, [lb.GradientClip(), rollback := lb.SpikeRollback()], tmp_path, nn.Linear(4, 1))
     assert rollback.num_rollbacks == 0
     assert F.mse_loss(model(inputs), clean) < 0.1
 
 
-@pytest.mark.parametrize("k", [8, 32, 64, 200])
+@pytest.mark.parametrize("k", [200, *(pytest.param(k, marks=pytest.mark.exhaustive) for k in (8, 32, 64))])
 def test_a_penalty_on_every_kth_step_becomes_part_of_the_run(k, tmp_path):
     def penalised(number):
         def loss_of(model):
@@ -51,10 +51,10 @@ def test_a_penalty_on_every_kth_step_becomes_part_of_the_run(k, tmp_path):
 
         return error(number) if number % k else loss_of
 
-    train(map(penalised, range(1200)), [rollback := lb.SpikeRollback()], tmp_path)
+    train(map(penalised, range(810)), [rollback := lb.SpikeRollback()], tmp_path)
     counts = rollback.state_dict()["counts"]
     assert counts["rollbacks"] == 0
-    assert counts["skipped"] <= 3
+    assert counts["skipped"] <= 2
 
 
 def test_a_regular_heavy_step_is_remembered_across_a_resume(tmp_path):

@@ -248,10 +248,12 @@ class Examiner:
         is_recovering = rise < -margin / 4
         # If the loss has got a new term, the restore point's weights do not bring the old figure back either.
         has_a_new_term = figures.known_restored - figures.known_before > max(margin, rise / 4)
-        # A slow rise tells only of a loss that training lowers, which that of a policy or of a player need not be.
-        tells = (baseline.has_fallen and not self._is_a_game) or rise > margin
-        is_huge = severity(figures.suspect_now) > self._rule.severe_ratio**2 * baseline.peak
-        return (tells or is_huge) and not (is_recovering or has_a_new_term)
+        if is_recovering or has_a_new_term:
+            return False
+        # A gradual rise tells only of a loss that training lowers, which that of a policy or a player need not be.
+        is_sudden = rise > 2 * margin and figures.known_before - figures.known_restored < margin
+        is_absurd = severity(figures.suspect_now) > self._rule.severe_ratio**3 * baseline.peak
+        return (baseline.has_fallen and not self._is_a_game) or is_sudden or is_absurd
 
     def _evidence_of(
         self, index: int, loss: float, weights: _Weights | None, figures: Figures | None
