@@ -55,7 +55,7 @@ def part(engine, loader, size, accumulate, dropout, folder, stop=None, start=Non
     return outcome.weights, samples_by_step(model), model.epochs
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n >= 5)) for n in range(12)])
 def test_any_stop_loader_and_split_of_the_global_batch(seed, tmp_path):
     choose = random.Random(seed).choice
     loader = choose(
@@ -196,20 +196,46 @@ def go_on(engine, path, **options):
     return messages
 
 
-@pytest.fixture(scope="module", params=as_cases(FORMATS))
-def checkpoint_of_each_format(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp(request.param) / "three.ckpt"
-    on_ranks(2, write, request.param, path)
-    return path
+@pytest.fixture(scope="module")
+def checkpoints_by_format():
+    return {}
 
 
-@on_engines(*ENGINES[1:])
+@pytest.fixture
+def checkpoint(written_by, checkpoints_by_format, tmp_path_factory):
+    if written_by not in checkpoints_by_format:
+        on_ranks(2, write, written_by, path := tmp_path_factory.mktemp(written_by) / "three.ckpt")
+        checkpoints_by_format[written_by] = path
+    return checkpoints_by_format[written_by]
+
+
+def format_case(name, *values, is_usual):
+    return pytest.param(*values, marks=[*as_cases([name])[0].marks, *[pytest.mark.exhaustive] * (not is_usual)])
+
+
+def moves():
+    """One loader takes what any reader gives. So a format usually meets its own engine, and one other in turn."""
+    engines = ENGINES[1:]
+    for number, name in enumerate(FORMATS):
+        usual = {name.partition("-")[0], engines[(3 * number + 1) % len(engines)]}
+        for engine in engines:
+            yield format_case(name, engine, name, is_usual=engine in usual)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.every_engine
-def test_every_format_goes_on_under_every_engine(engine, checkpoint_of_each_format):
-    go_on(engine, checkpoint_of_each_format)
+@pytest.mark.parametrize(("engine", "written_by"), list(moves()))
+def test_every_format_goes_on_under_every_engine(engine, checkpoint):
+    go_on(engine, checkpoint)
 
 
-@pytest.mark.parametrize("written_by", as_cases(name for name in FORMATS if name != "single"))
+LIKE_ANOTHER = ("fsdp1", "tp", "fsdp2-folder", "zero2", "zero2-aligned", "zero3")
+"""Each of these formats has its reader in common with one that a usual run takes."""
+
+
+@pytest.mark.parametrize(
+    "written_by", [format_case(name, name, is_usual=name not in LIKE_ANOTHER) for name in FORMATS if name != "single"]
+)
 def test_and_on_one_device_and_three_ranks_when_written_without_the_callback(written_by, tmp_path):
     on_ranks(2, write, written_by, tmp_path / "three.ckpt", False)
     assert any("position in the data is unknown" in message for message in go_on("single", tmp_path / "three.ckpt"))

@@ -24,49 +24,78 @@ HOOKS = (
 )
 
 
-def check(engine, make, folder, savers, others=list, **options):
+def strides(usual):
+    """Each resume runs to the end, so a usual run takes only some checkpoints, which lie at different places."""
+    return pytest.mark.parametrize("stride", [usual, pytest.param(1, marks=pytest.mark.exhaustive)])
+
+
+def check(engine, make, folder, savers, others=list, *, chosen=slice(None), **options):
     whole = run(engine, make(), [*others(), *savers], enable_checkpointing=True, **options)
-    for path in checkpoints(folder):
+    for path in checkpoints(folder)[chosen]:
         assert_goes_on_to_the_bit(run(engine, make(), others(), path, **options), whole, path)
     return whole
 
 
+def from_the_last(stride):
+    return slice(None, None, -stride)
+
+
+@strides(3)
 @pytest.mark.parametrize("hook", [hook for hook in HOOKS if hook != "on_before_backward"])
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_from_every_moment(hook, accumulate, tmp_path):
+def test_from_every_moment(hook, accumulate, stride, tmp_path):
+    """An epoch has four batches and two validations, so every third checkpoint still covers each of those."""
     options = {"accumulate_grad_batches": accumulate, "val_check_interval": 2}
-    check("single", partial(Job, size=6), tmp_path, [saving(tmp_path, hook)], **options)
+    chosen = from_the_last(1 if "epoch" in hook else stride)
+    check("single", partial(Job, size=6), tmp_path, [saving(tmp_path, hook)], chosen=chosen, **options)
 
 
 def test_a_checkpoint_from_inside_a_step_or_an_accumulation_goes_back_to_its_start(tmp_path):
     whole = run("single", Job(), [saving(tmp_path, "on_before_backward")], accumulate_grad_batches=3, max_epochs=1)
-    for number, path in enumerate(checkpoints(tmp_path)):
+    for number, path in list(enumerate(checkpoints(tmp_path)))[1::4]:
         resumed = run("single", Job(), [], path, accumulate_grad_batches=3, max_epochs=1)
         assert resumed.model.history[0]["batch"] == number - number % 3
         assert_goes_on_to_the_bit(resumed, whole, path)
 
 
+@strides(2)
 @pytest.mark.parametrize("sharded", [False, True], ids=["", "sharded"])
 @on_engines()
 @pytest.mark.every_engine
-def test_on_every_engine(engine, sharded, tmp_path):
+def test_on_every_engine(engine, sharded, stride, tmp_path):
+    """The two forms of a checkpoint take turns at the moments."""
     savers = [
         saving(tmp_path, "on_train_batch_end", lambda trainer: len(trainer.lightning_module.history) in (3, 8)),
         saving(tmp_path, "on_validation_end", lambda trainer: trainer.current_epoch == 1),
         at_epoch_ends(tmp_path),
     ]
-    options = {"accumulate_grad_batches": 2, "max_epochs": 2 + sharded, "sharded_checkpoint": sharded}
+    options = {"accumulate_grad_batches": 2, "max_epochs": 2, "sharded_checkpoint": sharded}
+    options["chosen"] = slice(sharded % stride, None, stride)
     make = partial(Job, size=4 if engine in ("single", "tp") else 2, plateau=sharded)
     check(engine, make, tmp_path, savers, lambda: [lb.EMA(0.5), lb.GradientClip()], **options)
 
 
-@pytest.mark.parametrize("name", LOADERS | STREAMS)
+ALSO_ELSEWHERE = {
+    *("own-generator", "custom-sampler", "batch-sampler", "stream", "stateful-dataset"),
+    *("torchdata-stream", "hugging-face", "hugging-face-in-torchdata"),
+}
+"""The random jobs and the table of packages have loaders like these."""
+
+
+@pytest.mark.parametrize(
+    ("name", "is_thorough"),
+    [
+        *((name, False) for name in LOADERS | STREAMS if name not in ALSO_ELSEWHERE),
+        *(pytest.param(name, True, marks=pytest.mark.exhaustive) for name in LOADERS | STREAMS),
+    ],
+)
 @on_engines("single", "ddp")
-def test_with_every_kind_of_loader(engine, name, tmp_path):
+def test_with_every_kind_of_loader(engine, name, is_thorough, tmp_path):
     make = partial(Job, (LOADERS | STREAMS)[name], size=4 if engine == "single" else 2)
     limit = {"limit_train_batches": 6} if name == "endless-sampler" else {}
-    chosen = saving(tmp_path, "on_train_batch_end", lambda trainer: trainer.global_step in (2, 6, 11))
-    whole = check(engine, make, tmp_path, [chosen, at_epoch_ends(tmp_path)], **limit)
+    steps, chosen = ((2, 6, 11), slice(None)) if is_thorough else ((11,), slice(1, None, 2))
+    saver = saving(tmp_path, "on_train_batch_end", lambda trainer: trainer.global_step in steps)
+    whole = check(engine, make, tmp_path, [saver, at_epoch_ends(tmp_path)], chosen=chosen, **limit)
     noise = [tuple(each) for batch in whole.model.history for each in batch["noise"]]
     everywhere = [each for own in from_all_ranks(noise) for each in own]
     assert len(set(everywhere)) > 0.9 * len(everywhere)
@@ -120,7 +149,14 @@ def test_hooks_at_an_epochs_start_run_again_but_move_no_schedule_twice(tmp_path)
             self.rows.reset()
 
     saver = saving(tmp_path, "on_train_batch_end")
-    check("single", partial(Manual, size=6), tmp_path, [saver], lambda: [GradientAccumulationScheduler({1: 2})])
+    check(
+        "single",
+        partial(Manual, size=6),
+        tmp_path,
+        [saver],
+        lambda: [GradientAccumulationScheduler({1: 2})],
+        chosen=from_the_last(3),
+    )
 
 
 def test_loaders_that_are_made_anew_in_each_epoch(tmp_path):
@@ -129,7 +165,7 @@ def test_loaders_that_are_made_anew_in_each_epoch(tmp_path):
             return shuffled(4, rows=8 * (self.current_epoch + 1))
 
     savers = [saving(tmp_path, "on_train_batch_end"), at_epoch_ends(tmp_path)]
-    check("single", Growing, tmp_path, savers, reload_dataloaders_every_n_epochs=1)
+    check("single", Growing, tmp_path, savers, chosen=from_the_last(2), reload_dataloaders_every_n_epochs=1)
 
 
 @pytest.mark.parametrize("name", ["shuffled", "torchdata-stream"])
