@@ -37,6 +37,14 @@ def obstacle_to(engine):
     return None
 
 
+def needs_package(name):
+    """A mark for a test of the package with which `name` begins."""
+    package = name.partition("-")[0]
+    if package == "monai" and not is_before("torch", "2.16"):
+        return pytest.mark.impossible(reason="MONAI 1.6 uses TorchScript on import, which torch 2.16 lacks")
+    return pytest.mark.impossible(reason=None if find_spec(package) else f"{package} is not installed")
+
+
 def as_cases(engines):
     """Marks the engines that cannot run here. A parameter that is named `engine` needs no such marks."""
     return [pytest.param(engine, marks=pytest.mark.impossible(reason=obstacle_to(engine))) for engine in engines]

@@ -187,6 +187,10 @@ class Loaders(Capability):
         """
 
     @abstractmethod
+    def around_each_batch(self, subscriber: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Inside the block, it runs around all the work on a training batch, from its fetch to its last hook."""
+
+    @abstractmethod
     def make(self, epoch: int, random_state: dict[str, Any] | None) -> None:
         """Makes the loaders anew, as they were in an earlier `making`. Call it on all ranks."""
 

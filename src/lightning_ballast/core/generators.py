@@ -143,6 +143,11 @@ def set_seed_of(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
 
 
+def is_on_the_host(generator: Any) -> bool:
+    """A dataset may refer to the model, whose generators on a device a forked worker must not touch."""
+    return not isinstance(generator, torch.Generator) or generator.device.type == "cpu"
+
+
 def fingerprint(state: Any) -> int:
     """A number that is the same for equal states."""
     return derive(state.tolist() if isinstance(state, torch.Tensor) else state)

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -21,6 +22,11 @@ _VALUES = (str, bytes, int, float, set, NoneType, torch.Tensor, np.ndarray, np.g
 _MACHINERY = ("lightning_ballast.", "torch.distributed.", "torch.optim.", "deepspeed.", "logging.", "loguru.")
 _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS = 50_000
+_ALGORITHMS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+_FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.")
+
+Recipe = dict[str, Any] | None
+"""The path of a generator's `owner`, its `keys` there, its `kind`, and the attributes `beside` it, if it has such."""
 
 
 class HeldGenerators:
@@ -31,6 +37,10 @@ class HeldGenerators:
 
     def __init__(self, roots: Mapping[str, object], skipping: Iterable[object] = ()) -> None:
         self._slots: dict[str, tuple[Any, Any]] = {}
+        self._owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        """The objects with attributes that were searched, by their paths. One may hold workers or a step's outputs."""
+        self._shapes: dict[str, tuple[int, list[str]]] = {}
+        """For each of them, the number of its attributes, and those that were None."""
         # The objects are kept for the length of the search, so that no other can get the same id.
         seen = {id(each): each for each in (*GLOBAL_GENERATORS, *skipping)}
         holders = deque[tuple[str, Any]]([("", _Attributes(roots, roots))])
@@ -48,6 +58,56 @@ class HeldGenerators:
                     self._slots[name] = holder, key
                 else:
                     holders += [(name, inner) for inner in _holders_in(value) if inner]
+                    if (own := _attributes_of(value)) is not None and kind.__weakrefoffset__:
+                        self._owners[name] = value
+                        self._shapes[name] = len(own), [each for each, held in list(own.items()) if held is None]
+
+    def may_have_grown(self) -> bool:
+        """Whether an object has got another attribute since the search, or a value for one that was None."""
+        for name, owner in self._owners.items():
+            own, (size, empty) = _attributes_of(owner) or {}, self._shapes[name]
+            if len(own) > size or any(own.get(key) is not None for key in empty):
+                return True
+        return False
+
+    def recipes(self) -> dict[str, Recipe]:
+        """What `make_missing` needs in another process."""
+        return {name: self._recipe(name, generator) for name, generator in self.by_name().items()}
+
+    def make_missing(self, recipes: Mapping[str, Recipe]) -> set[str]:
+        """Puts new generators where the user's code would put them on first use, and returns their names.
+
+        That code will then pass over its own making, so none is made if its owner also lacks something else.
+        """
+        made = set()
+        for name, recipe in recipes.items():
+            if recipe is None or name in self._slots or recipe["owner"] not in self._owners:
+                continue
+            attributes, (*outer, key) = vars(self._owners[recipe["owner"]]), recipe["keys"]
+            holder = attributes.get(outer[0]) if outer else attributes
+            if type(holder) is dict and holder.get(key) is None and _filled(attributes) >= set(recipe["beside"]):
+                with suppress(LookupError, RuntimeError):  # Its algorithm or its device is not at hand.
+                    holder[key] = _new_generator(*recipe["kind"])
+                    made.add(name)
+        return made
+
+    def _recipe(self, name: str, generator: Any) -> Recipe:
+        """There is one for a generator in an attribute, or in a dict that is an attribute."""
+        (holder, key), path = self._slots[name], name.rpartition(".")[0]
+        keys = [key]
+        if type(holder) is dict:
+            path, _, attribute = path.rpartition(".")
+            keys.insert(0, attribute)
+        if (
+            (owner := self._owners.get(path)) is None
+            or type(key) not in (str, int)
+            or type(generator) not in GENERATORS
+        ):
+            return None
+        if (vars(owner).get(keys[0]) is not holder) if len(keys) > 1 else (vars(owner).get(key) is not generator):
+            return None
+        beside = _filled(vars(owner)) - _set_by_frameworks(type(owner))
+        return {"owner": path, "keys": keys, "kind": _kind_of(generator), "beside": sorted(beside)}
 
     def by_name(self) -> dict[str, Any]:
         """Returns the generators. It looks each up where it was found, since its owner may have replaced it."""
@@ -118,9 +178,49 @@ def _holders_in(owner: Any) -> list[Any]:
     for slot in _slots_of(kind):
         with suppress(AttributeError):
             slots[slot.__name__] = slot.__get__(owner)
-    attributes = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
+    attributes = _attributes_of(owner) or {}
     items = owner if issubclass(kind, dict | list | tuple) else ()
     return [_Attributes(attributes, attributes), slots, items, {"class": kind}]
+
+
+def _attributes_of(owner: Any) -> dict[str, Any] | None:
+    """It goes past any `__getattribute__` of the user's. Functions and classes have none that count."""
+    if not type(owner).__dictoffset__ or isinstance(owner, FunctionType | type):
+        return None
+    return object.__getattribute__(owner, "__dict__")
+
+
+def _filled(attributes: dict[str, Any]) -> set[str]:
+    """The names of the attributes that hold some state other than a generator."""
+    return {
+        name
+        for name, value in attributes.items()
+        if not (value is None or value is False or callable(value) or isinstance(value, GENERATORS))
+    }
+
+
+def _set_by_frameworks(kind: type) -> set[str]:
+    """The attributes that a module has from torch or Lightning, some of which are filled only during a step."""
+    starts = [vars(base).get("__init__") for base in kind.__mro__ if base.__module__.startswith(_FRAMEWORKS)]
+    return {name for start in starts if type(start) is FunctionType for name in start.__code__.co_names}
+
+
+def _kind_of(generator: Any) -> tuple[str, str]:
+    """Its class, and its device or its algorithm."""
+    if isinstance(generator, torch.Generator):
+        return "torch", generator.device.type
+    if isinstance(generator, random.Random):
+        return "python", ""
+    return type(generator).__name__, state_of(generator)["bit_generator"]
+
+
+def _new_generator(kind: str, detail: str) -> Any:
+    if kind == "torch":
+        return torch.Generator(detail)
+    if kind == "python":
+        return random.Random()
+    algorithm = _ALGORITHMS[detail]()
+    return np.random.RandomState(algorithm) if kind == "RandomState" else np.random.Generator(algorithm)
 
 
 def _is_passed_over(kind: type) -> bool:

@@ -1,4 +1,7 @@
-"""Keeps a DataLoader's workers alive through a signal to the whole job. A dead one would end its rank at once."""
+"""The hooks that a DataLoader's workers lack: one at their start, and one before each pass of a persistent worker.
+
+The first keeps them alive through a signal to the whole job. A dead one would end its rank at once.
+"""
 
 import multiprocessing
 import os
@@ -10,13 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
+from itertools import count
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, _DatasetKind
 
-from lightning_ballast.patching import intercepted
+from lightning_ballast.patching import intercepted, patch_for_good
 from lightning_ballast.signals import blocked
 
 _COVERED: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -31,6 +35,33 @@ def shielding_loader_workers(signals: frozenset[int]) -> Iterator[None]:
             patches.enter_context(intercepted(BaseProcess, "start", partial(_start, signals)))
             patches.enter_context(intercepted(DataLoader, "__iter__", _iterate))
         yield
+
+
+def before_each_later_pass(action: Callable[[], None]) -> None:
+    """Call it from a `worker_init_fn`. torch runs that once, and then makes a fetcher for each pass of the worker."""
+    passes = count()
+
+    def create_fetcher(stock: Callable[..., Any], *args: Any) -> Any:
+        if next(passes):
+            action()
+        return stock(*args)
+
+    patch_for_good(_DatasetKind, "create_fetcher", create_fetcher)
+
+
+def end_workers(iterator: object) -> None:
+    """Ends a loader's workers now. Left to the garbage collector, each would stall the process for five seconds."""
+    if callable(shut_down := getattr(iterator, "_shutdown_workers", None)):
+        shut_down()
+
+
+def end_with_the_rank() -> None:
+    """Call it in a worker. torch watches only its parent, and a fork server in turn waits for its children.
+
+    So both would stay for ever after a rank that was killed.
+    """
+    if (rank := multiprocessing.parent_process()) is not None and rank.pid != os.getppid():
+        threading.Thread(target=_exit_after, args=(rank,), daemon=True).start()
 
 
 def _start(signals: frozenset[int], stock: Callable[[Any], None], process: Any) -> None:
@@ -83,8 +114,7 @@ def _iterate(stock: Callable[[Any], Any], loader: Any) -> Any:
 def _shielded(work: Callable[..., None], signals: frozenset[int], rank_pid: int, *args: Any, **kwargs: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=_obey_only, args=(rank_pid, signals), daemon=True).start()
-    if os.getppid() != rank_pid:  # torch watches only the parent, and a fork server in turn waits for its children.
-        threading.Thread(target=_exit_with_the_rank, daemon=True).start()
+    end_with_the_rank()
     # The programs that a dataset starts inherit the mask, so SIGTERM would not end them, and the dataset would wait.
     subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
     work(*args, **kwargs)
@@ -97,7 +127,6 @@ def _obey_only(rank_pid: int, signals: frozenset[int]) -> None:
     os._exit(0)
 
 
-def _exit_with_the_rank() -> None:
-    if (rank := multiprocessing.parent_process()) is not None:
-        rank.join()
-        os._exit(0)
+def _exit_after(rank: BaseProcess) -> None:
+    rank.join()
+    os._exit(0)

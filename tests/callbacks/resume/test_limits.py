@@ -1,4 +1,4 @@
-"""What cannot be exact is refused or warned of by name, and what is saved loads with no pickled code."""
+"""What cannot be exact is refused or reported by name, and what is saved loads with no pickled code."""
 
 import random
 
@@ -16,9 +16,8 @@ from tests.support.running import (
     fit,
     logged_messages,
     on_engines,
-    rank,
 )
-from tests.support.shuffled import LOADERS, STREAMS, Job, Reshuffling, Rows, Stream
+from tests.support.shuffled import LOADERS, STREAMS, Job, Reshuffling, Rows
 
 
 def test_a_step_that_fetches_its_own_batches_is_refused():
@@ -28,25 +27,6 @@ def test_a_step_that_fetches_its_own_batches_is_refused():
 
     with pytest.raises(lb.UnsupportedError, match="`dataloader_iter`"):
         run("single", Fetching())
-
-
-def with_persistent_workers(size, *share):
-    return DataLoader(Stream(*share), size, num_workers=1, persistent_workers=True)
-
-
-@pytest.mark.parametrize(
-    ("loader", "words"),
-    [
-        (with_persistent_workers, "persistent workers"),
-        (LOADERS["sequential"], "Lightning by itself would shuffle it"),
-    ],
-    ids=["persistent", "sequential"],
-)
-@on_engines("ddp")
-def test_one_warning_at_the_start(engine, loader, words):
-    with logged_messages() as messages:
-        run(engine, Job(loader), max_epochs=2)
-    assert [words in message for message in messages] == [True] * (rank() == 0)
 
 
 def test_a_sampler_that_cannot_repeat_its_order_is_named(tmp_path):

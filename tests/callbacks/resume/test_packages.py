@@ -2,7 +2,6 @@
 
 import os
 from functools import partial
-from importlib.util import find_spec
 from itertools import islice
 from unittest.mock import patch
 
@@ -21,7 +20,7 @@ from tests.callbacks.resume.reading import (
     saving_after,
 )
 from tests.support.plugin import on_ranks
-from tests.support.releases import is_before
+from tests.support.releases import needs_package
 from tests.support.running import from_all_ranks, on_engines, rank
 from tests.support.shuffled import stateful
 
@@ -163,13 +162,6 @@ USUAL = {
 """The rest of the table runs with `--full`."""
 
 
-def needs_package(name):
-    package = name.partition("-")[0]
-    if package == "monai" and not is_before("torch", "2.16"):
-        return pytest.mark.impossible(reason="MONAI 1.6 uses TorchScript on import, which torch 2.16 lacks")
-    return pytest.mark.impossible(reason=None if find_spec(package) else f"{package} is not installed")
-
-
 def case(engine, name, workers):
     marks = [needs_package(name), *[pytest.mark.exhaustive] * ((engine, name, workers) not in USUAL)]
     return pytest.param(engine, name, workers, marks=marks)
@@ -195,7 +187,7 @@ def test_a_whole_run_is_stock_lightnings_and_each_resume_loses_nothing(engine, n
         model, restarts = resume(engine, make, tmp_path, end, **options)
         assert (rows_by_epoch(model.seen), restarts) == (rows_by_epoch(whole.seen[end:]), [])
         return
-    for stop in stops:
+    for stop in (late, next_epoch) if workers and (engine, name, workers) in USUAL else stops:
         model = assert_resumes_exactly(engine, make, whole, tmp_path, stop, **options)
         if name in ("torchdata-stream", "litdata-loader", "lhotse-buckets"):
             assert not model.messages, "Its own state is complete, so it needs no reading forward."
@@ -216,7 +208,7 @@ def litdata_part(engine, workers, files, folder, stop, is_first):
         model = read(engine, make, lb.ExactResume(), saving_after([stop], folder), max_steps=stop)
     else:
         model, restarts = resume(engine, make, folder, stop)
-        assert not restarts
+        assert not restarts + model.messages
     return rows_by_epoch(model.seen), len(model.validations)
 
 

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from lightning_ballast.callbacks.resume.checksums import checksum_of_batches, checksum_of_indices
 from lightning_ballast.callbacks.resume.feed import Setting
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed
-from lightning_ballast.callbacks.resume.seeking import Undo
 from lightning_ballast.callbacks.resume.streams import StreamFeed
+from lightning_ballast.callbacks.resume.undo import Undo
 from tests.callbacks.resume import sources
 
 
@@ -67,12 +67,12 @@ def test_a_trial_is_taken_back_in_place():
     for part in (rows, sampler.buckets[0]):
         part.reverse()
     sampler.array[0], sampler.inner.number, sampler.added = 9, 5, True
-    assert undo.sees_a_count_change()
+    assert undo.sees_a_memory()
     undo()
     assert sampler.rows is rows
     assert (sampler.order(), sampler.buckets, sampler.array[0], sampler.inner.number) == (expected, [[1, 2]], 0, 1)
     assert not hasattr(sampler, "added")
-    assert not undo.sees_a_count_change()
+    assert not undo.sees_a_memory()
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,7 +22,9 @@ from tests.callbacks.resume.reading import (
     saving_after,
 )
 from tests.callbacks.resume.sources import Table
-from tests.support.running import on_engines
+from tests.support import standin
+from tests.support.devices import on_devices
+from tests.support.running import at, on_engines
 
 SECONDS = itertools.count(1_900_000_000)
 
@@ -121,6 +124,22 @@ def test_nor_does_it_move_that_of_a_stream(stream, kind, tmp_path):
     assert ["with the same samples" in each for each in assert_both_rules(make, tmp_path, [18], max_epochs=1)] == [True]
 
 
+def test_the_same_labels_on_other_samples_are_no_proof(tmp_path):
+    """Files that are sorted by their class have those labels in any order within it."""
+
+    class Files(sources.Stream):
+        def __iter__(self):
+            return ({"row": float(row), "label": row % 3} for row in self.rows)
+
+    def make(_, first=0):
+        files = Files(0, 0, 1)
+        files.rows = [(first + row) % 24 for row in range(24)]
+        return DataLoader(files, 2)
+
+    whole = read("single", make, lb.ExactResume(), saving_after([6], tmp_path), max_epochs=1)
+    assert_starts_again("single", partial(make, first=6), whole, tmp_path, 6, max_epochs=1)
+
+
 def test_nor_does_it_send_a_stream_back_to_its_first_epoch(tmp_path):
     def make(_):
         return DataLoader(sources.CountingStream(8, 0, 1), 2, collate_fn=stamping("seconds"))
@@ -212,9 +231,19 @@ class WithAnIterator(IterableDataset):
         return map(sources.noisy, self.rows)
 
 
-@pytest.mark.parametrize("stream", [WithAPointer, WithAnIterator])
+class WithALateIterator(IterableDataset):
+    """Each pass takes six samples, and so ends by itself. No sample has an id."""
+
+    rows = None
+
+    def __iter__(self):
+        self.rows = self.rows or itertools.count(0.0)
+        return map(sources.noisy, itertools.islice(self.rows, 6))
+
+
+@pytest.mark.parametrize("stream", [WithAPointer, WithAnIterator, WithALateIterator])
 def test_an_endless_stream_goes_on_from_one_limited_epoch_to_the_next(stream, tmp_path):
-    options = {"limit_train_batches": 3, "max_epochs": 3}
+    options = {"limit_train_batches": 1.0 if stream is WithALateIterator else 3, "max_epochs": 3}
     assert not assert_both_rules(lambda _: DataLoader(stream(), 2), tmp_path, (3, 4, 6, 7), **options)
 
 
@@ -238,6 +267,39 @@ def test_a_stream_that_refers_to_the_model_leaves_its_generator_exact(drawer, tm
         return DataLoader(sources.Stream(8, 0, 1), 2, collate_fn=module.collate)
 
     assert_both_rules(make, tmp_path, (2, 4, 6), kind=Collating)
+
+
+def on_the_card(samples):
+    return {name: values.float().cuda() for name, values in default_collate(samples).items()}
+
+
+@on_devices("cuda")
+def test_batches_on_a_gpu_are_checked_too(tmp_path):
+    def make(_, stream=sources.Continuing):
+        return DataLoader(stream(48, 0, 1), 2, collate_fn=on_the_card)
+
+    assert not assert_both_rules(make, tmp_path, (3, 20), max_epochs=1)
+    make = partial(make, stream=sources.ClockStream)
+    whole = read("single", make, lb.ExactResume(), saving_after([6], tmp_path), max_epochs=1)
+    assert_starts_again("single", make, whole, tmp_path, 6, max_epochs=1)
+
+
+@on_devices("cuda")
+def test_and_the_host_waits_only_for_the_first_of_them():
+    batches, totals = [{"row": torch.full((2,), float(row), device="cuda")} for row in range(24)], []
+
+    def note(*_):
+        totals.append(sum(count for place, count in waits.items() if "callbacks/resume/checksums" in (place or "")))
+
+    with standin.host_waits() as waits:
+        read(
+            "single",
+            lambda _: (each for each in batches),
+            lb.ExactResume(),
+            at("on_train_batch_end", note),
+            max_epochs=1,
+        )
+    assert totals[8] == totals[-1]
 
 
 @pytest.mark.parametrize("name", ["stamped", "WithAPointer"])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,11 @@ from tqdm.auto import tqdm
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.bookmark import pack
 from lightning_ballast.callbacks.resume.checksums import (
-    Ids,
+    Checksum,
+    Excerpt,
     checksum_of_batches,
     checksum_of_indices,
     have_the_same_ids,
-    ids_of,
     tell_samples_apart,
 )
 from lightning_ballast.core.held_generators import HeldGenerators
@@ -39,6 +39,18 @@ NO_HEAD = (1, -1)
 _NUMPY: Any = np.random
 
 
+class EarlierPass(NamedTuple):
+    """What it takes to read a pass again. Most fields are those of its last `Position`."""
+
+    epoch: int
+    passes: int
+    head: tuple[int, int] | None
+    format_2: dict[str, Any] | None
+    generators: dict[str, Any] | None
+    items: int
+    has_ended: bool
+
+
 @dataclass(frozen=True)
 class Position:
     """A place in one pass over a source. Beside a longer loader, a shorter one has several passes in an epoch."""
@@ -47,26 +59,38 @@ class Position:
     passes: int = 0
     offset: int = 0
     """The number of items that were read."""
-    checksum: int = 0
+    checksum: Checksum = 0
     head: tuple[int, int] | None = (0, 0)
     """The number and the checksum of the first items. It is None if there is nothing to check this position by."""
+    first_fields: tuple[int, ...] = ()
+    """The checksums of the first batch's fields."""
     has_ids: bool = False
     """Whether the first batches differ in their ids, so that those alone can show where in a pass a batch lies."""
     ids_show_order: bool = False
     """Whether those also show which samples came. A counter is the same in any order."""
     start: int = 0
-    """The offset at which the source has begun, if it is taken to have resumed by itself."""
+    """The offset at which the source has begun, if it was not read from the start of the pass."""
     at_start: Snapshot | None = None
     recent: Snapshot | None = None
     """It lies some items back, so that those can show whether the source's state is complete."""
-    earlier: tuple[tuple[Any, ...], ...] = ()
-    """Each earlier pass's epoch, number, head, `format_2` and generators, the items read, and if they were all."""
+    earlier: tuple[EarlierPass, ...] = ()
     format_2: dict[str, Any] | None = None
     """It is set for a pass that began under that format, which seeded the data in another way."""
 
     @property
     def is_at_start(self) -> bool:
         return self.passes == self.offset == 0
+
+    def at_its_start(self) -> "Position":
+        return Position(self.epoch, self.passes, at_start=self.at_start, earlier=self.earlier)
+
+    def export(self) -> dict[str, Any]:
+        earlier = tuple(map(tuple, self.earlier))
+        return vars(self) | {"checksum": int(self.checksum), "recent": exported(self.recent), "earlier": earlier}
+
+    @classmethod
+    def load(cls, saved: dict[str, Any]) -> "Position":
+        return replace(cls(**saved), earlier=tuple(EarlierPass(*each) for each in saved["earlier"]))
 
 
 @dataclass
@@ -86,6 +110,8 @@ class Source:
     """If it is given, the items are indices into it, and cheap to read."""
     may_remember: bool = True
     """Whether a pass can depend on the earlier ones."""
+    remembers_in_workers: bool = False
+    """Whether that memory lies in other processes, where no sign of it can be seen."""
     may_skip: bool = True
     """Whether the user's code may have moved it to the saved position."""
     is_iterator: bool = False
@@ -102,11 +128,13 @@ class Cursor:
     def __init__(self, source: Source) -> None:
         self.source, self.position = source, Position()
         self._is_order = source.dataset is not None
-        self._checksum = checksum_of_indices if self._is_order else checksum_of_batches
+        self._checksum: Callable[[list[Any], Checksum], Checksum] = (
+            checksum_of_indices if self._is_order else checksum_of_batches
+        )
         self._held = HeldGenerators({})
         self._items: Iterator[Any] | None = None
-        self._last_ids: tuple[int, list[Ids]] = 0, []
-        """Those of the batch before an offset."""
+        self._last_excerpt = 0, Excerpt(None)
+        """An offset, and the batch before it."""
         self._ahead: list[Any] = []
         self._random = _OwnRandomNumbers()
         self._has_ended = self._is_reading = self._may_be_empty = False
@@ -175,19 +203,27 @@ class Cursor:
     def _advance(self, count: int) -> list[Any]:
         items, at = self.peek(count), self.position
         del self._ahead[:count]
-        offset, checksum, head = at.offset + len(items), self._checksum(items, at.checksum), at.head
+        read = items if self._is_order else [Excerpt(batch) for batch in items]
+        offset, checksum, head = at.offset + len(items), self._checksum(read, at.checksum), at.head
         if head is not None and head != NO_HEAD and head[0] < (HEAD_OF_AN_ORDER if self._is_order else 1):
-            head = offset - at.start, checksum
+            head = offset - at.start, int(checksum)
         self.position = replace(at, offset=offset, checksum=checksum, head=head)
-        if items and at.head and not (at.start or self._is_order) and at.offset < _BATCHES_TO_FIND_IDS:
-            (place, earlier), later = self._last_ids, ids_of(items[-1])
-            self._last_ids = offset, later
-            differ = at.offset > 0 and not have_the_same_ids(self._checksum(items, 0), at.head[1])
-            show = place == at.offset and tell_samples_apart(earlier, later)
-            self.position = replace(
-                self.position, has_ids=at.has_ids or differ, ids_show_order=at.ids_show_order or show
-            )
+        if read and not self._is_order and at.offset < _BATCHES_TO_FIND_IDS:
+            self._look_for_ids(read[-1])
         return items
+
+    def _look_for_ids(self, excerpt: Excerpt) -> None:
+        """Compares the batch that was just read with the first one, and with the one before it."""
+        at, (offset, before) = self.position, self._last_excerpt
+        if at.head is None or at.start or (at.has_ids and at.ids_show_order):
+            return
+        self._last_excerpt = at.offset, excerpt
+        if at.offset == 1:
+            self.position = replace(at, first_fields=excerpt.checksums())
+            return
+        differ = not have_the_same_ids(checksum_of_batches([excerpt]), at.head[1])
+        show_order = offset == at.offset - 1 and tell_samples_apart(before, excerpt)
+        self.position = replace(at, has_ids=at.has_ids or differ, ids_show_order=at.ids_show_order or show_order)
 
     def _skip(self, count: int) -> None:
         """Reads forward. Only a long read shows its progress bar."""
@@ -216,7 +252,7 @@ class Cursor:
                 self._reads_between_snapshots = 1 + len(pack(state, "It")) // _STATE_BYTES_A_READ
         except Exception as error:
             self.source.keeper = None
-            log.warning(
+            log.info(
                 f"The state of the training data's {type(keeper).__name__} cannot be saved, so a resume will read the "
                 f"data forward instead. {error}"
             )
@@ -256,11 +292,15 @@ class _OwnRandomNumbers:
             self._numpy.state, self.to_resume = state["numpy"], None
 
 
-def passes_up_to(position: Position, last: Snapshot) -> tuple[tuple[Any, ...], ...]:
+def passes_up_to(position: Position, last: Snapshot) -> tuple[EarlierPass, ...]:
     """Only the first and the latest keep their generators, since a replay and a trial begin with those."""
     earlier = list(position.earlier[-_REMEMBERED_PASSES:])
     if len(earlier) > 1:
-        earlier[-1] = (*earlier[-1][:4], None, *earlier[-1][5:])
+        earlier[-1] = earlier[-1]._replace(generators=None)
     generators = position.at_start and position.at_start["generators"]
     own = position.epoch, position.passes, position.head, position.format_2, generators
-    return (*earlier, (*own, last["offset"], last["has_ended"]))
+    return (*earlier, EarlierPass(*own, last["offset"], last["has_ended"]))
+
+
+def exported(snapshot: Snapshot | None) -> Snapshot | None:
+    return snapshot and snapshot | {"checksum": int(snapshot["checksum"])}

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
-from lightning_ballast.callbacks.resume.cursor import Position, Snapshot, Source
+from lightning_ballast.callbacks.resume.checksums import Excerpt
+from lightning_ballast.callbacks.resume.cursor import Position, Snapshot, Source, exported
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
+from lightning_ballast.callbacks.resume.witnesses import Repeats, Witnesses
 from lightning_ballast.core.generators import derive
 
 
@@ -38,9 +40,11 @@ class Place(NamedTuple):
 
     position: Position
     indices: Any = None
-    """That batch's, if the loader is map-style. The seed and the checksums are then those of its samples."""
+    """That batch's, if the loader is map-style. The seed and the excerpt are then those of its samples."""
     seed: int = 0
-    checksums: tuple[int, ...] = ()
+    excerpt: Excerpt | None = None
+    owed: tuple[tuple[int, tuple[Any, int]], ...] = ()
+    """The indices and the seed of each batch that another has overtaken, by the offset at which it is now due."""
 
 
 class Feed(ABC):
@@ -57,7 +61,12 @@ class Feed(ABC):
         self.place = self.place_before = Place(Position())
         """The latter is the place before the last fetch, for a loop that fetches one batch ahead."""
         self.is_open = self.has_ended = False
-        self.latest_indices: deque[Any] = deque([None, None], maxlen=2)
+        self.latest: deque[Place | None] = deque([None, None], maxlen=2)
+        """The places of the last two batches."""
+        self.has_failed = False
+        self.witnesses, self.repeats = Witnesses(), Repeats([])
+        self.slack = 0
+        """The batches by which this pass may rightly be short, since it began with other ranks, workers or batches."""
         self._batches: Iterator[tuple[Any, Place]] | None = None
         self._ready: deque[tuple[Any, Place]] = deque()
         self._scale: float | None = None
@@ -65,10 +74,6 @@ class Feed(ABC):
     @abstractmethod
     def __len__(self) -> int:
         """The batches in a pass. It raises `TypeError` if that is not known."""
-
-    @abstractmethod
-    def warn_of_limits(self) -> None:
-        """Says where this loader is read in another way than it asks for, or cannot be exact."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -93,6 +98,10 @@ class Feed(ABC):
     @abstractmethod
     def _read(self) -> Iterator[tuple[Any, Place]]:
         """The rest of this pass."""
+
+    @abstractmethod
+    def _samples_in(self, batch: Any, place: Place) -> Iterator[Any]:
+        """What identifies each sample of a batch."""
 
     @property
     def items_in_a_batch(self) -> int:
@@ -123,11 +132,14 @@ class Feed(ABC):
         """What `expect` needs, for a place at which this feed has stood."""
         at, now = place.position, self.cursor.position
         latest = self.cursor.snapshot() if (at.epoch, at.passes) == (now.epoch, now.passes) else None
-        return {"position": dict(vars(at)), "latest": latest}
+        late_check = {"witnesses": self.witnesses.export(at.offset), "repeats": int(self.repeats), "slack": self.slack}
+        return {"position": at.export(), "latest": exported(latest)} | late_check
 
     def expect(self, saved: dict[str, Any]) -> None:
         """Takes a saved place, which `resume` or `finish` then makes true."""
-        self._expect(Position(**saved["position"]), saved["latest"])
+        self._expect(Position.load(saved["position"]), saved["latest"])
+        self.witnesses, self.repeats = Witnesses(saved.get("witnesses")), Repeats([], saved.get("repeats", 0))
+        self.slack = saved.get("slack", 0)
 
     def resume(self, *, trusts_state: bool) -> Way | None:
         """Goes on inside the expected pass, and tells how it has got there. After None, call `restart`."""
@@ -136,6 +148,7 @@ class Feed(ABC):
             way = self.cursor.seek(trusts_state=trusts_state, scale=self._scale)
         if way is not None:
             self.place = self.place._replace(position=self.cursor.position)
+            self.witnesses.rescale(self._scale or 1)
         return way
 
     def succeed(self, before: "Feed") -> None:
@@ -143,20 +156,29 @@ class Feed(ABC):
         if before.origin is self.origin and (latest := before.cursor.snapshot()) is not None:
             self._expect(before.cursor.position, latest if before.loader is self.loader else latest | {"state": None})
 
+    def why_no_check_can_tell(self, saved: dict[str, Any], *, is_own: bool) -> str:
+        """Why the expected position says nothing in this set-up, if so. It `is_own` if this rank has saved it."""
+        return ""
+
     def answers_for_its_layout(self) -> bool:
         """Whether the expected state serves on any number of ranks and workers."""
         return False
 
     def restart(self) -> None:
         """Starts the expected pass again."""
-        self._drop_batches()
+        self._forget_the_pass()
         self.cursor.restart()
         self.place, self.is_open = Place(self.cursor.position), True
 
     def look_ahead(self, batches: int) -> int:
         """Loads so many of the coming batches, and tells how many there are."""
-        self._batches = self._batches or self._read()
-        self._ready.extend(islice(self._batches, max(batches - len(self._ready), 0)))
+        self._batches, self.has_failed = self._batches or self._read(), True
+        for batch, place in islice(self._batches, max(batches - len(self._ready), 0)):
+            self._ready.append((batch, place))
+            if self.cursor.source.may_skip or self._scale:
+                self.witnesses.note(place.position.offset, self._samples_in(batch, place))
+                self.repeats.see(self._samples_in(batch, place))
+        self.has_failed = False
         return min(len(self._ready), batches)
 
     def close(self) -> None:
@@ -178,7 +200,7 @@ class Feed(ABC):
             self.has_ended = True
             raise StopIteration
         batch, self.place = self._ready.popleft()
-        self.latest_indices.append(self.place.indices)
+        self.latest.append(self.place)
         return batch
 
     def _expect(self, position: Position, latest: Snapshot | None) -> None:
@@ -190,9 +212,13 @@ class Feed(ABC):
         self._expect(Position(epoch, passes, offset, head=None), None)
 
     def _begin_pass(self, epoch: int, passes: int) -> None:
-        self._drop_batches()
+        self._forget_the_pass()
         self.cursor.begin_pass(epoch, passes)
         self.place = Place(self.cursor.position)
+
+    def _forget_the_pass(self) -> None:
+        self._drop_batches()
+        self.witnesses, self.repeats, self.slack, self._scale = Witnesses(), Repeats([]), 0, None
 
     def _drop_batches(self) -> None:
         self._batches, self.has_ended = None, False

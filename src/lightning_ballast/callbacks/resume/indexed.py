@@ -1,80 +1,38 @@
 """A map-style DataLoader, from any position on, without loading what comes before."""
 
-import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, count, cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.checksums import checksums_of_fields
+from lightning_ballast.callbacks.resume.checksums import Excerpt, changed_fields
 from lightning_ballast.callbacks.resume.cursor import Position
-from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
-from lightning_ballast.callbacks.resume.randomness import SampleSeeds
+from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, length_of, tell_epoch
+from lightning_ballast.callbacks.resume.order import CHUNK, Order
+from lightning_ballast.callbacks.resume.samples import SeededBatches
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
 from lightning_ballast.core.generators import derive, seed_host
+from lightning_ballast.core.loader_workers import end_workers
 
 _KEPT_SETTINGS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("prefetch_factor", "persistent_workers"),
+    *("prefetch_factor", "persistent_workers", "in_order"),
 )
 _SEEDS_IN_A_BATCH = 100_003
-_CHUNK = 4096
 
 
-class Order:
-    """The order of a map-style loader. Its items are indices, or whole batches that a batch sampler has formed."""
+class _Samples(NamedTuple):
+    """A batch as a checkpoint knows it."""
 
-    def __init__(self, loader: DataLoader[Any], setting: Setting, *, may_share_out: bool) -> None:
-        self.loader, batcher = loader, loader.batch_sampler
-        sampler: Any = loader.sampler if batcher is None else getattr(batcher, "sampler", None)
-        self.has_stock_batches = has_stock_batches = batcher is None or _is_stock(batcher, "BatchSampler")
-        is_distributed = has_stock_batches and _is_stock(sampler, "DistributedSampler", "StatefulDistributedSampler")
-        is_distributed = is_distributed and (sampler.rank, sampler.num_replicas) == (setting.share, setting.shares)
-        self.has_own_share = hasattr(sampler, "num_replicas") or hasattr(batcher, "num_replicas")
-        self.is_shared_out = is_distributed or (may_share_out and not self.has_own_share)
-        """Whether it is one order for all ranks. If not, it is this rank's own."""
-        self.has_batches = batcher is not None and not (has_stock_batches and self.is_shared_out)
-        self.source: Any = batcher if self.has_batches else sampler
-        self.keeper = next(filter(has_state, (self.source, sampler)), None)
-        self.drops_short_batch = not self.has_batches and getattr(batcher, "drop_last", False)
-        self.drops_uneven_rest = is_distributed and sampler.drop_last
-        self.shuffles = sampler.shuffle if is_distributed else _is_stock(self.source, "RandomSampler")
-        self._rows = sampler.dataset if is_distributed else None
-        if self.is_shared_out and _is_stock(self.source, "SequentialSampler", "RandomSampler"):
-            is_plain = len(sampler) == len(sampler.data_source) and not getattr(sampler, "replacement", False)
-            self._rows = sampler if is_plain else None
-        stock = ("SequentialSampler", "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler")
-        self.is_torchs = has_stock_batches and (is_distributed or _is_stock(sampler, *stock, "DistributedSampler"))
-        # Lightning builds a loader anew around a DistributedSampler, and of these kinds it keeps no more.
-        self.is_rebuilt = not has_stock_batches or (
-            self.size is None and sampler is loader.sampler and isinstance(sampler, RandomSampler | SequentialSampler)
-        )
-
-    @property
-    def size(self) -> int | None:
-        """That of a plain range or shuffle, which is drawn here and not by the sampler. A hook may change it."""
-        return None if self._rows is None else len(self._rows)
-
-    @property
-    def length(self) -> int | None:
-        return length_of(self.source) if self.size is None else self.size
-
-    def draw(self, seed: int) -> Iterable[Any]:
-        if (size := self.size) is not None and not self.shuffles:
-            return range(size)
-        if size is not None:
-            order = torch.randperm(size, generator=torch.Generator().manual_seed(seed))
-            return chain.from_iterable(order[at : at + _CHUNK].tolist() for at in range(0, size, _CHUNK))
-        seed_host(seed)
-        if not self.has_batches:
-            return self.source
-        # A batch sampler may fill the same list again, and an iterator can be read only once.
-        return (list(batch) if isinstance(batch, Iterator) else copy.copy(batch) for batch in self.source)
+    indices: Any
+    seed: int
+    checksums: tuple[int, ...]
 
 
 class IndexedFeed(Feed):
@@ -83,6 +41,9 @@ class IndexedFeed(Feed):
     With micro-batch b and W data-parallel ranks, a round takes the next b W items, and rank r gets the r-th run of b
     among them. So a step's samples depend on the global batch alone. As with a `DistributedSampler`, the last round
     is filled up to a multiple of W from the start of the order.
+
+    With `in_order=False`, a batch that overtakes another changes places with it. So the position still counts the
+    batches that have come, and the overtaken ones are owed at later offsets.
     """
 
     def __init__(self, given: DataLoader[Any], prepared: DataLoader[Any], number: int, setting: Setting) -> None:
@@ -96,14 +57,25 @@ class IndexedFeed(Feed):
         super().__init__(order.loader, number, setting)
         self.order, self._prepared = order, prepared
         self.is_shared_by_the_loop = prepared is not given
+        self._loop_shuffles = self.is_shared_by_the_loop and getattr(prepared.sampler, "shuffle", False)
+        self.shuffle_as_in(had or {"loop_shuffles": self._loop_shuffles})
         self._share, self._shares = (setting.share, setting.shares) if order.is_shared_out else (0, 1)
         self.is_shared_out = order.is_shared_out
         self._sizes_as_made = self._sizes()
         self.origin = getattr(order.source, "sampler", order.source) if order.has_stock_batches else order.source
         self._first_items: list[Any] = []
-        self._to_check: deque[Place] = deque()
+        self._last_samples: _Samples | None = None
+        """The batch before the expected position, as it was saved."""
+        self._changed_fields: set[int] = set()
+        """What that batch now has instead, for as long as it is open whether those fields follow the step."""
+        self._to_check: deque[_Samples | None] = deque()
+        """What is to be loaded before the rest of the order. None stands for the next batch of that."""
+        self._owed: dict[int, tuple[Any, int]] = {}
+        self._has_lost_what_it_owed = False
+        self._began_in_order = True
+        """It is False for the rest of a pass that an earlier run has read out of order."""
         self._handed_out = _HandedOut()
-        self._settings = {name: getattr(prepared, name) for name in _KEPT_SETTINGS}
+        self._iterator: Iterator[Any] | None = None
         self._make_reader()
         is_followed = order.size is None
         source = self._source(
@@ -126,18 +98,11 @@ class IndexedFeed(Feed):
         """The items in one rank's batch. A hook may change it."""
         return 1 if self.order.has_batches else getattr(self._prepared.batch_sampler, "batch_size", 1)
 
-    @override
-    def warn_of_limits(self) -> None:
-        if self.is_shared_by_the_loop and self._shares > 1 and _is_stock(self.order.source, "SequentialSampler"):
-            log.warning(
-                "The training loader has `shuffle=False`, and ExactResume keeps that order on any number of ranks. "
-                "Lightning by itself would shuffle it here. Pass `shuffle=True` if you rely on that."
-            )
-        if not getattr(self._prepared, "in_order", True) and self._prepared.num_workers:
-            log.warning(
-                "The training loader has `in_order=False`, but ExactResume takes its batches in order, since no run "
-                "could be repeated otherwise. A larger `prefetch_factor` also makes up for a slow batch."
-            )
+    def shuffle_as_in(self, described: dict[str, Any]) -> None:
+        """On several ranks, Lightning shuffles even with `shuffle=False`. A run stays as it has begun, on any ranks."""
+        self._loop_shuffles = described.get("loop_shuffles", False)
+        if self.order.is_sequential:
+            self.order.shuffles = self._loop_shuffles
 
     @override
     def __len__(self) -> int:
@@ -149,6 +114,8 @@ class IndexedFeed(Feed):
             "as_made": self._sizes_as_made,
             "kind": "shared out" if self.order.is_shared_out else "each rank's own",
             "items": self.order.length,
+            "loop_shuffles": self._loop_shuffles,
+            "in_order": self._began_in_order and (self._reader.in_order or not self._reader.num_workers),
             "shares": self.setting.shares,
             "accumulation": self.setting.accumulation,
         }
@@ -169,19 +136,35 @@ class IndexedFeed(Feed):
     def translate(self, saved: dict[str, Any]) -> bool:
         if self.change_since(saved):
             return False
-        own, at = self.describe(), self.place.position
+        own, at, self._began_in_order = self.describe(), self.place.position, saved.get("in_order", True)
         if not self.order.is_shared_out and not self._is_split_alike(saved):
-            self._expect_unchecked(at.epoch, at.passes, at.offset // saved["accumulation"] * self.setting.accumulation)
-            log.warning(
-                "Each rank picks its own samples, so after this change of ranks or accumulation the run goes on at the "
-                "same step, but perhaps with other samples. To be exact, leave `use_distributed_sampler` on."
-            )
+            offset = at.offset // saved["accumulation"] * self.setting.accumulation
+            self._last_samples = None
+            self._expect(replace(at, offset=offset, head=None, recent=None), None)
         elif saved["step_size"] != own["step_size"]:
             log.warning(
                 f"The global batch has changed from {saved['step_size']} to {own['step_size']}. The epoch goes on with "
                 "the samples that are left, but the result will differ from that of the unchanged run."
             )
         return True
+
+    @override
+    def why_no_check_can_tell(self, saved: dict[str, Any], *, is_own: bool) -> str:
+        own = self.describe()
+        has_same_batches = all(saved.get(key) == own[key] for key in ("shares", "batch_size"))
+        if not saved.get("in_order", True) and (self._has_lost_what_it_owed or not (is_own and has_same_batches)):
+            return (
+                "its batches came out of order, and it is not known which of these were among them. Pass "
+                "`in_order=True` to go on from a position in any set-up"
+            )
+        # torch's samplers give the same order at any batch size.
+        keeps_its_order = self.order.is_torchs and all(saved[key] == own[key] for key in ("shares", "samples"))
+        if not (self.order.is_shared_out or keeps_its_order or self._is_split_alike(saved)):
+            return (
+                "each rank picks its own samples, and the ranks or their batches have changed. Leave "
+                "`use_distributed_sampler` on, or use a `DistributedSampler`, to go on from a position in any set-up"
+            )
+        return ""
 
     @override
     def batches_done(self) -> int:
@@ -193,77 +176,125 @@ class IndexedFeed(Feed):
     @override
     def guess_position(self, epoch: int, batches: int) -> None:
         passes, batches = (0, batches) if self.order.length is None else divmod(batches, len(self) or 1)
+        self._last_samples, self._owed = None, {}
         self._expect_unchecked(epoch, passes, batches * self.items_in_a_batch)
 
     @override
     def export(self, place: Place) -> dict[str, Any]:
-        is_plain = place.indices is not None and all(type(index) in (int, str) for index in _listed(place.indices))
-        return super().export(place) | {"last_samples": place[1:] if is_plain else None}
+        last = self._last_samples
+        if place.excerpt is not None and not self._changed_fields:
+            last = _Samples(place.indices, place.seed, place.excerpt.checksums())
+        return super().export(place) | {
+            "last_samples": tuple(last) if last is not None and _are_plain(last.indices) else None,
+            "owed": place.owed if all(_are_plain(indices) for _, (indices, _) in place.owed) else None,
+        }
 
     @override
     def expect(self, saved: dict[str, Any]) -> None:
-        self.place = Place(self.place.position, *(saved.get("last_samples") or ()))
+        last, owed = saved.get("last_samples"), saved.get("owed", ())
+        self._last_samples = last and _Samples(*last)
+        self._owed, self._has_lost_what_it_owed = dict(owed or ()), owed is None
+        self.place = Place(self.place.position, owed=owed or ())
         super().expect(saved)
 
     @override
     def close(self) -> None:
         super().close()
-        self._reader._iterator = None  # It holds the persistent workers.
+        end_workers(self._iterator)  # They may be persistent.
+        self._reader._iterator = self._iterator = None
 
     @override
     def resume(self, *, trusts_state: bool) -> Way | None:
+        """Also loads the last batch again, to see that the indices still mean the same samples."""
         way = super().resume(trusts_state=trusts_state)
-        if way in ("proven", "past its state") and self.place.indices is not None and self._has_other_samples():
-            return "other samples" if trusts_state else None
-        return way
+        if way not in ("proven", "past its state") or (saved := self._last_samples) is None:
+            return way
+        # The workers are asked for batches ahead, so all loads that may be needed are ordered at once.
+        self._to_check.extend([saved, saved, None, saved])
+        loads = self._loads_of(saved, 1)
+        if loads and loads[0].checksums() == saved.checksums and not self._reader.num_workers:
+            self._to_check.clear()
+            return way
+        loads += self._loads_of(saved, 2)
+        following = [place.excerpt for _, place in self._ready if place.excerpt is not None][:1]
+        if not (changed := changed_fields(saved.checksums, loads, following)):
+            return way
+        if trusts_state:
+            return "other samples"
+        telling_ids = set(loads[0].checksums(of_ids_only=True)).difference(*(each.checksums() for each in following))
+        if telling_ids <= changed:
+            return None
+        self._changed_fields = changed
+        return "by the next step"
 
-    def _has_other_samples(self) -> bool:
-        """Loads the last batch again. If it differs, it is loaded once more before the next one, and once after it.
+    def has_followed_the_step(self) -> bool:
+        """Whether the fields that had changed at the resume have changed once more, now that a step has passed."""
+        changed, self._changed_fields = self._changed_fields, set()
+        if not changed or self._last_samples is None:
+            return True
+        self._to_check.append(self._last_samples)
+        loads = self._loads_of(self._last_samples, 1)
+        return bool(loads) and changed.isdisjoint(loads[0].checksums())
 
-        A field tells nothing if it differs between those loads, as unseeded noise and a worker's number do, or if the
-        next batch has the same, as with the time in seconds.
-        """
-        saved, coming = self.place, list(filter(None, [self._next_place()]))
-        self._to_check.extend([saved, saved, *coming, saved])
-        self._batches = self._read()
-        first = next(self._batches)[1].checksums
-        if first == saved.checksums and not self._prepared.num_workers:
-            self._to_check = deque(coming)
-            return False
-        (_, second), *following, (_, last) = islice(self._batches, len(coming) + 2)
-        self._ready.extend(following)
-        steady = set(first).intersection(second.checksums, last.checksums)
-        return bool(steady.difference(saved.checksums, *(place.checksums for _, place in following)))
+    def _loads_of(self, saved: _Samples, number: int) -> list[Excerpt]:
+        """Waits for so many of the loads that `_to_check` has ordered. Other batches stay to be taken."""
+        self._batches, loads = self._batches or self._read(), list[Any]()
+        while len(loads) < number and (arrived := next(self._batches, None)):
+            if arrived[1].seed == saved.seed:
+                loads.append(arrived[1].excerpt)
+            else:
+                self._ready.append(arrived)
+        return loads
 
     @override
     def _drop_batches(self) -> None:
         super()._drop_batches()
+        if not self._reader.persistent_workers:
+            end_workers(self._iterator)
+
+    @override
+    def _forget_the_pass(self) -> None:
+        super()._forget_the_pass()
+        self._last_samples, self._changed_fields, self._owed, self._began_in_order = None, set(), {}, True
         self._to_check.clear()
 
     @override
+    def _samples_in(self, batch: Any, place: Place) -> Iterator[Any]:
+        return iter(place.indices if type(place.indices) is list else [place.indices])
+
+    @override
     def _read(self) -> Iterator[tuple[Any, Place]]:
-        if self._settings != (settings := {name: getattr(self._prepared, name) for name in _KEPT_SETTINGS}):
-            self._settings = settings
+        if self._settings != self._settings_now():
             self._make_reader()
-        seeds, places = self._seeds, deque[Place]()
-        seeds.begin_pass()
-
-        def hand_out() -> Iterator[Any]:
-            """The workers are some batches ahead, and `places` keeps those batches' until they arrive."""
-            while place := self._to_check.popleft() if self._to_check else self._next_place():
-                places.append(place)
-                yield seeds.hand_out(place.indices, place.seed)
-
-        self._handed_out.rest = hand_out()
+        self._seeded.begin_pass()
+        self._handed_out.rest = self._hand_out(due := deque[Place]())
         self._reader.generator.manual_seed(self._seed(self.cursor.position, "workers", self.setting.share))
-        batches = None
+        self._iterator = iter(self._reader)
+        for seed, batch in self._iterator:
+            place = self._place_of(seed, due)
+            yield batch, place._replace(excerpt=Excerpt(batch), owed=tuple(self._owed.items()))
+
+    def _hand_out(self, due: deque[Place]) -> Iterator[tuple[Any, int]]:
+        """The workers are some batches ahead, and `due` keeps those batches' places until they arrive."""
         while True:
-            with seeds.loading():
-                batches = iter(self._reader) if batches is None else batches
-                batch = next(batches, self)
-            if batch is self:
+            if self._to_check and (saved := self._to_check.popleft()):
+                yield saved.indices, saved.seed
+            elif place := self._next_place():
+                due.append(place)
+                yield place.indices, place.seed
+            elif not self._to_check:
                 return
-            yield batch, places.popleft()._replace(checksums=checksums_of_fields(batch))
+
+    def _place_of(self, seed: int, due: deque[Place]) -> Place:
+        """That of the batch that has arrived, which its seed names."""
+        number = next((number for number, place in enumerate(due) if place.seed == seed), None)
+        if number is None:  # It was loaded only for a check.
+            return Place(self.cursor.position, seed=seed)
+        first, own = due[0], due[number]
+        due[number] = own._replace(indices=first.indices, seed=first.seed)
+        self._owed[own.position.offset] = first.indices, first.seed
+        self._owed.pop(due.popleft().position.offset, None)
+        return own._replace(position=first.position)
 
     def _next_place(self) -> Place | None:
         order, shares, before = self.order, self._shares, self.cursor.position
@@ -278,7 +309,8 @@ class IndexedFeed(Feed):
         seed = self._seed(before, "samples", 0 if order.is_shared_out else self.setting.share)
         seed += (before.offset + start) * (_SEEDS_IN_A_BATCH if order.has_batches else 1)
         is_whole = order.has_batches or self.loader.batch_sampler is None
-        return Place(self.cursor.position, items[start] if is_whole else items[start : start + size], seed)
+        own = items[start] if is_whole else items[start : start + size], seed
+        return Place(self.cursor.position, *self._owed.get(self.cursor.position.offset, own))
 
     def _open(self, position: Position) -> Iterator[Any]:
         order = self.order
@@ -296,15 +328,15 @@ class IndexedFeed(Feed):
             self._first_items.append(item)
             yield item
 
+    def _settings_now(self) -> dict[str, Any]:
+        return {name: getattr(self._prepared, name) for name in _KEPT_SETTINGS if hasattr(self._prepared, name)}
+
     def _make_reader(self) -> None:
-        has_batches = self.loader.batch_sampler is not None
-        order = (
-            {"batch_sampler": self._handed_out} if has_batches else {"sampler": self._handed_out, "batch_size": None}
-        )
-        options: dict[str, Any] = self._settings | order | {"generator": torch.Generator()}
-        self._reader = DataLoader(self.loader.dataset, **options)
-        self._seeds = SampleSeeds(self._reader)
-        self._reader.worker_init_fn = self._seeds.start_worker
+        self._settings = self._settings_now()
+        self._seeded = SeededBatches(self.loader, self._prepared)
+        options = dict(self._settings)
+        options.update(collate_fn=_as_it_is, worker_init_fn=self._seeded.start_worker)
+        self._reader = DataLoader(self._seeded, None, sampler=self._handed_out, generator=torch.Generator(), **options)
 
     def _sizes(self) -> dict[str, Any]:
         """What hooks may change during a run. A sampler of the user's may have no length before it has an epoch."""
@@ -349,7 +381,7 @@ def is_indexed(loader: Any) -> bool:
 def _seeded_as_in_format_2(items: Iterator[Any], seed: int) -> Iterator[Any]:
     for number in count():
         seed_host(derive(seed, number))
-        if not (chunk := list(islice(items, _CHUNK))):
+        if not (chunk := list(islice(items, CHUNK))):
             return
         yield from chunk
 
@@ -358,10 +390,10 @@ def _divided(whole: int, part: int, *, down: bool) -> int:
     return whole // part if down else -(-whole // part)
 
 
-def _listed(indices: Any) -> list[Any]:
-    return indices if type(indices) is list else [indices]
+def _are_plain(indices: Any) -> bool:
+    """Whether a checkpoint can hold them."""
+    return all(type(index) in (int, str) for index in (indices if type(indices) is list else [indices]))
 
 
-def _is_stock(sampler: object, *kinds: str) -> bool:
-    """Whether it is of exactly such a class of torch's or torchdata's."""
-    return type(sampler).__name__ in kinds and type(sampler).__module__.startswith(("torch.", "torchdata."))
+def _as_it_is(batch: Any) -> Any:
+    return batch

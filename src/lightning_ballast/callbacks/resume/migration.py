@@ -40,8 +40,8 @@ def _place(old: dict[str, Any], loader: dict[str, Any], progress: dict[str, Any]
     position = Position(epoch, passes, offset, earlier=earlier)
     snapshot: dict[str, Any] = {"state": state, "generators": {}}
     if not offset:  # The state is then that of the last pass's end.
-        return {"position": vars(replace(position, at_start=snapshot)), "latest": None}
+        return {"position": replace(position, at_start=snapshot).export(), "latest": None}
     return {
-        "position": vars(replace(position, head=None, format_2={"order": old.get("checksum")})),
+        "position": replace(position, head=None, format_2={"order": old.get("checksum")}).export(),
         "latest": snapshot | {"offset": read, "checksum": 0, "has_ended": is_order, "random": None},
     }

@@ -11,9 +11,10 @@ from lightning_ballast.callbacks.resume.bookmark import Bookmark
 from lightning_ballast.callbacks.resume.feed import Setting
 from lightning_ballast.callbacks.resume.indexed import is_indexed
 from lightning_ballast.callbacks.resume.randomness import RunRandomness
+from lightning_ballast.callbacks.resume.running_samples import Samples, indices_of
 from lightning_ballast.callbacks.resume.training_data import TrainingData
 from lightning_ballast.core import Batch, Batches, Event, Loaders, Phases, Progress, Resuming, Run
-from lightning_ballast.errors import UnsupportedError
+from lightning_ballast.errors import BallastError, UnsupportedError, add_note
 from lightning_ballast.state import with_extra_state
 
 
@@ -38,10 +39,13 @@ class ResumableRun(Phases):
         self._randomness = RunRandomness(run, seed, self._sources)
         self._saved: dict[str, Any] | None = None
         self._is_accumulating = self._has_warned_of_state = False
+        self._step_samples: dict[int, list[Samples]] = {}
+        """By the number of the batch."""
         self._loaders, self._resuming = run.use(Loaders), run.use(Resuming)
         run.cleanup.enter_context(self._loaders.replaced(lambda *loader: self._data.make_feed(*loader), is_indexed))
         run.cleanup.callback(self._close_data)
         run.cleanup.enter_context(self._resuming.led_by(self, run.features[0]))
+        run.cleanup.enter_context(self._loaders.around_each_batch(self._naming_the_samples))
         run.subscribe(Event.CAST, self._before_transfer)
 
     @cached_property
@@ -82,6 +86,10 @@ class ResumableRun(Phases):
             "engine": self._resuming.engine,
         }
 
+    def samples_of_the_step(self) -> list[list[Samples]]:
+        """What each loader has given to each of this rank's batches since the last optimizer step."""
+        return list(self._step_samples.values())
+
     def saved_progress(self) -> Progress | None:
         self._saved, setting = self._find_saved(), self._setting
         setting.seed, setting.seed_class = self._randomness.start(self._saved)
@@ -102,15 +110,16 @@ class ResumableRun(Phases):
             self._randomness.restore()
 
     def open_data(self, epoch: int, *, resumes: bool) -> None:
-        self._data.open(epoch, resumes=resumes)
+        self._naming_the_samples(self._data.open, epoch, resumes=resumes)
 
     def reach(self, moment: str, progress: Progress) -> None:
         if moment in ("first batch", "next batch"):
-            progress = self._data.before_batch(progress)
+            progress = self._naming_the_samples(self._data.before_batch, progress)
         elif moment == "epoch end":
             self._data.end_epoch(progress)
             self._is_accumulating &= not progress.is_last_batch
         if not self._is_accumulating:
+            self._step_samples.clear()
             self._bookmark.move_to(progress, self._data.mark(progress), before_resets=moment != "next batch")
             self._randomness.mark(moment)
         if moment == "validation":
@@ -120,7 +129,7 @@ class ResumableRun(Phases):
 
     @override
     def before_forward(self, batch: Batch) -> None:
-        batch.samples = self._data.running_samples()
+        batch.samples = partial(indices_of, self._data.running_samples())
 
     @override
     def record(self, batch: Batch) -> None:
@@ -135,6 +144,22 @@ class ResumableRun(Phases):
     @override
     def end_training(self) -> None:
         self._at_the_end()
+
+    def _naming_the_samples(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The order is the same after each restart, so a bad sample fails again until someone knows which it is."""
+        try:
+            return work(*args, **kwargs)
+        except (StopIteration, BallastError):
+            raise
+        except Exception as error:
+            host, what = self._host, self._data.failed_read()
+            if not what and (batches := self.samples_of_the_step()):
+                what = f"with {', and '.join(map(str, batches[-1]))}"
+            place = f"in epoch {host.epoch}, at step {host.step}" + f" on rank {host.group.rank}" * (
+                host.group.size > 1
+            )
+            add_note(error, f"Ballast: this has happened {', '.join(filter(None, [place, what]))}.")
+            raise
 
     def _warn_of_state(self, optimizer: str) -> None:
         way_out = (
@@ -156,6 +181,7 @@ class ResumableRun(Phases):
         """The transfer hooks may augment the batch, so its seed comes before them."""
         if (place := self._resuming.coming_batch()) is not None:
             epoch, number = place
+            self._step_samples[number] = self._data.running_samples()
             self._run.seeds.enter("batch", epoch, number * self._setting.shares + self._setting.share)
         return cast(batch)
 

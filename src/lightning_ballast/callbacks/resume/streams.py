@@ -6,17 +6,19 @@ from itertools import count, islice
 from typing import Any
 
 from torch.utils._pytree import tree_flatten_with_path
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_ballast import log
+from lightning_ballast.callbacks.resume.checksums import samples_in
 from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
-from lightning_ballast.callbacks.resume.randomness import holds_an_iterator
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor
+from lightning_ballast.callbacks.resume.stream_workers import PersistentWorkers, WithRandomState
+from lightning_ballast.callbacks.resume.undo import holds_an_iterator
 from lightning_ballast.classes import is_a
-from lightning_ballast.core.generators import host_state, seed_host, set_host_state
-from lightning_ballast.core.held_generators import HeldGenerators
+from lightning_ballast.core.generators import seed_host
+from lightning_ballast.core.loader_workers import end_workers
 
 _LAYOUT_KEYS = {"world_size", "num_canonical_nodes"}
 """A state that records one of them, as litdata's and MosaicML's do, answers for a change of ranks or workers itself."""
@@ -35,29 +37,23 @@ class StreamFeed(Feed):
         has_workers, is_list = getattr(loader, "num_workers", 0) > 0, isinstance(loader, Sequence)
         if has_workers and is_a(loader, "StatefulDataLoader") and has_state(self._dataset):
             self._reader = copy.copy(loader)
-            vars(self._reader)["dataset"] = _WithRandomState(self._dataset)
+            vars(self._reader)["dataset"] = WithRandomState(self._dataset)
         # With workers, the dataset's state is in their processes.
         owners = [self._reader] if has_workers or not isinstance(loader, DataLoader) else [loader, self._dataset]
         is_persistent = getattr(loader, "persistent_workers", False)
+        self._workers = PersistentWorkers() if is_persistent and isinstance(loader, DataLoader) else None
         source = self._source(
             self._open,
             parts={} if is_list else {"loader": self._reader},
             keeper=next(filter(has_state, owners), None),
             forget_state=self._forget_state,
             may_remember=not is_list and (is_persistent or not has_workers),
+            remembers_in_workers=is_persistent,
             may_skip=not is_list,
             is_iterator=isinstance(loader, Iterator) or (not has_workers and holds_an_iterator(self._dataset)),
             is_one_shot=type(loader).__module__ in ("builtins", "itertools") and isinstance(loader, Iterator),
         )
         self.cursor = SeekingCursor(source)
-
-    @override
-    def warn_of_limits(self) -> None:
-        if getattr(self.loader, "persistent_workers", False):
-            log.warning(
-                "A stream's persistent workers carry their random state from one epoch to the next, so a resume after "
-                "the first epoch is not exact if they draw random numbers. Use `persistent_workers=False`."
-            )
 
     @override
     def __len__(self) -> int:
@@ -96,10 +92,12 @@ class StreamFeed(Feed):
             self._expect_unchecked(at.epoch, at.passes, at.offset)
         elif (saved["shares"], saved["batch_size"]) != (own["shares"], own["batch_size"]):
             self._scale = saved["shares"] * (saved["batch_size"] or 1) / (own["shares"] * (own["batch_size"] or 1))
+            self._allow_for_rounding(at.offset * self._scale)
             return self.answers_for_its_layout()
         elif saved["workers"] != own["workers"]:
             self.cursor.source.may_skip = False
             self._scale = 1 if self.answers_for_its_layout() else None
+            self._allow_for_rounding(at.offset)
             return at.head is not None or self._scale is not None
         return True
 
@@ -132,12 +130,22 @@ class StreamFeed(Feed):
     def close(self) -> None:
         super().close()
         if isinstance(self._reader, DataLoader):
-            self._reader._iterator = None  # It holds the persistent workers.
+            end_workers(self._reader._iterator)
+            self._reader._iterator = None
 
     @override
     def _read(self) -> Iterator[tuple[Any, Place]]:
         while batch := self.cursor.take(1):
             yield batch.pop(), Place(self.cursor.position)
+
+    @override
+    def _samples_in(self, batch: Any, place: Place) -> Iterator[Any]:
+        yield from samples_in(batch) if getattr(self.loader, "batch_size", None) else [batch]
+
+    def _allow_for_rounding(self, batches_done: float) -> None:
+        """The samples so far may fill no whole number of batches, and each worker may drop a short batch."""
+        drops = any(getattr(each, "drop_last", False) for each in (self.loader, self._dataset))
+        self.slack += (batches_done % 1 > 0) + drops * max(getattr(self.loader, "num_workers", 0), 1)
 
     def _open(self, position: Position) -> Iterable[Any]:
         seed_host(seed := self._seed(position, "stream", self.setting.seed_class))
@@ -145,7 +153,10 @@ class StreamFeed(Feed):
             return self._open_as_in_format_2(position, seed)
         if getattr(self._reader, "worker_init_fn", False) is None:
             self._reader.worker_init_fn = self.worker_init_fn
-        return self._reader
+        if self._workers is None:
+            return self._reader
+        self._workers.set_pass(self._seed(position, "workers") if position.epoch or position.passes else None)
+        return self._workers.read(self._reader, self._seed(Position(), "stream", self.setting.seed_class))
 
     def _open_as_in_format_2(self, position: Position, seed: int) -> Iterator[Any]:
         """It seeded the loader's generator for each pass, and the global ones for each batch."""
@@ -165,34 +176,3 @@ class StreamFeed(Feed):
             self._dataset._starting_state_dict = None
         if getattr(self.loader, "restore", None) is True:
             self.loader.restore = False
-
-
-class _WithRandomState(IterableDataset[Any]):
-    """torchdata saves the state of each worker's dataset, and this adds that worker's generators to it."""
-
-    def __init__(self, dataset: Any) -> None:
-        vars(self).update(dataset=dataset, held=None)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.dataset)
-
-    def __getattr__(self, name: str) -> Any:
-        """A `worker_init_fn` can take this for the user's dataset."""
-        if name == "dataset" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.dataset, name, value)
-
-    def state_dict(self) -> dict[str, Any]:
-        held = vars(self)["held"] = self.held or HeldGenerators({"dataset": self.dataset})
-        return {"dataset": self.dataset.state_dict(), "random": host_state(), "generators": held.states()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.dataset.load_state_dict(state["dataset"])
-        HeldGenerators({"dataset": self.dataset}).restore(state.get("generators", {}))
-        set_host_state(state["random"])

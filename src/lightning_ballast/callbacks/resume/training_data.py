@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lightning_ballast import log
@@ -11,35 +10,39 @@ from lightning_ballast.callbacks.resume.bookmark import pack, unpack
 from lightning_ballast.callbacks.resume.checksums import checksum_of_indices
 from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
+from lightning_ballast.callbacks.resume.late_checks import CountCheck, StepCheck
+from lightning_ballast.callbacks.resume.running_samples import Samples, batch_of_a_stream
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Host, Loaders, Progress
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 
-_LAST_BATCHES = 4
-"""So near an epoch's end, data whose position was not proven is asked how much it has left."""
 _STATE = "The state of a training loader"
+_MISMATCH = (
+    "does not give the batches that it gave before the resume. It may shuffle or augment by the clock, adapt to the "
+    "model or the step, or have other data."
+)
 _CURE = (
     "Give every shuffle and augmentation a fixed seed, or let it draw from torch's, numpy's or Python's global "
-    "generator, and keep the files in one order. If the difference is harmless, `ExactResume(strict=False)` keeps a "
-    "position in map-style data, and takes a loader's own state."
+    "generator. Keep the files in one order, and a stream's `in_order` on. If the difference is harmless, "
+    "`ExactResume(strict=False)` keeps a position in map-style data, and takes a loader's own state."
 )
-_NOTES = {
+_EXACT_BUT = {
     "past its state": (
         "was read forward, because its own state does not lead to the same batches. That state may omit a shuffle "
         "buffer or random numbers. `ExactResume(strict=False)` takes it regardless, which is quick."
     ),
     "same ids": (
-        "goes on with the same samples, as their labels, tokens or text show, but other values in them differ from "
-        "before. If those are more than time stamps, this resume is not exact: give each augmentation a fixed seed."
+        "goes on with the same samples, as their labels, tokens or text show. Other values in them differ each time "
+        "that they are read, as time stamps or unseeded noise do."
     ),
+}
+_NOT_STRICT = {
     "trusted state": (
         "goes on from its own state, which is not known to lead to the same batches. The samples in a shuffle buffer "
         "are lost for this epoch, and the random numbers may differ. `strict=True` reads it forward instead."
     ),
-    "other layout": "goes on from its own state, which cannot be checked under other ranks, workers or batches.",
-    "presumed": "begins with other batches than before, so it is taken to have gone to its position by itself.",
-    "other samples": "now gives other samples for the same indices, so samples may be repeated and lost in this epoch.",
+    "other samples": "now gives other samples at the same places, so samples may be repeated and lost in this epoch.",
 }
 
 
@@ -56,7 +59,7 @@ class TrainingData:
         """The loaders whose position is not worth seeking."""
         self._resumed_at = 0
         self._must_rewind = self._has_compared_ranks = self._has_warned_of_length = False
-        self._unproven: list[Feed] = []
+        self._late_checks: list[CountCheck | StepCheck] = []
 
     def make_feed(self, given: Any, prepared: Any, number: int) -> Feed:
         """A loader comes as the user gave it, and as the loop would read it. After a reload, number 0 comes again."""
@@ -71,8 +74,6 @@ class TrainingData:
         if self._former:
             feed.succeed(before := self._former.pop(0))
             before.close()
-        else:
-            feed.warn_of_limits()
         self.feeds.append(feed)
         return feed
 
@@ -93,19 +94,29 @@ class TrainingData:
 
         return export
 
-    def running_samples(self) -> Callable[[], list[Any] | None]:
-        """The result gives the dataset indices of the running batch, and None for a stream."""
+    def running_samples(self) -> list[Samples]:
+        """What each loader has given to the running batch. One that has come to its end has given nothing."""
         is_ahead = self._loaders.has_prefetched
-        indices = [
-            None if feed.has_ended and not is_ahead else feed.latest_indices[0 if is_ahead else 1]
-            for feed in self.feeds
-        ]
-        return partial(_samples, indices)
+        places = [None if feed.has_ended and not is_ahead else feed.latest[0 if is_ahead else 1] for feed in self.feeds]
+        return [Samples(number, place) for number, place in enumerate(places)]
+
+    def failed_read(self) -> str:
+        """What was being read when an exception came, if it came from a loader."""
+        for number, feed in enumerate(self.feeds):
+            if feed.has_failed and isinstance(feed, StreamFeed):
+                at = feed.cursor.position
+                return f"while reading {batch_of_a_stream(number, at.offset, at.passes)}"
+            if feed.has_failed:
+                return f"while reading training loader {number}"
+        return ""
 
     def make_loaders_as_before(self, progress: Progress, ranks: list[dict[str, Any]]) -> None:
         """`train_dataloader` may depend on the epoch and on the random numbers with which it was called."""
         own, loaders = self._own(ranks) or ranks[0], self._loaders
         self._setting.saved = own["loaders"]
+        for feed, described in zip(self.feeds, own["loaders"], strict=False):  # The module may have asked for them.
+            if isinstance(feed, IndexedFeed):
+                feed.shuffle_as_in(described)
         if not progress.is_inside_epoch and loaders.are_due_for_a_reload(progress.epoch - progress.loaders_made_in):
             return
         epoch, random_state = unpack(own["positions"])["making"]
@@ -141,6 +152,9 @@ class TrainingData:
                     feed.cursor.finish()
             elif not feed.translate(described):
                 self._give_up(number, f"for training loader {number}, {change}")
+            elif cause := feed.why_no_check_can_tell(described, is_own=own is not None):
+                self._changes[number] = f"for training loader {number}, {cause}"
+                self._lost.add(number)
             elif change:
                 self._changes[number] = f"for training loader {number}, {change}"
             elif not is_own and (place["latest"] or {}).get("state") is not None:
@@ -156,23 +170,22 @@ class TrainingData:
         if resumes:
             self._resume(epoch)
         else:
-            self._unproven = []
+            self._late_checks = []
             for feed in self.feeds:
                 feed.begin_epoch(epoch)
             self._compare_ranks()
         self._loaders.start_reading([feed.place.position.passes > 0 for feed in self.feeds])
 
     def before_batch(self, progress: Progress) -> Progress:
-        """Corrects the epoch's count of batches if the data has started again, or has more left than it seemed."""
+        """Makes the checks that are due, and corrects the epoch's count of batches if the data has started again."""
         batches = progress.batches
         if self._must_rewind:
             self._must_rewind, batches = False, 0
-        elif self._unproven and batches >= self._host.epoch_length - _LAST_BATCHES and not progress.is_last_batch:
-            batches = self._count_from_the_end(batches)
-        if batches == progress.batches:
-            return progress
-        self._loaders.set_batches_done(batches)
-        return replace(progress, batches=batches, is_last_batch=False)
+            self._loaders.set_batches_done(0)
+        for check in [] if progress.is_last_batch else list(self._late_checks):
+            if check in self._late_checks and check.is_due(batches):
+                batches = self._decide(check, progress.epoch, batches)
+        return progress if batches == progress.batches else replace(progress, batches=batches, is_last_batch=False)
 
     def end_epoch(self, progress: Progress) -> None:
         length = self._host.epoch_length
@@ -224,23 +237,53 @@ class TrainingData:
         with group.failing_together():
             ways = [None if n in self._lost else feed.resume(trusts_state=not self._strict) for n, feed in feeds]
             for number, change in list(self._changes.items()):
-                if ways[number] is None:
+                if ways[number] is None and number not in self._lost:
                     self._give_up(number, change)
         everywhere = group.gather_objects([(ways[n], feed.place.position.start > 0) for n, feed in feeds])
         failed = []
         for number, feed in feeds:
-            found, is_unproven = zip(*(each[number] for each in everywhere), strict=True)
-            if None in found:
+            found, has_jumped = zip(*(each[number] for each in everywhere), strict=True)
+            if None in found or not self._can_be_checked(feed, set(found), has_jumped=any(has_jumped)):
                 failed.append(number)
                 continue
-            if is_checked_later := any(is_unproven) and length_of(feed) == self._host.epoch_length:
-                self._unproven.append(feed)
-            for way in sorted(_NOTES.keys() & set(found) - ({"presumed"} if is_checked_later else set())):
-                log.warning(f"Training loader {number} {_NOTES[way]}")
+            for way in sorted(_EXACT_BUT.keys() & set(found)):
+                log.info(f"Training loader {number} {_EXACT_BUT[way]}")
+            for way in sorted(_NOT_STRICT.keys() & set(found)):
+                log.warning(f"Training loader {number} {_NOT_STRICT[way]}")
         if failed:
             self._restart(epoch, failed)
         for feed in self.feeds:
             feed.cursor.end_trials()
+
+    def _can_be_checked(self, feed: Feed, ways: set[str], *, has_jumped: bool) -> bool:
+        """Plans the check that a position still needs, if the rest of the epoch has room for it."""
+        group, length = self._host.group, self._host.epoch_length
+        if "by the next step" in ways and isinstance(feed, IndexedFeed):
+            due_at = feed.batches_done() + self._setting.accumulation
+            self._late_checks.append(StepCheck(feed, group, due_at))
+            return due_at < length < math.inf
+        if has_jumped and length_of(feed) == length:
+            self._late_checks.append(CountCheck(feed, group, int(length), is_strict=self._strict))
+        elif "by count" in ways:
+            if self._strict:
+                return False
+            log.warning(f"Training loader {self.feeds.index(feed)} {_NOT_STRICT['trusted state']}")
+        return True
+
+    def _decide(self, check: CountCheck | StepCheck, epoch: int, batches: int) -> int:
+        """Acts on a check's finding, and returns the epoch's count of batches."""
+        finding, number = check.decide(batches), self.feeds.index(check.feed)
+        if finding.is_final:
+            self._late_checks.remove(check)
+        self._loaders.set_batches_done(finding.batches)
+        if finding.must_restart:
+            self._late_checks = []
+            for feed in self.feeds:
+                feed.begin_epoch(epoch)
+            self._loaders.start_reading([False] * len(self.feeds))
+        if finding.must_restart or finding.has_restarted:
+            self._report(number)
+        return finding.batches
 
     def _restart(self, epoch: int, failed: list[int]) -> None:
         """A short loader that has been through its samples in this epoch starts again alone, and loses none."""
@@ -253,31 +296,15 @@ class TrainingData:
                 feed.restart()
             if self._must_rewind and feed.place.position.passes:
                 feed.begin_epoch(epoch)
-        self._unproven = []
-        if change := self._changes.get(failed[0]):
-            self._report(failed[0], f"The saved position does not fit this run: {change}.", "")
+        restarted = self.feeds if self._must_rewind else [self.feeds[number] for number in failed]
+        self._late_checks = [check for check in self._late_checks if check.feed not in restarted]
+        self._report(failed[0])
+
+    def _report(self, number: int) -> None:
+        if change := self._changes.get(number):
+            cause, cure = f"The saved position does not fit this run: {change}.", ""
         else:
-            self._report(failed[0], self._mismatch(failed[0]), _CURE)
-
-    def _count_from_the_end(self, batches: int) -> int:
-        (feed, *_), self._unproven = self._unproven, []
-        length, most = int(self._host.epoch_length), 2 * _LAST_BATCHES + 1
-        own = feed.look_ahead(most), feed.place.position.start // feed.items_in_a_batch
-        lefts, skipped = zip(*self._host.group.gather_objects(own), strict=True)
-        if min(lefts) > length - batches and not feed.answers_for_its_layout():
-            number = self.feeds.index(feed)
-            self._report(number, self._mismatch(number), _CURE)
-        if min(lefts) == 0:
-            return batches
-        return max(batches - max(skipped) if min(lefts) == most else length - min(lefts), 0)
-
-    def _mismatch(self, number: int) -> str:
-        return (
-            f"Training loader {number} ({type(self.feeds[number].origin).__name__}) does not give the batches that it "
-            "gave before the resume. It may shuffle or augment by the clock, adapt to the model, or have other data."
-        )
-
-    def _report(self, number: int, cause: str, cure: str) -> None:
+            cause, cure = f"Training loader {number} ({type(self.feeds[number].origin).__name__}) {_MISMATCH}", _CURE
         message = (
             f"{cause} So that no sample is lost, this epoch's data has started again, and some are repeated. {cure}"
         )
@@ -306,7 +333,9 @@ def _borrowed(place: dict[str, Any]) -> dict[str, Any]:
     """Another rank's place, less all that is true only there."""
     at = place["position"]
     recent, latest = (each and each | {"generators": {}, "random": None} for each in (at["recent"], place["latest"]))
-    return {"position": at | {"head": None, "at_start": None, "earlier": (), "recent": recent}, "latest": latest}
+    return {"position": at | {"head": None, "at_start": None, "earlier": (), "recent": recent}, "latest": latest} | {
+        key: place[key] for key in place.keys() & {"witnesses", "slack"}
+    }
 
 
 def _before_its_hooks(saved: dict[str, Any], feed: Feed) -> dict[str, Any]:
@@ -317,16 +346,3 @@ def _before_its_hooks(saved: dict[str, Any], feed: Feed) -> dict[str, Any]:
 
 def _layout(described: dict[str, Any]) -> tuple[Any, ...]:
     return tuple(described.get(key) for key in ("shares", "accumulation", "step_size", "samples", "batch_size"))
-
-
-def _samples(indices: list[Any]) -> list[Any] | None:
-    lists = [None if each is None else _plain(each if isinstance(each, list) else [each]) for each in indices]
-    return lists[0] if len(lists) == 1 else lists
-
-
-def _plain(index: Any) -> Any:
-    """A sampler may give numpy's numbers, tensors, lists of indices, or keys of any kind."""
-    index = index.tolist() if hasattr(index, "tolist") else index
-    if isinstance(index, list | tuple):
-        return [_plain(each) for each in index]
-    return index if isinstance(index, int) else str(index)

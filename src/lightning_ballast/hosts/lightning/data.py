@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -121,6 +121,10 @@ class TrainerLoaders(Loaders):
         count = self._fit.epoch_loop.batch_progress.current
         self._fit._data_fetcher.fetched += batches - count.ready
         count.ready = count.started = count.processed = count.completed = batches
+
+    @override
+    def around_each_batch(self, subscriber: Callable[..., Any]) -> AbstractContextManager[None]:
+        return patches.subscribed(self._trainer, {patches.BATCH: subscriber})
 
     @override
     def make(self, epoch: int, random_state: dict[str, Any] | None) -> None:

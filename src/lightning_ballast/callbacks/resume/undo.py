@@ -1,0 +1,93 @@
+"""Takes back what a trial has done to the user's sampler or stream."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from io import IOBase
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lightning_ballast.callbacks.resume.checksums import is_data
+from lightning_ballast.core.generators import GENERATORS, set_state_of, state_of
+
+_LARGEST_ORDER = 2**24
+
+
+class Undo:
+    """Notes what some objects hold, so that a call puts it back in place: attributes, containers and generators.
+
+    It cannot rewind a running iterator or the world outside, so whatever follows is checked too.
+    """
+
+    def __init__(self, owners: Iterable[object], *, leaving: object = None) -> None:
+        self._steps: list[Callable[[], None]] = []
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        """Those of each object, beside a copy."""
+        seen, level = {id(leaving)}, list(owners)
+        for _ in range(10):
+            new = {id(each): each for each in level if id(each) not in seen}
+            seen.update(new)
+            level = [member for each in new.values() for member in self._note(each)]
+
+    def __call__(self) -> None:
+        for step in self._steps:
+            step()
+
+    def sees_a_memory(self) -> bool:
+        """Whether an object has counted up by one, or has made an iterator and kept it."""
+        changes = [(before.get(name), now) for own, before in self._attributes for name, now in own.items()]
+        return any(
+            now == was + 1 if type(was) is type(now) is int else was is None and _is_iterator(now)
+            for was, now in changes
+        )
+
+    def _note(self, value: Any) -> Iterable[Any]:
+        """Returns the members that may hold more."""
+        if isinstance(value, GENERATORS):
+            self._steps.append(partial(set_state_of, value, state_of(value)))
+        elif type(value) in (np.ndarray, Tensor):
+            with suppress(TypeError, RuntimeError):
+                order = np.asarray(value)
+                if (
+                    order.ndim == 1
+                    and order.dtype.kind == "i"
+                    and order.size <= _LARGEST_ORDER
+                    and order.flags.writeable
+                ):
+                    self._steps.append(partial(np.copyto, order, order.copy()))
+        elif isinstance(value, list | dict | set | deque) and len(value) <= _LARGEST_ORDER:
+            kept = dict(value) if isinstance(value, dict) else list(value)
+            self._steps.append(partial(_refill, value, kept))
+            members = list(kept.values()) if isinstance(kept, dict) else kept
+            # A long container is the data itself, unless it holds buckets that are shuffled in place.
+            return members if len(members) <= 100 or type(members[0]) is list else ()
+        elif isinstance(value, tuple):
+            return value[:100]
+        elif not type(value).__name__.endswith("DataLoaderIter") and is_data(value):
+            attributes = getattr(value, "__dict__", {})
+            self._attributes.append((attributes, dict(attributes)))
+            return [attributes]
+        return ()
+
+
+def _refill(container: Any, kept: Any) -> None:
+    if isinstance(container, dict):
+        for key in container.keys() - kept.keys():
+            del container[key]
+        for key, value in kept.items():
+            container[key] = value
+        return
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(kept)
+
+
+def holds_an_iterator(dataset: object) -> bool:
+    """What is read from such a dataset may be gone for good."""
+    return any(map(_is_iterator, getattr(dataset, "__dict__", {}).values()))
+
+
+def _is_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, IOBase)
