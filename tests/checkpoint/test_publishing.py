@@ -171,11 +171,13 @@ def test_all_is_durable_before_the_swap_and_the_swap_after_it(samples, tmp_path)
 
 
 def test_a_folder_of_the_users_keeps_its_files(samples, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+    (tmp_path / "checkpoint").mkdir()
+    for name in (mine := ["ballast.yaml", "meta.pt"]):
+        (tmp_path / name).write_text("mine")
     for step in (1, 2):
         publish(samples / f"folder-{step}", tmp_path)
-    assert names_in(tmp_path) == sorted(["config.yaml", *names_in(samples / "folder-2")])
-    with pytest.raises(lb.StorageError, match=r"holds config\.yaml, which no checkpoint has"):
+    assert names_in(tmp_path) == sorted(["checkpoint", *mine, *names_in(samples / "folder-2")])
+    with pytest.raises(lb.StorageError, match=r"holds ballast\.yaml.*, which no checkpoint has"):
         publish(samples / "file-2", tmp_path)
 
 

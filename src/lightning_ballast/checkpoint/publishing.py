@@ -1,8 +1,8 @@
 """Makes a checkpoint appear whole or not at all: it is written as a draft, made durable, and swapped in.
 
 A kill at any moment leaves the old checkpoint or the new one. Where one step cannot swap them, a whole one lies under
-a spare name meanwhile, at which `latest_checkpoint` finds it. Only `publishing_together` communicates, so a
-thread may call all the rest.
+a spare name meanwhile, at which `latest_checkpoint` finds it. Only `publishing_together` communicates, so a thread
+may call all the rest.
 """
 
 import glob
@@ -12,8 +12,7 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,8 @@ from typing import Any
 
 import torch
 
-from lightning_ballast import log, names
+from lightning_ballast.checkpoint import folder_entries
+from lightning_ballast.checkpoint.folder_entries import DRAFT, UNFINISHED
 from lightning_ballast.errors import BallastError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.files import exchange, sync, writing
 from lightning_ballast.locations import (
@@ -30,25 +30,14 @@ from lightning_ballast.locations import (
     entries,
     exists,
     files_below,
-    is_file,
     is_folder,
     modified,
     remove_folder,
 )
 from lightning_ballast.strategy import Group
 
-DRAFT = "ballast-draft"
-"""A folder with this file is no checkpoint, since it is being written or removed."""
-UNFINISHED = "ballast-save-unfinished"
-"""A folder with this file was a checkpoint, and is being overwritten."""
 _DRAFT_NAME = re.compile(rf"\.{DRAFT}-[0-9a-f]{{8}}")
-_OWN_ENTRY = re.compile(
-    r"\.metadata(\.tmp)?|meta\.pt|__\d+_\d+\.distcp|latest|checkpoint|zero_to_\w+\.py"
-    rf"|loop\.pt|loop-[0-9a-f]{{8}}-.*|ballast\..*|{UNFINISHED}"
-)
-"""What FSDP, DeepSpeed, a `Loop` and the averages put into a checkpoint's folder. All else there is the user's."""
 _CHECKSUM = b"\nballast-crc32="
-_REQUESTS_AT_ONCE = 16
 
 
 class _ThisProcess:
@@ -136,9 +125,9 @@ class _DiskDraft(Draft):
     @classmethod
     def of(cls, target: Path, has_files: bool) -> "_DiskDraft":
         if not has_files:
-            _make_way_for_a_file(target)
+            folder_entries.make_way_for_a_file(target)
         target = target.absolute()
-        home = _home_of(target) if has_files and _is_shared(target) else target.parent
+        home = _home_of(target) if has_files and folder_entries.is_shared(target) else target.parent
         _clear_once(home)
         draft = cls(
             target, home / _draft_name() / (target.resolve().name if home == target else target.name), has_files
@@ -167,10 +156,10 @@ class _DiskDraft(Draft):
         self._check_it_was_not_cleared()
         new, target, home = self.path, self.target, self._root.parent
         sync(self._root)
-        if self.is_folder and _is_shared(target):
+        if self.is_folder and folder_entries.is_shared(target):
             new.rename(spare := home / _spare_name(target))
             sync(home, below=False)
-            _fill(target, spare)
+            folder_entries.overwrite(target, spare)
         elif not os.path.lexists(target) or not (self.is_folder or _is_a_real_folder(target)):
             new.replace(target)
         elif not exchange(new, target):
@@ -196,7 +185,7 @@ class _StoreDraft(Draft):
             with suppress(StorageError):  # The credentials may allow no more than to add files.
                 is_taken = target.is_dir()
             if is_taken:
-                _make_way_for_a_file(target)
+                folder_entries.make_way_for_a_file(target)
             _clear_once(target.parent)
             if target.has_real_folders:  # Such a store shows a file that is half written.
                 return cls(target, target.parent / _draft_name(), has_files)
@@ -219,7 +208,7 @@ class _StoreDraft(Draft):
             self._check_it_was_not_cleared()
             (whole / DRAFT).unlink()
             if whole != target:
-                _fill(target, whole)
+                folder_entries.overwrite(target, whole)
         elif whole != target:
             if _DRAFT_NAME.fullmatch(whole.name):
                 whole.replace(whole := target.parent / _spare_name(target))
@@ -263,10 +252,14 @@ def write_file(checkpoint: dict[str, Any], target: Location) -> None:
 
 
 def copy_checkpoint(source: Location, target: Location) -> None:
-    """Copies one inside its disk or store, by hard links or by the store's own means."""
+    """Copies one inside its disk or store."""
+    source = _on_this_machine(source)
     draft = Draft.begin(target, is_folder=is_folder(source))
     with draft.discarded_on_failure(), explaining(target):
-        _copy(_on_this_machine(source), draft.path)
+        if draft.is_folder:
+            folder_entries.copy_entries(source, draft.path, folder_entries.own_entries(source))
+        else:
+            folder_entries.copy_file(source, draft.path)
         draft.publish()
 
 
@@ -284,7 +277,7 @@ def remove_checkpoint(path: Location) -> None:
         path.unlink(missing_ok=True)
     else:
         (path / DRAFT).write_bytes(b"")
-        _for_each(lambda file: file.unlink(), (file for name, file in files_below(path) if name != DRAFT))
+        folder_entries.for_each(lambda file: file.unlink(), (file for name, file in files_below(path) if name != DRAFT))
         remove_folder(path)
 
 
@@ -373,85 +366,6 @@ def _add_checksum(index: Location) -> None:
             file.write_bytes(data + _CHECKSUM + b"%08x" % zlib.crc32(data))
 
 
-def _fill(target: Location, whole: Location) -> None:
-    """Overwrites a folder that cannot be swapped, while `whole` stands in for it. The user's files there stay."""
-    if is_file(target):
-        target.unlink()
-    (target / UNFINISHED).write_bytes(b"")
-    if isinstance(target, Path):
-        sync(target, below=False)
-    new = {entry.name for entry in entries(whole)}
-    for entry, has_files in entries(target).items():
-        if entry.name != UNFINISHED and (entry.name in new or _OWN_ENTRY.fullmatch(entry.name)):
-            remove_folder(entry) if has_files else entry.unlink()
-    _copy(whole, target, new.__contains__)
-    if isinstance(target, Path):
-        for name in new:
-            sync(target / name)
-        sync(target, below=False)
-    (target / UNFINISHED).unlink()
-
-
-def _copy(source: Location, target: Location, is_wanted: Callable[[str], object] = _OWN_ENTRY.fullmatch) -> None:
-    """Copies a file, or some entries of a folder: by default those of a checkpoint."""
-    if not is_folder(source):
-        _copy_file(source, target)
-        return
-    pairs = []
-    for entry, has_files in entries(source).items():
-        if is_wanted(entry.name):
-            inside = [(f"{entry.name}/{name}", file) for name, file in files_below(entry)] if has_files else None
-            pairs += [(entry.name, entry)] if inside is None else inside
-    _for_each(lambda pair: _copy_file(pair[1], target / pair[0]), pairs)
-
-
-def _copy_file(source: Any, target: Location) -> None:
-    if isinstance(target, Url):
-        source.copy(target)
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source.resolve(), target)
-    except OSError:  # Some file systems have no hard links.
-        shutil.copyfile(source, target)
-
-
-def _for_each(request: Callable[[Any], None], items: Iterable[Any]) -> None:
-    """Makes several requests at once, since a folder may have a file for each of a thousand ranks."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        list(pool.map(request, items))
-
-
-def _users_entries(folder: Location) -> list[str]:
-    """What a folder holds beside a checkpoint. A hidden file in a `*.ckpt` is a system's litter, as `.DS_Store` is."""
-    others = (entry.name for entry in entries(folder) if not (_OWN_ENTRY.fullmatch(entry.name) or entry.name == DRAFT))
-    return sorted(name for name in others if not (name.startswith(".") and folder.name.endswith(".ckpt")))
-
-
-def _is_shared(target: Path) -> bool:
-    """Whether it is a folder that must stay where it is, since it is more than a checkpoint's."""
-    if not is_folder(target):
-        return False
-    if target.name.endswith(".ckpt"):
-        return not target.is_symlink() and bool(_users_entries(target))
-    return bool(_users_entries(target)) or not entries(target) or target.is_symlink() or os.path.ismount(target)
-
-
-def _make_way_for_a_file(target: Location) -> None:
-    """Keeps the user's files from going with a checkpoint's folder, and refuses any other folder that has some."""
-    is_a_link = isinstance(target, Path) and target.is_symlink()
-    if is_a_link or not is_folder(target) or not (others := _users_entries(target)):
-        return
-    if not target.name.endswith(".ckpt"):
-        raise StorageError(
-            f"Cannot save one file as {target}: that folder holds {names.listed(others)}, which no checkpoint has. "
-            "Move that away, or give another path."
-        )
-    kept = target.parent / f"{target.name}.files-{uuid.uuid4().hex[:8]}"
-    _copy(target, kept, others.__contains__)
-    log.warning(f"One file replaces the folder {target}, so {names.listed(others)} from there is now in {kept}.")
-
-
 def _home_of(target: Any) -> Any:
     """Where the spare of a folder lies. One that is no `*.ckpt` may be a whole volume, with no room beside it."""
     return target if is_folder(target) and not target.name.endswith(".ckpt") else target.parent
@@ -459,7 +373,8 @@ def _home_of(target: Any) -> Any:
 
 def _remove_spares(target: Location) -> None:
     for home in dict.fromkeys([_home_of(target), target.parent]):
-        for spare in list(home.glob(f"{glob.escape(target.name)}.spare-{'[0-9a-f]' * 8}.ckpt")):
+        spares: list[Location] = [*home.glob(f"{glob.escape(target.name)}.spare-{'[0-9a-f]' * 8}.ckpt")]
+        for spare in spares:
             remove_checkpoint(spare)
 
 

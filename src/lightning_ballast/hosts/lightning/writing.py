@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ballast.checkpoint import publishing
+from lightning_ballast.checkpoint.folder_entries import UNFINISHED
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.classes import is_a, is_exactly
 from lightning_ballast.core.saves import open_a_fresh_checkpoint
@@ -18,7 +19,7 @@ from lightning_ballast.hosts.lightning.remote import has_stock_plugin, local_sta
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of, saves_folders
 from lightning_ballast.locations import Location, Url, files_below, hiding_secrets, is_file, locate
 
-_SIGNS_OF_AN_ENGINE = ("meta.pt", "latest", "loop.pt", publishing.UNFINISHED)
+_SIGNS_OF_AN_ENGINE = ("meta.pt", "latest", "loop.pt", UNFINISHED)
 
 
 def write_checkpoint(trainer: Trainer, folder_save: FolderSave, engine_save: Callable[[Any], None], path: Any) -> None:
