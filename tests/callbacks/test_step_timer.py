@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_ballast as lb
+from tests.support.leaving_out import usually
 from tests.support.models import Net, Ramp, TwoPlayers
 from tests.support.running import Metrics, at, fit, leftovers, logged_messages, on_engines, rank
 
@@ -126,7 +127,7 @@ def slow_ranks(engine, *, data_ms=10, forward_ms=0, laps=4):
     return timer.timings.slow_ranks
 
 
-@on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero3")
+@on_engines(*usually(["ddp", "fsdp1", "fsdp2", "tp", "zero3"], "ddp", "fsdp2", "zero3"))
 def test_the_slow_rank_is_named_and_not_those_that_wait_for_it(engine):
     assert slow_ranks(engine, data_ms=60) == {1: "data"}
     assert slow_ranks(engine, forward_ms=50) == {1: "forward"}

@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import plain
+from tests.support.leaving_out import usually
 from tests.support.models import Net, Ramp
 from tests.support.running import assert_close, fit, from_all_ranks, leftovers, logged_messages, on_engines, rank
 
 FOLDER_ENGINES = ("fsdp1", "fsdp2", "tp", "zero0", "zero2", "zero3")
 
 
-@on_engines(*FOLDER_ENGINES)
+@on_engines(*usually(FOLDER_ENGINES, "fsdp1", "tp", "zero0", "zero3"))
 def test_each_element_is_written_once_and_rotation_takes_it_along(engine, tmp_path):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1)
     trainer = fit(engine, Net(3), [lb.EMA(0.5), saver], enable_checkpointing=True, sharded_checkpoint=True)

@@ -7,6 +7,7 @@ import torch
 import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import plain
+from tests.support.leaving_out import usually
 from tests.support.looping import Job
 from tests.support.models import Net, Ramp, filled
 from tests.support.releases import needs
@@ -22,7 +23,7 @@ def assert_has(weights, expected, tolerance=1e-5):
     assert_close({name: weights[name] for name in expected}, expected, tolerance)
 
 
-@on_engines(*ENGINES)
+@on_engines(*usually(ENGINES, "single", "fsdp1", "tp", "zero0", "zero3"))
 def test_any_engines_checkpoint_gives_its_live_weights(engine, tmp_path):
     expected = plain.train(3).model.state_dict()
     for index, (callbacks, weights_only) in enumerate([([], False), ([], True), ([lb.EMA(0.5)], False)]):

@@ -15,6 +15,7 @@ import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import plain
 from tests.support.faulty import NAN, FaultyRamp
+from tests.support.leaving_out import usually
 from tests.support.looping import Job
 from tests.support.models import Net, Ramp, Vector
 from tests.support.plugin import on_ranks
@@ -44,7 +45,9 @@ def restart(engine, url, steps, *others, **options):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("engine", "sharded"), FORMS)
+@pytest.mark.parametrize(
+    ("engine", "sharded"), usually(FORMS, ("single", True), ("fsdp2", True), ("zero3", True), ("fsdp1", False))
+)
 def test_a_job_restarts_itself_from_a_bucket(engine, sharded, bucket):
     url, expected = f"{bucket.url}/run", plain.train(4)
     with bucket.reachable() as store:
@@ -61,7 +64,7 @@ def test_a_job_restarts_itself_from_a_bucket(engine, sharded, bucket):
             assert_close({name: stored[name] for name in expected.average}, expected.average)
 
 
-@on_engines("ddp", "fsdp2")
+@on_engines(*usually(["ddp", "fsdp2"], "ddp"))
 def test_a_preempted_job_saves_to_a_bucket(engine, bucket):
     url, expected = f"{bucket.url}/run", plain.train(4)
     with bucket.reachable():

@@ -14,8 +14,9 @@ from lightning_ballast.cli import main
 from lightning_ballast.cli.demo.job import Job, train, train_until_preempted
 from lightning_ballast.cli.demo.model import GLOBAL_BATCH, ByteTransformer, read_text, split
 from tests.support import ROOT, plain
+from tests.support.leaving_out import usually
 from tests.support.plugin import quietly
-from tests.support.running import DEVICE, on_engines
+from tests.support.running import DEVICE, ENGINES, on_engines
 
 STEPS = 6
 
@@ -53,7 +54,7 @@ def plain_perplexities(tmp_path_factory):
         return live, loss(windows).exp().item()
 
 
-@on_engines()
+@on_engines(*usually(ENGINES, "single", "fsdp2", "zero2"))  # The installed command runs DDP and FSDP1.
 def test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine(engine, tmp_path, plain_perplexities):
     job = job_on(engine, tmp_path, dropout=0)
     checkpoint = train_until_preempted(job, STEPS // 2)

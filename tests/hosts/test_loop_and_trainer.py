@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 import lightning_ballast as lb
 from tests.callbacks.resume.test_other_setups import FORMATS, SCHEDULE, frozen, go_on, write
 from tests.support import ROOT, plain, plain_recovery
+from tests.support.leaving_out import usually
 from tests.support.looping import Job
 from tests.support.models import Net, TwoPlayers
 from tests.support.plugin import on_ranks
@@ -45,12 +46,16 @@ def folder_of_a_loop(tmp_path_factory):
 
 
 @on_engines()
-@pytest.mark.every_engine
 def test_a_trainer_on_any_engine_goes_on_from_a_loop_on_other_ranks(engine, folder_of_a_loop):
     go_on(engine, folder_of_a_loop, limit_train_batches=3)
 
 
-@pytest.mark.parametrize("written_by", as_cases(name for name in FORMATS if name != "single"))
+@pytest.mark.parametrize(
+    "written_by",
+    usually(
+        as_cases(name for name in FORMATS if name != "single"), "ddp", "fsdp1-folder", "tp-folder", "zero2", "zero3"
+    ),
+)
 def test_a_loop_on_other_ranks_goes_on_from_any_format_of_a_trainer(written_by, tmp_path):
     on_ranks(2, write, written_by, tmp_path / "three.ckpt")
     go_on_in_a_loop("single", tmp_path / "three.ckpt")

@@ -10,6 +10,7 @@ from lightning_ballast.cli import main
 from tests.hosts.test_loop import seven_callbacks
 from tests.support import plain
 from tests.support.faulty import NAN, SPIKE
+from tests.support.leaving_out import usually
 from tests.support.looping import LOOP_ENGINES, Job, Model
 from tests.support.models import VOCABULARY, Ramp
 from tests.support.plugin import on_ranks
@@ -46,7 +47,7 @@ def test_a_resume_keeps_the_loss_scale(engine, tmp_path):
     assert_same(run(engine, tmp_path, resume=True, loss_scale=2.0**16), uninterrupted, 0)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("engine", usually(["ddp", "fsdp1", "fsdp2"], "fsdp1"))
 def test_a_folder_resumes_on_every_other_engine_and_on_three_ranks(engine, tmp_path):
     uninterrupted = on_ranks(2, run, engine, tmp_path, resume=False)[0]
     assert_same(run("single", tmp_path, resume=True), uninterrupted, 1e-5)

@@ -10,8 +10,9 @@ from torch.optim import lr_scheduler
 
 import lightning_ballast as lb
 from tests.support import ROOT
+from tests.support.leaving_out import usually
 from tests.support.regression import PROBE, Regression, mlp
-from tests.support.running import fit, leftovers, logged_messages, make_trainer, on_engines, rank
+from tests.support.running import ENGINES, fit, leftovers, logged_messages, make_trainer, on_engines, rank
 
 SCHEDULERS = {
     "none": None,
@@ -60,7 +61,7 @@ def go_on(engine, model, folder, epoch, callbacks=()):
     return trainer.optimizers[0].param_groups[0]["lr"], [each for each in messages if "now configured" in each]
 
 
-@on_engines()
+@on_engines(*usually(ENGINES, "single", "fsdp1", "fsdp2", "zero0", "zero2"))
 def test_a_new_rate_is_warned_of_until_the_way_out_is_taken(engine, tmp_path):
     go_on(engine, Job(0.01, "chained"), tmp_path, 0)
     rate, warnings = go_on(engine, Job(0.001, "chained"), tmp_path, 1)

@@ -100,8 +100,29 @@ def test_no_public_callback_is_left_out():
     assert MAKERS.keys() == {each for each in public if isinstance(each, type) and issubclass(each, Callback)}
 
 
-@pytest.mark.parametrize("pair", list(combinations(MAKERS, 2)), ids=lambda pair: "-".join(c.__name__ for c in pair))
-def test_a_pair_gives_the_same_in_both_orders(pair, tmp_path):
+OBSERVERS = [
+    lb.EmbeddingCache,
+    lb.LayerStats,
+    lb.PostHocEMA,
+    lb.Preemption,
+    lb.ReplicaCheck,
+    lb.StepTimer,
+    lb.UnusedParameters,
+    lb.Watchdog,
+]
+"""These change nothing in training. Without `--full`, they meet each other callback all at once."""
+OTHERS = [kind for kind in MAKERS if kind not in OBSERVERS]
+GROUPS = [
+    *(
+        pytest.param(pair, marks=[pytest.mark.exhaustive] * (not {*pair} <= {*OTHERS}))
+        for pair in combinations(MAKERS, 2)
+    ),
+    *(pytest.param((kind, *OBSERVERS), id=f"{kind.__name__}-observers") for kind in OTHERS),
+]
+
+
+@pytest.mark.parametrize("group", GROUPS, ids=lambda pair: "-".join(kind.__name__ for kind in pair))
+def test_a_pair_gives_the_same_in_both_orders(group, tmp_path):
     def outcome(kinds, folder):
         job = Job({1: 1e3, 4: torch.nan})
         trainer = fit("single", job, [MAKERS[kind](folder / kind.__name__) for kind in kinds])
@@ -109,7 +130,7 @@ def test_a_pair_gives_the_same_in_both_orders(pair, tmp_path):
         assert not leftovers(trainer)
         return {"weights": job.state_dict(), "rates": job.rates, "drawn": job.drawn}
 
-    first, second = outcome(pair, tmp_path / "first"), outcome(pair[::-1], tmp_path / "second")
+    first, second = outcome(group, tmp_path / "first"), outcome(group[::-1], tmp_path / "second")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 

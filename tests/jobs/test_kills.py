@@ -11,6 +11,7 @@ import lightning_ballast as lb
 from lightning_ballast.checkpoint import average_state
 from lightning_ballast.testing import RankFailure
 from tests.support.killing import AFTER_THE_ENGINES_SAVE, IN_A_STEP, IN_A_WRITE, check_kills
+from tests.support.leaving_out import usually
 from tests.support.models import Ramp, filled
 from tests.support.plugin import on_ranks
 from tests.support.running import (
@@ -26,7 +27,8 @@ from tests.support.running import (
 
 
 @pytest.mark.parametrize(
-    ("engine", "moment"), [("ddp", IN_A_STEP), ("fsdp2", IN_A_WRITE), ("zero3", AFTER_THE_ENGINES_SAVE)]
+    ("engine", "moment"),
+    usually([("ddp", IN_A_STEP), ("fsdp2", IN_A_WRITE), ("zero3", AFTER_THE_ENGINES_SAVE)], ("fsdp2", IN_A_WRITE)),
 )
 @pytest.mark.slow
 def test_a_killed_rank_costs_nothing_but_time(engine, moment, tmp_path):

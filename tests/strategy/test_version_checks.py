@@ -13,6 +13,7 @@ import lightning_ballast as lb
 from lightning_ballast.strategy import versions
 from tests.strategy.test_refusals import check_refused
 from tests.support import ROOT
+from tests.support.leaving_out import usually
 from tests.support.models import Net, Ramp, filled
 from tests.support.project import QUIET, Project
 from tests.support.releases import is_before, obstacle_to
@@ -54,7 +55,7 @@ RENAMES = [
 """Renames that concern different engines share an interpreter."""
 
 
-@pytest.mark.parametrize("renames", RENAMES, ids="-".join)
+@pytest.mark.parametrize("renames", usually(RENAMES, RENAMES[0], RENAMES[1]), ids="-".join)
 @pytest.mark.slow(lane="alone")
 def test_a_rename_stops_its_engine_before_the_first_step_and_leaves_the_others_alone(renames):
     renames = {engine: rename for engine, rename in renames.items() if not obstacle_to(engine)}

@@ -10,6 +10,20 @@ from tests.support.standin import native
 _LEFT_OUT = pytest.StashKey[Counter]()
 
 
+def usually(cases, *kept):
+    """The cases of a slow test, for `parametrize`. Those that are not `kept` run only with `--full`."""
+    marked = []
+    for case in cases:
+        values, marks = (case.values, case.marks) if hasattr(case, "marks") else (_as_tuple(case), ())
+        is_kept = values in map(_as_tuple, kept)
+        marked.append(pytest.param(*values, marks=[*marks, *[pytest.mark.exhaustive] * (not is_kept)]))
+    return marked
+
+
+def _as_tuple(case):
+    return case if isinstance(case, tuple) else (case,)
+
+
 def parameter_of(item, name):
     return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 

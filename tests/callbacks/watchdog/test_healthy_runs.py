@@ -11,6 +11,7 @@ import torch.distributed as dist
 import lightning_ballast as lb
 from lightning_ballast.callbacks.watchdog.timeouts import Heartbeat
 from tests.support import plain
+from tests.support.leaving_out import usually
 from tests.support.models import Net, Ramp, filled
 from tests.support.running import (
     ENGINES,
@@ -26,7 +27,7 @@ from tests.support.running import (
 from tests.support.watching import simulate
 
 
-@on_engines(*ENGINES)
+@on_engines(*usually(ENGINES, "single", "ddp", "fsdp1", "zero2"))
 def test_it_leaves_nothing_behind(engine, tmp_path):
     trainer = fit(engine, Net(4), [lb.Watchdog()], default_root_dir=tmp_path)
     assert_close(full_weights(trainer), plain.train(4).weights)
