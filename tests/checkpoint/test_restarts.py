@@ -13,9 +13,10 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 import lightning_ballast as lb
 from lightning_ballast.locations import entries, locate
+from lightning_ballast.rules import Outliers
 from tests.support.faulty import NAN, FaultyRamp
 from tests.support.looping import Job
-from tests.support.models import Net, Ramp, TwoPlayers, filled
+from tests.support.models import Net, Ramp, TwoPlayers, filled, global_batch
 from tests.support.releases import is_before
 from tests.support.running import (
     assert_close,
@@ -248,6 +249,41 @@ def test_a_checkpoint_stays_until_a_step_has_vouched_for_the_next(tmp_path):
             start(tmp_path, 20, lb.NonFiniteGuard(max_consecutive=3), *others, saver={"save_top_k": 1})
         assert [path.name for path in sorted(tmp_path.glob("*.ckpt"))] == ["step=4.ckpt", "step=6.ckpt"]
     assert start(tmp_path, 5, lb.NonFiniteGuard()) == 4
+
+
+class Steady(Net):
+    def training_step(self, batch, batch_idx):
+        return self.loss() / global_batch(self.batch_number)[2]
+
+
+@pytest.mark.parametrize("trouble", ["a stop", "a save", "a save before any forward"])
+def test_a_job_heals_whenever_it_is_saved_around_a_rollback(tmp_path, trouble):
+    def break_once(trainer, module):
+        if trainer.global_step == 40 and not broken:
+            broken.append(True)
+            for weight in module.parameters():
+                weight.data.mul_(100)
+
+    def crash(trainer, _):
+        if trainer.global_step == 41:
+            raise KeyError
+
+    broken, model, failures = [], None, 0
+    every = {"a stop": 30, "a save": 41, "a save before any forward": 20}[trouble]
+    first = {"a stop": [signalling("on_train_batch_start", 40)], "a save": []}.get(trouble)
+    first = [at("on_train_batch_start", crash)] if first is None else first
+    while model is None or model.trainer.global_step < 60:
+        rollback = lb.SpikeRollback(snapshot_every=10, outliers=Outliers(warmup_steps=16))
+        callbacks = [rollback, lb.Preemption(tmp_path), at("on_train_batch_end", break_once)]
+        model, others, first = Steady(99), first, []
+        try:
+            start(tmp_path, 60, *callbacks, *others, model=model, saver={"every_n_train_steps": every, "save_top_k": 1})
+        except (KeyError, lb.DivergenceError):
+            failures += 1
+            assert failures <= 2 * (trouble == "a save before any forward")
+            model = None
+    for weights in (model.state_dict(), torch.load(lb.latest_checkpoint(tmp_path))["state_dict"]):
+        assert max(weight.abs().max() for weight in weights.values() if weight.is_floating_point()) < 20
 
 
 def test_a_fault_in_the_code_does_not_eat_the_whole_run(tmp_path):
