@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.checkpoint.staged_save import StagedSave
 from lightning_ballast.core.activity import Activity
-from lightning_ballast.core.capabilities import Event, Saving
+from lightning_ballast.core.capabilities import Event
 from lightning_ballast.core.feature import Run
 from lightning_ballast.core.pending_saves import EndedSave, PendingSave, SaveOutcome
 from lightning_ballast.core.saves import open_a_fresh_checkpoint
@@ -33,11 +33,6 @@ class BackgroundSaves:
         self._run, self._stage, self._staging = run, stage, Staging()
         self._running: _RunningSave | None = None
         self._count, self._is_open = 0, False
-
-    def beside(self, save: Callable[[str], None]) -> Saving:
-        """The capability, with the host's blocking save."""
-        vars(saving := Saving(save))["save_in_background"] = self.start
-        return saving
 
     def start(self, path: str, then: Callable[[], None] = lambda: None) -> PendingSave:
         """Is `Saving.save_in_background`."""

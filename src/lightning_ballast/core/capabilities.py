@@ -4,7 +4,6 @@ A feature lists the services that it cannot do without in `needs`, and gets each
 one more, and has a file of its own.
 """
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lightning_ballast.core.pending_saves import EndedSave, PendingSave, SaveOutcome
+from lightning_ballast.core.pending_saves import PendingSave
 
 
 class Event(Enum):
@@ -41,6 +40,15 @@ class Capability(ABC):
     """The end of the sentence with which a host refuses a feature "which needs ..."."""
 
 
+class SaveInBackground(Protocol):
+    def __call__(self, path: str, then: Callable[[], None] = ...) -> PendingSave:
+        """Copies the state, and returns while a thread writes it. Call it on all ranks, at a safe point.
+
+        Any later save waits for it, and so does the end of the run. What goes wrong with the storage is in the outcome,
+        and is not raised. `then` runs in rank 0's thread, once the checkpoint is published, and must not communicate.
+        """
+
+
 @dataclass(frozen=True)
 class Saving(Capability):
     """Checkpoints in the host's own format."""
@@ -49,26 +57,7 @@ class Saving(Capability):
 
     save: Callable[[str], None]
     """Writes all that a resume needs to a path or URL. Call it on all ranks, at a safe point."""
-
-    def save_in_background(self, path: str, then: Callable[[], None] = lambda: None) -> PendingSave:
-        """Copies the state, and returns while a thread writes it. Call it on all ranks, at a safe point.
-
-        It first waits for an earlier one. What goes wrong with the storage is in the outcome, and is not raised.
-        `then` runs in rank 0's thread, once the checkpoint is published. It must use no collective.
-        """
-        import torch.distributed as dist
-
-        began = time.perf_counter()
-        try:
-            self.save(path)
-        except OSError as error:
-            return EndedSave(SaveOutcome(0.0, 0.0, str(error), 0))
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            then()
-        seconds = [time.perf_counter() - began]
-        if dist.is_initialized():
-            dist.broadcast_object_list(seconds)
-        return EndedSave(SaveOutcome(seconds[0], 0.0))
+    save_in_background: SaveInBackground
 
 
 class Batches(Capability):

@@ -276,6 +276,12 @@ WRITE = Patch(
     "No hook is told the path, and some strategies make a local path of a URL.",
     issues=(20406, 21779),
 )
+READ_WEIGHTS = Patch(
+    "strategy",
+    "lightning_module_state_dict",
+    "A sharded one gathers or copies what a background save would copy again.",
+)
+READ_MOMENTS = Patch("strategy", "optimizer_state", "The same holds for the optimizer's state.")
 UPLOAD = Patch(
     "CheckpointIO",
     "save_checkpoint",
@@ -362,6 +368,8 @@ WRITES = [
     Write("Trainer", ("datamodule",), "That idle Trainer gets the data module that `replay` is given."),
     Write("fit loop", ("max_batches",), "That idle Trainer shows the length of the recorded epoch."),
     Write("strategy", ("global_rank",), "That idle Trainer shows the recorded rank."),
+    Write("FSDPStrategy", ("_state_dict_type",), "A save in the background is always sharded."),
+    Write("ModelParallelStrategy", ("_save_distributed_checkpoint",), "A save in the background is always sharded."),
     Write("strategy", ("model",), "DDP wraps the model anew when what trains has changed."),
     Write(
         "fit loop",

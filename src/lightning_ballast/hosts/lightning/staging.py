@@ -22,15 +22,13 @@ Take = Callable[[dict[str, Any], FolderSave, Callable[[Any], None]], None]
 
 IN_PLACE_OF_THE_WRITE: ContextVar[Take | None] = ContextVar("staging", default=None)
 
-_READ_WEIGHTS = patches.Patch("strategy", "lightning_module_state_dict", "It gathers or copies the shards.")
-_READ_MOMENTS = patches.Patch("strategy", "optimizer_state", "It gathers or copies the shards.")
 _SHARDED = {"FSDP": ("_state_dict_type", "sharded"), "ModelParallel": ("_save_distributed_checkpoint", True)}
 """The strategy's setting with which it saves a folder of shards."""
 _WEIGHTS_KEY = {"FSDP": "model", "ModelParallel": "state_dict"}
 
 
 def saving_of(trainer: Any, run: Run) -> Saving:
-    return BackgroundSaves(run, partial(_stage, trainer, run)).beside(lambda path: trainer.save_checkpoint(path))
+    return Saving(lambda path: trainer.save_checkpoint(path), BackgroundSaves(run, partial(_stage, trainer, run)).start)
 
 
 def _stage(trainer: Any, run: Run, path: str, staged: StagedSave) -> bool:
@@ -120,7 +118,7 @@ def _keeping_the_shards(trainer: Any, run: Run, engine: str) -> Iterator[dict[st
     configured = getattr(strategy, setting)
     setattr(strategy, setting, value)
     try:
-        with patches.subscribed(trainer, {_READ_WEIGHTS: read_weights, _READ_MOMENTS: read}):
+        with patches.subscribed(trainer, {patches.READ_WEIGHTS: read_weights, patches.READ_MOMENTS: read}):
             yield weights
     finally:
         setattr(strategy, setting, configured)

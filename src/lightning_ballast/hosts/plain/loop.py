@@ -19,7 +19,7 @@ from typing_extensions import Self
 from lightning_ballast import arguments, log
 from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.checkpoint.staged_save import StagedSave
-from lightning_ballast.core import Run
+from lightning_ballast.core import Run, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.background_saves import BackgroundSaves
 from lightning_ballast.core.doubt import Doubt
@@ -284,7 +284,7 @@ class Loop:
         self._last_saves = run.saves
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
         background = BackgroundSaves(run, self._stage)
-        host.activity, host.capabilities = Activity(), (background.beside(self.save), stopping)
+        host.activity, host.capabilities = Activity(), (Saving(self.save, background.start), stopping)
         self._has_just_stepped = False
         run.notes.configured_rates = [self._configured_rates]
         try:
