@@ -16,7 +16,7 @@ from ci.measures import fitting
 from lightning_ballast.cli.demo.model import GLOBAL_BATCH, ByteTransformer, Windows, read_text
 from tests.support import zoo
 
-STEPS, SEEDS = 1000, (1, 2)
+STEPS, SEEDS = 800, (1, 2)
 """The tests have seed 0."""
 HEALED = 0.1
 """A held-out loss. It is about 0.5 before training, and 0.012 after a healthy run."""

@@ -239,7 +239,7 @@ class WarmRestarts(Steady):
 
 @healthy
 class SharpRestarts(WarmRestarts):
-    """It starts from good weights. A restart undoes all that the falling rate had gained, on every batch."""
+    """It starts from good weights. A restart undoes all that the low rate had gained, on every batch."""
 
     rate, rows = 0.05, 128
 
@@ -255,7 +255,7 @@ class SharpRestarts(WarmRestarts):
         return [x, self.original(x) + 0.03 * torch.randn_like(x)]
 
     def make_scheduler(self, optimizer):
-        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.97 ** (step % 260))
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0 if step % 260 < 120 else 0.01)
 
 
 @healthy

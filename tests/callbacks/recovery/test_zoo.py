@@ -59,3 +59,18 @@ def test_the_restore_point_does_not_follow_a_drift_that_each_interval_hides(tmp_
     zoo.train_under_a_trainer(Creeping(steps=601), [lb.SpikeRollback(snapshot_every=20)], tmp_path)
     (incident,) = [each for each in incidents(tmp_path) if each["kind"] == "rollback"]
     assert 140 <= incident["restore_point"] <= 360
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_setback_that_comes_with_a_warm_restart_is_no_damage(restarts, tmp_path):
+    class SetBack(zoo.Damaged):
+        def make_scheduler(self, optimizer):
+            return torch.optim.lr_scheduler.LambdaLR(
+                optimizer, lambda step: 1.0 if step < 150 or (restarts and step > 250) else 0.1
+            )
+
+        def damage(self, weight):
+            weight.mul_(0.25)
+
+    zoo.train_under_a_trainer(SetBack(steps=260), [rollback := lb.SpikeRollback()], tmp_path)
+    assert rollback.num_rollbacks == (not restarts)
