@@ -69,7 +69,9 @@ class Examiner:
         """The optimizer whose loss keeps the pending snapshot waiting for an experiment."""
         self._is_snapshot_sound = self._are_getting_worse = False
         self._begins_step = True
-        self._known_age, self._rest = _KNOWN_EVERY, 0
+        self._known_age = _KNOWN_EVERY
+        self._rest = 0
+        """The steps until the next experiment on a snapshot. One that needs it sooner is dropped."""
 
     @property
     def has_a_suspicion(self) -> bool:
@@ -158,8 +160,8 @@ class Examiner:
         if baseline is None or loss <= baseline.level + baseline.margin(rule) or loss <= severity(cleared):
             return False
         # Data that keeps getting harder must not cost an experiment at each turn, so that is left to the snapshots.
-        is_left = cleared is not None and loss <= rule.severe_ratio * abs(cleared) and not self._are_getting_worse
-        if is_left and self._experiments and loss <= detector.history.losses.limit(rule, rule.min_loss_spread):
+        is_near = cleared is not None and loss <= rule.severe_ratio * abs(cleared) and not self._are_getting_worse
+        if is_near and self._experiments and loss <= detector.history.losses.limit(rule, rule.min_loss_spread):
             return False
         return loss > baseline.level + self._margin(index, baseline)
 
@@ -175,7 +177,9 @@ class Examiner:
 
     def _risen(self) -> int | None:
         """The first optimizer whose loss has a higher level than at the restore point."""
-        for index, detector in {}.items() if self._is_a_game else self._detectors.items():
+        if self._is_a_game:
+            return None
+        for index, detector in self._detectors.items():
             baseline = detector.warm_baseline(self._rule)
             if baseline and detector.history.losses.level > baseline.level + baseline.tolerance(self._rule):
                 return index
@@ -242,6 +246,7 @@ class Examiner:
         return weights, figures
 
     def _shows_damage(self, figures: Figures, baseline: Baseline, margin: float) -> bool:
+        """Whether the restore point's weights do far better on both steps, and nothing harmless explains that."""
         if figures.known_restored is None or figures.gain <= margin:
             return False
         rise = severity(figures.known_now) - figures.known_before
@@ -258,6 +263,7 @@ class Examiner:
     def _evidence_of(
         self, index: int, loss: float, weights: _Weights | None, figures: Figures | None
     ) -> Evidence | None:
+        """Without an experiment, only what no change of the data would explain is evidence."""
         if weights is not None:
             return Evidence(str(figures), figures) if weights is _Weights.DAMAGED else None
         baseline, ratio = self._detectors[index].baseline, self._rule.severe_ratio
