@@ -64,6 +64,19 @@ def test_they_follow_a_skip_a_rollback_and_a_resume(engine, tmp_path):
     run(limit_val_batches=0, ckpt_path=tmp_path / "10.ckpt")
 
 
+@on_engines("fsdp1", "zero3")
+def test_one_device_goes_on_from_rank_0s_and_a_constant_that_the_engine_casts_is_not_saved(engine, tmp_path):
+    def run(model, **options):
+        model.counts.register_buffer("table", torch.full((LARGE,), 0.1), persistent=False)
+        small.fit(model, [lb.ExactResume(0), small.saving_every(12, tmp_path)], limit_val_batches=0, **options)
+        return model.counts
+
+    run(Counting(by_rank=True), engine=engine, precision="bf16-mixed")
+    counts = run(Counting(), ckpt_path=tmp_path / "12.ckpt", max_epochs=2, max_steps=13)
+    assert counts.large[:12].tolist() == [2] + [1] * 11
+    assert counts.table[0] == torch.tensor(0.1)
+
+
 def test_a_skip_undoes_all_batches_of_its_step():
     small.fit(model := Counting({3: NAN}), [lb.NonFiniteGuard()], accumulate_grad_batches=3)
     model.counts.assert_has([0, 1, 2, *range(6, 12)])
