@@ -97,7 +97,7 @@ def test_a_loop_saves_each_ranks_own_and_gives_another_number_of_ranks_the_first
         return model
 
     def looping(model):
-        return lb.Loop(model, torch.optim.SGD(model.parameters()), [lb.NonFiniteGuard()])
+        return lb.Loop(model, torch.optim.SGD(model.parameters()), [lb.NonFiniteGuard()], log_folder=tmp_path)
 
     def wrapped(model):
         return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
@@ -107,10 +107,10 @@ def test_a_loop_saves_each_ranks_own_and_gives_another_number_of_ranks_the_first
             with loop.step():
                 model[1].note(index, 1 + rank())
                 loop.backward(ddp(torch.ones(1)).sum() * factor)
-        loop.save(tmp_path)
+        loop.save(tmp_path / "saved")
     for wrap, amount in ((wrapped, 1 + rank()), (lambda model: model, 1)):
         with looping(wrap(fresh := make())) as loop:
-            loop.load(tmp_path)
+            loop.load(tmp_path / "saved")
         fresh[1].assert_has([0, 2], amount)
 
 

@@ -17,6 +17,11 @@ from tests.support.releases import DEVICE
 from tests.support.running import assert_close, at, fit, full_weights, incidents, on_engines
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder_for_the_incidents(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def matrix(p):
     return torch.diag(p + 1)
 

@@ -176,7 +176,8 @@ def test_a_validation_in_the_middle_of_a_bad_step_stops_nothing_and_stays_counte
     assert (trainer.global_step, model.validations.compute()) == (3, 6)
 
 
-def test_a_loop_puts_back_the_metrics_of_its_model_and_its_state():
+def test_a_loop_puts_back_the_metrics_of_its_model_and_its_state(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model, other = torch.nn.Linear(1, 1), summing()
     model.total = summing()
     with lb.Loop(model, torch.optim.SGD(model.parameters()), [lb.NonFiniteGuard()], state={"other": other}) as loop:
