@@ -64,7 +64,7 @@ def test_they_follow_a_skip_a_rollback_and_a_resume(engine, tmp_path):
     run(limit_val_batches=0, ckpt_path=tmp_path / "10.ckpt")
 
 
-@on_engines("fsdp1", "zero3")
+@on_engines("fsdp1")  # No other engine casts buffers in its first forward.
 def test_one_device_goes_on_from_rank_0s_and_a_constant_that_the_engine_casts_is_not_saved(engine, tmp_path):
     def run(model, **options):
         model.counts.register_buffer("table", torch.full((LARGE,), 0.1), persistent=False)
