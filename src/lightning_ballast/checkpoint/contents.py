@@ -47,7 +47,9 @@ def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int
 
     def check(state: Any) -> None:
         if isinstance(state, Mapping) and "shapes" in state and "files" in state:
-            ShardFiles(stored.path, state).check(every_value=every_value, share=slice(rank, None, ranks))
+            (files := ShardFiles(stored.path, state)).check(every_value=every_value, share=slice(rank, None, ranks))
+            if every_value and rank == 0:
+                files.check_pieces()
         elif isinstance(state, Mapping):
             for item in state.values():
                 check(item)

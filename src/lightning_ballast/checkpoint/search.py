@@ -2,7 +2,6 @@
 
 import errno
 import re
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -143,8 +142,7 @@ def is_damage(path: Location, error: CheckpointError) -> bool:
         check_file(path)
     except CheckpointError:
         return True
-    with path.open("rb") as file:  # An archive that does not start like one has just passed unchecked.
-        return file.read(4) != b"PK\x03\x04" and zipfile.is_zipfile(file)
+    return False
 
 
 def _is_a_candidate(path: Location) -> bool:

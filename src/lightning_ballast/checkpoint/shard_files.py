@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lightning_ballast.checkpoint.tiling import tile
 from lightning_ballast.errors import BallastError, CheckpointError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.files import bytes_of, writing
 from lightning_ballast.locations import Location, RangeReader
@@ -23,6 +24,8 @@ from lightning_ballast.shardwise.average import Average
 from lightning_ballast.strategy import Layout
 
 _HEADER_START = 8
+_LONGEST_HEADER = 100_000_000
+"""It is safetensors' own limit."""
 
 
 def shapes_and_dtypes(average: Average) -> dict[str, Any]:
@@ -73,6 +76,11 @@ class ShardFiles:
         for rank in range(self._described["files"]["count"])[share]:
             self._file(rank).check(every_value=every_value)
 
+    def check_pieces(self) -> None:
+        """Refuses files that are whole one by one, and do not fit together."""
+        for name in self._holders:
+            self._pieces(name)
+
     def names(self) -> Collection[str]:
         return self._holders.keys()
 
@@ -85,25 +93,37 @@ class ShardFiles:
         return layout.cut(self._assembled(name, layout)).clone(memory_format=torch.contiguous_format)
 
     def whole(self, name: str) -> Tensor:
-        shape, holders = self._described["shapes"][name], self._holders.get(name, ())
-        if len(holders) == 1 and (piece := self._piece(holders[0], name)).numel() == math.prod(shape):
-            return piece.view(shape)
+        shape = self._described["shapes"][name]
+        if len(pieces := self._pieces(name)) == 1:
+            return self._piece(min(pieces), name).view(shape)
         return self._assembled(name, Layout(tuple(shape)))
 
     def _assembled(self, name: str, wanted: Layout) -> Tensor:
         """A tensor of the whole shape. Only the pieces that reach into `wanted` are read."""
         shape, (start, stop) = tuple(self._described["shapes"][name]), _span(wanted)
-        whole, filled = torch.empty(shape, dtype=self._dtype(name)), 0
-        for rank in self._holders.get(name, ()):
-            box = self._file(rank).boxes[name]
-            held = Layout(shape, tuple(map(tuple, box["ranges"])), box["flat"])
+        whole = torch.empty(shape, dtype=self._dtype(name))
+        for rank, held in self._pieces(name).items():
             first, last = _span(held)
             if first < stop and start < last:
                 held.cut(whole).copy_(self._piece(rank, name).view(held.local_shape))
-            filled += math.prod(held.local_shape)
-        if filled != whole.numel():
-            raise CheckpointError(f"The files in {self._root} hold only a part of {name}. Use another checkpoint.")
         return whole
+
+    def _pieces(self, name: str) -> dict[int, Layout]:
+        """What each rank that has some of a tensor holds. It refuses pieces that overlap, or that leave a gap."""
+        shape, pieces = tuple(self._described["shapes"][name]), {}
+        for rank in self._holders.get(name, ()):
+            box = self._file(rank).boxes[name]
+            pieces[rank] = Layout(shape, tuple(map(tuple, box["ranges"])), box["flat"])
+        if any(held.flat for held in pieces.values()):
+            is_whole = tile([[_span(held)] for held in pieces.values()], [math.prod(shape)])
+        else:
+            everything = [(0, size) for size in shape]
+            is_whole = tile([[*held.ranges, *everything[len(held.ranges) :]] for held in pieces.values()], shape)
+        if not is_whole:
+            raise UnfinishedCheckpointError(
+                f"The files in {self._root} hold only a part of {name}. Use another checkpoint."
+            )
+        return pieces
 
     @cached_property
     def _holders(self) -> dict[str, list[int]]:
@@ -134,18 +154,23 @@ class _RankFile:
         try:
             self._ranges = RangeReader(path)
             length = int.from_bytes(self._ranges.read(0, _HEADER_START), "little")
+            if length > _LONGEST_HEADER:
+                raise ValueError
             header = json.loads(self._ranges.read(_HEADER_START, length))
             metadata, start = header.pop("__metadata__"), _HEADER_START + length
             self.boxes: dict[str, Any] = json.loads(metadata["boxes"])
             self._checksums = json.loads(metadata.get("checksums", "{}"))  # Format 1 has none.
+            agrees = _agrees_with_itself(header, metadata, self.boxes, self._checksums)
             self._places = {name: tuple(start + at for at in header[name]["data_offsets"]) for name in self.boxes}
             is_of_this_save = metadata["save_id"] == save_id
-        except (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError) as error:
+        except (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise self._explained(error) from error
         if any(stop > self._ranges.size for _, stop in self._places.values()):
             raise self._refusal("it is cut short")
         if not is_of_this_save:
             raise self._refusal("it is from another save")
+        if not agrees:
+            raise self._refusal("its header is damaged")
 
     def read(self, name: str) -> bytearray:
         start, stop = self._places[name]
@@ -181,6 +206,25 @@ class _RankFile:
             f"Cannot read {self._path}: {cause}, so that save did not finish or was not copied whole. "
             "Use an earlier one, such as `lb.latest_checkpoint` finds."
         )
+
+
+def _agrees_with_itself(
+    tensors: dict[str, Any], metadata: dict[str, str], boxes: dict[str, Any], checksums: dict[str, int]
+) -> bool:
+    """Whether a header, which has no checksum, tells the same in each of the places in which it tells something."""
+    checked = checksums.keys() if metadata.keys() != {"save_id", "boxes"} else boxes.keys()
+    places = [[tuple(each["data_offsets"])] for each in tensors.values()]
+    if not (
+        tensors.keys() == boxes.keys() == checked and tile(places, [max((box[0][1] for box in places), default=0)])
+    ):
+        return False
+    for name, box in boxes.items():
+        lengths, shape = [stop - start for start, stop in box["ranges"]], tensors[name]["shape"]
+        numbers = [*(end for pair in box["ranges"] for end in pair), *tensors[name]["data_offsets"]]
+        fits = lengths == [math.prod(shape)] if box["flat"] else lengths == shape[: len(lengths)]
+        if not (fits and all(isinstance(each, int) for each in numbers)):
+            return False
+    return True
 
 
 def _box(layout: Layout) -> dict[str, Any]:

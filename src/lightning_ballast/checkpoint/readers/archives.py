@@ -1,6 +1,7 @@
 """The zip archive that `torch.save` writes. Each of its records has a CRC-32, which `torch.load` does not check."""
 
 import mmap
+import os
 import struct
 import tempfile
 import zipfile
@@ -17,14 +18,17 @@ from torch import Tensor
 from lightning_ballast.errors import StorageError
 from lightning_ballast.locations import Location
 
-_ZIP_START = b"PK\x03\x04"
+ZIP_START = b"PK\x03\x04"
+_BAD_TABLE = "it is damaged, as its table of contents shows"
+_ENCRYPTED_OR_PATCHED, _FOLDER = 0x2061, 0x10
+"""Bits of a record's flags, and of its attributes. For a folder, torch reads nothing and keeps what the memory held."""
 _CHUNK = 8 << 20
 _ALIGNMENT = 64
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 """Python names this flag of Linux only from 3.13 on."""
 
 
-class ChecksumError(Exception):
+class DamageError(Exception):
     """Bytes differ from those that were saved."""
 
 
@@ -33,30 +37,45 @@ def open_archive(file: BinaryIO) -> zipfile.ZipFile | None:
 
     Raises:
         EOFError: It is cut short.
+        DamageError: Its table of contents cannot be right.
     """
-    start = file.read(len(_ZIP_START))
-    if start == _ZIP_START:
-        try:
-            archive = zipfile.ZipFile(file)
-        except zipfile.BadZipFile as error:
-            if isinstance(error.__context__, StorageError):  # zipfile takes any failed read for a bad file.
-                raise error.__context__ from None
-            raise EOFError("it is cut short") from None
-        for record in archive.infolist():
-            if not record.CRC:  # `torch.serialization.set_crc32_options` has turned checksums off.
-                del record.CRC
-        return archive
+    start = file.read(len(ZIP_START))
     # After a crash, a file system may show zeros where the data never arrived.
-    if _ZIP_START.startswith(start) or not any(start):
+    if start != ZIP_START and (ZIP_START.startswith(start) or not any(start)):
         raise EOFError("it is cut short")
-    return None
+    try:
+        archive = zipfile.ZipFile(file)
+    except zipfile.BadZipFile as error:
+        if isinstance(error.__context__, StorageError):  # zipfile takes any failed read for a bad file.
+            raise error.__context__ from None
+        if start != ZIP_START:
+            return None
+        raise EOFError("it is cut short") from None
+    except (NotImplementedError, ValueError, OverflowError):
+        raise DamageError(_BAD_TABLE) from None
+    records, size = archive.infolist(), file.seek(0, os.SEEK_END)
+    if start != ZIP_START or not _are_possible(records, size):
+        raise DamageError(_BAD_TABLE)
+    if all(record.header_offset for record in records):  # zipfile has found an archive that lay in one of the records.
+        raise EOFError("it is cut short")
+    if not any(record.CRC for record in records):  # `torch.serialization.set_crc32_options` has turned checksums off.
+        for record in records:
+            del record.CRC
+    return archive
 
 
 def check_archive(file: BinaryIO, share: slice = slice(None)) -> None:
     """Reads the records, or a share of them, and compares their checksums. A file of another kind has none."""
-    if (archive := open_archive(file)) is not None:
-        for record in archive.infolist()[share]:
-            deque(_chunks(archive, record), maxlen=0)
+    if (archive := open_archive(file)) is None:
+        return
+    for record in archive.infolist()[share]:
+        deque(_chunks(archive, record), maxlen=0)
+    if not share.start:
+        file.seek(0)
+        try:  # torch's own reader looks at fields that zipfile passes over.
+            torch._C.PyTorchFileReader(file).get_all_records()
+        except (RuntimeError, UnicodeDecodeError):
+            raise DamageError(_BAD_TABLE) from None
 
 
 class Archive:
@@ -71,6 +90,9 @@ class Archive:
         self._records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
         self._unfetched: dict[int, tuple[zipfile.ZipInfo, Tensor]] = {}
         """By the address of the storage."""
+        self._owners: dict[int, zipfile.ZipInfo] = {}
+        """The record that starts at each offset."""
+        self.has_checksums = all(hasattr(record, "CRC") for record in archive.infolist())
         is_compressed = any(each.compress_type for each in archive.infolist())
         mapped = _mapped(source) if isinstance(source, Path) and not is_compressed else None
         self.is_mapped, self._used = mapped is not None, 0
@@ -89,16 +111,18 @@ class Archive:
         return name in self._records
 
     def read(self, name: str) -> bytes:
-        return b"".join(_chunks(self._archive, self._records[name]))
+        return b"".join(_chunks(self._archive, self._record(name)))
 
     def storage(self, name: str) -> torch.UntypedStorage:
-        record = self._records[name]
+        record = self._record(name)
         if self.is_mapped:
             start = self._start_of(record)
         else:
             start, self._used = self._used, self._used + -(-record.file_size // _ALIGNMENT) * _ALIGNMENT
         storage = self._bytes.untyped_storage()[start : start + record.file_size]
         if record.file_size:
+            if self._owners.setdefault(start, record) is not record:  # Only one of the two would be checked.
+                raise _mismatch(record)
             self._unfetched[storage.data_ptr()] = record, self._bytes[start : start + record.file_size]
         return storage
 
@@ -109,9 +133,14 @@ class Archive:
                 self._fetch(*self._unfetched[address])
                 del self._unfetched[address]
 
+    def _record(self, name: str) -> zipfile.ZipInfo:
+        if name not in self._records:
+            raise DamageError(f"it is damaged or no checkpoint, since it lacks the record {name!r}")
+        return self._records[name]
+
     def _fetch(self, record: zipfile.ZipInfo, values: Tensor) -> None:
         if self.is_mapped:
-            if hasattr(record, "CRC") and zlib.crc32(values.numpy().data) != record.CRC:
+            if self.has_checksums and zlib.crc32(values.numpy().data) != record.CRC:
                 raise _mismatch(record)
         elif self._is_in_memory:
             values.numpy().data[:] = b"".join(_chunks(self._archive, record))
@@ -124,9 +153,25 @@ class Archive:
         """Where a record's data starts. Its header has 30 bytes, and ends in the lengths of two fields that follow."""
         end = record.header_offset + 30
         header = self._bytes[record.header_offset : end].numpy().tobytes()
-        if not header.startswith(_ZIP_START):
+        start = end + sum(struct.unpack("<HH", header[-4:]))
+        if not header.startswith(ZIP_START) or start + record.file_size > len(self._bytes):
             raise _mismatch(record)
-        return end + sum(struct.unpack("<HH", header[-4:]))
+        return start
+
+
+def _are_possible(records: list[zipfile.ZipInfo], size: int) -> bool:
+    """Whether the table of contents, which has no checksum, describes records that a file of this size can hold."""
+    files = [record for record in records if not record.filename.endswith("/")]
+    names = {record.filename.partition("/")[2] for record in files}
+    if len(names) < sum("/" in record.filename for record in files) or sum(each.compress_size for each in files) > size:
+        return False
+    return all(
+        0 <= record.header_offset <= size - 30 - record.compress_size
+        and (record.compress_type == zipfile.ZIP_DEFLATED or record.file_size == record.compress_size)
+        and record.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        and not (record.flag_bits & _ENCRYPTED_OR_PATCHED or record.external_attr & _FOLDER)
+        for record in files
+    )
 
 
 def _mapped(path: Path) -> Tensor | None:
@@ -144,12 +189,12 @@ def _chunks(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> Iterator[bytes
         with archive.open(record) as opened:
             while chunk := opened.read(_CHUNK):
                 yield chunk
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, zlib.error, UnicodeDecodeError):
         raise _mismatch(record) from None
 
 
-def _mismatch(record: zipfile.ZipInfo) -> ChecksumError:
-    return ChecksumError(f"it is damaged, as the checksum of its record {record.filename.partition('/')[2]!r} shows")
+def _mismatch(record: zipfile.ZipInfo) -> DamageError:
+    return DamageError(f"it is damaged, as the checksum of its record {record.filename.partition('/')[2]!r} shows")
 
 
 def _addresses_in(value: Any) -> Iterator[int]:

@@ -1,10 +1,10 @@
 """A folder that `torch.distributed.checkpoint` (DCP) wrote, as Lightning's FSDP and ModelParallel strategies do."""
 
 import io
-import math
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import torch
 from torch.distributed.checkpoint import CheckpointException, filesystem, metadata
 
 from lightning_ballast.checkpoint.publishing import checked_index
-from lightning_ballast.checkpoint.readers.archives import check_archive
-from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, load_file, readable
+from lightning_ballast.checkpoint.readers.archives import ZIP_START, DamageError, check_archive
+from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, check_sizes, load_file, readable
+from lightning_ballast.checkpoint.tiling import tile
 from lightning_ballast.locations import Location, RangeReader
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy import Group
@@ -47,6 +48,24 @@ def read_entries(branch: Any) -> Any:
     return (
         [entries[index] for index in range(len(entries))] if set(entries) == set(range(len(entries) or 1)) else entries
     )
+
+
+def _agrees_with_itself(index: metadata.Metadata) -> bool:
+    """Whether the index, which has no checksum, tells the same in each of the places in which it tells something."""
+    expected: set[tuple[str, tuple[int, ...]]] = set()
+    for key, entry in index.state_dict_metadata.items():
+        if ".".join(map(str, index.planner_data[key])) != key:
+            return False
+        if isinstance(entry, metadata.BytesStorageMetadata):
+            expected.add((key, ()))
+            continue
+        boxes = [[(at, at + size) for at, size in zip(each.offsets, each.sizes, strict=True)] for each in entry.chunks]
+        if not tile(boxes, entry.size):
+            return False
+        expected |= {(key, tuple(chunk.offsets)) for chunk in entry.chunks}
+    spans = sorted((each.relative_path, each.offset, each.offset + each.length) for each in index.storage_data.values())
+    overlap = any(file == next_file and stop > start for (file, _, stop), (next_file, start, _) in pairwise(spans))
+    return not overlap and expected == {(each.fqn, tuple(each.offset or ())) for each in index.storage_data}
 
 
 class DcpFolder:
@@ -120,20 +139,23 @@ class DcpFolder:
             entry, pieces = self._index.state_dict_metadata[key], self._pieces[key]
             if not isinstance(entry, metadata.TensorStorageMetadata):
                 return self._load(pieces[0][1])
-            whole, filled = None, 0
+            whole, chunks = None, {(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks}
             for offsets, place in pieces:
                 piece = self._load(place)
+                if not isinstance(piece, torch.Tensor) or (tuple(offsets), tuple(piece.shape)) not in chunks:
+                    raise DamageError(f"it is damaged, since a piece of {key} differs from what its index says")
                 whole = torch.empty(entry.size, dtype=piece.dtype) if whole is None else whole
                 whole[tuple(slice(at, at + size) for at, size in zip(offsets, piece.shape, strict=True))] = piece
-                filled += piece.numel()
-            if filled != math.prod(entry.size):
-                raise ValueError(f"some shards of {key} are missing")
             return whole
 
     @cached_property
     def _index(self) -> metadata.Metadata:
-        with readable(self._path), io.BytesIO(checked_index((self._path / ".metadata").read_bytes())) as file:
-            return _IndexUnpickler(file).load()
+        with readable(self._path / ".metadata"):
+            check_sizes(pickled := checked_index((self._path / ".metadata").read_bytes()))
+            with suppress(Exception):  # Damage can turn any part into any other kind of object.
+                if _agrees_with_itself(index := _IndexUnpickler(io.BytesIO(pickled)).load()):
+                    return index
+            raise DamageError("it is damaged")
 
     @cached_property
     def _pieces(self) -> dict[str, list[tuple[Any, Any]]]:
@@ -151,14 +173,18 @@ class DcpFolder:
                 file.write(self._checked_bytes(place))
 
     def _load(self, place: Any) -> Any:
-        name = Path(place.relative_path).name
-        return load_file(io.BytesIO(self._file(name).read(place.offset, place.length)), shown_as=self._path / name)
+        return load_file(io.BytesIO(self._piece(place)), shown_as=self._path / Path(place.relative_path).name)
 
     def _checked_bytes(self, place: Any) -> bytearray:
+        with readable(self._path / Path(place.relative_path).name):
+            check_archive(io.BytesIO(data := self._piece(place)))
+        return data
+
+    def _piece(self, place: Any) -> bytearray:
         name = Path(place.relative_path).name
-        with readable(self._path / name):
-            data = self._file(name).read(place.offset, place.length)
-            check_archive(io.BytesIO(data))
+        data = self._file(name).read(place.offset, place.length)
+        if not data.startswith(ZIP_START):
+            raise DamageError(f"it is damaged, since {name} has no piece where its index says")
         return data
 
     def _file(self, name: str) -> RangeReader:

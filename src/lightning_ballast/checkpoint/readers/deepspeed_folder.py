@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import filter as matching
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_ballast.checkpoint.readers.archives import open_archive
+from lightning_ballast.checkpoint.readers.archives import DamageError, open_archive
 from lightning_ballast.checkpoint.readers.pickles import SavedFile, open_file, readable
 from lightning_ballast.checkpoint.readers.saved import SavedCheckpoint, SavedOptimizer, small_entries
 from lightning_ballast.locations import Location, entries
@@ -32,7 +31,9 @@ _Shapes = list[dict[str, torch.Size]]
 
 def read_deepspeed(path: Location) -> SavedCheckpoint:
     with readable(path):
-        folder = path / Path((path / "latest").read_bytes().decode().strip()).name
+        tag = (path / "latest").read_bytes().decode(errors="replace").strip()
+        if (folder := next((each for each in entries(path) if each.name == tag), None)) is None:
+            raise DamageError("its file 'latest' is damaged, or names a folder that is missing")
         files = _Files(folder)
         state, module = files.state, files.state["module"]
         contents = {key: value for key, value in state.items() if key not in _ENGINE_KEYS}

@@ -7,6 +7,7 @@ hyperparameters have some.
 import codecs
 import io
 import pickle
+import pickletools
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -17,12 +18,13 @@ from typing import Any, BinaryIO
 
 import torch
 
-from lightning_ballast.checkpoint.readers.archives import Archive, ChecksumError, open_archive
+from lightning_ballast.checkpoint.readers.archives import Archive, DamageError, open_archive
 from lightning_ballast.errors import BallastError, CheckpointError, UnfinishedCheckpointError
 from lightning_ballast.locations import Location
 from lightning_ballast.strategy.versions import require
 
-_UNFINISHED = (EOFError, FileNotFoundError, ChecksumError)
+_UNFINISHED = (EOFError, FileNotFoundError, DamageError)
+_PICKLE_STARTS = [pickle.PROTO + bytes([protocol]) for protocol in range(2, pickle.HIGHEST_PROTOCOL + 1)]
 
 
 class Opaque:
@@ -86,6 +88,19 @@ class InertUnpickler(pickle.Unpickler):
         return _CLASSES.get(origin) or _allowed_by_the_user(origin) or type("Opaque", (Opaque,), {"origin": origin})
 
 
+def check_sizes(pickled: bytes) -> None:
+    """Refuses a pickle that asks for more memory than it can fill. It is for one that no checksum vouches for.
+
+    One changed byte can name a slot of the memo in the billions, and the unpickler then makes room for all before it.
+    """
+    try:
+        for opcode, argument, position in pickletools.genops(pickled):
+            if opcode.name in ("LONG_BINPUT", "PUT") and argument > position:  # type: ignore[operator]
+                raise ValueError
+    except (ValueError, OverflowError):
+        raise DamageError("it is damaged or cut short") from None
+
+
 def _allowed_by_the_user(origin: str) -> Any:
     """What the user has named in `torch.serialization.add_safe_globals`. torch's own entries there stay inert."""
     allowed = (each for each in torch.serialization.get_safe_globals() if not isinstance(each, tuple))
@@ -100,7 +115,10 @@ class _ArchiveUnpickler(InertUnpickler):
     """Leaves the tensors unread. torch's own would make one request for each, just to learn where it lies."""
 
     def __init__(self, archive: Archive) -> None:
-        super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
+        pickled = archive.read("data.pkl")
+        if not archive.has_checksums:
+            check_sizes(pickled)
+        super().__init__(io.BytesIO(pickled), encoding="utf-8")
         self._archive, self._storages = archive, dict[str, Any]()
         self._fetches_at_once = False
 
@@ -149,7 +167,7 @@ def open_file(source: Location | io.BytesIO, *, shown_as: object = None) -> Save
     with readable(name), ExitStack() as closing:
         file = source if isinstance(source, io.BytesIO) else source.open("rb")
         closing.callback(file.close)
-        is_legacy = file.read(1) == pickle.PROTO
+        is_legacy = file.read(2) in _PICKLE_STARTS
         file.seek(0)
         if is_legacy:
             return SavedFile(_load_legacy(file), name)
