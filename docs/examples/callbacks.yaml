@@ -47,6 +47,8 @@ trainer:
           pos: 4e0
           x: {mean: [1, 2], std: [2, 1e-1]}
         max_samples: 1e4
+    - class_path: lightning_ballast.Checkpoints
+      init_args: {folder: checkpoints, keep_every_n_steps: 1e4}
     - class_path: lightning_ballast.ExactResume
       init_args: {seed: 0}
     - class_path: lightning_ballast.Preemption

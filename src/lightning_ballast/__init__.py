@@ -11,6 +11,7 @@ from lightning_ballast.callbacks.averaging.teacher import EMATeacher
 from lightning_ballast.callbacks.base import StepCallback
 from lightning_ballast.callbacks.blackbox.blackbox import BlackBox
 from lightning_ballast.callbacks.blackbox.recordings import replay
+from lightning_ballast.callbacks.checkpoints.checkpoints import Checkpoints
 from lightning_ballast.callbacks.clipping import GradientClip
 from lightning_ballast.callbacks.embeddings import EmbeddingCache
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
@@ -56,6 +57,7 @@ __all__ = [
     "BatchScaler",
     "BlackBox",
     "CheckpointError",
+    "Checkpoints",
     "ConfigurationError",
     "DivergenceError",
     "EMATeacher",

@@ -84,7 +84,8 @@ def moments(tmp_path_factory):
 
 
 def test_the_project_has_every_callback():
-    assert {type(each) for each in make_callbacks("snapshots")} >= CALLBACKS - {lb.StepCallback}
+    """With `Checkpoints`, each of these runs would resume the one before."""
+    assert {type(each) for each in make_callbacks("snapshots")} >= CALLBACKS - {lb.StepCallback, lb.Checkpoints}
 
 
 @pytest.mark.parametrize("moment", ["before", "during", "after"])
@@ -130,6 +131,7 @@ def test_a_model_that_is_pickled_in_mid_run_names_nothing_private(tmp_path):
 def test_an_unused_copy_is_the_same_in_every_setting():
     callbacks = [
         *make_callbacks("snapshots"),
+        lb.Checkpoints("s3://bucket/run", every_n_steps=2, keep=1, keep_every_n_steps=4, max_failures=9),
         lb.EMATeacher("a", "b", 0.5, total_steps=9, initialize=False),
         lb.GradientClip([None, 2, lb.rules.PerTensorNorm()]),
         lb.LayerFreezer({"a": 0.25, "b": [[0.1, 0.2], [0.5, -1]], 3: -1}, unit="fraction"),

@@ -3,6 +3,8 @@
 import io
 import shutil
 import struct
+from contextlib import suppress
+from dataclasses import asdict
 from itertools import product
 
 import pytest
@@ -11,7 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_ballast as lb
+from lightning_ballast.callbacks.checkpoints.starting import History
+from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.checkpoint.readers.pickles import load_file
+from lightning_ballast.checkpoint.state import NOTES_KEY, seal
 from lightning_ballast.checkpoint.tiling import tile
 from tests.support import ROOT, fuzzing
 from tests.support.plugin import on_ranks
@@ -84,3 +89,24 @@ def test_boxes_tile_a_tensor_if_they_hold_each_element_once(boxes, fills_the_gap
     if fills_the_gaps:
         boxes += [((row, row + 1), (column, column + 1)) for row, column in elements if not times_held(row, column)]
     assert tile(boxes, (2, 2)) == all(times_held(*each) == 1 for each in elements)
+
+
+_ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3) | st.integers(), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@given(st.data())
+def test_a_lineage_or_a_history_with_any_value_in_a_field_is_read_or_refused(data):
+    def changed(record):
+        return record | {data.draw(st.sampled_from(sorted(record))): data.draw(_ANYTHING)}
+
+    lineage, history = changed(asdict(Lineage())), changed(seal(History().state()))
+    with suppress(lb.CheckpointError):
+        read = Lineage.of({NOTES_KEY: {"lineage": lineage}})
+        assert asdict(read) == lineage
+        assert Lineage.after(read, 5).continues(read, 5)
+    with suppress(lb.CheckpointError):
+        assert History.of(history).state().items() <= history.items()

@@ -28,6 +28,7 @@ class Noise(lb.StepCallback):
 
 MAKERS = {
     lb.BlackBox: lambda folder: lb.BlackBox(folder),
+    lb.Checkpoints: lambda folder: lb.Checkpoints(folder, every_n_steps=4),
     lb.EMA: lambda _: lb.EMA(0.5),
     lb.EMATeacher: lambda _: lb.EMATeacher(),
     lb.EmbeddingCache: lambda _: lb.EmbeddingCache("student"),

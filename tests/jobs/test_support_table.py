@@ -21,6 +21,7 @@ SUITES = {
     lb.EmbeddingCache: "callbacks.test_embedding_cache",
     lb.InputNormalizer: "callbacks.test_input_normalizer",
     lb.ExactResume: "callbacks.resume.test_same_setup",
+    lb.Checkpoints: "callbacks.checkpoints.test_restarts",
     lb.Preemption: "callbacks.test_preemption",
     lb.Watchdog: "callbacks.watchdog.test_healthy_runs",
     lb.ReplicaCheck: "callbacks.test_replica_check",

@@ -85,7 +85,7 @@ def test_the_job_saves_on_sigterm_and_goes_on():
         patch.setattr(page["Model"], "on_train_batch_start", preempt)
         with pytest.raises(lb.Preempted) as stop:
             page["train"]("checkpoints", 12)
-    assert (stop.value.code, Path(stop.value.checkpoint).name) == (75, "preempted-step=6.ckpt")
+    assert (stop.value.code, Path(stop.value.checkpoint).name) == (75, "ballast-0001-step=6.ckpt")
     assert same(page["train"]("checkpoints", 12).state_dict(), undisturbed.state_dict())
 
 

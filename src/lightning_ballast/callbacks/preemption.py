@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import count, islice
@@ -20,7 +20,7 @@ from lightning_ballast import arguments, log, names
 from lightning_ballast.checkpoint.latest import checkpoints_in
 from lightning_ballast.checkpoint.publishing import probe, remove_checkpoint
 from lightning_ballast.checkpoint.search import Found
-from lightning_ballast.core import Batches, Event, Run, Saving, slurm
+from lightning_ballast.core import Event, Run, Saving, slurm
 from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.stopping import Requests, Stopping
@@ -141,7 +141,10 @@ class Preemption(LightningHooks):
 
         deadline = _Deadline(ends_before, run.cleanup.enter_context(running_clock()).now)
         run.use(Stopping).conditions[_TIME_LIMIT] = deadline.is_near
-        run.subscribe(Event.SAVE, deadline.time_a_save)
+        if run.saves.keeper is None:
+            run.subscribe(Event.SAVE, deadline.time_a_save)
+        else:
+            run.saves.timers.append(deadline.note_a_save)
         return deadline
 
     def _respond(self, run: Run, patience: "_Patience", requests: Requests) -> None:
@@ -232,11 +235,7 @@ class _Patience:
         if not group.any([is_over])[0]:
             stopping.own_requests.update(reason for reason, ranks in requests.items() if group.rank in ranks)
             return True
-        if (batches := run.find(Batches)) is None or batches.are_for_training:  # A validation is no step boundary.
-            with ExitStack() as blocks:
-                for feature in run.features:
-                    blocks.enter_context(feature.showing_live_weights())
-                run.doubt.resolve()
+        run.resolve_doubt()
         return False
 
 
@@ -270,7 +269,10 @@ class _Deadline:
     def time_a_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         start = self._now()
         save(*args, **kwargs)
-        self._longest_save = max(self._longest_save, self._now() - start)
+        self.note_a_save(self._now() - start)
+
+    def note_a_save(self, seconds: float) -> None:
+        self._longest_save = max(self._longest_save, seconds)
 
     def is_near(self) -> bool:
         """Whether it is time to stop. Ask at each chance, since it learns the wait from the gaps between the calls."""

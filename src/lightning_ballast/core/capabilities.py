@@ -6,7 +6,7 @@ one more, and has a file of its own.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
@@ -58,6 +58,36 @@ class Saving(Capability):
     save: Callable[[str], None]
     """Writes all that a resume needs to a path or URL. Call it on all ranks, at a safe point."""
     save_in_background: SaveInBackground
+
+
+class Starter(Protocol):
+    """Tells a host which checkpoint its run begins from."""
+
+    def choose(self, named: str | None, found: str | None) -> str | None:
+        """Returns the one to load, or None to go on from what is in memory. It is called on all ranks.
+
+        `named` is one that the user has asked for, and `found` one that the host takes for the newest.
+        """
+
+    def loading(self) -> AbstractContextManager[None]:
+        """The block inside which the host loads that choice, or a part of it."""
+
+
+class Restarting(Capability):
+    """The choice of the checkpoint that a run begins from. A host overrides what is particular to it."""
+
+    purpose = "to choose the checkpoint that a run begins from"
+    is_for_real = True
+    """Whether the run trains, and is no mere rehearsal."""
+    starter: Starter | None = None
+    """A feature sets it in `prepare`."""
+
+    def owning_the_checkpoints(self) -> AbstractContextManager[None]:
+        """Inside the block, the host loads what any engine wrote, and makes no save that the user has not asked for."""
+        return nullcontext()
+
+    def note_the_last(self, path: str) -> None:
+        """Tells the host of the checkpoint that training has ended with."""
 
 
 class Batches(Capability):

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
-from lightning_ballast.core.capabilities import Capability, Event
+from lightning_ballast.core.capabilities import Batches, Capability, Event
 from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
@@ -282,6 +282,15 @@ class Run:
         self.finish_batch()
         if self.started and self.host.trains:
             self._hand_out_step_history()
+
+    def resolve_doubt(self) -> None:
+        """Goes back to good weights for a save that cannot wait, if they are in doubt. Call it on all ranks."""
+        batches = self.find(Batches)
+        if self.doubt.reason and (batches is None or batches.are_for_training):  # A validation is no step boundary.
+            with ExitStack() as blocks:
+                for feature in self.features:
+                    blocks.enter_context(feature.showing_live_weights())
+                self.doubt.resolve()
 
     def optimized(self) -> frozenset[str]:
         """Returns the parameters that some optimizer holds."""

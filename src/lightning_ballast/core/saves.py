@@ -33,6 +33,10 @@ class Saves:
         """Each returns once what a writer in the background has taken is written, or raises. All ranks call them."""
         self.keeper: Callable[[], str] | None = None
         """Set by a feature that owns the run's checkpoints. It saves now, on all ranks, and returns the path."""
+        self.verified: Location | None = None
+        """A checkpoint that has just been compared with all its checksums, so that its load need not."""
+        self.timers: list[Callable[[float], None]] = []
+        """The `keeper` tells each how many seconds a save has taken, with its write in the background."""
         self.open: Callable[[Location], None] = open_a_fresh_checkpoint
         """How rank 0 finds out that a checkpoint is there and whole."""
         self.announce: Callable[[Location], None] = lambda _: None
@@ -87,6 +91,7 @@ class Saves:
         """Rejects the checkpoint that the run began from, if that is why it has failed. It does not communicate."""
         doubt, start = self.doubt, self.came_from
         self.waits, self.keeper, self.open, self.announce = [], None, open_a_fresh_checkpoint, lambda _: None
+        self.timers = []
         doubt.end()
         if start is None or error is None or group.rank != 0:
             return

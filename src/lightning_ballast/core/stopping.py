@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from types import FrameType
+from typing import Protocol
 
 from torch import Tensor
 from typing_extensions import override
@@ -18,7 +19,20 @@ from lightning_ballast.signals import Handler, handled_by, sigterm_at_the_parent
 
 Requests = dict[str, list[int]]
 """Each reason to stop, such as a signal's name, with the ranks that have it."""
-_KEY = "ballast/stop_requests"
+_KEY, _ERRAND_KEY = "ballast/stop_requests", "ballast/errand_is_due"
+
+
+class Errand(Protocol):
+    """Work that a feature does at the safe points, on all ranks together."""
+
+    def is_due(self) -> bool:
+        """This rank's opinion. It travels with the question whether to stop, and so costs no collective."""
+
+    def after_a_step(self, is_due: bool) -> None:
+        """Comes once after each step, unless the run stops there. `is_due` tells whether some rank has said so."""
+
+    def before_stopping(self, requests: Requests) -> None:
+        """Comes before the host's own response to requests for which no feature has one."""
 
 
 class Stopping(Capability, Phases):
@@ -43,6 +57,7 @@ class Stopping(Capability, Phases):
         """Reasons, each with a test that runs whenever this rank is asked."""
         self.responses: list[tuple[Collection[str], Callable[[Requests], None]]] = []
         """The first one that has one of the requests among its reasons is called, on all ranks together."""
+        self.errand: Errand | None = None
         self.due_handlers: set[str] = set()
         """The signals whose earlier handlers have yet to run. One may have reached only another rank."""
         self._earlier_handlers: dict[str, Handler] = {}
@@ -100,14 +115,22 @@ class Stopping(Capability, Phases):
 
     # For hosts
 
-    def after_a_step(self) -> None:
+    @property
+    def is_in_use(self) -> bool:
+        """Whether some feature needs the safe points."""
+        return bool(self.responses) or self.errand is not None
+
+    def after_a_step(self, *, asks_anew: bool = False) -> None:
         """A safe point that all ranks reach once after each step. It takes the answer that the step has brought."""
-        carrier, self._carrier = self._carrier, None
-        if carrier is None:
-            self.ask()
+        carrier, self._carrier, errand = self._carrier, None, self.errand
+        if carrier is None or asks_anew:
+            (is_due,) = self.ask(errand is not None and errand.is_due())
         else:
             self._is_agreed |= carrier.numbers[_KEY] > 0
+            is_due = carrier.numbers.get(_ERRAND_KEY, 0) > 0
         self.respond_if_agreed()
+        if errand is not None:
+            errand.after_a_step(is_due)
 
     def safe_point(self) -> None:
         """Any other safe point that all ranks reach. It takes an all-reduce of its own."""
@@ -125,14 +148,26 @@ class Stopping(Capability, Phases):
             self._is_agreed, self._carrier = False, None
             requests = self.take_requests()
             fitting = (respond for reasons, respond in self.responses if requests.keys() & set(reasons))
-            next(fitting, self._respond_by_default)(requests)
+            if (respond := next(fitting, None)) is None and self.errand is not None:
+                self.errand.before_stopping(requests)
+            (respond or self._respond_by_default)(requests)
 
     def _respond_by_default(self, requests: Requests) -> None:
-        """Responds to the requests that the host itself has made."""
+        """Does what the signals would have done if they had not been caught."""
+        if "SIGTERM" in requests and not self.is_training_over:
+            self.due_handlers.add("SIGTERM")
+            self.run_due_handlers()
+            if "SIGTERM" not in self._earlier_handlers:
+                self.let_ranks_exit_apart()
+                raise SystemExit(128 + signal.SIGTERM)
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
-        return {_KEY: step.host.group.zero_and_one[self._has_request()]} if self._rides_on_steps else {}
+        if not self._rides_on_steps:
+            return {}
+        flag = step.host.group.zero_and_one
+        errand = {} if self.errand is None else {_ERRAND_KEY: flag[self.errand.is_due()]}
+        return {_KEY: flag[self._has_request()], **errand}
 
     @override
     def after_update(self, step: Step) -> None:

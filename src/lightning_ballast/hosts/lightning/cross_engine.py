@@ -1,5 +1,6 @@
 """Lets `ckpt_path` take a checkpoint that the strategy cannot load by itself. Any other is left to the strategy."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -58,7 +59,13 @@ class _CrossEngineLoad:
         with group.failing_together():
             self._saved = self._open_if_foreign(locate(path))
         if self._saved is None:
-            return stock(path, *args, **kwargs)
+            try:
+                return stock(path, *args, **kwargs)
+            except pickle.UnpicklingError:  # `weights_only` refuses it all for a hyperparameter that no resume reads.
+                with group.failing_together():
+                    self._saved = self._open_if_foreign(locate(path), is_refused=True)
+                if self._saved is None:
+                    raise
         check_same_step(group, path, self._saved.contents)
         log.info(f"Moving {path} to this run's engine, one tensor at a time.")
         contents = _for_lightning(self._saved)
@@ -81,7 +88,7 @@ class _CrossEngineLoad:
         restore_the_rest()
         self._saved = None
 
-    def _open_if_foreign(self, path: Location) -> SavedCheckpoint | None:
+    def _open_if_foreign(self, path: Location, *, is_refused: bool = False) -> SavedCheckpoint | None:
         if isinstance(path, Url) and is_left_to_the_plugin(self._trainer, path):
             return None
         if not exists(path):  # Lightning says so.
@@ -90,7 +97,7 @@ class _CrossEngineLoad:
             saved = read_checkpoint(path)
         except NotResumableError:
             return None
-        if self._is_native(saved):
+        if not is_refused and self._is_native(saved):
             return None
         check_whole(saved)
         contents = saved.fetch(_for_lightning(saved))

@@ -23,6 +23,7 @@ from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
 from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.progress import TrainerResuming
+from lightning_ballast.hosts.lightning.restarts import TrainerRestarting
 from lightning_ballast.hosts.lightning.run_notes import taking_notes
 from lightning_ballast.hosts.lightning.safe_points import TrainerStopping
 from lightning_ballast.hosts.lightning.saving import take_part_in_saves
@@ -54,8 +55,9 @@ class Driver:
         self.trainer, self.host = trainer, TrainerHost(trainer)
         self.run = Run(self.host, features, self._finish_batch_if_it_has_run)
         self._stopping = TrainerStopping(self.run, trainer)
-        resuming = TrainerResuming(trainer, self.run)
-        self.host.capabilities = (*self.host.capabilities, saving_of(trainer, self.run), self._stopping, resuming)
+        resuming, restarting = TrainerResuming(trainer, self.run), TrainerRestarting(trainer, self.run)
+        saving = saving_of(trainer, self.run)
+        self.host.capabilities = (*self.host.capabilities, saving, self._stopping, resuming, restarting)
         self._logged = resuming.logged
         self.run.tallies = Tallies(self.host.module, [self._logged], trainer.callbacks)  # type: ignore[attr-defined]
         self._evaluations = Evaluations(trainer, self.run, self.start)

@@ -59,7 +59,7 @@ def checking_loads(trainer: Trainer, run: Run) -> Iterator[None]:
             with group.failing_together():
                 if is_folder(source):
                     _check_folder(source)
-                if source != checked:
+                if source not in (checked, run.saves.verified):
                     check_engine_files(source, group.rank, group.size)
             with hiding_secrets(source), _under_a_plain_name(trainer, path) as name:
                 contents = stock(name, *args, **kwargs)

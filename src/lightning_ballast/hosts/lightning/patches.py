@@ -64,8 +64,8 @@ def _strategy(kind: str) -> Callable[[Any], list[Any]]:
     return lambda trainer: [trainer.strategy] if is_a(trainer.strategy, kind) else []
 
 
-def _callbacks(kind: str) -> Callable[[Any], list[Any]]:
-    return lambda trainer: [each for each in trainer.callbacks if is_a(each, kind)]
+def _callbacks(*kinds: str) -> Callable[[Any], list[Any]]:
+    return lambda trainer: [each for each in trainer.callbacks if is_a(each, *kinds)]
 
 
 def _evaluation_loop(trainer: Any) -> list[Any]:
@@ -139,6 +139,7 @@ OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "callback": lambda trainer: trainer.callbacks,
     "EarlyStopping": _callbacks("EarlyStopping"),
     "LearningRateFinder": _callbacks("LearningRateFinder"),
+    "Tuner's finder": _callbacks("LearningRateFinder", "BatchSizeFinder"),
     "user's last callback": _made_later,
     "warnings": lambda _: [warnings],
     "Lightning's loggers of messages": _made_later,
@@ -305,6 +306,18 @@ REMOVE = Patch(
 WARNING = Patch("warnings", "showwarning", "`ModelCheckpoint` warns with the secrets of its URL.")
 
 # Loading
+RESTORE_START = Patch(
+    "checkpoint connector",
+    "_restore_modules_and_callbacks",
+    "No hook can choose `ckpt_path`.",
+    needs=("_hpc_resume_path", "_user_managed"),
+)
+FINDER = Patch(
+    "Tuner's finder",
+    "on_fit_start",
+    "It ends with a load of its own, which drops the step and the optimizers of `ckpt_path`.",
+    needs=("_early_exit",),
+)
 RESUME = Patch(
     "checkpoint connector",
     "resume_start",
@@ -406,6 +419,11 @@ WRITES = [
         ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count"),
         "A resume or a skip restores the running sums.",
     ),
+    Write(
+        "stock ModelCheckpoint",
+        ("save_top_k", "best_model_path"),
+        "The one that Lightning adds by itself leaves the saving to `Checkpoints`, and then names its last.",
+    ),
     Write("EarlyStopping", ("wait_count",), "It must not run ahead of a thaw on a plateau, which renews its patience."),
     Write("ReduceLROnPlateau", ("num_bad_epochs",), "A thaw on a plateau renews its patience."),
     Write("checkpoint connector", ("_loaded_checkpoint",), "A resumed saver gets the secrets of its URL back."),
@@ -427,6 +445,7 @@ READS = {
     "epoch loop": ("_results",),
     "evaluation loop": ("_results", "_combined_loader"),
     "accelerator connector": ("_cluster_environment_flag",),
+    "stock ModelCheckpoint": ("_find_last_checkpoints",),
     "CombinedLoader": ("_mode", "_spec", "_iterator"),
     "AsyncCheckpointIO": ("_executor", "_error"),
     "strategy": ("_lightning_optimizers",),

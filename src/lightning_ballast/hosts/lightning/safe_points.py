@@ -102,6 +102,7 @@ class TrainerStopping(LightningStopping):
         elif "SIGTERM" not in requests:
             type(connector)._slurm_sigusr_handler_fn(connector, self.requeue_signal, None)
         if "SIGTERM" in requests:
+            self.run_due_handlers()
             connector.received_sigterm = True
             package = type(connector).__module__.partition(".trainer.")[0]
             raise import_module(f"{package}.utilities.exceptions").SIGTERMException
@@ -114,7 +115,7 @@ class TrainerStopping(LightningStopping):
 
     def _after_epoch(self, stock: Callable[[], None]) -> None:
         stock()
-        self.safe_point()
+        self.after_a_step(asks_anew=True)
 
     def _evaluate(self, stock: Callable[[], Any]) -> Any:
         trainer = self._trainer

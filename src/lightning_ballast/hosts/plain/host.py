@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Capability, Event, SavedFeature, Saving
+from lightning_ballast.core import Capability, Event, Restarting, SavedFeature, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
@@ -143,7 +143,7 @@ def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
                 f"`lb.Loop` cannot run {name}, which is none of Ballast's callbacks. Call it from your loop, or "
                 "derive it from `lb.StepCallback`."
             )
-        if lacking := [kind for kind in callback.needs if kind not in (Saving, Stopping)]:
+        if lacking := [kind for kind in callback.needs if kind not in (Restarting, Saving, Stopping)]:
             raise UnsupportedError(
                 f"`lb.Loop` cannot run {name}, which needs {lacking[0].purpose}. Remove it, or use a Trainer."
             )

@@ -19,7 +19,7 @@ from typing_extensions import Self
 from lightning_ballast import arguments, log
 from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.checkpoint.staged_save import StagedSave
-from lightning_ballast.core import Run, Saving
+from lightning_ballast.core import Restarting, Run, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.background_saves import BackgroundSaves
 from lightning_ballast.core.doubt import Doubt
@@ -133,6 +133,10 @@ class Loop:
             if earlier is not None:
                 run.notes.lineage = Lineage.after(earlier.notes.lineage, self._host.step)
                 run.doubt.is_half_changed = earlier.doubt.is_half_changed
+            if (starter := run.use(Restarting).starter) is not None and (path := starter.choose(None, None)):
+                with starter.loading():
+                    saving.LoopLoad(locate(path), run, self._host, self._state).load_into(run)
+                run.doubt.is_half_changed = False
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
@@ -172,7 +176,7 @@ class Loop:
         Raises:
             Preempted: `Preemption` has saved a checkpoint, on all ranks.
         """
-        if (stopping := self._between_steps("stop_if_requested").use(Stopping)).responses:
+        if (stopping := self._between_steps("stop_if_requested").use(Stopping)).is_in_use:
             stopping.safe_point()
 
     @contextmanager
@@ -250,7 +254,8 @@ class Loop:
     def load(self, folder: str | os.PathLike[str] | None) -> None:
         """Goes on from what `save` or a Trainer wrote, with any engine and number of ranks. Call it on all ranks.
 
-        With None, which `latest_checkpoint` gives before the first save, it does nothing.
+        With None, which `latest_checkpoint` gives before the first save, it does nothing. With `Checkpoints`, a
+        load before the first step names a starting point, which a restart passes over.
 
         Args:
             folder: The path or URL of a checkpoint's folder or file, or None.
@@ -262,7 +267,12 @@ class Loop:
         run = self._between_steps("load")
         if folder is None:
             return
-        saved = saving.LoopLoad(arguments.location("folder", folder), run, self._host, self._state)
+        path, starter = arguments.location("folder", folder), run.use(Restarting).starter
+        if starter is not None and self._host.step == self._host.run_start["step"]:
+            path = locate(starter.choose(str(path), None))
+            if str(path) == self._host.resumed_from:
+                return
+        saved = saving.LoopLoad(path, run, self._host, self._state)
         stopping = run.use(Stopping)
         self._end_run()
         with self._starting_a_run() as run:
@@ -284,13 +294,13 @@ class Loop:
         self._last_saves = run.saves
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
         background = BackgroundSaves(run, self._stage)
-        host.activity, host.capabilities = Activity(), (Saving(self.save, background.start), stopping)
+        host.activity, host.capabilities = Activity(), (Saving(self.save, background.start), stopping, Restarting())
         self._has_just_stepped = False
         run.notes.configured_rates = [self._configured_rates]
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
             run.prepare()
-            if stopping.responses:
+            if stopping.is_in_use:
                 run.phases_of_the_host.append(stopping)
             run.cleanup.callback(self._watched_calls.close)
             run.cleanup.callback(register_optimizer_step_pre_hook(self._refuse_unannounced_step).remove)
@@ -359,16 +369,16 @@ class Loop:
         """
         if self._has_just_stepped:
             self._has_just_stepped = False
-            if (stopping := run.use(Stopping)).responses:
+            if (stopping := run.use(Stopping)).is_in_use:
                 stopping.after_a_step()
 
     def _check_state_can_be_whole(self, run: Run) -> None:
         """Refuses `state` that may move before its step, as a loader does. Only a scheduler is known not to."""
-        if self._sees_batches or not run.use(Stopping).responses:
+        if self._sees_batches or not run.use(Stopping).is_in_use:
             return
         if others := [name for name, value in self._state.items() if not hasattr(value, "optimizer")]:
             raise ConfigurationError(
-                f"Preemption cannot tell when `state[{others[0]!r}]` belongs to the last step, and when to the next. "
+                f"A save cannot tell when `state[{others[0]!r}]` belongs to the last step, and when to the next. "
                 "Show it where a step begins: write `for batch in loop.batches(loader):`, or with no loader "
                 "`for step in loop.batches(range(loop.global_step, steps)):`."
             )

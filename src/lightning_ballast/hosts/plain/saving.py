@@ -141,7 +141,7 @@ class LoopLoad:
                 saved = read_loop_folder(path, user_state.read_file(path / INDEX))
             self._saved, adapter = saved, host.make_adapter()
             # Damage that only showed in the middle of the load would leave the model half changed.
-            check_whole(saved, every_value=checked is None, rank=group.rank, ranks=group.size)
+            check_whole(saved, every_value=path not in (checked, run.saves.verified), rank=group.rank, ranks=group.size)
             self._restore = Restore(saved, adapter, [Target.of(adapter, each) for each in host.optimizers])
             self._notes, self._user_values = RunNotes.of(saved.contents), user_state.read(state, group, saved)
             saved.fetch([value for key, value in saved.contents.items() if key != "optimizer_states"])

@@ -1,0 +1,1 @@
+"""`Checkpoints`, which owns the checkpoints of a run."""

@@ -1,0 +1,163 @@
+"""Saves a run in the background, and resumes it by itself."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_ballast import arguments, log
+from lightning_ballast.callbacks.base import SavedCallback
+from lightning_ballast.callbacks.checkpoints import series
+from lightning_ballast.callbacks.checkpoints.saver import Saver, Settings
+from lightning_ballast.callbacks.checkpoints.starting import KEY, History, Start, count_parameters
+from lightning_ballast.checkpoint.publishing import probe
+from lightning_ballast.core import Phases, Restarting, Run, Saving
+from lightning_ballast.core.heartbeat import Heartbeat
+from lightning_ballast.core.stopping import Stopping
+from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.locations import Location
+
+
+class Checkpoints(SavedCallback):
+    """Saves in the background, and makes the same command, started again, go on from the newest checkpoint.
+
+    It also saves at the end of training, and before a signal stops the run. A `ckpt_path` is a starting point, which is
+    used once. Add `ExactResume` to make the restarted run equal the undisturbed one.
+
+    Args:
+        folder: A path or URL that all ranks see, and that belongs to this run alone.
+        every_n_steps: The steps between two saves. With None, it goes by the clock, and waits long enough that saves
+            cost less than 1% of the time, and at least a minute.
+        keep: How many of the newest to keep. It removes only its own, and only once a newer one is verified. While
+            `NonFiniteGuard` or `SpikeRollback` may yet find the newest bad, it keeps at least two.
+        keep_every_n_steps: It also saves at each multiple of this, and keeps those for good.
+        max_failures: The run ends when this many saves in a row have failed.
+
+    Raises:
+        ConfigurationError: Another live job uses the folder, or some rank does not see it.
+        CheckpointError: The folder has checkpoints, and none loads, or the newest is for another model.
+        StorageError: The folder cannot be written at the start, or `max_failures` saves in a row have failed.
+    """
+
+    checkpoint_key = KEY
+    needs = (Restarting, Saving, Stopping)
+
+    def __init__(
+        self,
+        folder: str | Path,
+        *,
+        every_n_steps: arguments.Count | None = None,
+        keep: arguments.Count = 3,
+        keep_every_n_steps: arguments.Count | None = None,
+        max_failures: arguments.Count = 3,
+    ) -> None:
+        self.folder = arguments.location("folder", folder)
+        if self.folder.name.endswith(".ckpt"):
+            raise ConfigurationError(
+                f"`folder` is {self.folder}, which is the name of one checkpoint. Give the folder for all of them, and "
+                "pass a checkpoint to start from as `ckpt_path`."
+            )
+        self.every_n_steps = _steps("every_n_steps", every_n_steps)
+        self.keep = arguments.whole_number("keep", keep, at_least=1)
+        self.keep_every_n_steps = _steps("keep_every_n_steps", keep_every_n_steps)
+        self.max_failures = arguments.whole_number("max_failures", max_failures, at_least=1)
+        self._history = History()
+
+    @override
+    def prepare(self, run: Run) -> tuple[Start, Saver] | None:
+        restarting, stopping = run.use(Restarting), run.use(Stopping)
+        run.cleanup.enter_context(restarting.owning_the_checkpoints())
+        if not restarting.is_for_real:
+            return None
+        if threading.current_thread() is threading.main_thread():
+            run.cleanup.enter_context(stopping.catching(["SIGTERM"]))
+        folder = self.folder.absolute()
+        settings = Settings(folder, self.every_n_steps, self.keep, self.keep_every_n_steps, self.max_failures)
+        heartbeat, last_number = _take(folder, run)
+        start = Start(run, folder, self._history, last_number)
+        saver = Saver(run, settings, self._history, heartbeat, last_number)
+        run.cleanup.callback(saver.close)
+        restarting.starter, stopping.errand, run.saves.keeper = start, saver, saver.save_now
+        return start, saver
+
+    @override
+    def start(self, run: Run) -> Phases | None:
+        if (prepared := run.prepared[self]) is None:
+            return None
+        start, saver = prepared
+        start.check_model()
+        saver.start()
+        return _Ending(run, start, saver)
+
+    @override
+    def finish(self, run: Run) -> None:
+        if (prepared := run.prepared[self]) is not None and not run.started:
+            start, saver = prepared
+            start.check_model()
+            _Ending(run, start, saver).end_training()
+
+    @override
+    def _save(self) -> dict[str, Any]:
+        if self._run is not None and self._run.started and self._run.host.trains:
+            self._history.parameters = count_parameters(self._run)
+        return self._history.state()
+
+    @override
+    def _save_alone(self) -> dict[str, Any]:
+        return self._history.state()
+
+    @override
+    def _load(self, state: dict[str, Any]) -> None:
+        history = History.of(state)
+        if self._run is None:  # A run takes its history from the folder, whichever checkpoint it loads.
+            self._history = history
+
+
+@dataclass(eq=False)
+class _Ending(Phases):
+    """Saves at the end of training, unless there was nothing to train."""
+
+    run: Run
+    start: Start
+    saver: Saver
+
+    @override
+    def end_training(self) -> None:
+        host, continued = self.run.host, self.start.continued
+        if not self.saver.has_new_steps:
+            if continued is not None:
+                log.warning(
+                    f"Nothing was trained, since the run in {continued.parent} had ended at step {host.step}. To "
+                    "train from the start, give `Checkpoints` another folder."
+                )
+        elif host.group.is_alive:
+            self.saver.save_now(is_the_end=True)
+        else:
+            log.warning("The last steps cannot be saved, since the process group is gone. Destroy it after the loop.")
+        self.start.history.has_ended = True
+        if (newest := self.saver.newest or continued) is not None:
+            self.run.use(Restarting).note_the_last(str(newest))
+
+
+def _steps(name: str, value: arguments.Count | None) -> int | None:
+    return None if value is None else arguments.whole_number(name, value, at_least=1)
+
+
+def _take(folder: Location, run: Run) -> tuple[Heartbeat, int]:
+    """Makes the folder this job's until the run ends. It also returns the number of the last save there."""
+    group, heartbeat, last_number = run.host.group, Heartbeat(folder), 0
+    with group.failing_together():
+        if group.rank == 0:
+            probe(folder)
+            run.cleanup.enter_context(heartbeat.beating())
+            last_number = max((member.number for member in series.members(folder)), default=0)
+    job, last_number = group.gather_objects((heartbeat.job, last_number))[0]
+    with group.failing_together():
+        if group.rank != 0 and not heartbeat.shows(job):
+            raise ConfigurationError(
+                f"Rank {group.rank} does not see in {folder} what rank 0 has written there, so no restart could load. "
+                "Give all ranks the same folder, on a disk that all nodes share or in a bucket."
+            )
+    return heartbeat, last_number

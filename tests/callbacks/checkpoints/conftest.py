@@ -1,0 +1,1 @@
+from tests.checkpoint.conftest import bucket, endpoint  # noqa: F401
