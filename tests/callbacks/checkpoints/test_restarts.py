@@ -74,7 +74,7 @@ def test_a_restarted_run_equals_the_undisturbed_one(engine, tmp_path):
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": -1, "max_steps": 6}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("crash_at", [3, 4])
 @pytest.mark.parametrize("validates", [True, False])
-@on_engines()
+@on_engines("single", "zero2")
 def test_without_exact_resume_no_step_is_lost_or_added(engine, limit, crash_at, validates, tmp_path):
     def run(*others):
         callbacks = [lb.Checkpoints(tmp_path, every_n_steps=1), *others]

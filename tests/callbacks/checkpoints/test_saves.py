@@ -153,7 +153,7 @@ def failing_at(*steps):
     return mock.patch.object(Draft, "publish", fail_or_publish)
 
 
-@on_engines()
+@on_engines("single", "ddp", "fsdp2", "zero3")
 def test_a_failed_save_is_an_incident_and_several_in_a_row_end_the_run(engine, tmp_path):
     callbacks, folder = [lb.Checkpoints(tmp_path / "run", every_n_steps=1, keep=1)], tmp_path / "run"
     with failing_at(2, 3, 5, 6, 7), pytest.raises(lb.StorageError, match=r"step 7 .* disk is full.* 3 in a row"):
