@@ -1,5 +1,6 @@
 """What a save costs training: its stall, the slowdown of the steps beside its write, and its host memory."""
 
+import ctypes
 import os
 import shutil
 import tempfile
@@ -23,8 +24,8 @@ from lightning_ballast.strategy.shard import local_values
 
 COPY, NO_SAVE = "a copy", "no save"
 STEPS_AFTER = 2
-TURNS = {COPY: 5, BALLAST: 3, NO_SAVE: 2, "async_save": 2}
-"""The others have one, since they are slow, and far from these."""
+TURNS = {COPY: 5, BALLAST: 3, "async_save": 2}
+"""The others have one, since they are slow or steady."""
 
 
 def save(run):
@@ -49,7 +50,6 @@ def rows(engine, averages, of_ranks):
 
 def timed(device, engine, averages, folder, width=1024):
     """The model has 100.8 million parameters, and AdamW triples that."""
-    memory.return_freed_memory()
     width = 64 if models.SHRINK in os.environ else width
     model = models.Stack([models.Block(width) for _ in range(8)], width, 2, 999, optimizer="adamw")
     rounds = Rounds(engine, Path(folder), lb.EMA() if averages else None)
@@ -81,6 +81,7 @@ class Rounds(Callback):
     def take_turns(self):
         """Yields False wherever a step is to run."""
         yield False
+        ctypes.CDLL(None).malloc_trim(0)  # Memory that the step has freed would hide later allocations.
         self.state_size, peak = sum(each.nbytes for each in self.state()) / 2**20, memory.Peak()
         self.ballast(self.folder / "first.ckpt")()
         self.added = peak.added()
@@ -100,7 +101,7 @@ class Rounds(Callback):
         start = self.together()
         wait = way(self.folder / "turn.ckpt")
         self.stalls[name].append(self.together() - start)
-        for _ in range(0 if name == COPY else STEPS_AFTER):
+        for _ in range(0 if name in (COPY, "ModelCheckpoint") else STEPS_AFTER):
             start = now()
             yield False
             self.steps[name].append(now() - start)
