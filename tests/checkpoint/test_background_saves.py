@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -277,6 +278,16 @@ def test_a_run_that_fails_still_finishes_its_write(tmp_path):
     with writes_held() as go_on, pytest.raises(ZeroDivisionError):
         fit("single", Ramp(), [*Saver({2: tmp_path / "a.ckpt"}).in_a_trainer(), at("on_train_batch_end", fail)])
     assert_close(torch.load(tmp_path / "a.ckpt")["state_dict"]["body.w"], filled(2), 0)
+
+
+def test_the_host_memory_is_given_back_when_the_run_ends(tmp_path):
+    def blocks():
+        return Path("/proc/self/maps").read_text().count("/dev/zero")
+
+    before, during, saver = blocks(), [], Saver({step: tmp_path / f"{step}.ckpt" for step in (1, 2)})
+    look = at("on_train_batch_end", lambda *_: during.append(blocks()))
+    fit("single", Net(2), [lb.EMA(0.5), *saver.in_a_trainer(), look])
+    assert (during, blocks()) == ([before + 1] * 2, before)
 
 
 class Position:

@@ -35,7 +35,7 @@ class BackgroundSaves:
         self._count, self._is_open = 0, False
 
     def start(self, path: str, then: Callable[[], None] = lambda: None) -> PendingSave:
-        """Is `Saving.save_in_background`."""
+        """Does what `Saving.save_in_background` promises."""
         group, store = self._run.host.group, self._store
         self._finish()
         if not self._is_open:
@@ -87,9 +87,9 @@ class BackgroundSaves:
         return save(*args, **kwargs)
 
     def _finish(self) -> None:
-        running, self._running = self._running, None
-        if running is not None and running.wait().failure is not None:
+        if self._running is not None and self._running.wait().failure is not None:
             self._staging.release()  # A thread that hangs on the disk may still read it, so it must not change.
+        self._running = None
 
     def _close(self) -> None:
         self._is_open = False
