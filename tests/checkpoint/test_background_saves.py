@@ -19,6 +19,7 @@ import lightning_ballast as lb
 from lightning_ballast.checkpoint.readers import Opaque, read_checkpoint
 from lightning_ballast.checkpoint.staged_save import StagedSave
 from lightning_ballast.core import Saving
+from lightning_ballast.strategy import background_job
 from lightning_ballast.strategy.optimizer_state import LazyTensor, read_all
 from tests.support import plain, standin
 from tests.support.devices import on_devices
@@ -278,6 +279,25 @@ def test_a_run_that_fails_still_finishes_its_write(tmp_path):
     with writes_held() as go_on, pytest.raises(ZeroDivisionError):
         fit("single", Ramp(), [*Saver({2: tmp_path / "a.ckpt"}).in_a_trainer(), at("on_train_batch_end", fail)])
     assert_close(torch.load(tmp_path / "a.ckpt")["state_dict"]["body.w"], filled(2), 0)
+
+
+def test_the_wait_for_a_long_write_counts_as_progress(tmp_path):
+    def hear(activity):
+        heard.append(activity)
+        if heard[-5:] == ["saving"] * 5:
+            go_on.set()
+
+    heard, saver = [], Saver({1: tmp_path / "a.ckpt"})
+    with (
+        writes_held() as go_on,
+        mock.patch.object(background_job, "BEAT_SECONDS", 0.05),
+        (job := Job("single", [saver])).loop,
+    ):
+        job.train(1)
+        saver.save(1)
+        saver._run.host.activity.subscribers.append(hear)
+        assert saver.pending[1].wait().failure is None
+    assert go_on.is_set()
 
 
 def test_the_host_memory_is_given_back_when_the_run_ends(tmp_path):

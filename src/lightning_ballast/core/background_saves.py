@@ -111,5 +111,6 @@ class _RunningSave(PendingSave):
     @override
     def wait(self) -> SaveOutcome:
         with nullcontext() if self._job.has_ended else self._activity.during("saving"):
-            rank, failure, (stall, write) = self._job.wait()
+            # The job has limits of its own. A watchdog would take the short stalls so far for the length of a save.
+            rank, failure, (stall, write) = self._job.wait(lambda: self._activity.enter("saving"))
         return SaveOutcome(stall, write, failure, None if failure is None else rank)

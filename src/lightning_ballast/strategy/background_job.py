@@ -56,12 +56,13 @@ class BackgroundJob:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def wait(self) -> Ending:
+    def wait(self, each_beat: Callable[[], None] = lambda: None) -> Ending:
         """Returns the ending. It does so even if a rank has died, a disk hangs, or the store has stopped."""
         last_answer, silent = None, 0
         while self._ending is None and silent < SILENT_BEATS and not self._ended.wait(BEAT_SECONDS):
             silent = silent + 1 if self._store.last_answer_at == last_answer else 0
             last_answer = self._store.last_answer_at
+            each_beat()
         if self._ending is None:
             self._ending = self._without_a_store()
             self._ended.set()
