@@ -192,7 +192,7 @@ def test_a_cancelled_job_does_not_come_back(number, requeue, expected, tmp_path)
 def test_a_folder_that_cannot_be_made_is_refused_at_the_start(engine, tmp_path):
     (tmp_path / "file").touch()
     model = Ramp()
-    with pytest.raises(lb.StorageError, match=r"file/saved.*another `dirpath`"):
+    with pytest.raises(lb.StorageError, match=r"file/saved.*another folder"):
         fit(engine, model, [lb.Preemption(tmp_path / "file" / "saved")])
     assert not model.seen["train"]
 

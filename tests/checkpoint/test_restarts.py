@@ -1,6 +1,7 @@
 """The same command, started again, goes on from the newest good state of the live branch."""
 
 import shutil
+import signal
 from contextlib import suppress
 from pathlib import Path
 from time import sleep
@@ -10,6 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import lightning_ballast as lb
 from lightning_ballast.locations import entries, locate
@@ -30,7 +32,7 @@ from tests.support.running import (
     rank,
     saving_on_exception,
 )
-from tests.support.signalling import signalling
+from tests.support.signalling import in_a_slurm_job, signalling
 
 LATEST = object()
 
@@ -378,6 +380,28 @@ def test_saved_is_said_only_of_a_checkpoint_that_opens(engine, how, tmp_path):
         fit(engine, Ramp(), callbacks, plugins=[AsyncCheckpointIO(SlowOrBroken(how))])
     assert present == [how == "slow"]
     assert any("Saved" in message for message in messages) == (how == "slow" and rank() == 0)
+
+
+def test_a_time_limit_counts_the_write_of_a_background_plugin(tmp_path):
+    plugins = [AsyncCheckpointIO(SlowOrBroken("slow"))]
+    with mock.patch("lightning_ballast.callbacks.preemption._Deadline.note_a_save") as noted:
+        start(tmp_path, 2, lb.Preemption(tmp_path, time_limit=1000), plugins=plugins)
+    assert max(call.args[0] for call in noted.call_args_list) >= 0.2
+
+
+def test_lightnings_own_requeue_waits_for_a_background_plugin(tmp_path):
+    present = []
+    with (
+        in_a_slurm_job(tmp_path, NTASKS=1, PROCID=0, LOCALID=0, NODEID=0),
+        mock.patch(
+            "lightning.pytorch.trainer.connectors.signal_connector.call",
+            lambda *_, **__: present.append((tmp_path / "hpc_ckpt_1.ckpt").exists()) or 0,
+        ),
+    ):
+        callbacks = [lb.StepTimer(), signalling("on_train_batch_start", 1, signal.SIGUSR1)]
+        plugins = [AsyncCheckpointIO(SlowOrBroken("slow")), SLURMEnvironment()]
+        fit("single", Ramp(), callbacks, plugins=plugins, default_root_dir=tmp_path)
+    assert present == [True]
 
 
 def test_a_folder_that_takes_no_file_is_refused_at_the_start():

@@ -143,8 +143,7 @@ class Preemption(LightningHooks):
         run.use(Stopping).conditions[_TIME_LIMIT] = deadline.is_near
         if run.saves.keeper is None:
             run.subscribe(Event.SAVE, deadline.time_a_save)
-        else:
-            run.saves.timers.append(deadline.note_a_save)
+        run.saves.timers.append(deadline.note_a_save)
         return deadline
 
     def _respond(self, run: Run, patience: "_Patience", requests: Requests) -> None:

@@ -36,7 +36,7 @@ class Saves:
         self.verified: Location | None = None
         """A checkpoint that has just been compared with all its checksums, so that its load need not."""
         self.timers: list[Callable[[float], None]] = []
-        """The `keeper` tells each how many seconds a save has taken, with its write in the background."""
+        """Each is told how many seconds a save has taken, with its write in the background."""
         self.open: Callable[[Location], None] = open_a_fresh_checkpoint
         """How rank 0 finds out that a checkpoint is there and whole."""
         self.announce: Callable[[Location], None] = lambda _: None

@@ -94,13 +94,21 @@ class TrainerStopping(LightningStopping):
     def _respond_by_default(self, requests: Requests) -> None:
         """Does what Lightning's own handlers would have done."""
         connector, trainer, group = self._connector, self._trainer, self._run.host.group
+
+        def save_for_the_requeue(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            self._run.resolve_doubt()  # Lightning resumes from this one, whatever it holds.
+            save(*args, **kwargs)
+            self._run.saves.wait()
+
         if requests.keys() > {"SIGTERM"}:  # Lightning would requeue a job that was cancelled since the warning.
-            trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+            path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+            save_for_the_requeue(trainer.save_checkpoint, path)
             if group.rank == 0:
                 slurm.requeue(after_sigterm=True)
             group.wait_for_all()
         elif "SIGTERM" not in requests:
-            type(connector)._slurm_sigusr_handler_fn(connector, self.requeue_signal, None)
+            with patches.subscribed(trainer, {patches.SAVE: save_for_the_requeue}):
+                type(connector)._slurm_sigusr_handler_fn(connector, self.requeue_signal, None)
         if "SIGTERM" in requests:
             self.run_due_handlers()
             connector.received_sigterm = True

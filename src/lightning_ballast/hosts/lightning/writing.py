@@ -1,5 +1,6 @@
 """Has a Trainer's strategy write a draft, which is then published, and remove a checkpoint only when that is safe."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import sync
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.remote import has_stock_plugin, local_stand_in
+from lightning_ballast.hosts.lightning.run_notes import saves_of
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of, saves_folders
 from lightning_ballast.locations import Location, Url, files_below, hiding_secrets, is_file, locate
 
@@ -26,8 +28,12 @@ def write_checkpoint(trainer: Trainer, folder_save: FolderSave, engine_save: Cal
     """Writes a file or a folder, and raises on all ranks if that fails. What lay at `path` stays until it is whole."""
     if saves_folders(trainer):
         _write_folder(trainer, folder_save, engine_save, locate(path))
-    else:
-        _write_file(trainer, engine_save, path)
+        return
+    began = time.monotonic()
+    _write_file(trainer, engine_save, path)
+    if (writer := _background_writer(trainer)) is not None and (saves := saves_of(trainer)) is not None:
+        for timer in saves.timers:  # A time limit must leave room for the write, and not only for the stall.
+            writer.submit(lambda timer: timer(time.monotonic() - began), timer)
 
 
 def remove_checkpoint(trainer: Trainer, stock: Callable[[Any], None], path: Any) -> None:
