@@ -225,8 +225,10 @@ class Examiner:
         def is_sound(figures: Figures) -> bool:
             if figures.suspect_restored is not None:
                 return severity(figures.suspect_now) - figures.suspect_restored <= tolerance / 4
-            unharmed = min(figures.known_before + tolerance, baseline.level + margin / 2)
-            return not is_routine and figures.known_now <= unharmed
+            before, now = figures.known_before, figures.known_now
+            # A known step that was high itself may hide a drift, unless an experiment has just found none.
+            is_telling = now <= baseline.level + margin / 2 or (self._rest > 0 and not self._are_getting_worse)
+            return not is_routine and is_telling and now <= before + max(tolerance, rule.min_loss_spread * abs(before))
 
         # A teacher or a target network stays as it is, unless the loss is extreme. It defines the task.
         shards, is_extreme = self._run.adapter.weights, loss > rule.severe_ratio * baseline.peak
