@@ -258,7 +258,7 @@ class Examiner:
         if is_recovering or has_a_new_term:
             return False
         # A gradual rise tells only of a loss that training lowers, which that of a policy or a player need not be.
-        is_sudden = rise > 2 * margin and figures.known_before - figures.known_restored < margin
+        is_sudden = rise > 2 * margin and figures.known_before - figures.known_restored < max(margin, rise / 10)
         is_absurd = severity(figures.suspect_now) > self._rule.severe_ratio**3 * baseline.peak
         return (baseline.has_fallen and not self._is_a_game) or is_sudden or is_absurd
 
