@@ -1,4 +1,4 @@
-"""What a save costs training: its stall, the slowdown of the steps beside its write, and its host memory."""
+"""What a save costs training: its stall, the slowdown of the step beside its write, and its host memory."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,6 @@ from lightning_ballast.core import Saving
 from lightning_ballast.strategy.shard import local_values
 
 COPY, NO_SAVE = "a copy", "no save"
-STEPS_AFTER = 2
 TURNS = {COPY: 5, BALLAST: 3, "async_save": 2}
 """The others have one, since they are slow or steady."""
 
@@ -43,7 +42,7 @@ def rows(engine, averages, of_ranks):
     yield f"A save's stall, {name}", "2 copies, aiming at 1.2", verdict(ratio, 2, f"{ratio:.2f}"), listed(stalls)
     first, write = outcomes[0].stall_seconds, median(each.write_seconds for each in outcomes[1:])
     details = f"{listed(steps)}. The write takes {write:.1f} s, and the first stall {first:.2f} s"
-    yield f"The steps after it, {name}", "", f"{steps[BALLAST] / steps[NO_SAVE] - 1:+.0%}", details
+    yield f"The step after it, {name}", "", f"{steps[BALLAST] / steps[NO_SAVE] - 1:+.0%}", details
     copies = added / state
     yield f"Its memory, {name}", "One copy", verdict(copies, 1.1, f"{copies:.2f}"), f"{added:.0f} of {state:.0f} MiB"
 
@@ -56,8 +55,7 @@ def timed(device, engine, averages, folder, width=1024):
     callbacks = [rounds.saver, rounds, *([rounds.ema] if averages else [])]
     fitting.fit(engine, device, model, callbacks, sharded_checkpoint=True)
     stalls = {name: median(seconds) for name, seconds in rounds.stalls.items() if name != NO_SAVE}
-    steps = {name: mean(seconds) for name, seconds in rounds.steps.items()}
-    return stalls, steps, rounds.outcomes, rounds.added, rounds.state_size
+    return stalls, rounds.steps, rounds.outcomes, rounds.added, rounds.state_size
 
 
 class Saver(lb.StepCallback):
@@ -71,7 +69,7 @@ class Rounds(Callback):
 
     def __init__(self, engine, folder, ema):
         self.engine, self.folder, self.ema, self.saver = engine, folder, ema, Saver()
-        self.stalls, self.steps, self.outcomes = defaultdict(list), defaultdict(list), []
+        self.stalls, self.steps, self.outcomes = defaultdict(list), {}, []
         self.turns, self.targets, self.stager = self.take_turns(), None, None
 
     def on_train_batch_end(self, trainer, *_):
@@ -80,7 +78,7 @@ class Rounds(Callback):
 
     def take_turns(self):
         """Yields False wherever a step is to run."""
-        yield False
+        yield False  # DDP lays out its buckets anew in the second step.
         ctypes.CDLL(None).malloc_trim(0)  # Memory that the step has freed would hide later allocations.
         self.state_size, peak = sum(each.nbytes for each in self.state()) / 2**20, memory.Peak()
         self.ballast(self.folder / "first.ckpt")()
@@ -101,10 +99,10 @@ class Rounds(Callback):
         start = self.together()
         wait = way(self.folder / "turn.ckpt")
         self.stalls[name].append(self.together() - start)
-        for _ in range(0 if name in (COPY, "ModelCheckpoint") else STEPS_AFTER):
+        if name not in (COPY, "ModelCheckpoint", *self.steps):  # On two cores, such a step takes many seconds.
             start = now()
             yield False
-            self.steps[name].append(now() - start)
+            self.steps[name] = now() - start
         wait()
 
     def peers(self):
