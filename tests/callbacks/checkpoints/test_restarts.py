@@ -328,11 +328,10 @@ def test_it_resumes_from_yaml(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_under_ddp_spawn_a_second_fit_goes_on_and_the_parent_learns_of_the_last(tmp_path):
+def test_under_ddp_spawn_a_restart_goes_on_and_the_parent_learns_of_the_last(tmp_path):
     options = {"strategy": "ddp_spawn", "devices": 2, "accelerator": "cpu", "enable_checkpointing": True}
-    trainer, model = Trainer(callbacks=[lb.Checkpoints(tmp_path)], **QUIET | options), Ramp()
     for epochs in (1, 2):
-        trainer.fit_loop.max_epochs = epochs
-        trainer.fit(model)
+        trainer = Trainer(callbacks=[lb.Checkpoints(tmp_path)], **QUIET | options | {"max_epochs": epochs})
+        trainer.fit(model := Ramp())
     assert_close(model.body.w.data, filled(8), 0)
     assert trainer.checkpoint_callback.best_model_path == str(saved_at(tmp_path, 8))
