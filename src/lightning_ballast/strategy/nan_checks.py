@@ -11,12 +11,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution, VonMises
+from torch.utils.weak import TensorWeakRef
 
 from lightning_ballast.strategy.shard import local_values
 from lightning_ballast.strategy.versions import require
@@ -57,21 +58,26 @@ class NanWaiver:
         self.is_on = False
         self._note = torch.zeros((), device=device)
         """It is 0 or NaN, and keeps its address, since a CUDA graph may have captured the writes to it."""
-        self._is_in_use, self._thread = False, _this_thread()
-        self._last_factored: Tensor | None = None
+        self._is_in_use = self._may_be_captured = False
+        self._thread = _this_thread()
+        self._last_factored: TensorWeakRef | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Lasts for a whole run, so that compiled code sees no change between the steps."""
         if not _waivers:
-            _patches.enter_context(_patching_torch())
+            _patches.apply()
+        if (spare := _spare_notes.pop(self._note.device, None)) is not None:
+            self._note, self._is_in_use, self._may_be_captured = spare, True, True
         _waivers.append(self)
         try:
             yield
         finally:
             _waivers.remove(self)
+            if self._may_be_captured:
+                _spare_notes.setdefault(self._note.device, self._note)
             if not _waivers:
-                _patches.close()
+                _patches.remove()
 
     def switch(self, *, on: bool) -> None:
         self.is_on, self._thread, self._last_factored = on, _this_thread(), None
@@ -87,14 +93,52 @@ class NanWaiver:
     def note(self, is_bad: Tensor | bool) -> None:
         self._is_in_use = True
         if isinstance(is_bad, Tensor) and not is_bad.is_cpu:
+            self._may_be_captured = True
             self._note.masked_fill_(is_bad.to(self._note.device), math.nan)
         elif is_bad:
             self._note.fill_(math.nan)
 
 
+class _Patches:
+    """Steps in at the dispatcher, which every spelling of an operator passes, and no other operator pays for.
+
+    Every call has the key `BackendSelect`. It lies below autograd and DTensor, and only factories have a kernel there.
+    """
+
+    def __init__(self) -> None:
+        self.passers_by: set[int] = set()
+        """The threads that have called a kernel outside a step."""
+        self._kernels: torch.library.Library | None = None
+        self._methods = ExitStack()
+
+    def apply(self) -> None:
+        require(torch._C, "_dispatch_keyset_full_after", "_current_graph_task_id")
+        require(Distribution, "_validate_sample")
+        if self._kernels is None:
+            self._kernels = _registered_kernels()
+        for owner, method, wrap in (
+            (Distribution, "__init__", _validating),
+            (Distribution, "_validate_sample", _validating),
+            (VonMises, "sample", _sampling_angles),
+        ):
+            self._methods.callback(setattr, owner, method, stock := vars(owner)[method])
+            setattr(owner, method, wraps(stock)(wrap(stock)))  # Unlike a `Wrapper`, a function can be compiled.
+
+    def remove(self) -> None:
+        """To remove a kernel that another thread is entering would crash the process. So it may have to stay, idle."""
+        self._methods.close()
+        others = {each.ident for each in threading.enumerate()} - {threading.get_ident()}
+        if self._kernels is not None and others.isdisjoint(self.passers_by):
+            self._kernels._destroy()
+            self._kernels = None
+            self.passers_by.clear()
+
+
 _waivers: list[NanWaiver] = []
 """torch's operators belong to the process, in which several runs may be open."""
-_patches = ExitStack()
+_patches = _Patches()
+_spare_notes: dict[torch.device, Tensor] = {}
+"""A CUDA graph outlives its run and goes on writing to that run's note, so the next run takes the note over."""
 
 
 def _this_thread() -> tuple[int, int]:
@@ -110,31 +154,15 @@ def _current() -> NanWaiver | None:
     return None
 
 
-@contextmanager
-def _patching_torch() -> Iterator[None]:
-    """Steps in at the dispatcher, which every spelling of an operator passes, and no other operator pays for.
-
-    Every call has the key `BackendSelect`. It lies below autograd and DTensor, and only factories have a kernel there.
-    """
-    require(torch._C, "_dispatch_keyset_full_after", "_current_graph_task_id")
-    require(Distribution, "_validate_sample")
+def _registered_kernels() -> torch.library.Library:
     kernels: dict[str, Callable[..., Any]] = {name: partial(_replacing, each) for name, each in _OPERATORS.items()}
     kernels |= {"linalg_cholesky_ex.default": _factoring, "_linalg_check_errors.default": _checking_the_factor}
-    with ExitStack() as undo:
-        library = torch.library.Library("aten", "IMPL")
-        undo.callback(library._destroy)
-        for name, kernel in kernels.items():
-            packet, overload = name.split(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload)
-            library.impl(operator, _as_a_kernel(operator, kernel), "BackendSelect", with_keyset=True)
-        for owner, method, wrap in (
-            (Distribution, "__init__", _validating),
-            (Distribution, "_validate_sample", _validating),
-            (VonMises, "sample", _sampling_angles),
-        ):
-            undo.callback(setattr, owner, method, stock := vars(owner)[method])
-            setattr(owner, method, wraps(stock)(wrap(stock)))  # Unlike a `Wrapper`, a function can be compiled.
-        yield
+    library = torch.library.Library("aten", "IMPL")
+    for name, kernel in kernels.items():
+        packet, overload = name.split(".")
+        operator = getattr(getattr(torch.ops.aten, packet), overload)
+        library.impl(operator, _as_a_kernel(operator, kernel), "BackendSelect", with_keyset=True)
+    return library
 
 
 def _as_a_kernel(operator: Any, waiving: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,38 +171,46 @@ def _as_a_kernel(operator: Any, waiving: Callable[..., Any]) -> Callable[..., An
     @torch.compiler.disable
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         stock = partial(operator.redispatch, keys & below, **kwargs)
-        if (waiver := _current()) is None or not all(_has_values(each) for each in args if isinstance(each, Tensor)):
-            return stock(*args)
-        return waiving(waiver, stock, *args)
+        if (waiver := _current()) is None:
+            _patches.passers_by.add(threading.get_ident())
+        elif all(_has_values(each) for each in args if isinstance(each, Tensor)):
+            return waiving(waiver, stock, *args)
+        return stock(*args)
 
     return kernel
 
 
 def _has_values(tensor: Tensor) -> bool:
-    """The compiler calls the operators too, with tensors that only pretend."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    """The compiler calls the operators too, with tensors that only pretend. MONAI's and torchvision's have values."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not is_wrapper and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def _replacing(checked: _Checked, waiver: NanWaiver, stock: Callable[..., Tensor], *args: Any) -> Tensor:
     """Runs an operator on harmless numbers. The host does not wait, and a healthy call gives the same bits."""
-    limits = (math.inf, -math.inf) if checked.takes_infinity else (_HARMLESS, _HARMLESS)
-    harmless = {position: args[position].detach().nan_to_num(_HARMLESS, *limits) for position in checked.positions}
-    result = stock(*(harmless.get(position, each) for position, each in enumerate(args)))
-    for position, values in harmless.items():
-        waiver.note(is_bad := (values != args[position]).any())
+    with torch._C.DisableTorchFunction():
+        given = {position: args[position].detach() for position in checked.positions}
+        if all(each.is_cpu and math.isfinite(each.sum().item()) for each in given.values()):
+            return stock(*args)  # Here it is cheaper to look than to copy.
+        limits = (math.inf, -math.inf) if checked.takes_infinity else (_HARMLESS, _HARMLESS)
+        harmless = {position: each.nan_to_num(_HARMLESS, *limits) for position, each in given.items()}
+        # This comes first, since the operator may write its result over its argument.
+        is_bad = reduce(torch.logical_or, [(harmless[position] != each).any() for position, each in given.items()])
+        result = stock(*(harmless.get(position, each) for position, each in enumerate(args)))
+        waiver.note(is_bad)
         if checked.gives_nan:
             result.data.masked_fill_(is_bad.to(result.device), math.nan)
-    return result
+        return result
 
 
 def _factoring(waiver: NanWaiver, stock: Callable[..., Any], matrix: Tensor) -> Any:
-    """Keeps the matrix for the check that follows in `cholesky`. Who calls `cholesky_ex` handles a failure anyway."""
-    waiver._last_factored = matrix
+    """Notes the matrix for the check that follows in `cholesky`. Who calls `cholesky_ex` handles a failure anyway."""
+    waiver._last_factored = TensorWeakRef(matrix)
     return stock(matrix)
 
 
 def _checking_the_factor(waiver: NanWaiver, stock: Callable[..., None], info: Tensor, function: str) -> None:
-    matrix, waiver._last_factored = waiver._last_factored, None
+    matrix, waiver._last_factored = waiver._last_factored and waiver._last_factored(), None
     try:
         stock(info, function)
     except torch.linalg.LinAlgError:

@@ -1,6 +1,7 @@
 """Where torch would refuse a NaN before there is a loss, the step is skipped like any other."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import multinomial
 from torch.utils.checkpoint import checkpoint
 
 import lightning_ballast as lb
+from lightning_ballast.strategy.nan_checks import NanWaiver
 from tests.support import small, standin
 from tests.support.devices import on_devices
 from tests.support.faulty import NAN, FaultyNet
@@ -20,6 +22,10 @@ from tests.support.running import assert_close, at, fit, full_weights, incidents
 @pytest.fixture(autouse=True)
 def in_a_folder_for_the_incidents(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+class Image(torch.Tensor):
+    """MONAI and torchvision have such classes."""
 
 
 def matrix(p):
@@ -45,6 +51,9 @@ CALLS = {
     "bernoulli": torch.bernoulli,
     "bernoulli_": lambda p: torch.empty(3).bernoulli_(p),
     "out": lambda p: torch.bernoulli(p, out=torch.empty(3)),
+    "over its argument": lambda p: torch.bernoulli(own := p.clone(), out=own),
+    "with a generator": lambda p: torch.multinomial(p, 2, generator=torch.Generator().manual_seed(1)),
+    "a subclass": lambda p: torch.bernoulli(p.as_subclass(Image)).as_subclass(torch.Tensor),
     "poisson": torch.poisson,
     "cholesky": lambda p: torch.linalg.cholesky(matrix(p)),
     "binary_cross_entropy": lambda p: torch.nn.BCELoss()(p, torch.ones(3)),
@@ -106,6 +115,10 @@ def test_what_torch_accepts_is_not_skipped():
     assert train(call, [HEALTHY], [lb.NonFiniteGuard()])[0] == 1
 
 
+def has_kernels():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::multinomial", "BackendSelect")
+
+
 def test_nothing_is_waived_where_no_step_would_be_skipped():
     def refuses(*_):
         try:
@@ -123,7 +136,38 @@ def test_nothing_is_waived_where_no_step_would_be_skipped():
     train(refuses, [None], [lb.GradientClip()])
     assert len(refusals) == 4
     assert dict(vars(d.Distribution)) == stock
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::multinomial", "BackendSelect")
+    assert not has_kernels()
+
+
+def test_the_kernels_stay_idle_while_another_thread_may_be_entering_one():
+    """To remove one under such a thread was a segmentation fault."""
+
+    def draw():
+        while not is_over.is_set():
+            torch.multinomial(HEALTHY, 1)
+            has_drawn.set()
+
+    has_drawn, is_over, thread = threading.Event(), threading.Event(), threading.Thread(target=draw)
+    try:
+        train(lambda _: (thread.start(), has_drawn.wait(10)), [None], [lb.NonFiniteGuard()])
+        assert has_kernels()
+        with pytest.raises(RuntimeError):
+            torch.bernoulli(HEALTHY * NAN)
+        assert train(torch.bernoulli, [HEALTHY * NAN, HEALTHY], [lb.NonFiniteGuard()])[0] == 1
+    finally:
+        is_over.set()
+        thread.join()
+    train(torch.bernoulli, [HEALTHY], [lb.NonFiniteGuard()])
+    assert not has_kernels()
+
+
+def test_a_factored_matrix_is_not_kept_alive():
+    def call(p):
+        torch.linalg.cholesky_ex(own := matrix(p))
+        reference, own = weakref.ref(own), None
+        return reference()
+
+    assert train(call, [HEALTHY], [lb.NonFiniteGuard()])[1] == [None]
 
 
 class Sampling(FaultyNet):
@@ -179,6 +223,7 @@ def test_on_a_device_the_kernel_gets_no_nan_and_the_host_does_not_wait():
     class Drawing(small.Small):
         def training_step(self, batch, index):
             F.binary_cross_entropy(*[torch.full((3,), NAN if index == 3 else 0.5, device=DEVICE)] * 2)
+            torch.bernoulli(chances := torch.full((3,), 0.5, device=DEVICE), out=chances)
             return super().training_step(batch, index)
 
     counts, guard = [], lb.NonFiniteGuard()
@@ -186,3 +231,15 @@ def test_on_a_device_the_kernel_gets_no_nan_and_the_host_does_not_wait():
         small.fit(Drawing(), [guard, at("on_train_batch_end", lambda *_: counts.append(waits.total()))])
     assert guard.num_skipped == 1
     assert counts[7] - counts[6] == 1, waits  # It is the guard's read of the loss.
+
+
+@on_devices("cuda")
+def test_a_graph_that_an_earlier_run_has_captured_still_marks_the_step():
+    """A replay writes to the address that the capture has seen, and calls no Python."""
+    with (first := NanWaiver(device := torch.device("cuda", 0))).installed():
+        first.note(torch.zeros((), dtype=torch.bool, device=device))
+        captured = first._note
+    with (second := NanWaiver(device)).installed():
+        second.clear()
+        captured.fill_(NAN)
+        assert second.spoil(torch.ones((), device=device)).isnan()
