@@ -199,6 +199,57 @@ def test_a_late_write_that_torch_has_not_counted_is_not_taken_for_the_skipped_st
     assert model.table.nonzero().flatten().tolist() == [9]
 
 
+def test_such_a_write_is_soon_found_however_long_the_run_has_been(tmp_path):
+    (model := nn.Linear(1, 1)).register_buffer("table", torch.zeros(LARGE), persistent=False)
+    with lb.Loop(model, torch.optim.SGD(model.parameters()), [lb.NonFiniteGuard()], log_folder=tmp_path) as loop:
+        for step in range(200):
+            with loop.step():
+                model.table.data[0] += step >= 130
+                loop.backward(model.bias.sum() * (NAN if step == 195 else 1))
+    assert model.table[0] == 69
+
+
+class Centring(small.Small):
+    """Its layers take their centre from the first batch that they meet."""
+
+    def __init__(self, empty):
+        super().__init__(layers=lambda: nn.ModuleList(nn.Module() for _ in range(4)))
+        for layer in self.layers:
+            layer.register_buffer("centre", empty, persistent=False)
+            layer.is_set = False
+
+    def training_step(self, batch, index):
+        for layer in self.layers:
+            if not layer.is_set:
+                layer.centre, layer.is_set = torch.full((LARGE,), index + 1.0, dtype=torch.bfloat16), True
+        return super().training_step(batch, index)
+
+
+@pytest.mark.parametrize("empty", [None, torch.zeros(0), torch.zeros(LARGE)], ids=["None", "empty", "another dtype"])
+def test_one_that_is_filled_once_is_saved_and_equal_ones_take_room_once(empty, tmp_path):
+    def run(model, **options):
+        small.fit(model, [lb.ExactResume(0), small.saving_every(4, tmp_path)], device="cpu", **options)
+        assert [layer.centre.unique().tolist() for layer in model.layers] == [[1]] * 4
+
+    run(first := Centring(empty), max_steps=4)
+    assert 2 * LARGE < (tmp_path / "4.ckpt").stat().st_size < 4 * LARGE
+    run(first, ckpt_path=tmp_path / "4.ckpt", max_steps=8)  # This model has the values before it loads them.
+    run(Centring(empty), ckpt_path=tmp_path / "8.ckpt")
+
+
+def test_they_cross_between_a_trainer_and_a_loop(tmp_path):
+    small.fit(Counting(), [lb.ExactResume(0), small.saving_every(3, tmp_path)], device="cpu", max_steps=3)
+    with lb.Loop(model := Counting(), model.configure_optimizers(), log_folder=tmp_path) as loop:
+        loop.load(tmp_path / "3.ckpt")
+        model.counts.assert_has([0, 1, 2])
+        model.counts.note(9, 1)
+        loop.save(tmp_path / "loop")
+    model = Counting()
+    model.counts.note = lambda *_: None
+    small.fit(model, [lb.ExactResume(0)], device="cpu", ckpt_path=tmp_path / "loop", max_steps=4)
+    model.counts.assert_has([0, 1, 2, 9])
+
+
 @on_devices("cuda")
 def test_a_constant_costs_nothing_in_a_step_a_snapshot_or_a_checkpoint(tmp_path):
     def costs(size):

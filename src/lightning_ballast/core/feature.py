@@ -195,6 +195,8 @@ class Run:
         """The tensors that the user's hooks have changed while the checkpoint was loaded."""
         self.restored_step_history: dict[str, Any] | None = None
         """The one that `Restore` has fitted to this engine. It replaces those in the features' states."""
+        self.unsaved_of_a_loop: list[dict[str, Any]] = []
+        """Each rank's buffers with `persistent=False`, if a Trainer goes on from a `Loop`'s checkpoint."""
         self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
         self.cleanup.callback(self.flags.restore)
         self.cleanup.callback(lambda: self.saves.end(self.error, host.group))

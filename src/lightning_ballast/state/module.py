@@ -262,8 +262,11 @@ def _overrides(part: nn.Module, verb: str) -> bool:
 def _is_torchs(module: nn.Module) -> bool:
     """Whether it is one of torch's layers, which keep nothing about a buffer in an attribute.
 
-    `parametrize` puts a class of torch's on top of any other, so all its classes count.
+    `parametrize` puts a class of torch's on top of any other, so all its classes count. A buffer that is not saved
+    is the user's, and so may be an attribute that tells of it.
     """
+    if module._non_persistent_buffers_set:
+        return False
     return all(each.__module__.startswith("torch.nn.") for each in type(module).__mro__[:-1])
 
 

@@ -15,6 +15,8 @@ from lightning_ballast.strategy.shard import TensorSpec, is_plain, local_values
 
 TINY_BYTES = 2**12
 """A smaller buffer is copied in each step, with all others in one kernel, so no way of writing to it goes unseen."""
+_LONGEST_TRUST = 64
+"""A larger one is read at least once in this many steps, since torch does not count a write through `.data`."""
 NO_PART_OF_A_BUFFER = {*vars(nn.Module()), "_current_fx_name", "_trainer"}
 """A module's other attributes may say something about its buffers, such as the length of a cache."""
 _PLAIN = (int, float, str, tuple, type(None), torch.dtype, torch.device)
@@ -46,12 +48,12 @@ class UnsavedCopy:
         return empty | {name: copies[source] for name, source in self._sources.items()}
 
     def take(self, buffers: Mapping[str, Any], *, exact: bool) -> None:
-        """Copies them anew. It reads an unwritten large one only if it is to be `exact`, and at doubling intervals."""
+        """Copies them anew. It reads an unwritten large one only if it is to be `exact`, and now and then."""
         self.release_large()
         if not buffers and not self._objects:
             return
         self._takes += 1
-        self._is_exact = exact or self._takes.bit_count() == 1
+        self._is_exact = exact or self._takes.bit_count() == 1 or self._takes % _LONGEST_TRUST == 0
         kinds = [
             name if each is None or each.is_nested else (name, each.shape, each.dtype, each.device)
             for name, each in buffers.items()

@@ -1,5 +1,6 @@
 """What a checkpoint holds of the buffers with `persistent=False`: all that a new process would not have as it is."""
 
+import hashlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_ballast.files import bytes_of
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.unsaved import (
     NO_PART_OF_A_BUFFER,
@@ -21,11 +23,12 @@ from lightning_ballast.state.unsaved import (
     unsaved_buffers,
 )
 from lightning_ballast.strategy import Group
-from lightning_ballast.strategy.fingerprints import differing
+from lightning_ballast.strategy.fingerprints import Fingerprint, differing
 from lightning_ballast.strategy.large_buffers import write_
 from lightning_ballast.strategy.shard import local_values
 
-_EARLY_LOOKS = 16
+_CASTS = (torch.bfloat16, torch.float16)
+"""An engine may cast the buffers to one of these in its first forward, which leaves a constant a constant."""
 _STORABLE = (int, float, bool, str, type(None), torch.Size, torch.dtype, Tensor)
 
 
@@ -43,16 +46,10 @@ class UnsavedChanges:
         self._attributes = {prefix: _summaries(vars(part)) for _, part, prefix in tables}
         values = _values_of(buffers)
         self._tiny = Copies({name: each for name, each in values.items() if each.nbytes < TINY_BYTES}).values
-        self._large = fingerprints_of({name: each for name, each in values.items() if name not in self._tiny})
+        large = {name: each for name, each in values.items() if name not in self._tiny}
+        self._large = [fingerprints_of(large), *(_fingerprints_as(dtype, large) for dtype in _CASTS)]
         self._loaded: set[str] = set()
-        self._looks = 0
-
-    def look(self) -> None:
-        """Takes a large table that a forward has built, or the engine has cast, as given. Call it between steps."""
-        self._looks += 1
-        if self._looks <= _EARLY_LOOKS or self._looks.bit_count() == 1:
-            values = _values_of(unsaved_buffers(tables_of(self._module)))
-            self._large |= fingerprints_of({name: each for name, each in values.items() if self._is_new(name, each)})
+        """These are no new process's own, even where this model had the same values before the load."""
 
     def export(
         self,
@@ -66,9 +63,10 @@ class UnsavedChanges:
         if copies is None:
             copies = lives | {name: None for name, each in buffers.items() if each is None}
         # A large copy may lie on the host, where reading it would take far longer.
-        now = fingerprints_of({name: lives[name] for name in self._large.keys() & lives.keys()})
-        constant = self._large.keys() - differing(self._large, now)
+        now = fingerprints_of({name: lives[name] for name in self._large[0].keys() & lives.keys()})
+        constant = {name for first in self._large for name in first.keys() - differing(first, now)}
         changed = {name for name in copies.keys() - constant if not self._is_as_at_first(name, copies[name])}
+        changed |= self._loaded & copies.keys()
         replaced = {name for name in copies if not self._is_the_first_object(name, buffers.get(name))}
         prefixes = describing(changed, changed & replaced) & modules.keys()
         # With its attributes back, a module would not build its tables again.
@@ -82,11 +80,6 @@ class UnsavedChanges:
                 for prefix in sorted(prefixes)
             },
         }
-
-    def gathered(self, group: Group) -> list[dict[str, Any]]:
-        """Every rank's present `export`. Call it on all ranks."""
-        share_equal_values(exports := group.gather_objects(self.export()))
-        return exports
 
     def load(self, saved: Mapping[str, Any], device: torch.device) -> None:
         """Takes what `export` gave on some rank. It passes over what has no place in this model."""
@@ -107,15 +100,14 @@ class UnsavedChanges:
                 write_(fitting, values)
         for prefix in saved["attributes"].keys() & modules.keys():
             vars(modules[prefix]).update(saved["attributes"][prefix])
-        self._loaded.update(saved["buffers"])
+            for key in saved["attributes"][prefix]:
+                self._attributes.get(prefix, {}).pop(key, None)
+        self._loaded = set(saved["buffers"])
 
-    def _is_new(self, name: str, values: Tensor) -> bool:
-        if values.nbytes < TINY_BYTES or name in self._loaded:
-            return False
-        if name not in self._large:
-            return name not in self._tiny or not self._tiny[name].numel()
-        shape, dtype = self._large[name].kind
-        return values.shape == shape and values.dtype != dtype
+    def load_own(self, exports: Sequence[Mapping[str, Any]], group: Group) -> None:
+        """Takes this rank's export, or the first if the number of ranks has changed."""
+        if exports:
+            self.load(exports[group.rank if len(exports) == group.size else 0], group.device)
 
     def _is_the_first_object(self, name: str, buffer: Any) -> bool:
         if name not in self._objects:
@@ -137,13 +129,25 @@ class UnsavedChanges:
         return {key: _on_host(value) if isinstance(value, Tensor) else value for key, value in changed.items()}
 
 
-def share_equal_values(exports: Sequence[dict[str, Any]]) -> None:
-    """Has the ranks' exports share rank 0's tensors where they are equal, so that a file holds those once."""
-    first, *others = (each["buffers"] for each in exports)
-    for buffers in others:
-        for name, values in buffers.items():
-            if values is not None and first.get(name) is not None and torch.equal(values, first[name]):
-                buffers[name] = first[name]
+def gather_exports(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:
+    """Every rank's export. Equal values, as of a table in each layer of each rank, are sent and stored once."""
+    digests = {name: _digest(values) for name, values in own["buffers"].items()}
+    exports = group.gather_objects(own | {"buffers": digests})
+    earlier = {digest for each in exports[: group.rank] for digest in each["buffers"].values()}
+    known = {digest: own["buffers"][name] for name, digest in digests.items()}
+    for new in group.gather_objects({digest: known[digest] for digest in known.keys() - earlier}):
+        known |= new
+    return [each | {"buffers": {name: known[digest] for name, digest in each["buffers"].items()}} for each in exports]
+
+
+def _digest(values: Tensor | None) -> str:
+    if values is None:
+        return ""
+    return f"{values.dtype} {values.shape} {hashlib.sha256(bytes_of(values.contiguous())).hexdigest()}"
+
+
+def _fingerprints_as(dtype: torch.dtype, tensors: Mapping[str, Tensor]) -> dict[str, Fingerprint]:
+    return {name: Fingerprint.of(each.detach().to(dtype)) for name, each in tensors.items() if each.is_floating_point()}
 
 
 def _values_of(buffers: Mapping[str, Any]) -> dict[str, Tensor]:

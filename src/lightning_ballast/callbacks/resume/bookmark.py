@@ -18,7 +18,7 @@ from lightning_ballast.files import bytes_of
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.state import ForwardState, ModuleState
 from lightning_ballast.state.metrics import RunningMetrics
-from lightning_ballast.state.unsaved_changes import UnsavedChanges, share_equal_values
+from lightning_ballast.state.unsaved_changes import UnsavedChanges, gather_exports
 from lightning_ballast.strategy import Adapter, Group
 from lightning_ballast.strategy.fingerprints import checksum
 
@@ -49,7 +49,6 @@ class Bookmark:
         """`export_data` gives the positions that the loaders have now."""
         logged = self._logged
         self._forward_state.take(exact=before_resets)
-        self._unsaved.look()
         self._kept = {
             "progress": progress,
             "export_data": export_data,
@@ -98,6 +97,10 @@ class Bookmark:
         self._metrics.restore([each["metrics"] for each in shares[share::count]], group.device)
         self._logged.restore([each["logged"] for each in shares], is_own=False, shares=count)
 
+    def restore_unsaved(self, exports: list[dict[str, Any]]) -> None:
+        """Takes the buffers with `persistent=False` of a checkpoint that has no bookmark."""
+        self._unsaved.load_own(exports, self._host.group)
+
     def _flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._parameters.values()]
 
@@ -113,11 +116,9 @@ def gather(own: dict[str, Any], group: Group) -> list[dict[str, Any]]:
         for name, value in own["buffers"].items()
         if {live.get(name) for live in candidates} != {int(checksum(value))}
     }
-    ranks = group.gather_objects(
-        {key: value for key, value in own.items() if key != "live_buffers"} | {"buffers": buffers}
-    )
-    share_equal_values([rank["unsaved"] for rank in ranks])
-    return ranks
+    rest = {key: value for key, value in own.items() if key not in ("live_buffers", "unsaved")}
+    ranks, unsaved = group.gather_objects(rest | {"buffers": buffers}), gather_exports(own["unsaved"], group)
+    return [rank | {"unsaved": export} for rank, export in zip(ranks, unsaved, strict=True)]
 
 
 def pack(value: Any, what: str) -> Tensor:

@@ -108,6 +108,8 @@ class ResumableRun(Phases):
         if self._saved is not None:
             self._bookmark.restore(self._saved["ranks"], self._saved["world_size"])
             self._randomness.restore()
+        else:
+            self._bookmark.restore_unsaved(self._run.unsaved_of_a_loop)
 
     def open_data(self, epoch: int, *, resumes: bool) -> None:
         self._naming_the_samples(self._data.open, epoch, resumes=resumes)

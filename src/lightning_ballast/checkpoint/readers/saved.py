@@ -77,6 +77,13 @@ class SavedCheckpoint:
     def lazy(self, key: str) -> LazyTensor:
         return LazyTensor(self.shape_of(key), partial(self.read, key), self.read_part and partial(self.read_part, key))
 
+    def unsaved_buffers(self) -> list[dict[str, Any]]:
+        """What each rank has saved of its buffers with `persistent=False`. Under a Trainer, `ExactResume` does that."""
+        if self.kind == "Loop":
+            return self.contents["loop"].get("unsaved", [])
+        resume = self.contents.get("callbacks", {}).get("ballast.ExactResume", {}).get("resume") or {}
+        return [rank["unsaved"] for rank in resume.get("ranks", ()) if "unsaved" in rank]
+
     def without_pickled_code(self, value: _Value) -> _Value:
         """Returns a part of the checkpoint, unless the reader has left an object in it unbuilt."""
         if unknown := [each.origin for each in tree_iter(value) if isinstance(each, Opaque)]:

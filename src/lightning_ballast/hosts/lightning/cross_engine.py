@@ -121,6 +121,7 @@ class _CrossEngineLoad:
         for tracker, count in counters:
             tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
         loop._batches_that_stepped = step
+        self._run.unsaved_of_a_loop = saved.fetch(saved.unsaved_buffers())
 
     def _is_native(self, saved: SavedCheckpoint) -> bool:
         engine, strategy, trains = engine_of(self._trainer), self._trainer.strategy, self._run.host.trains

@@ -215,7 +215,6 @@ class Loop:
             host.step += 1
             self._has_just_stepped = True
             steps.undo_bad_steps()
-            host.unsaved.look()
             steps.end_batch()
 
     def backward(self, loss: Tensor) -> None:

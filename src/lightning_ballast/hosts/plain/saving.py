@@ -37,6 +37,7 @@ from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part, place
 from lightning_ballast.state import sparse_buffers, with_extra_state
+from lightning_ballast.state.unsaved_changes import gather_exports
 from lightning_ballast.strategy import Adapter, Group, Layout
 from lightning_ballast.strategy.shard import is_bulky, local_values
 
@@ -106,7 +107,7 @@ def _contents(
                 _save_optimizer(adapter, optimizer, folder_save, f"optimizer-{index}")
                 for index, optimizer in enumerate(host.optimizers)
             ],
-            "unsaved": host.unsaved.gathered(host.group),
+            "unsaved": gather_exports(host.unsaved.export(), host.group),
             "scaler": None if host.scaler is None else host.scaler.state_dict(),
             **users,
         }
@@ -156,8 +157,7 @@ class LoopLoad:
         host, contents = self._host, self._saved.contents
         self._load_callbacks(run)
         run.restored_step_history = self._restore.load()
-        if unsaved := contents.get("loop", {}).get("unsaved"):
-            host.unsaved.load(unsaved[host.group.rank if len(unsaved) == host.group.size else 0], host.group.device)
+        host.unsaved.load_own(self._saved.unsaved_buffers(), host.group)
         for name, value in self._state.items():
             value.load_state_dict(self._user_values[name])
         host.step, host.resumed_from = contents["global_step"], str(self._saved.path)
