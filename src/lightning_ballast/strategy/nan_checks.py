@@ -210,7 +210,8 @@ def _factoring(waiver: NanWaiver, stock: Callable[..., Any], matrix: Tensor) -> 
 
 
 def _checking_the_factor(waiver: NanWaiver, stock: Callable[..., None], info: Tensor, function: str) -> None:
-    matrix, waiver._last_factored = waiver._last_factored and waiver._last_factored(), None
+    matrix = None if waiver._last_factored is None else waiver._last_factored()
+    waiver._last_factored = None
     try:
         stock(info, function)
     except torch.linalg.LinAlgError:
