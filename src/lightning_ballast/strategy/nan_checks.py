@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, VonMises
+from torch.distributions import Distribution, Uniform, VonMises
 from torch.utils.weak import TensorWeakRef
 
 from lightning_ballast.strategy.shard import local_values
@@ -119,6 +119,7 @@ class _Patches:
         for owner, method, wrap in (
             (Distribution, "__init__", _validating),
             (Distribution, "_validate_sample", _validating),
+            (Uniform, "__init__", _validating),  # In torch 2.6 it compares its bounds by itself.
             (VonMises, "sample", _sampling_angles),
         ):
             self._methods.callback(setattr, owner, method, stock := vars(owner)[method])

@@ -55,7 +55,7 @@ CALLS = {
     "with a generator": lambda p: torch.multinomial(p, 2, generator=torch.Generator().manual_seed(1)),
     "a subclass": lambda p: torch.bernoulli(p.as_subclass(Image)).as_subclass(torch.Tensor),
     "poisson": torch.poisson,
-    "cholesky": lambda p: torch.linalg.cholesky(matrix(p)),
+    "cholesky": lambda p: torch.linalg.cholesky(matrix(p.where(p > 0, -torch.inf))),  # An older LAPACK takes a NaN.
     "binary_cross_entropy": lambda p: torch.nn.BCELoss()(p, torch.ones(3)),
     "its target": lambda p: F.binary_cross_entropy(torch.full((3,), 0.5), p),
 }
@@ -205,7 +205,8 @@ def test_compiled_and_repeated_forwards_are_covered(wrap):
         return policy.log_prob(policy.sample()).sum()
 
     model, guard, validates = torch.nn.Linear(2, 3), lb.NonFiniteGuard(), d.Distribution._validate_args
-    run = torch.compile(act, backend="aot_eager", fullgraph=True, dynamic=True) if wrap == "compiled" else None
+    dynamic = torch.__version__ >= "2.13"  # torch 2.6 cannot compile a distribution of any shape.
+    run = torch.compile(act, backend="aot_eager", fullgraph=True, dynamic=dynamic) if wrap == "compiled" else None
     try:
         with lb.Loop(model, torch.optim.SGD(model.parameters()), [guard]) as loop:
             for value in (1, NAN, 1):
