@@ -24,6 +24,12 @@ def in_a_folder_for_the_incidents(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def with_torchs_validation(monkeypatch):
+    """An earlier test's `torch.compile` has switched it off for the whole process."""
+    monkeypatch.setattr(d.Distribution, "_validate_args", True)
+
+
 class Image(torch.Tensor):
     """MONAI and torchvision have such classes."""
 
