@@ -10,8 +10,8 @@ import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial, update_wrapper
 from importlib import import_module
 from itertools import count
 from multiprocessing.process import BaseProcess
@@ -55,22 +55,35 @@ def end_workers(iterator: object) -> None:
         shut_down()
 
 
-def end_with_the_rank() -> None:
-    """Call it in a worker. torch watches only its parent, and a fork server in turn waits for its children.
+def ending_workers_with_the_rank() -> AbstractContextManager[None]:
+    """The workers that any loader starts inside the block end when the rank is killed.
 
-    So both would stay for ever after a rank that was killed.
+    torch's watch only their parent, and a fork server in turn waits for its children, so both would stay for ever.
     """
-    if (rank := multiprocessing.parent_process()) is not None and rank.pid != os.getppid():
-        threading.Thread(target=_exit_after, args=(rank,), daemon=True).start()
+
+    def start(stock: Callable[[Any], None], process: Any) -> None:
+        if _is_a_worker(process) and _comes_from_a_server(process):
+            process._target = update_wrapper(partial(_tied_to_the_rank, process._target), process._target)
+        stock(process)
+
+    return intercepted(BaseProcess, "start", start)
+
+
+def _is_a_worker(process: Any) -> bool:
+    return getattr(process._target, "__name__", "") == "_worker_loop"  # torch's and torchdata's both have this name.
+
+
+def _comes_from_a_server(process: Any) -> bool:
+    return (process._start_method or multiprocessing.get_start_method()) == "forkserver"
 
 
 def _start(signals: frozenset[int], stock: Callable[[Any], None], process: Any) -> None:
-    if getattr(process._target, "__name__", "") != "_worker_loop":  # torch's and torchdata's both have this name.
+    if not _is_a_worker(process):
         stock(process)
         return
     process._target = partial(_shielded, process._target, signals, os.getpid())
     with ExitStack() as starting:
-        if (process._start_method or multiprocessing.get_start_method()) == "forkserver":
+        if _comes_from_a_server(process):
             starting.enter_context(_from_a_server_of_their_own(signals))
         starting.enter_context(blocked(signals))  # The worker inherits the mask, which covers its start.
         stock(process)
@@ -114,9 +127,14 @@ def _iterate(stock: Callable[[Any], Any], loader: Any) -> Any:
 def _shielded(work: Callable[..., None], signals: frozenset[int], rank_pid: int, *args: Any, **kwargs: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=_obey_only, args=(rank_pid, signals), daemon=True).start()
-    end_with_the_rank()
     # The programs that a dataset starts inherit the mask, so SIGTERM would not end them, and the dataset would wait.
     subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
+    _tied_to_the_rank(work, *args, **kwargs)
+
+
+def _tied_to_the_rank(work: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if (rank := multiprocessing.parent_process()) is not None and rank.pid != os.getppid():
+        threading.Thread(target=_exit_after, args=(rank,), daemon=True).start()
     work(*args, **kwargs)
 
 

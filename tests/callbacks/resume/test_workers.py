@@ -1,9 +1,12 @@
-"""Both rules, on workers that deliver out of order, and on a stream's workers that outlive a pass."""
+"""Workers that deliver out of order, and those of a stream, which may outlive a pass but not their rank."""
 
 import multiprocessing
+import os
 import random
+import signal
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -104,3 +107,33 @@ def test_a_streams_persistent_workers_go_on_exactly_in_a_later_epoch(loader, str
     assert not whole.messages
     for stop in stops:
         assert_resumes_exactly("single", make, whole, tmp_path, stop, max_epochs=3)
+
+
+def pid_of_the_worker(_):
+    return {"row": os.getpid()}
+
+
+def killed_in_its_first_step(report):
+    def die(_, module):
+        report.send(module.seen[0].rows[0])
+        report.recv()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"num_workers": 1, "collate_fn": pid_of_the_worker, "multiprocessing_context": "forkserver"}
+    loader = DataLoader(sources.Stream(100, 0, 1), **options)
+    read("single", lambda _: loader, lb.ExactResume(), at("on_train_batch_end", die))
+
+
+@pytest.mark.slow
+def test_a_streams_worker_from_a_fork_server_ends_when_its_rank_is_killed():
+    ours, theirs = multiprocessing.Pipe()
+    killed = multiprocessing.get_context("spawn").Process(target=killed_in_its_first_step, args=(theirs,))
+    killed.start()
+    theirs.close()
+    worker = psutil.Process(ours.recv())
+    ours.send(None)
+    killed.join()
+    _, alive = psutil.wait_procs([worker], timeout=20)
+    for each in alive:
+        each.kill()
+    assert (killed.exitcode, alive) == (-signal.SIGKILL, [])

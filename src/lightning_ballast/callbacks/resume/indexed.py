@@ -17,6 +17,7 @@ from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, differ
 from lightning_ballast.callbacks.resume.order import CHUNK, Order
 from lightning_ballast.callbacks.resume.samples import SeededBatches
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
+from lightning_ballast.callbacks.resume.undo import holds_a_channel, may_be_used_up
 from lightning_ballast.core.generators import derive, seed_host
 from lightning_ballast.core.loader_workers import end_workers
 
@@ -85,6 +86,7 @@ class IndexedFeed(Feed):
             dataset=given.dataset,
             may_remember=is_followed and (not order.is_torchs or getattr(self.origin, "generator", None) is not None),
             may_skip=not order.is_torchs,
+            is_live=holds_a_channel(self.origin) and order.keeper is None,
         )
         self.cursor = SeekingCursor(source)
 
@@ -207,7 +209,8 @@ class IndexedFeed(Feed):
     def resume(self, *, trusts_state: bool) -> Way | None:
         """Also loads the last batch again, to see that the indices still mean the same samples."""
         way = super().resume(trusts_state=trusts_state)
-        if way not in ("proven", "past its state") or (saved := self._last_samples) is None:
+        saved = None if may_be_used_up(self.loader.dataset) else self._last_samples
+        if way not in ("proven", "past its state") or saved is None:
             return way
         # The workers are asked for batches ahead, so all loads that may be needed are ordered at once.
         self._to_check.extend([saved, saved, None, saved])

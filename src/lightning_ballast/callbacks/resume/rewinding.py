@@ -1,6 +1,7 @@
 """Goes back to the start of a saved pass, which may depend on all the passes before it."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ class RewindingCursor(Cursor):
         self._undo = Undo([])
         self._may_be_behind = False
         """Whether the source lacks the passes that an earlier run has made, and it is not known if that matters."""
+        self._has_replayed = False
+        """Whether the latest opening came after a replay of the earlier passes."""
         self._has_met_the_ids = False
         """Whether a trial has given the saved ids, but other values beside them."""
         self._goes_by_ids = False
@@ -53,7 +56,7 @@ class RewindingCursor(Cursor):
     def restart(self) -> None:
         """Starts the expected position's pass again."""
         saved = replace(self._expected[0], earlier=(), format_2=None)
-        is_open_at_start = self._items is not None and self.position.offset == 0
+        is_open_at_start = self._items is not None and self.position.offset == self.position.start
         if is_open_at_start and self.source.keeper is None:  # A live source could not give its first item twice.
             self.position = saved.at_its_start()
         else:
@@ -86,23 +89,41 @@ class RewindingCursor(Cursor):
 
     def _finds_the_start(self, saved: Position) -> bool:
         """Opens the source in each way that may give the saved first items: by its state, afresh, or after a replay."""
+        if saved.at_start and saved.at_start["state"] is not None and self._opens_as_before(saved, loads_state=True):
+            return True
         # Replaying is the dearest way for a stream. For an order it is cheap, and a short head may mislead.
-        replays_first = self._is_order or self.source.is_iterator or not saved.offset
-        attempts = [{"loads_state": True}] if saved.at_start and saved.at_start["state"] is not None else []
-        attempts.append({"replays": replays_first})
-        if not replays_first and saved.earlier and self.source.may_remember:
-            attempts.append({"replays": True})
-        for attempt in attempts:
-            self._reopen(saved, **attempt)
-            if self._starts_with(saved.head):
-                self.position = replace(self.position, offset=saved.start)
-                return True
-        return False
+        if self._is_order or self.source.is_iterator:
+            return self._opens_as_before(saved, replays=True)
+        if (is_there := self._opens_as_before(saved)) and saved.offset:
+            return True
+        if saved.earlier and self.source.may_remember and self._is_worth_a_replay(saved, self._undo.sees_a_change):
+            return self._opens_as_before(saved, replays=True)
+        return is_there
+
+    def _opens_as_before(self, saved: Position, **how: bool) -> bool:
+        self._reopen(saved, **how)
+        if has_its_head := self._starts_with(saved.head):
+            self.position = replace(self.position, offset=saved.start, start=saved.start)
+        return has_its_head
+
+    def _is_worth_a_replay(self, position: Position, sees_a_sign: Callable[[], bool]) -> bool:
+        """Looks at the first batch of a stream that was opened afresh. A replay would cost a live one that batch."""
+        source, first_head = self.source, position.earlier[0].head
+        if first_head is not None and (self._starts_with(first_head) or self._has_met_the_ids):
+            source.is_live = False
+            return True
+        return not source.is_live and (first_head is None or source.remembers_in_workers or sees_a_sign())
+
+    def _open_afresh(self, saved: Position) -> None:
+        """Keeps the first items of such an opening, if the last trial was one."""
+        if self._items is None or self._has_replayed:
+            self._reopen(saved)
 
     def _reopen(self, saved: Position, *, replays: bool = False, loads_state: bool = False) -> None:
         """Goes to the start of a position's pass. It may replay the earlier passes, or load the state after them."""
         self._take_back(saved.at_its_start())
-        if replays and saved.earlier and self._may_depend_on(saved.earlier):
+        self._has_replayed = bool(replays and saved.earlier and self._may_depend_on(saved.earlier))
+        if self._has_replayed:
             if self._replay(saved.earlier):
                 self.source.set_epoch(saved.epoch)
             else:
@@ -126,14 +147,10 @@ class RewindingCursor(Cursor):
         self._may_be_empty = True
 
     def _catch_up(self) -> None:
-        """Replays the earlier passes of a stream that is back at its first one after a restart.
-
-        A trial would cost a live source a batch, so there is none without a sign of that.
-        """
+        """Replays the earlier passes of a stream that is back at its first one after a restart."""
         begun = self.position
         self._begin_trials()
-        is_at_first_pass = self._starts_with(begun.earlier[0].head) or self._has_met_the_ids
-        if is_at_first_pass or self._undo.sees_a_memory() or self.source.remembers_in_workers:
+        if self._is_worth_a_replay(begun, self._undo.sees_a_memory):
             self._reopen(begun, replays=True)
         if self._has_met_the_ids and not self.position.earlier:  # No earlier pass has come out exactly as before.
             self._goes_by_ids = True
@@ -141,7 +158,7 @@ class RewindingCursor(Cursor):
 
     def _may_depend_on(self, passes: tuple[EarlierPass, ...]) -> bool:
         """Whether the next pass may need these before it. It does not if the last of them came out the same alone."""
-        if not self.source.may_remember:
+        if not self.source.may_remember or self.source.is_live:
             return False
         if len(passes) == 1 or passes[-1].head is None or self.source.is_iterator:
             return True
@@ -154,6 +171,9 @@ class RewindingCursor(Cursor):
         reads_all = self._is_order or self.source.is_iterator or self._goes_on_where_it_was(passes[0])
         for earlier in passes:
             if not self._open_earlier(earlier):
+                if self.source.is_iterator and not (self._has_met_the_ids or self._undo.sees_a_change()):
+                    # No undo can rewind it, so its batch is kept for the run.
+                    self.source.is_live = self.source.is_one_shot = True
                 self._take_back(Position())
                 return False
             self._skip(earlier.items + earlier.has_ended if reads_all else 1)

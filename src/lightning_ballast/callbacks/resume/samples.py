@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
-from lightning_ballast.callbacks.resume.undo import holds_an_iterator
+from lightning_ballast.callbacks.resume.undo import may_be_used_up
 from lightning_ballast.core.generators import (
     derive,
     fingerprint,
@@ -19,7 +19,6 @@ from lightning_ballast.core.generators import (
     state_of,
 )
 from lightning_ballast.core.held_generators import HeldGenerators
-from lightning_ballast.core.loader_workers import end_with_the_rank
 from lightning_ballast.errors import add_note
 
 _MOST_GENERATORS = 128
@@ -55,7 +54,6 @@ class SeededBatches(Dataset[Any]):
     def start_worker(self, number: int) -> None:
         """The `worker_init_fn` of the loader that reads. The user's code still finds its own dataset in the worker."""
         object.__setattr__(get_worker_info(), "dataset", self._dataset)
-        end_with_the_rank()
         if self._start_worker is not None:
             self._start_worker(number)
 
@@ -156,14 +154,18 @@ class SeededBatches(Dataset[Any]):
 
         A table or a split that a dataset draws on its first use is then the same in each worker, rank and resume.
         """
-        if holds_an_iterator(owner.source):
+        if may_be_used_up(owner.source):
             return
         for path, generator in owner.held.by_name().items():
             if path in owner.offsets:
                 set_state_of(generator, self._borrow(generator))
-        dataset = self._dataset
+        dataset, attributes = self._dataset, getattr(owner.source, "__dict__", {})
+        counters = {name: value for name, value in attributes.items() if type(value) is int}
         with suppress(Exception):  # The real load meets the same error, and reports it in the usual way.
             _ = dataset.__getitems__([index]) if getattr(dataset, "__getitems__", None) else dataset[index]
+        for name, count in counters.items():  # A dataset that deals out its rows by a count must not lose one.
+            if type(attributes.get(name)) is int and attributes[name] == count + 1:
+                attributes[name] = count
 
     def _owner(self, source: Any, name: str) -> "_Owner":
         if (owner := self._owners.get(id(source))) is None:
@@ -176,7 +178,7 @@ class SeededBatches(Dataset[Any]):
         if owner.searches > 1 and (owner.searches >= _MOST_SEARCHES or not owner.held.may_have_grown()):
             return False
         owner.search()
-        return self._adopt_generators(owner) and not holds_an_iterator(owner.source)
+        return self._adopt_generators(owner) and not may_be_used_up(owner.source)
 
     def _adopt_generators(self, owner: "_Owner") -> bool:
         """Generators that the user has seeded alike, as for an image and its mask, keep drawing the same numbers."""

@@ -119,8 +119,7 @@ class SeekingCursor(RewindingCursor):
     def _by_itself(self, saved: Position, latest: Snapshot | None) -> Way | None:
         """The source begins with other items than before, perhaps because the user's code has moved it on."""
         if latest is not None and latest["offset"] > saved.offset:  # The items after the position are known.
-            if self._items is None or saved.earlier:
-                self._reopen(saved)
+            self._open_afresh(saved)
             if int(self._checksum(self.peek(latest["offset"] - saved.offset), saved.checksum)) != latest["checksum"]:
                 return None
             self.position = replace(saved, recent=None)
@@ -178,10 +177,12 @@ class SeekingCursor(RewindingCursor):
 
     def _begins_alike_twice(self, saved: Position) -> bool:
         """It leaves the source open at the start of the pass."""
+        if self.source.is_live:
+            return False
         if self.source.is_iterator or not self.source.may_skip:
             return True
         count = HEAD_OF_AN_ORDER if self._is_order else 1
-        self._reopen(saved)
+        self._open_afresh(saved)
         first = int(self._checksum(self.peek(count), 0))
         self._reopen(saved)
         return self._starts_with((count, first))

@@ -15,7 +15,7 @@ from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor
 from lightning_ballast.callbacks.resume.stream_workers import PersistentWorkers, WithRandomState
-from lightning_ballast.callbacks.resume.undo import holds_an_iterator
+from lightning_ballast.callbacks.resume.undo import holds_a_channel, holds_an_iterator
 from lightning_ballast.classes import is_a
 from lightning_ballast.core.generators import seed_host
 from lightning_ballast.core.loader_workers import end_workers
@@ -42,15 +42,19 @@ class StreamFeed(Feed):
         owners = [self._reader] if has_workers or not isinstance(loader, DataLoader) else [loader, self._dataset]
         is_persistent = getattr(loader, "persistent_workers", False)
         self._workers = PersistentWorkers() if is_persistent and isinstance(loader, DataLoader) else None
+        # A loader's state for a dataset that has none is a count, and loading it would read that many batches.
+        is_live = holds_a_channel(self._dataset) and not has_state(self._dataset)
+        is_iterator = isinstance(loader, Iterator) or (not has_workers and holds_an_iterator(self._dataset))
         source = self._source(
             self._open,
             parts={} if is_list else {"loader": self._reader},
-            keeper=next(filter(has_state, owners), None),
+            keeper=None if is_live else next(filter(has_state, owners), None),
             forget_state=self._forget_state,
             may_remember=not is_list and (is_persistent or not has_workers),
             remembers_in_workers=is_persistent,
             may_skip=not is_list,
-            is_iterator=isinstance(loader, Iterator) or (not has_workers and holds_an_iterator(self._dataset)),
+            is_live=is_live,
+            is_iterator=is_iterator and not is_live,
             is_one_shot=type(loader).__module__ in ("builtins", "itertools") and isinstance(loader, Iterator),
         )
         self.cursor = SeekingCursor(source)

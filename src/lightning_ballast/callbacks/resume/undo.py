@@ -1,5 +1,6 @@
-"""Takes back what a trial has done to the user's sampler or stream."""
+"""Takes back what a trial has done to the user's sampler or stream, and tells where that is not possible."""
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -26,6 +27,8 @@ class Undo:
         self._steps: list[Callable[[], None]] = []
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """Those of each object, beside a copy."""
+        self._copies: list[tuple[Any, Any]] = []
+        """Each container and order, beside a copy."""
         seen, level = {id(leaving)}, list(owners)
         for _ in range(10):
             new = {id(each): each for each in level if id(each) not in seen}
@@ -35,11 +38,18 @@ class Undo:
     def __call__(self) -> None:
         for step in self._steps:
             step()
+        for container, kept in self._copies:
+            _refill(container, kept)
+
+    def sees_a_change(self) -> bool:
+        """Whether anything but a generator has changed."""
+        return any(_differs(*each) for each in self._copies)
 
     def sees_a_memory(self) -> bool:
-        """Whether an object has counted up by one, or has made an iterator and kept it."""
+        """Whether an object has shuffled a list, counted up by one, or made an iterator and kept it."""
+        lists = [(now, was) for now, was in self._copies if isinstance(now, list | np.ndarray) and len(now) == len(was)]
         changes = [(before.get(name), now) for own, before in self._attributes for name, now in own.items()]
-        return any(
+        return any(_differs(*each) for each in lists) or any(
             now == was + 1 if type(was) is type(now) is int else was is None and _is_iterator(now)
             for was, now in changes
         )
@@ -57,10 +67,10 @@ class Undo:
                     and order.size <= _LARGEST_ORDER
                     and order.flags.writeable
                 ):
-                    self._steps.append(partial(np.copyto, order, order.copy()))
+                    self._copies.append((order, order.copy()))
         elif isinstance(value, list | dict | set | deque) and len(value) <= _LARGEST_ORDER:
             kept = dict(value) if isinstance(value, dict) else list(value)
-            self._steps.append(partial(_refill, value, kept))
+            self._copies.append((value, kept))
             members = list(kept.values()) if isinstance(kept, dict) else kept
             # A long container is the data itself, unless it holds buckets that are shuffled in place.
             return members if len(members) <= 100 or type(members[0]) is list else ()
@@ -73,20 +83,40 @@ class Undo:
         return ()
 
 
+def _differs(container: Any, kept: Any) -> bool:
+    if isinstance(container, np.ndarray):
+        return not np.array_equal(container, kept)
+    now, was = (container.values(), kept.values()) if isinstance(container, dict) else (container, kept)
+    return len(now) != len(was) or any(map(operator.is_not, now, was))
+
+
 def _refill(container: Any, kept: Any) -> None:
-    if isinstance(container, dict):
+    if isinstance(container, np.ndarray):
+        np.copyto(container, kept)
+    elif isinstance(container, dict):
         for key in container.keys() - kept.keys():
             del container[key]
         for key, value in kept.items():
             container[key] = value
-        return
-    container.clear()
-    (container.update if isinstance(container, set) else container.extend)(kept)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(kept)
 
 
 def holds_an_iterator(dataset: object) -> bool:
     """What is read from such a dataset may be gone for good."""
     return any(map(_is_iterator, getattr(dataset, "__dict__", {}).values()))
+
+
+def holds_a_channel(dataset: object) -> bool:
+    """Whether it holds a queue, a pipe or a socket of any library's, and so may be live."""
+    kinds = {type(each) for each in getattr(dataset, "__dict__", {}).values()}
+    return any(hasattr(kind, "recv") or (hasattr(kind, "put") and hasattr(kind, "empty")) for kind in kinds)
+
+
+def may_be_used_up(dataset: object) -> bool:
+    """Such a map-style dataset may pay no heed to the index, so none of its samples is loaded only to be dropped."""
+    return holds_an_iterator(dataset) or holds_a_channel(dataset)
 
 
 def _is_iterator(value: object) -> bool:

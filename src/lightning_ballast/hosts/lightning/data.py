@@ -15,6 +15,7 @@ from typing_extensions import override
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Batches, Loaders
 from lightning_ballast.core.generators import fingerprint, host_state, putting_generators_back, set_host_state
+from lightning_ballast.core.loader_workers import ending_workers_with_the_rank
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.packages import overrides
@@ -175,7 +176,8 @@ class TrainerLoaders(Loaders):
                 combined._iterables = combined._spec.unflatten(shown)
                 self._put_back.callback(setattr, combined, "flattened", list(given))
 
-        with self._put_back, patches.subscribed(self._trainer, {patches.TRAINING_DATA: setup_data}):
+        replacing = patches.subscribed(self._trainer, {patches.TRAINING_DATA: setup_data})
+        with self._put_back, replacing, ending_workers_with_the_rank():
             yield
 
 

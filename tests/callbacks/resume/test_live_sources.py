@@ -1,0 +1,127 @@
+"""A source that gives each sample only once loses none to a check, in a whole run or in a resume."""
+
+import itertools
+import queue
+import random
+
+import pytest
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import lightning_ballast as lb
+from tests.callbacks.resume import sources
+from tests.callbacks.resume.reading import assert_resumes_exactly, read, resume, saving_after
+from tests.support.shuffled import stateful
+
+
+def filled_queue():
+    rows = queue.SimpleQueue()
+    for row in range(200):
+        rows.put(row)
+    return rows
+
+
+class FromAServer(IterableDataset):
+    """Nothing in it shows that it is live."""
+
+    def __init__(self, rows):
+        self.fetch = lambda: rows.get_nowait()
+
+    def __iter__(self):
+        return (sources.noisy(self.fetch()) for _ in range(8))
+
+
+class FromAQueue(IterableDataset):
+    def __init__(self, rows):
+        self.rows, self.passes = rows, 0
+
+    def __iter__(self):
+        self.passes += 1
+        return (sources.noisy(self.rows.get_nowait()) for _ in range(8))
+
+
+class SizedQueue(FromAQueue):
+    def __len__(self):
+        return 8
+
+
+class FromAConsumer(IterableDataset):
+    def __init__(self, rows):
+        self.rows = iter(rows.get_nowait, None)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return map(sources.noisy, itertools.islice(self.rows, 8))
+
+
+class IgnoringTheIndex(Dataset):
+    def __init__(self, rows):
+        self.rows, self.generator = rows, random.Random(0)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, _):
+        return {"row": self.rows.get_nowait(), "noise": self.generator.random()}
+
+
+def rows_of(model):
+    return [row for batch in model.seen for row in batch.rows]
+
+
+@pytest.mark.parametrize(
+    ("loader", "kind"),
+    [
+        *((DataLoader, kind) for kind in (FromAServer, FromAQueue, SizedQueue, FromAConsumer, IgnoringTheIndex)),
+        (stateful, SizedQueue),
+    ],
+    ids=lambda each: each.__name__,
+)
+def test_all_that_is_taken_from_it_is_trained_on(loader, kind, tmp_path):
+    rows, stops = filled_queue(), (2, 8, 10)
+
+    def make(_):
+        return loader(kind(rows), 2)
+
+    trained = rows_of(read("single", make, lb.ExactResume(), saving_after(stops, tmp_path), max_epochs=3))
+    assert trained == [*range(24)]
+    for stop in stops:
+        trained += rows_of(resume("single", make, tmp_path, stop, max_epochs=3)[0])
+        assert trained == [*range(200 - rows.qsize())], f"after {stop} batches"
+
+
+def test_a_dataset_that_deals_out_its_rows_by_a_count_gives_the_first_one_too():
+    class Dealing(IgnoringTheIndex):
+        def __getitem__(self, _):
+            self.rows += 1
+            return {"row": self.rows, "noise": self.generator.random()}
+
+    assert rows_of(read("single", lambda _: DataLoader(Dealing(0), 2), lb.ExactResume())) == [*range(1, 17)]
+
+
+class ShufflingInPlace(sources.Stream):
+    def __init__(self):
+        super().__init__(12, 0, 1)
+        self.rows = list(range(12))
+
+    def order(self):
+        random.shuffle(self.rows)
+        return self.rows
+
+
+class WithAQueueOfItsOwn(sources.CountingStream):
+    def __init__(self):
+        super().__init__(12, 0, 1)
+        self.prefetched = queue.Queue()
+
+
+@pytest.mark.parametrize("kind", [ShufflingInPlace, WithAQueueOfItsOwn])
+def test_a_stream_with_a_memory_is_not_taken_for_a_live_one(kind, tmp_path):
+    def make(_):
+        return DataLoader(kind(), 3)
+
+    stops = (8, 10)
+    whole = read("single", make, lb.ExactResume(), saving_after(stops, tmp_path), max_epochs=3)
+    for stop in stops:
+        assert_resumes_exactly("single", make, whole, tmp_path, stop, max_epochs=3)
