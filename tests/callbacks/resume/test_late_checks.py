@@ -60,6 +60,20 @@ def test_data_that_skips_to_a_wrong_place_starts_again(engine, fault, tmp_path):
     assert_has_all_rows_after_one_restart(*resume(engine, partial(skipping, **fault), tmp_path, 8, max_epochs=1))
 
 
+def test_so_it_does_if_little_of_the_epoch_is_left(tmp_path):
+    """Few witnesses can come again then, although nearly all that is left would be lost."""
+
+    def make(module, seed=0):
+        rows = Skipping(module)
+        rows.rows, rows.more = random.Random(seed).sample(range(1600), 1600), 14 * module.global_step
+        return DataLoader(rows, 16)
+
+    whole = read("single", make, lb.ExactResume(), saving_after([95], tmp_path), max_epochs=1)
+    assert not assert_resumes_exactly("single", make, whole, tmp_path, 95, max_epochs=1).messages
+    model, restarts = resume("single", partial(make, seed=1), tmp_path, 95, max_epochs=1)
+    assert (len(rows_by_epoch(model.seen)[0]), len(restarts)) == (1600, 1)
+
+
 def test_a_second_stop_does_not_end_that_check(tmp_path):
     read("single", skipping, lb.ExactResume(), saving_after([8], tmp_path), max_steps=8)
     other = partial(skipping, seed=1)

@@ -10,7 +10,7 @@ from lightning_ballast.strategy import Group
 _LAST_BATCHES = 4
 """So near an epoch's end, the data is asked how much it has left."""
 _SHARE_OF_DUPLICATES = 1 / 16
-"""So many witnesses may come again because the data holds them twice."""
+"""So many of the samples that are left may be the same as earlier ones, because the data holds them twice."""
 
 
 class Finding(NamedTuple):
@@ -35,7 +35,9 @@ class CountCheck:
         everywhere = group.gather_objects((feed.witnesses.up_to(feed.place.position.offset), feed.slack))
         witnesses = list({each for own, _ in everywhere for each in own})
         self._slack = max(slack for _, slack in everywhere)
-        self._most_repeats = max(1, len(witnesses) * _SHARE_OF_DUPLICATES)
+        # In a wrong order, a witness is as likely to come again as any sample is to lie in the rest of the epoch.
+        rest = 1 - min(group.gather_objects(feed.batches_done())) / length
+        self._most_repeats = max(1, len(witnesses) * rest * _SHARE_OF_DUPLICATES)
         self._skipped = max(group.gather_objects(feed.place.position.start // feed.items_in_a_batch))
         feed.repeats = Repeats(witnesses, int(feed.repeats))
 
