@@ -236,6 +236,11 @@ class SizedClockStream(ClockStream, Sized):
     pass
 
 
+def forked(workers):
+    """A class that is defined inside a test cannot be pickled for a worker."""
+    return {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+
+
 def sampled(kind):
     return lambda count, size, *_, **options: DataLoader(Table(range(count)), size, sampler=kind(count), **options)
 

@@ -23,15 +23,10 @@ from tests.callbacks.resume.reading import (
     rows_by_epoch,
     saving_after,
 )
-from tests.callbacks.resume.sources import REPEATABLE, UNREPEATABLE, Table
+from tests.callbacks.resume.sources import REPEATABLE, UNREPEATABLE, Table, forked
 from tests.support.running import at, on_engines, rank
 
 KINDS = REPEATABLE | UNREPEATABLE
-
-
-def forked(workers):
-    """A class that is defined inside a test cannot be pickled for a worker."""
-    return {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
 
 
 def check_a_random_job(engine, name, seed, folder):

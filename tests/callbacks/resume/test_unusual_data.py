@@ -21,7 +21,7 @@ from tests.callbacks.resume.reading import (
     read,
     saving_after,
 )
-from tests.callbacks.resume.sources import Table
+from tests.callbacks.resume.sources import Table, forked
 from tests.support import standin
 from tests.support.devices import on_devices
 from tests.support.running import at, on_engines
@@ -90,7 +90,7 @@ def test_a_split_that_the_first_sample_draws_is_the_same_in_each_worker_and_resu
                 self.split = self.generator.permutation(100)
             return {"row": self.split[index], "noise": self.generator.random()}
 
-    assert_both_rules(lambda _: DataLoader(Split(), 2, shuffle=True, num_workers=workers), tmp_path, [6])
+    assert_both_rules(lambda _: DataLoader(Split(), 2, shuffle=True, **forked(workers)), tmp_path, [6])
 
 
 def stamping(kind):
@@ -110,7 +110,7 @@ def stamping(kind):
 @pytest.mark.parametrize(("kind", "workers"), [("seconds", 0), ("text", 0), ("worker", 2)])
 def test_a_stamp_does_not_move_a_map_style_position(kind, workers, tmp_path):
     def make(_):
-        return DataLoader(Table(range(8)), 2, shuffle=True, num_workers=workers, collate_fn=stamping(kind))
+        return DataLoader(Table(range(8)), 2, shuffle=True, collate_fn=stamping(kind), **forked(workers))
 
     assert not assert_both_rules(make, tmp_path, [2], max_epochs=1)
 
