@@ -2,11 +2,11 @@
 
 import random
 import sysconfig
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import accumulate, islice
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,11 +22,18 @@ _VALUES = (str, bytes, int, float, set, NoneType, torch.Tensor, np.ndarray, np.g
 _MACHINERY = ("lightning_ballast.", "torch.distributed.", "torch.optim.", "deepspeed.", "logging.", "loguru.")
 _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS = 50_000
+MOST_ENTRIES = 1000
+"""Of a longer container, the generators would take too long to save and to seed at each step."""
 _ALGORITHMS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.")
 
+_Holder = tuple[str, Any]
+"""A path, and the container or the attributes there."""
 Recipe = dict[str, Any] | None
-"""The path of a generator's `owner`, its `keys` there, its `kind`, and the attributes `beside` it, if it has such."""
+"""The path of a generator's `owner`, its `keys` there, its `kind`, and the attributes `beside` it, if it has such.
+
+Those of them that the run has made may be given, under `values`.
+"""
 
 
 class HeldGenerators:
@@ -40,14 +47,28 @@ class HeldGenerators:
         self._owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
         """The objects with attributes that were searched, by their paths. One may hold workers or a step's outputs."""
         self._shapes: dict[str, tuple[int, list[str]]] = {}
-        """For each of them, the number of its attributes, and those that were None."""
+        """For each of them, the number of its attributes, and those that were None or False."""
+        self.too_long: list[str] = []
+        """The containers that hold generators, and were not searched to their end."""
         # The objects are kept for the length of the search, so that no other can get the same id.
         seen = {id(each): each for each in (*GLOBAL_GENERATORS, *skipping)}
-        holders = deque[tuple[str, Any]]([("", _Attributes(roots, roots))])
-        most, passed_over = _MOST_OBJECTS + 20 * len(roots), dict[int, bool]()
+        most = _MOST_OBJECTS + 20 * len(roots)
+        cut = self._search([("", _Attributes(roots, roots))], seen, most, are_whole=False)
+        # The first rows of a long container stand for all, so the others are searched if those hold generators.
+        while cut := self._with_generators(cut):
+            self.too_long += [path for path, holder in cut if len(holder) > MOST_ENTRIES]
+            cut = self._search([each for each in cut if len(each[1]) <= MOST_ENTRIES], seen, most, are_whole=True)
+
+    def _search(self, starts: list[_Holder], seen: dict[int, Any], most: int, *, are_whole: bool) -> list[_Holder]:
+        """Returns the containers that it has cut short. Those that it starts from are not, if they `are_whole`."""
+        holders, passed_over, cut = deque(starts), dict[int, bool](), []
+        whole = {id(holder) for _, holder in starts if are_whole}
         while holders and len(seen) < most:
             path, holder = holders.popleft()
-            for number, (key, value) in enumerate(_entries(holder)):
+            entries = _entries(holder, is_whole=id(holder) in whole)
+            if not isinstance(holder, _Attributes) and id(holder) not in whole and len(entries) < len(holder):
+                cut.append((path, holder))
+            for number, (key, value) in enumerate(entries):
                 if id(kind := type(value)) not in passed_over:
                     passed_over[id(kind)] = _is_passed_over(kind)
                 if passed_over[id(kind)] or (kind in _CONTAINERS and not value) or id(value) in seen:
@@ -60,13 +81,20 @@ class HeldGenerators:
                     holders += [(name, inner) for inner in _holders_in(value) if inner]
                     if (own := _attributes_of(value)) is not None and kind.__weakrefoffset__:
                         self._owners[name] = value
-                        self._shapes[name] = len(own), [each for each, held in list(own.items()) if held is None]
+                        self._shapes[name] = len(own), [each for each, held in list(own.items()) if _is_unset(held)]
+        return cut
+
+    def _with_generators(self, holders: list[_Holder]) -> list[_Holder]:
+        """Those in which several entries have led to one. Rows that share a generator do not."""
+        ways = {way for name in self._slots for way in accumulate(name.split("."), "{}.{}".format)}
+        branches = Counter(way.rpartition(".")[0] for way in ways)
+        return [each for each in holders if branches[each[0]] > 1]
 
     def may_have_grown(self) -> bool:
-        """Whether an object has got another attribute since the search, or a value for one that was None."""
+        """Whether an object has got another attribute since the search, or a value for one that had none."""
         for name, owner in self._owners.items():
             own, (size, empty) = _attributes_of(owner) or {}, self._shapes[name]
-            if len(own) > size or any(own.get(key) is not None for key in empty):
+            if len(own) > size or not all(_is_unset(own.get(key)) for key in empty):
                 return True
         return False
 
@@ -74,20 +102,33 @@ class HeldGenerators:
         """What `make_missing` needs in another process."""
         return {name: self._recipe(name, generator) for name, generator in self.by_name().items()}
 
+    def made_beside(self, name: str, recipe: Mapping[str, Any], earlier: "HeldGenerators") -> dict[str, Any]:
+        """The other attributes that a generator's owner has gained, if an earlier search did not find that one."""
+        if name in earlier._slots or (path := recipe["owner"]) not in earlier._shapes:
+            return {}
+        owner, (size, empty) = self._owners[path], earlier._shapes[path]
+        gained = {*list(vars(owner))[size:], *empty} - _set_by_frameworks(type(owner))
+        return {key: value for key, value in vars(owner).items() if key in gained}
+
     def make_missing(self, recipes: Mapping[str, Recipe]) -> set[str]:
         """Puts new generators where the user's code would put them on first use, and returns their names.
 
-        That code will then pass over its own making, so none is made if its owner also lacks something else.
+        That code will then pass over its own making, so none is made if its owner would still lack something else.
         """
         made = set()
         for name, recipe in recipes.items():
             if recipe is None or name in self._slots or recipe["owner"] not in self._owners:
                 continue
-            attributes, (*outer, key) = vars(self._owners[recipe["owner"]]), recipe["keys"]
+            owner, (*outer, key), saved = self._owners[recipe["owner"]], recipe["keys"], recipe.get("values", {})
+            attributes = vars(owner)
+            values = {each: value for each, value in saved.items() if _is_unset(getattr(owner, each, None))}
             holder = attributes.get(outer[0]) if outer else attributes
-            if type(holder) is dict and holder.get(key) is None and _filled(attributes) >= set(recipe["beside"]):
+            is_complete = _filled(attributes | values) >= set(recipe["beside"])
+            if type(holder) is dict and holder.get(key) is None and is_complete:
                 with suppress(LookupError, RuntimeError):  # Its algorithm or its device is not at hand.
-                    holder[key] = _new_generator(*recipe["kind"])
+                    generator = _new_generator(*recipe["kind"])
+                    attributes.update(values)
+                    holder[key] = generator
                     made.add(name)
         return made
 
@@ -106,7 +147,8 @@ class HeldGenerators:
             return None
         if (vars(owner).get(keys[0]) is not holder) if len(keys) > 1 else (vars(owner).get(key) is not generator):
             return None
-        beside = _filled(vars(owner)) - _set_by_frameworks(type(owner))
+        methods = {each for each in vars(owner) if callable(getattr(type(owner), each, None))}  # An engine wraps some.
+        beside = _filled(vars(owner)) - _set_by_frameworks(type(owner)) - methods
         return {"owner": path, "keys": keys, "kind": _kind_of(generator), "beside": sorted(beside)}
 
     def by_name(self) -> dict[str, Any]:
@@ -145,17 +187,14 @@ class _Attributes:
         return self.namespace[name]
 
 
-def _entries(holder: Any) -> list[tuple[Any, Any]]:
-    """The entries to search. A long container holds data, unless it begins with a dataset or a transform.
-
-    The first rows of data stand for all.
-    """
+def _entries(holder: Any, *, is_whole: bool) -> list[tuple[Any, Any]]:
+    """The entries to search. A long container holds data, unless it begins with a dataset or a transform."""
     if isinstance(holder, _Attributes):
         namespace = holder.namespace
         return [(name, namespace[name]) for name in list(holder.names) if name in namespace]
-    first = list(islice(dict.items(holder) if isinstance(holder, dict) else enumerate(holder), 1000))
+    first = list(islice(dict.items(holder) if isinstance(holder, dict) else enumerate(holder), MOST_ENTRIES))
     is_data = len(first) > 32 and not (callable(first[0][1]) or isinstance(first[0][1], (Dataset, *GENERATORS)))
-    return first[:2] if is_data else first
+    return first[:2] if is_data and not is_whole else first
 
 
 def _holders_in(owner: Any) -> list[Any]:
@@ -192,11 +231,11 @@ def _attributes_of(owner: Any) -> dict[str, Any] | None:
 
 def _filled(attributes: dict[str, Any]) -> set[str]:
     """The names of the attributes that hold some state other than a generator."""
-    return {
-        name
-        for name, value in attributes.items()
-        if not (value is None or value is False or callable(value) or isinstance(value, GENERATORS))
-    }
+    return {name for name, value in attributes.items() if not (_is_unset(value) or isinstance(value, GENERATORS))}
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or value is False
 
 
 def _set_by_frameworks(kind: type) -> set[str]:

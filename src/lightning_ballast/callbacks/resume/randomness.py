@@ -5,19 +5,28 @@ sample loads, so are those of its dataset. At all other times a generator that t
 the ranks may rely on equal ones, and its state is saved.
 """
 
+import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 
 from lightning_ballast import log, names
+from lightning_ballast.callbacks.resume.bookmark import pack, unpack
 from lightning_ballast.core import Run
 from lightning_ballast.core.generators import derive, fingerprint, set_seed_of, state_of
-from lightning_ballast.core.held_generators import HeldGenerators, Recipe
+from lightning_ballast.core.held_generators import MOST_ENTRIES, HeldGenerators, Recipe
 
+_MOST_BYTES = 2**20
+"""A larger attribute is not saved with the generator beside it."""
 _last_seeds: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKeyDictionary()
 """For each model and each seed that the user gave, the seed of its last `fit`."""
 
@@ -29,6 +38,7 @@ class RunRandomness:
         """`sources` gives the training loaders as the user made them, the validation loaders, and the data module."""
         self._run, self._given_seed, self._sources = run, given_seed, sources
         self._in_model = self._in_datasets = HeldGenerators({})
+        self._in_model_at_first: HeldGenerators | None = None
         self._at_epoch_start: dict[str, Any] = {}
         self._marked: dict[str, Any] = {}
         self._last_moment = ""
@@ -64,7 +74,8 @@ class RunRandomness:
             has_same_ranks = len(self._saved_ranks) == saved["world_size"] == host.group.size
             self._is_same_setup = has_same_ranks and len({rank["share"] for rank in ranks}) == shares
             if own_rank := self._saved_ranks[host.group.rank if self._is_same_setup else 0 :][:1]:
-                self._recipes = own_rank[0]["generators"].get("recipes", {})
+                recipes = own_rank[0]["generators"].get("recipes", {})
+                self._recipes = {name: each and _unpacked(each, host.group.device) for name, each in recipes.items()}
         if given is not None:
             last_seeds[given] = seed
         self._run.seeds.set(seed)
@@ -96,7 +107,9 @@ class RunRandomness:
         """This rank's states as they were last marked."""
         # A training dataset's are seeded for each sample, whenever it makes them.
         recipes = {name: each for name, each in self._in_datasets.recipes().items() if not name.startswith("loader ")}
-        recipes |= self._in_model.recipes()
+        now, at_first = self._in_model, self._in_model_at_first or self._in_model
+        for name, each in now.recipes().items():
+            recipes[name] = each and each | _packed(now.made_beside(name, each, at_first))
         return {"epoch start": self._at_epoch_start, "mark": self._marked, "recipes": recipes}
 
     def restore(self) -> None:
@@ -104,6 +117,13 @@ class RunRandomness:
         self._search()
         self._not_restored, self._saved_ranks = self._restore("mark"), []
         self._marked = self._in_datasets.states()
+        # The parts of a ConcatDataset are seeded one by one, however many it has.
+        too_long = [*self._in_model.too_long, *(p for p in self._in_datasets.too_long if not p.endswith(".datasets"))]
+        if too_long:
+            log.warning(
+                f"This resume has the same samples, but not the same random numbers: {names.listed(too_long, 3)} has "
+                f"more than {MOST_ENTRIES} entries with generators of their own. Let them share one."
+            )
 
     def _search(self) -> None:
         """A training loader's samplers and streams keep their own generators, since those decide its position."""
@@ -117,6 +137,7 @@ class RunRandomness:
         parts = {f"model.{path}".rstrip("."): part for path, part in names.named_modules(module)}
         skipped += [*data.values(), *self._in_datasets.by_name().values(), *set(modules).difference(parts.values())]
         self._in_model = HeldGenerators(parts | {"data module": data_module}, skipped)
+        self._in_model_at_first = self._in_model_at_first or self._in_model
 
     def _restore(self, moment: str) -> dict[str, Any]:
         """Returns the saved states for which there is no generator yet."""
@@ -146,7 +167,7 @@ class RunRandomness:
         if missing := states.keys() - self._in_model.by_name().keys() - self._in_datasets.by_name().keys():
             log.warning(
                 f"This resume is not exact if the run draws from {names.listed(sorted(missing), 3)} again. The steps "
-                "have made that random generator together with other state, which no checkpoint holds. Make them "
+                "have made that random generator beside an object that no checkpoint holds. Make them "
                 "before the first batch, as in `setup` or `on_train_start`."
             )
 
@@ -162,3 +183,29 @@ class RunRandomness:
                 set_seed_of(held[name], derive(self._run.seeds.root, name, host.step, share))
                 states[name] = state_of(held[name])
         return states
+
+
+def _packed(made: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint can hold of the attributes that were made with a generator, such as a flag or a table."""
+    with suppress(Exception):  # They only spare the resume a warning, so no save may fail for them.
+        values = {name: value for name, value in made.items() if _bytes_in(value, on_any_device=True) <= _MOST_BYTES}
+        on_device = [name for name, value in values.items() if isinstance(value, Tensor) and not value.is_cpu]
+        on_host = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), values)
+        return {"packed": pack(on_host, "It"), "on_device": on_device} if values else {}
+    return {}
+
+
+def _unpacked(recipe: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    values = unpack(recipe["packed"]) if "packed" in recipe else {}
+    return recipe | {"values": values | {name: values[name].to(device) for name in recipe.get("on_device", ())}}
+
+
+def _bytes_in(value: Any, *, on_any_device: bool = False) -> float:
+    """It is infinite for all but numbers, text, arrays and tensors, and plain containers of those."""
+    if type(value) in (list, tuple, dict):
+        return sum(map(_bytes_in, value.items() if type(value) is dict else value))
+    if type(value) is Tensor and value.layout == torch.strided and (on_any_device or value.is_cpu):
+        return value.nbytes
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
+        return value.nbytes
+    return sys.getsizeof(value) if type(value) in (NoneType, bool, int, float, str) else math.inf
