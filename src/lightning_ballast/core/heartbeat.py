@@ -22,6 +22,8 @@ _MISSED_BEATS = 5
 """A job that misses this many in a row is taken for dead."""
 _ROUNDS_TO_END = 60
 """How many times as long a job may take that says it is ending."""
+_ROUNDS_TO_SHOW = 13
+"""And a new file to show on another node. NFS remembers for up to a minute that there was none."""
 _SIZE = 1024
 
 
@@ -100,8 +102,9 @@ class Heartbeat:
             raise self._refusal(self.taken_by)
 
     def shows(self, job: str) -> bool:
-        """Whether this process sees that job's beat. It waits a little for a file system that lags."""
-        return any((beat := Beat.of(data)) is not None and beat.job == job for data in self._watch())
+        """Whether this process sees that job's beat. It waits for a file system that lags."""
+        reads = (data for _ in range(_ROUNDS_TO_SHOW) for data in self._watch())
+        return any((beat := Beat.of(data)) is not None and beat.job == job for data in reads)
 
     def _outwait_the_last_job(self) -> Beat | None:
         """Waits until the file stands still. A job whose peers have been killed gets one round in which to die."""
@@ -138,8 +141,8 @@ class Heartbeat:
                 self._write(has_ended=has_ended)
 
     def _look(self) -> None:
-        with suppress(OSError):
-            if (beat := Beat.of(self._read())) is not None and beat.job != self.job:
+        with suppress(OSError):  # A cache may still show the last beat of the job before.
+            if (beat := Beat.of(self._read())) is not None and beat != self.previous and beat.job != self.job:
                 self.taken_by = beat
 
     def _read(self) -> bytes:

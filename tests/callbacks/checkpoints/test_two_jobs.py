@@ -56,6 +56,17 @@ def test_a_beat_that_does_not_move_is_a_dead_jobs_whatever_its_clock_says(folder
         assert restart.previous == ELSEWHERE
 
 
+def test_a_file_system_that_lags_refuses_nothing(tmp_path, monkeypatch):
+    leave(tmp_path, ELSEWHERE)
+    old = (tmp_path / heartbeat.FILE).read_bytes()
+    with quick_heartbeats(1e-4), (restart := Heartbeat(tmp_path)).beating():
+        read, cached = Heartbeat._read, iter([old] * 200)  # A node that looks four times a beat waits for 50 beats.
+        monkeypatch.setattr(restart, "_read", lambda: old)
+        restart.check()
+        monkeypatch.setattr(node := Heartbeat(tmp_path), "_read", lambda: next(cached, None) or read(node))
+        assert node.shows(restart.job)
+
+
 @on_engines("single", "ddp")
 def test_a_job_whose_folder_was_taken_stops_before_it_writes_again(engine, tmp_path):
     def take(trainer, _):
