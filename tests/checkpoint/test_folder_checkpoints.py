@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -10,6 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_ballast as lb
+from lightning_ballast.checkpoint.contents import check_whole
+from lightning_ballast.checkpoint.readers import dcp_folder, read_checkpoint
 from lightning_ballast.cli import main
 from tests.support import plain
 from tests.support.leaving_out import usually
@@ -104,6 +107,14 @@ def test_a_folder_that_lacks_a_ranks_file_is_not_the_latest(engine, file, tmp_pa
         next(tmp_path.rglob(file)).unlink()
         with pytest.raises(lb.CheckpointError, match="none of them loads"):
             lb.latest_checkpoint(tmp_path)
+
+
+@on_engines("fsdp2")
+def test_only_rank_0_opens_the_files_of_all_ranks_to_check_them(engine, tmp_path):
+    fit(engine, Ramp(1), sharded_checkpoint=True).save_checkpoint(path := tmp_path / "a.ckpt")
+    with mock.patch.object(dcp_folder, "RangeReader", side_effect=dcp_folder.RangeReader) as opening:
+        check_whole(read_checkpoint(path), every_value=True, rank=rank(), ranks=2)
+    assert len({call.args for call in opening.call_args_list}) == (2, 1)[rank()]
 
 
 @on_engines("fsdp2")

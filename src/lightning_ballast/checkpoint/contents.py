@@ -43,7 +43,7 @@ def open_checkpoint(path: PathLike) -> SavedCheckpoint:
 
 
 def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int = 0, ranks: int = 1) -> None:
-    """Refuses a damaged checkpoint, by the end of each file or by a rank's share of `every_value`."""
+    """Refuses a damaged checkpoint, by the end of each file or by `every_value`. A rank checks only its share."""
 
     def check(state: Any) -> None:
         if isinstance(state, Mapping) and "shapes" in state and "files" in state:
@@ -54,7 +54,8 @@ def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int
             for item in state.values():
                 check(item)
 
-    stored.check_files()
+    if rank == 0:  # With a file for each rank, the requests would otherwise grow with the square of their number.
+        stored.check_files()
     check({key: state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)})
     if every_value:
         check_engine_files(stored.path, rank, ranks)
