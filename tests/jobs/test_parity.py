@@ -80,15 +80,31 @@ def test_bf16(engine, precision):
     assert {tensor.dtype for tensor in saved_average(ema).values()} == {torch.float32}
 
 
-@on_engines("fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp", ranks=4)
-def test_two_dimensional_meshes_count_each_replica_once(engine):
+on_two_dimensional_meshes = on_engines("fsdp1-hybrid", "fsdp2-replicated", "fsdp2-with-tp", ranks=4)
+
+
+def net_and_options(engine):
     if engine == "fsdp1-hybrid":
-        options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": init_device_mesh(DEVICE, (2, 2))}
-    else:
-        options = {"data_parallel_size": 2, "tensor_parallel_size": 2} if engine == "fsdp2-with-tp" else {}
-    check_against_plain_loop(
-        engine, net=ReplicatedShards if engine == "fsdp2-replicated" else Net, strategy_options=options
-    )
+        return Net, {"sharding_strategy": "HYBRID_SHARD", "device_mesh": init_device_mesh(DEVICE, (2, 2))}
+    if engine == "fsdp2-with-tp":
+        return Net, {"data_parallel_size": 2, "tensor_parallel_size": 2}
+    return ReplicatedShards, {}
+
+
+@on_two_dimensional_meshes
+def test_two_dimensional_meshes_count_each_replica_once(engine):
+    net, options = net_and_options(engine)
+    check_against_plain_loop(engine, net=net, strategy_options=options)
+
+
+@on_two_dimensional_meshes
+def test_two_dimensional_meshes_go_on_from_a_save_in_the_background(engine, tmp_path):
+    for epochs in (1, 2):
+        net, options = net_and_options(engine)
+        callbacks = [lb.Checkpoints(tmp_path, every_n_steps=1, keep=9)]
+        trainer = fit(engine, net(2), callbacks, max_epochs=epochs, strategy_options=options)
+    assert len(list(tmp_path.glob("*.ckpt"))) == 4  # A second run from step 0 would make it 6.
+    assert_close(full_weights(trainer), plain.train(4).weights)
 
 
 @pytest.mark.parametrize("given_as", ["device_mesh", "process_group"])
