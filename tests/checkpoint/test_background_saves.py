@@ -99,6 +99,11 @@ def trained(steps):
     return {name: each.data for name, each in plain.train(steps).model.named_parameters()}
 
 
+def resumed_by_lightning(engine, model, path):
+    """The weights at the end. Before 2.5, Lightning alone would run the saved batch again, from any checkpoint."""
+    return full_weights(fit(engine, model, [Saver({})] * is_before("lightning", "2.5"), ckpt_path=path))
+
+
 def check_it_equals_a_blocking_save(engine, folder, **options):
     path, blocking = folder / "background.ckpt", folder / "blocking.ckpt"
     saver = Saver({3: path}, blocking)
@@ -117,7 +122,7 @@ def check_it_equals_a_blocking_save(engine, folder, **options):
 @on_engines()
 def test_it_equals_a_blocking_save_and_stock_lightning_resumes_from_it(engine, tmp_path):
     path = check_it_equals_a_blocking_save(engine, tmp_path, sharded_checkpoint=True)
-    assert_close(full_weights(fit(engine, Net(6), ckpt_path=path)), trained(6))
+    assert_close(resumed_by_lightning(engine, Net(6), path), trained(6))
     from_all_ranks(None)
     if rank() == 0:
         weights = with_the_engines_tool(engine, path)
@@ -142,7 +147,7 @@ def with_the_engines_tool(engine, path):
 @on_engines("fsdp1-grad-op", "fsdp1-no-shard", "fsdp2-children", "zero2-offload", "zero3-small-groups")
 def test_other_settings_of_the_engines(engine, tmp_path):
     path = check_it_equals_a_blocking_save(engine, tmp_path, sharded_checkpoint=True)
-    assert_close(full_weights(fit(engine, Net(6), ckpt_path=path)), trained(6))
+    assert_close(resumed_by_lightning(engine, Net(6), path), trained(6))
 
 
 @on_devices("cuda")
@@ -177,7 +182,7 @@ def test_a_strategy_that_saves_one_file_gets_shards_and_resumes_from_them(engine
     saver = Saver({3: (path := tmp_path / "a.ckpt")})
     trainer = fit(engine, Trimming(), saver.in_a_trainer())
     assert sorted(each.name for each in path.iterdir()) == [".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt"]
-    assert_close(full_weights(fit(engine, Trimming(), ckpt_path=path)), trained(6))
+    assert_close(resumed_by_lightning(engine, Trimming(), path), trained(6))
     trainer.save_checkpoint(tmp_path / "whole.ckpt")
     assert (tmp_path / "whole.ckpt").is_file()
 
@@ -260,14 +265,16 @@ def test_a_bucket(engine, bucket):
 
 
 def test_a_users_plugin_still_writes_its_own_way(tmp_path):
-    class Wrapping(TorchCheckpointIO):
+    class Signing(TorchCheckpointIO):
         def save_checkpoint(self, checkpoint, path, storage_options=None):
-            torch.save({"inside": checkpoint}, path)
+            torch.save(checkpoint | {"signed": True}, path)
 
     saver = Saver({2: tmp_path / "a.ckpt"})
-    fit("single", Ramp(), saver.in_a_trainer(), plugins=[Wrapping()])
+    fit("single", Ramp(), saver.in_a_trainer(), plugins=[Signing()])
     assert saver.pending[2].wait().failure is None
-    assert_close(torch.load(tmp_path / "a.ckpt")["inside"]["state_dict"]["body.w"], filled(2), 0)
+    saved = torch.load(tmp_path / "a.ckpt")
+    assert saved["signed"]
+    assert_close(saved["state_dict"]["body.w"], filled(2), 0)
 
 
 def test_a_run_that_fails_still_finishes_its_write(tmp_path):

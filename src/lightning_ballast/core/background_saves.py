@@ -10,14 +10,15 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_ballast import log
+from lightning_ballast.checkpoint.contents import check_whole
+from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.checkpoint.staged_save import StagedSave
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.capabilities import Event
 from lightning_ballast.core.feature import Run
 from lightning_ballast.core.pending_saves import EndedSave, PendingSave, SaveOutcome
-from lightning_ballast.core.saves import open_a_fresh_checkpoint
-from lightning_ballast.errors import StorageError
-from lightning_ballast.locations import locate
+from lightning_ballast.errors import CheckpointError, StorageError, UnsupportedError
+from lightning_ballast.locations import Location, locate
 from lightning_ballast.shardwise.staging import Staging
 from lightning_ballast.strategy.background_job import BackgroundJob
 from lightning_ballast.strategy.store import JsonStore
@@ -42,22 +43,23 @@ class BackgroundSaves:
             self._is_open = True
             self._run.cleanup.callback(self._close)
             self._run.subscribe(Event.SAVE, self._after_the_running_one)
-        began, staged = self._now(), StagedSave(group, self._staging)
+        began, staged, target = self._now(), StagedSave(group, self._staging), locate(path)
         self._staging.begin()
         try:
-            is_staged = self._stage(path, staged)
+            if not (is_staged := self._stage(path, staged)):
+                self._check_what_the_user_wrote(target)
         except StorageError as error:  # The hosts raise it on all ranks.
             return EndedSave(SaveOutcome(group.gather_objects(self._now() - began)[0], 0.0, str(error), 0))
         self._staging.release(only_unused=True)
         if not is_staged:
             self._call_on_rank_0(then)
             return EndedSave(SaveOutcome(group.gather_objects(self._now() - began)[0], 0.0))
-        resumed, target = self._now(), locate(path)
+        resumed = self._now()
         self._count += 1
         job = BackgroundJob(group, store, str(self._count), lambda: (resumed - began, time.monotonic() - resumed))
 
         def write() -> None:
-            staged.write(target, job, open_a_fresh_checkpoint)
+            staged.write(target, job, _open_as_a_restart_will)
             self._call_on_rank_0(then)
 
         job.start(write, undo=staged.discard)
@@ -74,6 +76,19 @@ class BackgroundSaves:
         """The time, once the device has done what training's stream holds. A copy beside that may go on."""
         self._run.host.group.zero_and_one[0].item()
         return time.monotonic()
+
+    def _check_what_the_user_wrote(self, path: Location) -> None:
+        """Their code may have written it elsewhere or in another form, and `then` may remove the older ones."""
+        self._run.saves.wait()
+        with self._run.host.group.failing_together():
+            try:
+                if self._run.host.group.rank == 0:
+                    _open_as_a_restart_will(path)
+            except CheckpointError as error:
+                raise UnsupportedError(
+                    "No restart could go on from what the run has just saved. If a `CheckpointIO` or other "
+                    "code of your own writes the checkpoints, remove that, or use `ModelCheckpoint`."
+                ) from error
 
     def _call_on_rank_0(self, then: Callable[[], None]) -> None:
         try:
@@ -97,6 +112,12 @@ class BackgroundSaves:
             self._finish()
         finally:
             self._staging.release()
+
+
+def _open_as_a_restart_will(path: Location) -> None:
+    check_whole(stored := read_checkpoint(path))
+    if not stored.is_resumable:
+        raise CheckpointError("A hook has taken 'loops' or 'callbacks' out of it, without which no restart can go on.")
 
 
 class _RunningSave(PendingSave):

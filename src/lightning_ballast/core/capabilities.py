@@ -86,6 +86,9 @@ class Restarting(Capability):
         """Inside the block, the host loads what any engine wrote, and makes no save that the user has not asked for."""
         return nullcontext()
 
+    def note_a_restart(self) -> None:
+        """Tells the host, in `prepare`, that the job has run before, so that it does not refuse what that has left."""
+
     def note_the_last(self, path: str) -> None:
         """Tells the host of the checkpoint that training has ended with."""
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from lightning_ballast.callbacks.checkpoints import starting
 from lightning_ballast.core import heartbeat
 from lightning_ballast.locations import entries, locate
 from tests.support.running import at, from_all_ranks
@@ -29,6 +30,10 @@ def crash(function, *args, **options):
     with pytest.raises(Crash):
         function(*args, **options)
     from_all_ranks(None)  # Rank 0 has ended its run by now.
+
+
+def as_in_a_new_process():
+    starting._ENDED_HERE.clear()
 
 
 def saved_steps(folder):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import lightning_ballast as lb
-from tests.callbacks.checkpoints.running import Crash, crash, saved_steps
+from tests.callbacks.checkpoints.running import Crash, as_in_a_new_process, crash, saved_steps
 from tests.support.looping import LOOP_ENGINES, Job
 from tests.support.running import assert_close, logged_messages, on_engines, rank
 from tests.support.signalling import last_rank
@@ -35,6 +35,7 @@ def test_it_goes_on_after_a_crash_and_after_a_signal(engine, tmp_path):
     first, weights = program(engine, tmp_path)
     assert (first, saved_steps(tmp_path)) == (5, [5, 6, 7])
     assert_close(weights, program(engine, None)[1], 0)
+    as_in_a_new_process()
     assert (program(engine, tmp_path)[0], saved_steps(tmp_path)) == (7, [5, 6, 7])
 
 

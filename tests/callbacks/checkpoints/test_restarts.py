@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_ballast as lb
 from lightning_ballast.core.background_saves import _RunningSave
-from tests.callbacks.checkpoints.running import crash, crashing, saved_at, saved_steps
+from tests.callbacks.checkpoints.running import as_in_a_new_process, crash, crashing, saved_at, saved_steps
 from tests.support import plain, shuffled, small
 from tests.support.models import Block, Linear, Net, Ramp, filled
 from tests.support.plugin import on_ranks
@@ -104,6 +104,7 @@ def test_it_goes_on_under_another_engine_and_number_of_ranks(tmp_path):
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_finished_run_trains_nothing_until_it_is_given_more_steps(exact, tmp_path):
     def run(steps):
+        as_in_a_new_process()
         return ramp(tmp_path, *[lb.ExactResume(0)] * exact, steps=steps)
 
     assert run(5) == [0, 1, 2, 3, 4]
@@ -115,8 +116,49 @@ def test_a_finished_run_trains_nothing_until_it_is_given_more_steps(exact, tmp_p
     assert run(7) == [5, 6]
 
 
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_the_restart_of_a_finished_run_can_test_its_result(sanity_steps, tmp_path):
+    options = {"num_sanity_val_steps": sanity_steps, "enable_checkpointing": True, "default_root_dir": tmp_path}
+    fit("single", Ramp(), [lb.Checkpoints(tmp_path / "run")], **options)
+    as_in_a_new_process()
+    with logged_messages() as messages:
+        trainer = fit("single", model := Ramp(), [lb.Checkpoints(tmp_path / "run")], **options)
+    assert sum("Nothing was trained" in message for message in messages) == 1
+    trainer.test(ckpt_path="best")
+    assert_close(model.seen["test"], [filled(4)], 0)
+
+
+@pytest.mark.parametrize("how", ["one callback", "one folder", "latest_checkpoint"])
+def test_a_second_fold_in_the_first_ones_folder_is_refused(how, tmp_path):
+    def fold():
+        saver = shared if how == "one callback" else lb.Checkpoints(tmp_path)
+        path = lb.latest_checkpoint(tmp_path) if how == "latest_checkpoint" else None
+        fit("single", Ramp(), [saver], ckpt_path=path, num_sanity_val_steps=2)
+
+    shared = lb.Checkpoints(tmp_path)
+    for _ in ("the first start", "a restart"):
+        as_in_a_new_process()
+        fold()
+        for _ in range(2):
+            with pytest.raises(lb.ConfigurationError, match=r"already ended a run .* each fold"):
+                fold()
+    assert saved_steps(tmp_path) == [4]
+
+
+def test_another_runs_folder_inside_its_own_is_left_out(tmp_path):
+    def tune(steps):
+        best = ModelCheckpoint(tmp_path / "tuning" / "best", every_n_train_steps=1)
+        return ramp(tmp_path / "tuning", best, steps=steps, enable_checkpointing=True)
+
+    tune(3)
+    assert ramp(tmp_path, steps=2) == [0, 1]
+    assert tune(6) == [3, 4, 5]
+    assert ramp(tmp_path, steps=4) == [2, 3]
+
+
 def test_a_run_that_stopped_early_stays_ended(tmp_path):
     def run():
+        as_in_a_new_process()
         callbacks = [lb.Checkpoints(tmp_path), EarlyStopping("score", patience=1)]
         model = Ramp(2)
         assert fit("single", model, callbacks, max_epochs=9).global_step == 4
@@ -167,12 +209,20 @@ def test_it_goes_on_from_lightnings_own_checkpoints_and_leaves_them(tmp_path):
     assert sorted(each.name for each in tmp_path.glob("*.ckpt")) == ["ballast-0003-step=8.ckpt", "epoch=0-step=3.ckpt"]
 
 
-def test_a_damaged_newest_is_passed_over_and_no_other_is_an_error(tmp_path):
-    def damage(file):
-        data = bytearray(file.read_bytes())
-        data[data.index(filled(int(file.stem.rpartition("=")[2])).numpy().tobytes())] ^= 1
-        file.write_bytes(data)
+def damage(file):
+    data = bytearray(file.read_bytes())
+    data[data.index(filled(int(file.stem.rpartition("=")[2])).numpy().tobytes())] ^= 1
+    file.write_bytes(data)
 
+
+def test_one_that_was_passed_over_does_not_take_the_place_of_a_good_one(tmp_path):
+    ramp(tmp_path, steps=4)
+    damage(saved_at(tmp_path, 4))
+    assert ramp(tmp_path, steps=3, keep=2) == [2]
+    assert saved_steps(tmp_path) == [2, 3]
+
+
+def test_a_damaged_newest_is_passed_over_and_no_other_is_an_error(tmp_path):
     ramp(tmp_path, steps=4)
     damage(saved_at(tmp_path, 4))
     assert ramp(tmp_path, steps=4, keep=1) == [2, 3]
@@ -322,7 +372,7 @@ def test_it_resumes_from_yaml(tmp_path, monkeypatch):
     monkeypatch.setattr("os.environ", dict(os.environ))
     for epochs in (1, 2):
         arguments = ["fit", "--config", str(tmp_path / "config.yaml"), f"--trainer.max_epochs={epochs}"]
-        cli = LightningCLI(Ramp, args=arguments, save_config_callback=None, trainer_defaults=QUIET)
+        cli = LightningCLI(Ramp, args=arguments, trainer_defaults=QUIET | {"default_root_dir": str(tmp_path / "logs")})
     assert_close(cli.model.seen["train"], [filled(step) for step in range(4, 8)], 0)
 
 

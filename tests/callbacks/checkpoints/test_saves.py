@@ -175,8 +175,19 @@ def test_a_plugin_whose_files_no_restart_would_find_is_refused_at_the_first_save
         def save_checkpoint(self, checkpoint, path, storage_options=None):
             super().save_checkpoint(checkpoint, tmp_path / "elsewhere.pt")
 
+    fit("single", Ramp(), callbacks := [lb.Checkpoints(tmp_path / "run", every_n_steps=1, keep=1)])
     with pytest.raises(lb.UnsupportedError, match="No restart could go on"):
-        fit("single", Ramp(), [lb.Checkpoints(tmp_path / "run", every_n_steps=1)], plugins=[Elsewhere()])
+        fit("single", Ramp(), callbacks, plugins=[Elsewhere()], max_epochs=2)
+    assert saved_steps(tmp_path / "run") == [4]
+
+
+def test_a_save_that_a_hook_has_made_useless_does_not_replace_a_good_one(tmp_path):
+    fit("single", Ramp(), callbacks := [lb.Checkpoints(tmp_path, every_n_steps=1, keep=1)])
+    model = Ramp()
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.pop("loops")
+    with pytest.raises(lb.StorageError, match="A hook has taken 'loops'"):
+        fit("single", model, callbacks, max_epochs=2, default_root_dir=tmp_path)
+    assert saved_steps(tmp_path) == [4]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ class Checkpoints(SavedCallback):
         max_failures: The run ends when this many saves in a row have failed.
 
     Raises:
-        ConfigurationError: Another live job uses the folder, or some rank does not see it.
+        ConfigurationError: Another live job uses the folder, some rank does not see it, or this program has already
+            ended a run there, which leaves this one nothing to train.
         CheckpointError: The folder has checkpoints, and none loads, or the newest is for another model.
         StorageError: The folder cannot be written at the start, or `max_failures` saves in a row have failed.
     """
@@ -66,7 +67,7 @@ class Checkpoints(SavedCallback):
         self._history = History()
 
     @override
-    def prepare(self, run: Run) -> tuple[Start, Saver] | None:
+    def prepare(self, run: Run) -> "_Ending | None":
         restarting, stopping = run.use(Restarting), run.use(Stopping)
         run.cleanup.enter_context(restarting.owning_the_checkpoints())
         if not restarting.is_for_real:
@@ -77,26 +78,23 @@ class Checkpoints(SavedCallback):
         settings = Settings(folder, self.every_n_steps, self.keep, self.keep_every_n_steps, self.max_failures)
         heartbeat, last_number = _take(folder, run)
         start = Start(run, folder, self._history, last_number)
-        saver = Saver(run, settings, self._history, heartbeat, last_number)
+        saver = Saver(run, settings, start, heartbeat)
         run.cleanup.callback(saver.close)
         restarting.starter, stopping.errand, run.saves.keeper = start, saver, saver.save_now
-        return start, saver
-
-    @override
-    def start(self, run: Run) -> Phases | None:
-        if (prepared := run.prepared[self]) is None:
-            return None
-        start, saver = prepared
-        start.check_model()
-        saver.start()
         return _Ending(run, start, saver)
 
     @override
+    def start(self, run: Run) -> Phases | None:
+        if (ending := run.prepared[self]) is not None:
+            ending.start.check_model()
+            ending.saver.start()
+        return ending
+
+    @override
     def finish(self, run: Run) -> None:
-        if (prepared := run.prepared[self]) is not None and not run.started:
-            start, saver = prepared
-            start.check_model()
-            _Ending(run, start, saver).end_training()
+        if (ending := run.prepared[self]) is not None and not self._history.has_ended:  # No training has begun.
+            ending.start.check_model()
+            ending.end_training()
 
     @override
     def _save(self) -> dict[str, Any]:
@@ -125,19 +123,13 @@ class _Ending(Phases):
 
     @override
     def end_training(self) -> None:
-        host, continued = self.run.host, self.start.continued
-        if not self.saver.has_new_steps:
-            if continued is not None:
-                log.warning(
-                    f"Nothing was trained, since the run in {continued.parent} had ended at step {host.step}. To "
-                    "train from the start, give `Checkpoints` another folder."
-                )
-        elif host.group.is_alive:
+        has_trained = self.saver.has_new_steps
+        if has_trained and self.run.host.group.is_alive:
             self.saver.save_now(is_the_end=True)
-        else:
+        elif has_trained:
             log.warning("The last steps cannot be saved, since the process group is gone. Destroy it after the loop.")
-        self.start.history.has_ended = True
-        if (newest := self.saver.newest or continued) is not None:
+        self.start.end(has_trained=has_trained)
+        if (newest := self.saver.newest or self.start.continued) is not None:
             self.run.use(Restarting).note_the_last(str(newest))
 
 
@@ -153,7 +145,10 @@ def _take(folder: Location, run: Run) -> tuple[Heartbeat, int]:
             probe(folder)
             run.cleanup.enter_context(heartbeat.beating())
             last_number = max((member.number for member in series.members(folder)), default=0)
-    job, last_number = group.gather_objects((heartbeat.job, last_number))[0]
+    follows_a_kill = heartbeat.previous is not None and not heartbeat.previous.has_ended
+    job, last_number, follows_a_kill = group.gather_objects((heartbeat.job, last_number, follows_a_kill))[0]
+    if last_number or follows_a_kill:
+        run.use(Restarting).note_a_restart()
     with group.failing_together():
         if group.rank != 0 and not heartbeat.shows(job):
             raise ConfigurationError(

@@ -1,20 +1,18 @@
 """Saves a run when that is due, and answers for how each save ends."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from lightning_ballast import log, names
 from lightning_ballast.callbacks.checkpoints import series
 from lightning_ballast.callbacks.checkpoints.interval import Interval
-from lightning_ballast.callbacks.checkpoints.starting import History
-from lightning_ballast.checkpoint.search import Found
+from lightning_ballast.callbacks.checkpoints.starting import Start
 from lightning_ballast.core import PendingSave, Run, SaveOutcome, Saving
 from lightning_ballast.core.heartbeat import Heartbeat
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.stopping import Requests, Stopping
-from lightning_ballast.errors import CheckpointError, StorageError, UnsupportedError
+from lightning_ballast.errors import StorageError
 from lightning_ballast.locations import Location
 
 
@@ -32,9 +30,9 @@ class Settings:
 class Saver:
     """One run's saves. It is an `Errand` of the safe points, and all ranks call it together."""
 
-    def __init__(self, run: Run, settings: Settings, history: History, heartbeat: Heartbeat, last_number: int) -> None:
+    def __init__(self, run: Run, settings: Settings, start: Start, heartbeat: Heartbeat) -> None:
         self._run, self._host, self._settings, self._heartbeat = run, run.host, settings, heartbeat
-        self._history, self._number, self._failures = history, last_number, 0
+        self._start, self._number, self._failures = start, start.last_number, 0
         self._pending: tuple[series.Member, PendingSave] | None = None
         self._interval, self._told_seconds = Interval(time.monotonic()), 0.0
         self._first_step = self._tried_step = self._saved_step = 0
@@ -113,8 +111,6 @@ class Saver:
         if outcome.failure is not None:
             self._report_failure(member, outcome.failure.rstrip("."), outcome.failed_rank)
             return None
-        if self.newest is None:
-            self._check_a_restart_finds(path)
         for timer in self._run.saves.timers:
             timer(outcome.stall_seconds + outcome.write_seconds)
         self.newest, self._failures, self._saved_step = path, 0, member.step
@@ -138,23 +134,12 @@ class Saver:
 
     def _prune(self, verified: series.Member, keep: int) -> None:
         if self._heartbeat.taken_by is None:
-            series.prune(self._settings.folder, self._history.first_number, verified, keep)
+            start = self._start
+            series.prune(self._settings.folder, start.history.first_number, verified, keep, start.passed_over)
 
     def _has_passed(self, every: int | None, since: int) -> bool:
         """Whether a multiple lies behind. A step can pass one over, as with several optimizers, or while in doubt."""
         return every is not None and self._host.step // every > since // every
-
-    def _check_a_restart_finds(self, path: Location) -> None:
-        """Opens the run's first checkpoint, since the user's code may have written it elsewhere or in another form."""
-        with self._host.group.failing_together(), suppress(StorageError):
-            try:
-                if self._host.group.rank == 0 and Found.at(path) is None:
-                    raise CheckpointError(f"{path} holds weights only.")
-            except CheckpointError as error:
-                raise UnsupportedError(
-                    "No restart could go on from what the run has just saved. If a `CheckpointIO` or other "
-                    "code of your own writes the checkpoints, remove that, or use `ModelCheckpoint`."
-                ) from error
 
     def _tell_the_interval(self, outcome: SaveOutcome) -> None:
         """Says what has been chosen, at first and whenever that has halved or doubled."""

@@ -18,6 +18,12 @@ class Member(NamedTuple):
     is_kept: bool
     """Whether it stays for good."""
 
+    @classmethod
+    def named(cls, name: str) -> "Member | None":
+        named = _NAME.fullmatch(name)
+        member = cls(int(named[1]), int(named[2]), bool(named[3])) if named else None
+        return member if member and member.name == name else None
+
     @property
     def name(self) -> str:
         return f"ballast-{self.number:04}-step={self.step}{'-kept' * self.is_kept}.ckpt"
@@ -25,25 +31,23 @@ class Member(NamedTuple):
 
 def members(folder: Location) -> dict[Member, bool]:
     """Those that lie there, from the newest down, and whether each is a folder."""
-    found = {}
-    for entry, is_folder in entries(folder).items():
-        named = _NAME.fullmatch(entry.name)
-        if named and (member := Member(int(named[1]), int(named[2]), bool(named[3]))).name == entry.name:
-            found[member] = is_folder
+    found = {member: is_folder for each, is_folder in entries(folder).items() if (member := Member.named(each.name))}
     return dict(sorted(found.items(), reverse=True))
 
 
-def prune(folder: Location, first_number: int, verified: Member, keep: int) -> None:
+def prune(folder: Location, first_number: int, verified: Member, keep: int, passed_over: range) -> None:
     """Removes those from `first_number` up to `verified` that are neither among the newest `keep` nor kept for good.
 
-    What a killed save has left does not count among the newest, and neither does a step that was saved again.
+    These do not count among the newest: what a killed save has left, the numbers that the restart has `passed_over`
+    as damaged or bad, and a step that was saved again.
     """
     steps = {verified.step}
     for member, is_folder in members(folder).items():
         path, has_room = folder / member.name, len(steps) < keep
         if not first_number <= member.number < verified.number:
             continue
-        if has_room and member.step not in steps and not (is_folder and is_marked(path)):
+        counts = member.step not in steps and member.number not in passed_over
+        if has_room and counts and not (is_folder and is_marked(path)):
             steps.add(member.step)
         elif not member.is_kept:
             remove_checkpoint(path)

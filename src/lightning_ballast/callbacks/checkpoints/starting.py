@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from lightning_ballast import log
+from lightning_ballast.callbacks.checkpoints.series import Member
 from lightning_ballast.checkpoint.latest import newest_that_loads
 from lightning_ballast.checkpoint.readers import read_checkpoint
+from lightning_ballast.checkpoint.search import Found
 from lightning_ballast.checkpoint.state import check_fields, check_version
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Run
-from lightning_ballast.errors import CheckpointError
-from lightning_ballast.locations import Location, locate
+from lightning_ballast.core import Run, heartbeat
+from lightning_ballast.errors import CheckpointError, ConfigurationError
+from lightning_ballast.locations import Location, exists, locate
 from lightning_ballast.redaction import redacted
 
 KEY = "ballast.Checkpoints"
+_ENDED_HERE: set[Location] = set()
+"""The folders in which this process's last run has come to its end."""
 
 
 @dataclass
@@ -52,9 +56,17 @@ class Start:
     """The `Starter` of one run. It brings `history` up to date."""
 
     def __init__(self, run: Run, folder: Location, history: History, last_number: int) -> None:
-        self._run, self._folder, self.history, self._last_number = run, folder, history, last_number
+        self._run, self._folder, self.history, self.last_number = run, folder, history, last_number
         self.continued: Location | None = None
         """The folder's newest, if the run goes on from that."""
+        self._follows_another_run = run.host.group.any([run.host.step == 0 and folder in _ENDED_HERE])[0]
+        _ENDED_HERE.discard(folder)
+
+    @property
+    def passed_over(self) -> range:
+        """The numbers of the folder's saves that are newer than the one that the run goes on from."""
+        member = self.continued and self.continued.parent == self._folder and Member.named(self.continued.name)
+        return range(member.number + 1, self.last_number + 1) if member else range(0)
 
     def choose(self, named: str | None, found: str | None) -> str | None:
         history, step = self.history, self._run.host.step
@@ -69,7 +81,8 @@ class Start:
         spellings = [] if named is None else [redacted(str(each)) for each in (named, locate(named).absolute())]
         if named is not None and not any(each in saved.starting_points for each in spellings):
             history.starting_points = list(dict.fromkeys([*history.starting_points, *spellings]))
-            history.first_number = saved.first_number if locate(named).absolute() == newest else self._last_number + 1
+            self.continued = newest if locate(named).absolute() == newest else None
+            history.first_number = self.last_number + 1 if self.continued is None else saved.first_number
             log.info(f"The run starts from {named}, and saves to {self._folder}.")
             return named
         if named is None and found is None and step > 0 and (newest is None or saved.fit < history.fit):
@@ -102,16 +115,41 @@ class Start:
         if (saved := self._newest[1].parameters or 0) > (parameters := count_parameters(self._run)):
             raise self._refusal(f"It was saved for {saved:,} parameters, and this model has {parameters:,}")
 
+    def end(self, *, has_trained: bool) -> None:
+        """Notes the run's end. Only a new process may find that all was done: here, another result was expected."""
+        self.history.has_ended = True
+        _ENDED_HERE.add(self._folder)
+        if has_trained or self.continued is None:
+            return
+        if self._follows_another_run:
+            raise ConfigurationError(
+                f"This program has already ended a run in {self._folder}, so this one has only loaded that run's "
+                "result. Give each run, such as each fold or each trial, a `Checkpoints` with a folder of its own."
+            )
+        log.warning(
+            f"Nothing was trained, since the run in {self._folder} had ended at step {self._run.host.step}. To "
+            "train from the start, give `Checkpoints` another folder."
+        )
+
     @cached_property
     def _newest(self) -> tuple[Location | None, History]:
         group, history = self._run.host.group, None
-        if (path := newest_that_loads(self._folder, group)) is None:
+        if (path := newest_that_loads(self._folder, group, self._is_this_runs)) is None:
             return None, History()
         self._run.saves.verified = path
         with group.failing_together():
             if group.rank == 0:
                 history = History.of(read_checkpoint(path).contents.get("callbacks", {}).get(KEY))
         return path, group.gather_objects(history)[0]
+
+    def _is_this_runs(self, found: Found) -> bool:
+        """Whether it lies outside all subfolders that another `Checkpoints` has taken."""
+        place = found.path.parent
+        while place not in (self._folder, place.parent):
+            if exists(place / heartbeat.FILE):
+                return False
+            place = place.parent
+        return True
 
     def _refusal(self, cause: str) -> CheckpointError:
         return CheckpointError(

@@ -71,6 +71,11 @@ class SavedCheckpoint:
     read_part: Callable[[str, Layout, int], Tensor] | None = None
     """Gives a rank its part of an entry, where the files allow that without reading the rest."""
 
+    @property
+    def is_resumable(self) -> bool:
+        """Whether it has more than the weights."""
+        return self.kind == "Loop" or {"callbacks", "loops"} <= self.contents.keys()
+
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self.shapes[key] if key in self.shapes else self.read(key).shape)
 

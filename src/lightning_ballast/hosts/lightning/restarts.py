@@ -54,6 +54,13 @@ class TrainerRestarting(Restarting):
             yield
 
     @override
+    def note_a_restart(self) -> None:
+        for callback in self._trainer.callbacks:  # With a fixed log folder, `LightningCLI` finds its own config file.
+            if is_a(callback, "SaveConfigCallback"):
+                self._run.cleanup.callback(setattr, callback, "overwrite", callback.overwrite)
+                callback.overwrite = True
+
+    @override
     def note_the_last(self, path: str) -> None:
         for saver in self._default_savers():  # `trainer.test()` and many libraries look there.
             saver.best_model_path = path
