@@ -1,19 +1,23 @@
 """A kill at any moment of a save or a removal leaves the old checkpoint or the new one, on a disk and in a bucket."""
 
+import errno
 import itertools
 import multiprocessing
 import os
 import random
 import signal
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from time import sleep
 from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import lightning_ballast as lb
 from lightning_ballast.checkpoint import publishing
@@ -105,12 +109,18 @@ def check_a_killed_swap(samples, folder, old, new, moment, *, users_file=False):
         *(pytest.param(old, new, "usual", marks=pytest.mark.exhaustive) for old, new in SWAPS),
         pytest.param("folder", "file", "no exchange", marks=pytest.mark.exhaustive),
         ("folder", "folder", "no exchange"),
+        *(
+            pytest.param(old, "folder", "mounted", marks=pytest.mark.exhaustive)
+            for old in ("nothing", "file", "folder")
+        ),
         pytest.param("folder", "folder", "with a user's file", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_kill_at_each_moment_of_a_swap_on_a_disk(samples, tmp_path, monkeypatch, old, new, how):
     if how == "no exchange":
         monkeypatch.setattr(publishing, "exchange", lambda *_: False)
+    if how == "mounted":
+        monkeypatch.setattr(publishing, "_renames_folders", lambda _: False)
     for moment in itertools.count():
         options = {"users_file": how == "with a user's file"}
         if not check_a_killed_swap(samples, tmp_path / str(moment), old, new, moment, **options):
@@ -226,6 +236,44 @@ def test_no_file_of_another_engine_stays(engine, tmp_path):
     inside = [name for name in names_in(tmp_path / "last.ckpt") if not name.endswith(".py")]
     assert inside == ["ballast.EMA", "checkpoint", "latest"]
     assert (go_on("ddp", tmp_path, 4), names_in(tmp_path)) == (3, ["last.ckpt"])
+
+
+@contextmanager
+def a_mounted_bucket(*, renames_files):
+    """It has neither hard links nor a way to rename a folder."""
+    rename = os.replace
+
+    def rename_if_it_can(source, target):
+        if Path(source).is_dir() or not renames_files:
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        rename(source, target)
+
+    with (
+        mock.patch.multiple(os, rename=rename_if_it_can, replace=rename_if_it_can),
+        mock.patch.multiple(Path, rename=rename_if_it_can, replace=rename_if_it_can),
+        mock.patch.object(os, "link", side_effect=OSError),
+        mock.patch.object(publishing, "exchange", return_value=False),
+    ):
+        yield
+
+
+@on_engines("single", "fsdp2", "zero2")
+def test_a_job_saves_and_removes_in_a_mounted_bucket(engine, tmp_path):
+    with a_mounted_bucket(renames_files=engine != "single"):
+        go_on(
+            engine, tmp_path, 3, ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, monitor="step", mode="max")
+        )
+    assert (names_in(tmp_path), newest_step(tmp_path)) == (["last.ckpt", "step=3.ckpt"], 3)
+
+
+def test_a_users_strategy_removes_in_its_own_way(tmp_path):
+    class Archiving(SingleDeviceStrategy):
+        def remove_checkpoint(self, filepath):
+            Path(filepath).rename(f"{filepath}.old")
+
+    callbacks = [lb.StepTimer(), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1)]
+    Trainer(strategy=Archiving(), accelerator="cpu", callbacks=callbacks, max_epochs=1, logger=False).fit(Ramp(2))
+    assert names_in(tmp_path) == ["step=1.ckpt.old", "step=2.ckpt"]
 
 
 def test_a_loop_and_a_trainer_take_turns_at_one_path(tmp_path):

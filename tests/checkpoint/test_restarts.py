@@ -89,6 +89,24 @@ def test_the_live_branch_wins_over_a_higher_step_even_on_a_slow_clock(folder, fi
     assert newest(folder) == "step=9.ckpt"
 
 
+@pytest.mark.parametrize("first_run_has_lineage", [True, False])
+def test_a_start_from_step_0_takes_over_only_once_it_is_as_far(folder, first_run_has_lineage):
+    start(folder, 6, ballast=first_run_has_lineage, saver=(saver := {"save_top_k": 1, "save_last": True}))
+    start(folder, 2, path=None, saver=saver)
+    assert start(folder, 8, saver=saver) == 6
+    start(folder, 8, path=None, saver={"filename": "again-{step}", "every_n_train_steps": 8})
+    assert newest(folder) == "again-step=8.ckpt"
+
+
+def test_a_start_from_step_0_that_fits_twice_does_not_take_over(tmp_path):
+    start(tmp_path, 6)
+    trainer = fit("single", model := Ramp(1), [lb.StepTimer()], max_epochs=1)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model)
+    trainer.save_checkpoint(tmp_path / "trial.ckpt")
+    assert (trainer.global_step, newest(tmp_path)) == (2, "step=6.ckpt")
+
+
 def test_the_order_survives_a_copy_of_the_folder(tmp_path):
     start(run := tmp_path / "run", 8)
     start(run, 3, path=run / "step=2.ckpt", saver={"every_n_train_steps": 3})
@@ -253,6 +271,42 @@ def test_a_checkpoint_stays_until_a_step_has_vouched_for_the_next(tmp_path):
     assert start(tmp_path, 5, lb.NonFiniteGuard()) == 4
 
 
+def test_the_only_checkpoint_stays_until_a_step_has_vouched_for_what_overwrites_it(folder):
+    def spoil(trainer, module):
+        seen.append(names_in(folder))
+        if trainer.global_step == 6:
+            module.body.w.data.fill_(NAN)
+
+    seen, saver = [], {"save_top_k": 0, "save_last": True}
+    for others in ([at("on_train_batch_end", spoil)], []):
+        with pytest.raises(lb.NonFiniteError):
+            start(folder, 20, lb.NonFiniteGuard(max_consecutive=3), *others, saver=saver)
+    assert seen[5] == ["last.ckpt"]
+    assert start(folder, 8, lb.NonFiniteGuard(), saver=saver) == 4
+    assert [name for name in names_in(folder) if name.endswith(".ckpt")] == ["last.ckpt"]
+
+
+@pytest.mark.parametrize(
+    "savers",
+    [
+        [{"save_top_k": 1, "save_last": True}],
+        [{"save_top_k": 1, "save_last": "link", "filename": "model"}],
+        [{"save_top_k": 2, "monitor": "val", "filename": "best"}, {"every_n_train_steps": 3, "save_last": True}],
+        [{"save_top_k": 2, "monitor": "val", "save_weights_only": True}, {"save_top_k": 0, "save_last": True}],
+    ],
+)
+def test_savers_do_in_a_healthy_run_what_they_do_without_ballast(tmp_path, savers):
+    def outcome(folder, *callbacks):
+        for epochs, path in ((4, None), (8, "last"), (2, None)):
+            made = [ModelCheckpoint(folder, **each) for each in savers]
+            fit("single", Scored(1), [*callbacks, *made], max_epochs=epochs, enable_checkpointing=True, ckpt_path=path)
+            steps = {file.name: torch.load(file)["global_step"] for file in folder.iterdir()}
+            paths = [[each.best_model_path, each.last_model_path, *each.best_k_models] for each in made]
+            yield steps, [[Path(path).name for path in each] for each in paths]
+
+    assert list(outcome(tmp_path / "with", lb.NonFiniteGuard())) == list(outcome(tmp_path / "without"))
+
+
 class Steady(Net):
     def training_step(self, batch, batch_idx):
         return self.loss() / global_batch(self.batch_number)[2]
@@ -356,6 +410,44 @@ def test_last_finds_a_preemption_and_what_was_saved_after_it(tmp_path, own_folde
         return start(tmp_path / "run", steps, lb.Preemption(tmp_path / "run" / own_folder), *others, path="last")
 
     assert [job(99, signalling("on_train_batch_start", 2)), job(6), job(7)] == [0, 3, 6]
+
+
+def test_a_stop_of_a_run_that_is_behind_removes_nothing_of_the_one_ahead(tmp_path):
+    for step in (4, 5):
+        start(tmp_path, 99, lb.Preemption(tmp_path), signalling("on_train_batch_start", step))
+    start(tmp_path, 10)
+    before = set(names_in(tmp_path))
+    start(tmp_path, 99, lb.Preemption(tmp_path), signalling("on_train_batch_start", 0), path=None)
+    assert set(names_in(tmp_path)) == {*before, "preempted-step=1.ckpt"}
+
+
+def test_last_finds_its_own_stop_in_a_folder_that_a_sweep_shares(tmp_path):
+    def job(name, step):
+        stopping = [lb.Preemption(tmp_path / "stops"), signalling("on_train_batch_start", step)]
+        return start(tmp_path / name, 99, *stopping, path="last")
+
+    assert [job("a", 2), job("b", 6), job("a", 4), job("b", 8)] == [0, 0, 3, 7]
+
+
+@on_engines("single", "fsdp2")
+def test_last_finds_a_stop_where_the_savers_folder_changes(engine, tmp_path):
+    def job(number, step, path="last"):
+        stopping = [lb.Preemption(tmp_path / "stops"), signalling("on_train_batch_start", step)]
+        began = at("on_train_start", lambda trainer, _: steps.append(trainer.global_step))
+        options = {"default_root_dir": tmp_path / str(number), "enable_checkpointing": True, "ckpt_path": path}
+        with pytest.raises(lb.Preempted):
+            fit(engine, Ramp(99), [lb.ExactResume(0), *stopping, began], **options)
+
+    steps = []
+    job(0, 2), job(1, 4), job(2, 0, None)
+    assert steps == [0, 3, 0]
+
+
+def test_last_finds_a_stop_in_a_bucket(bucket):
+    with bucket.reachable():
+        stop = lb.Preemption(folder := f"{bucket.url}/run")
+        start(folder, 99, stop, signalling("on_train_batch_start", 2), path="last")
+        assert [start(folder, steps, lb.Preemption(folder), path="last") for steps in (6, 7)] == [3, 6]
 
 
 class SlowOrBroken(TorchCheckpointIO):

@@ -108,8 +108,10 @@ class Preemption(LightningHooks):
                 )
             caught = list(_unclaimed(signals, stopping)) if self.signals is None else signals
             run.cleanup.enter_context(stopping.catching(caught))
-            if run.saves.keeper is None and run.host.group.rank == 0:
-                probe(self._folder())  # A wrong folder must not show only when the job has seconds left.
+            if run.saves.keeper is None:
+                run.saves.folder_of_stops = self._folder()
+                if run.host.group.rank == 0:
+                    probe(self._folder())  # A wrong folder must not show only when the job has seconds left.
         stopping.responses.append(({*signals, _TIME_LIMIT}, partial(self._respond, run, _Patience(run))))
         return self._watch_the_time(run)
 
@@ -208,7 +210,7 @@ class Preemption(LightningHooks):
         saves.confirm(unused, group)
         if group.rank == 0:
             saves.announce(unused)
-            _remove_superseded(folder)
+            _remove_superseded(unused)
         return str(unused)
 
     def _folder(self) -> Location:
@@ -238,11 +240,13 @@ class _Patience:
         return False
 
 
-def _remove_superseded(folder: Location) -> None:
+def _remove_superseded(saved: Location) -> None:
     """Removes the run's earlier preemption checkpoints, but leaves one to fall back on if there is no other."""
     with suppress(BallastError, OSError):  # The stop must not fail for it.
-        kept = list(islice(checkpoints_in(folder, below=False, quiet=True), 2))
-        if len(kept) < 2 or any(each.is_suspect for each in kept) or not kept[0].continues(kept[1]):
+        kept = list(islice(checkpoints_in(folder := saved.parent, below=False, quiet=True), 2))
+        if len(kept) < 2 or kept[0].path != saved:  # The folder's newest may be another job's.
+            return
+        if any(each.is_suspect for each in kept) or not kept[0].continues(kept[1]):
             return
         for path in entries(folder).keys() - {each.path for each in kept}:
             with suppress(CheckpointError):

@@ -62,8 +62,10 @@ def make_way_for_a_file(target: Location) -> None:
 
 def overwrite(target: Location, whole: Location) -> None:
     """Fills a folder that cannot be swapped from `whole`, which stands in for it meanwhile. The user's files stay."""
-    if is_file(target):
+    if is_file(target) or (isinstance(target, Path) and target.is_symlink() and target.name.endswith(".ckpt")):
         target.unlink()
+    if isinstance(target, Path):
+        target.mkdir(exist_ok=True)
     (target / UNFINISHED).write_bytes(b"")
     if isinstance(target, Path):
         sync(target, below=False)

@@ -22,7 +22,7 @@ _ANSWERS: dict[str, Location] = {}
 
 
 def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str | None:
-    """Finds the checkpoint to resume from, which is the newest of the run that was started last.
+    """Finds the checkpoint to resume from, which is the newest of the run that was resumed last.
 
     It passes over one that is damaged, or whose weights are bad, with a warning. If damage shows only when a Trainer or
     a `Loop` loads the answer, that takes the next. It does not communicate, and all ranks get the same answer.
@@ -110,7 +110,7 @@ def reject(path: Location, *, is_damaged: bool) -> None:
 
 
 def take_the_lead(lineage: Lineage, step: int, folder: Location, came_from: Location | None) -> None:
-    """Makes a branch the newest in a folder, also if others have higher steps. Call it before its first save there."""
+    """Makes a resumed run the newest in a folder, also below others' steps. Call it before its first save there."""
     highest = -1
     for place in {folder, came_from.parent if came_from else folder}:
         with suppress(BallastError, OSError):  # The save must not fail for it, and the clocks are usually right.

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_ballast.checkpoint.state import NOTES_KEY, check_fields
@@ -45,6 +45,10 @@ class Lineage:
         child = cls(ancestors=parent.ancestors | {parent.branch: step})
         child.come_after(parent)
         return child
+
+    def again(self) -> "Lineage":
+        """That of a run which goes on from this one in memory."""
+        return replace(self, order=max(self.order, Lineage().order))
 
     def come_after(self, other: "Lineage") -> None:
         """Makes this branch the later one, whatever the clocks of the two machines say."""

@@ -5,6 +5,7 @@ a spare name meanwhile, at which `latest_checkpoint` finds it. Only `publishing_
 may call all the rest.
 """
 
+import errno
 import glob
 import os
 import re
@@ -38,6 +39,8 @@ from lightning_ballast.strategy import Group
 
 _DRAFT_NAME = re.compile(rf"\.{DRAFT}-[0-9a-f]{{8}}")
 _CHECKSUM = b"\nballast-crc32="
+_CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EBUSY)
+"""What a mounted bucket answers, or a file that is mounted into a container by itself."""
 
 
 class _ThisProcess:
@@ -51,6 +54,7 @@ class _ThisProcess:
         self.drafts: set[Location] = set()
         self.spread: set[Location] = set()
         self.cleared_folders: set[Location] = set()
+        self.renames_folders: dict[Path, bool] = {}
 
 
 _PROCESS = _ThisProcess()
@@ -72,9 +76,18 @@ class Draft:
         """Makes a place to write to. The target stays as it is."""
         target = _on_this_machine(target)
         with explaining(target):
-            draft = _DiskDraft.of(target, is_folder) if isinstance(target, Path) else _StoreDraft.of(target, is_folder)
+            draft: Draft
+            if isinstance(target, Path):
+                draft = _DiskDraft.of(target, is_folder)
+            else:
+                draft = _MarkedFolder.of(target) if is_folder else _StoreFile.of(target)
         _PROCESS.drafts.add(draft._root)
         return draft
+
+    @property
+    def can_be_opened(self) -> bool:
+        """Whether a reader takes it for a checkpoint before it is published, and at little cost."""
+        return False
 
     def join(self) -> bool:
         """Tells another rank whether it is the first on a disk of its own, and so has to publish there too."""
@@ -123,17 +136,23 @@ class _DiskDraft(Draft):
     path: Path
 
     @classmethod
-    def of(cls, target: Path, has_files: bool) -> "_DiskDraft":
+    def of(cls, target: Path, has_files: bool) -> Draft:
         if not has_files:
             folder_entries.make_way_for_a_file(target)
         target = target.absolute()
         home = _home_of(target) if has_files and folder_entries.is_shared(target) else target.parent
         _clear_once(home)
+        if has_files and not _renames_folders(home):
+            return _MarkedFolder.of(target)
         draft = cls(
             target, home / _draft_name() / (target.resolve().name if home == target else target.name), has_files
         )
         draft.join()
         return draft
+
+    @property
+    def can_be_opened(self) -> bool:
+        return True
 
     def join(self) -> bool:
         with explaining(self.target):
@@ -161,56 +180,73 @@ class _DiskDraft(Draft):
             sync(home, below=False)
             folder_entries.overwrite(target, spare)
         elif not os.path.lexists(target) or not (self.is_folder or _is_a_real_folder(target)):
-            new.replace(target)
+            _replace(new, target)
         elif not exchange(new, target):
             target.rename(home / _spare_name(target))
             new.rename(target)
         for extra in set(self._root.iterdir()) - {new, self._root / DRAFT}:  # A user's strategy may write more.
-            extra.replace(target.parent / extra.name)
+            _replace(extra, target.parent / extra.name)
         sync(home, below=False)
         self.discard()
 
 
 @dataclass(frozen=True)
-class _StoreDraft(Draft):
-    """A bucket cannot rename, so it is written to the target if that is free, and else to a spare name."""
+class _MarkedFolder(Draft):
+    """A bucket cannot rename a folder, even if it is mounted. So the target is written if it is free, else a spare."""
+
+    @classmethod
+    def of(cls, target: Location) -> Draft:
+        if is_draft(target):
+            remove_checkpoint(target)
+        _clear_once(target.parent)
+        path = _home_of(target) / _spare_name(target) if exists(target) else target
+        if isinstance(path, Path):
+            path.mkdir()
+        (path / DRAFT).write_bytes(b"")
+        return cls(target, path, is_folder=True)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            if is_draft(self.path):
+                remove_checkpoint(self.path)
+
+    def _publish(self) -> None:
+        self._check_it_was_not_cleared()
+        if isinstance(self.path, Path):
+            sync(self.path)
+        (self.path / DRAFT).unlink()
+        if self.path != self.target:
+            folder_entries.overwrite(self.target, self.path)
+
+
+@dataclass(frozen=True)
+class _StoreFile(Draft):
+    """An upload to a bucket appears at a stroke, so it goes to the target unless a folder lies there."""
 
     target: Url
     path: Url
 
     @classmethod
-    def of(cls, target: Url, has_files: bool) -> "_StoreDraft":
-        if not has_files:
-            is_taken = False
-            with suppress(StorageError):  # The credentials may allow no more than to add files.
-                is_taken = target.is_dir()
-            if is_taken:
-                folder_entries.make_way_for_a_file(target)
-            _clear_once(target.parent)
-            if target.has_real_folders:  # Such a store shows a file that is half written.
-                return cls(target, target.parent / _draft_name(), has_files)
-            return cls(target, target.parent / _spare_name(target) if is_taken else target, has_files)
-        if is_draft(target):
-            remove_checkpoint(target)
+    def of(cls, target: Url) -> Draft:
+        is_taken = False
+        with suppress(StorageError):  # The credentials may allow no more than to add files.
+            is_taken = target.is_dir()
+        if is_taken:
+            folder_entries.make_way_for_a_file(target)
         _clear_once(target.parent)
-        path = _home_of(target) / _spare_name(target) if target.exists() else target
-        (path / DRAFT).write_bytes(b"")
-        return cls(target, path, has_files)
+        if target.has_real_folders:  # Such a store shows a file that is half written.
+            return cls(target, target.parent / _draft_name(), is_folder=False)
+        return cls(target, target.parent / _spare_name(target) if is_taken else target, is_folder=False)
 
     def discard(self) -> None:
         with suppress(OSError):
-            if _DRAFT_NAME.fullmatch(self.path.name) or (self.is_folder and is_draft(self.path)):
+            if is_hidden_draft(self.path):
                 remove_checkpoint(self.path)
 
     def _publish(self) -> None:
         whole, target = self.path, self.target
-        if self.is_folder:
-            self._check_it_was_not_cleared()
-            (whole / DRAFT).unlink()
-            if whole != target:
-                folder_entries.overwrite(target, whole)
-        elif whole != target:
-            if _DRAFT_NAME.fullmatch(whole.name):
+        if whole != target:
+            if is_hidden_draft(whole):
                 whole.replace(whole := target.parent / _spare_name(target))
             remove_checkpoint(target)
             whole.replace(target)
@@ -271,20 +307,26 @@ def set_aside(path: Path) -> None:
 def remove_checkpoint(path: Location) -> None:
     """Removes a file or a folder. From its first step on, what is left no longer counts as a checkpoint."""
     path = _on_this_machine(path)
-    if isinstance(path, Path) and _is_a_real_folder(path):
-        shutil.rmtree(path.rename(path.with_name(_draft_name())), ignore_errors=True)
-    elif isinstance(path, Path) or not path.is_dir():
+    if not (_is_a_real_folder(path) if isinstance(path, Path) else path.is_dir()):
         path.unlink(missing_ok=True)
-    else:
+    elif isinstance(path, Url):
         (path / DRAFT).write_bytes(b"")
         folder_entries.for_each(lambda file: file.unlink(), (file for name, file in files_below(path) if name != DRAFT))
+        remove_folder(path)
+    else:
+        try:
+            path = path.rename(path.with_name(_draft_name()))
+        except OSError:  # It is a mounted bucket, or else the next line fails too.
+            (path / DRAFT).write_bytes(b"")
+            for entry in set(path.iterdir()) - {path / DRAFT}:
+                remove_folder(entry) if _is_a_real_folder(entry) else entry.unlink()
         remove_folder(path)
 
 
 def clear_leftovers(folder: Location) -> None:
     """Removes the drafts that nobody has written to since this process began. A later one may be a live job's."""
     for entry, has_files in entries(_on_this_machine(folder)).items():
-        is_marked = isinstance(entry, Url) and has_files and entry.name.endswith(".ckpt") and is_draft(entry)
+        is_marked = has_files and entry.name.endswith(".ckpt") and is_draft(entry)
         if (is_marked or is_hidden_draft(entry)) and entry not in _PROCESS.drafts:
             with suppress(FileNotFoundError):  # Another job has been quicker.
                 files = [file for _, file in files_below(entry)] if has_files else []
@@ -383,6 +425,32 @@ def _clear_once(folder: Location) -> None:
         _PROCESS.cleared_folders.add(folder)
         with suppress(OSError):
             clear_leftovers(folder)
+
+
+def _renames_folders(home: Path) -> bool:
+    """Tries it once for each place, with a folder that is not empty."""
+    if home not in _PROCESS.renames_folders:
+        trial, renamed = home / _draft_name(), home / _draft_name()
+        try:
+            trial.mkdir(parents=True)
+            (trial / DRAFT).touch()
+            try:
+                trial.rename(renamed)
+            except OSError:  # Each kind of mount has its own number for that.
+                _PROCESS.renames_folders[home] = False
+        finally:
+            for each in (trial, renamed):
+                remove_folder(each)
+    return _PROCESS.renames_folders.setdefault(home, True)
+
+
+def _replace(new: Path, target: Path) -> None:
+    try:
+        new.replace(target)
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME or is_folder(new):
+            raise
+        shutil.copyfile(new, target)
 
 
 def _is_a_real_folder(path: Path) -> bool:

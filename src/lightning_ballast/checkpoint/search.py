@@ -59,12 +59,17 @@ class Found:
 
 
 def newest_of(candidates: Sequence[Found], went_back_from: int = -1) -> Found:
-    """The tip of the latest branch. Of equals, it is the one that was written last."""
+    """The tip of the latest branch. Of equals, it is the one that was written last.
+
+    A run that began at step 0 has left no other behind, and may be a mistake. It counts only once it is as far.
+    """
 
     def place(found: Found) -> tuple[int, int, int]:
         return (found.lineage.order, found.step, found.lineage.saves) if found.lineage else (-1, found.step, 0)
 
-    newest = max(candidates, key=place)
+    resumed = max((place(each) for each in candidates if each.lineage and each.lineage.ancestors), default=())
+    rivals = [each for each in candidates if each.lineage and place(each) >= resumed] or candidates
+    newest = max(rivals, key=lambda each: (each.step, place(each)))
     # One without a lineage is older, unless a run without Ballast has got further than all the others.
     reached = max(newest.step, went_back_from)
     newest = max((each for each in candidates if not each.lineage and each.step > reached), key=place, default=newest)

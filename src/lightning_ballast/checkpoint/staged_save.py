@@ -139,11 +139,11 @@ class _AveragesForOneFile(FolderSave):
 
 
 def _publish(draft: Draft, try_to_open: Callable[[Location], None]) -> None:
-    """Opens the checkpoint as a restart will. A store's draft is marked as unreadable, so there that comes last."""
-    if isinstance(draft.path, Path):
+    """Opens the checkpoint as a restart will. A bucket's draft is marked as unreadable, so there that comes last."""
+    if draft.can_be_opened:
         try_to_open(draft.path)
     draft.publish()
-    if isinstance(draft.path, Url):
+    if not draft.can_be_opened:
         try_to_open(draft.target)
 
 

@@ -180,7 +180,7 @@ class Run:
         self.flags = FrozenFlags()
         self.seeds = Seeds(host, self.cleanup)
         self.notes, self.doubt = RunNotes(), Doubt()
-        self.saves = Saves(self.notes, self.doubt)
+        self.saves = Saves(self.notes, self.doubt, is_judged=any(each.finds_faults for each in features))
         self.foreign_optimizers = ForeignOptimizers()
         self.tallies = Tallies(host.module)
         """A host that adds up values itself, or knows of metrics outside the model, puts its own here."""
@@ -214,7 +214,7 @@ class Run:
 
     @cached_property
     def steps(self) -> TrainingSteps:
-        phases = [*self.phases.values(), *self.phases_of_the_host, self.doubt]
+        phases = [*self.phases.values(), *self.phases_of_the_host, self.doubt, self.saves]
         if any(each.judges for each in phases):
             phases.append(curves := Curves(self.host))
             self.cleanup.callback(curves.close)

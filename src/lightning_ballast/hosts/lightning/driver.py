@@ -20,6 +20,7 @@ from lightning_ballast.hosts.lightning.accumulation import accumulating_as_ddp, 
 from lightning_ballast.hosts.lightning.early_stops import staying_ended
 from lightning_ballast.hosts.lightning.evaluation import Evaluations
 from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
+from lightning_ballast.hosts.lightning.last import finding_preemptions
 from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.progress import TrainerResuming
@@ -80,10 +81,10 @@ class Driver:
         take_part_in_saves(trainer)
         run.saves.waits.append(partial(writing.wait_for_the_plugin, trainer))
         run.saves.open = partial(writing.open_checkpoint, trainer)
-        run.saves.announce = partial(savers.link_for_last, trainer)
         engine_start.bring_partitioned_module_back(trainer)
         if self.host.trains:
             run.cleanup.enter_context(taking_notes(trainer, run))
+            run.cleanup.enter_context(finding_preemptions(trainer, run))
             run.cleanup.enter_context(staying_ended(trainer, run.notes))
             run.cleanup.enter_context(engine_start.starting_deepspeed(trainer, run))
             run.cleanup.enter_context(mending_hybrid_loads(trainer))

@@ -20,9 +20,9 @@ from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run
 from lightning_ballast.errors import CheckpointError
 from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.last import behind_the_link
 from lightning_ballast.hosts.lightning.packages import is_users
 from lightning_ballast.hosts.lightning.remote import has_stock_plugin, local_copy, local_stand_in
-from lightning_ballast.hosts.lightning.savers import behind_the_link_for_last
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of, saves_folders
 from lightning_ballast.locations import Location, Url, exists, hiding_secrets, is_file, is_folder, locate
 from lightning_ballast.strategy import Group
@@ -40,7 +40,7 @@ def checking_loads(trainer: Trainer, run: Run) -> Iterator[None]:
 
     def choose(resume: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         nonlocal checked
-        path = checkpoint_path and behind_the_link_for_last(checkpoint_path)
+        path = checkpoint_path and behind_the_link(checkpoint_path)
         if path and not is_left_to_the_plugin(trainer, locate(path)):
             checked = instead_if_damaged(locate(path), group_of(trainer))
             path = path if checked in (None, locate(path)) else str(checked)

@@ -163,7 +163,9 @@ SCHEDULER_STEP = Patch("scheduler", "step", "A step that is run again must move 
 
 # Monitors
 _NO_VALUE = "It has no value to go by while all steps so far were skipped."
-EARLY_STOP = Patch("EarlyStopping", "_run_early_stopping_check", _NO_VALUE)
+EARLY_STOP = Patch(
+    "EarlyStopping", "_run_early_stopping_check", f"{_NO_VALUE} A checkpoint does not record that the run has ended."
+)
 RANKING = Patch("ModelCheckpoint", "_save_topk_checkpoint", _NO_VALUE, is_optional=True)
 SCHEDULERS = Patch("epoch loop", "_update_learning_rates", _NO_VALUE, needs=("_is_training_done",))
 
@@ -201,7 +203,6 @@ AFTER_BATCH_HOOKS = Patch("logger connector", "on_batch_end", "No hook follows t
 SAVER_AT_EPOCH_END = Patch("ModelCheckpoint", "on_train_epoch_end", "Nothing tells that all other hooks have run.")
 SAVER_AT_TRAINING_END = Patch("ModelCheckpoint", "on_train_end", "It is the last chance for a save that has waited.")
 VALIDATION_END_HOOK = Patch("callback", "on_validation_end", "An error in one keeps the savers from seeing the score.")
-EARLY_STOP = Patch("EarlyStopping", "_run_early_stopping_check", "A checkpoint does not record that the run has ended.")
 LOGGED_VALUE = Patch("results of self.log", "log", "The running sums of `self.log` are not saved.")
 
 # Data

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
 
-from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run
 from lightning_ballast.core.notes import NOTES_KEY, RunNotes
@@ -28,7 +27,7 @@ def taking_notes(trainer: Trainer, run: Run) -> AbstractContextManager[None]:
     _SAVES[trainer] = run.saves
     if earlier is not None and trainer.global_step > 0:  # A second `fit` goes on with the first one's run.
         notes.loss_divisor = earlier.loss_divisor
-        notes.lineage = Lineage.after(earlier.lineage, trainer.global_step)
+        notes.lineage = earlier.lineage.again()
     elif earlier is not None:  # The first was the Tuner's.
         notes.configured_rates = earlier.configured_rates
 

@@ -1,22 +1,17 @@
-"""Keeps `ModelCheckpoint` from trading a good checkpoint for one that is in doubt, and `"last"` from missing one."""
+"""Keeps `ModelCheckpoint` from trading a good checkpoint for one that is in doubt."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lightning_ballast import log
-from lightning_ballast.checkpoint.latest import latest_checkpoint
-from lightning_ballast.checkpoint.search import LINK_FOR_LAST, Found, newest_of
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import Run
-from lightning_ballast.core.doubt import Doubt
+from lightning_ballast.core.doubt import Doubt, Mark
 from lightning_ballast.core.saves import HALF_CHANGED
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.writing import remove_checkpoint
-from lightning_ballast.locations import Location, locate
 from lightning_ballast.patching import unpatched
 
 
@@ -30,7 +25,7 @@ def waiting_out_doubts(trainer: Any, run: Run) -> Iterator[None]:
     removals = _Removals(trainer, run)
     with ExitStack() as blocks:
         blocks.enter_context(patches.subscribed(trainer, {patches.REMOVE: removals.add}))
-        for saver in _savers(trainer):
+        for saver in savers_of(trainer):
             waiting = _WaitingSaver(trainer, saver, run.doubt, removals)
             blocks.enter_context(patches.subscribed(trainer, waiting.subscribers, saver))
         yield
@@ -41,7 +36,7 @@ def waiting_out_doubts(trainer: Any, run: Run) -> Iterator[None]:
 
 def call_off_saves_on_exception(trainer: Any, doubt: Doubt) -> None:
     """Keeps `save_on_exception` from saving what cannot be trusted. Call it before the savers hear of the exception."""
-    savers = [saver for saver in _savers(trainer) if getattr(saver, "save_on_exception", False)]
+    savers = [saver for saver in savers_of(trainer) if getattr(saver, "save_on_exception", False)]
     if savers and (doubt.is_half_changed or doubt.reason):
         cause = HALF_CHANGED if doubt.is_half_changed else f"The weights are in doubt, as {doubt.reason}."
         log.warning(f"{cause} So the exception is not followed by a save.")
@@ -49,58 +44,33 @@ def call_off_saves_on_exception(trainer: Any, doubt: Doubt) -> None:
             saver._last_global_step_saved = trainer.global_step
 
 
-def link_for_last(trainer: Any, checkpoint: Location) -> None:
-    """Lets `ckpt_path="last"` find a checkpoint. Lightning resolves that word before any callback is called."""
-    folders = [locate(saver.dirpath) for saver in _savers(trainer) if saver.dirpath]
-    if isinstance(checkpoint, Path) and (folder := next((each for each in folders if isinstance(each, Path)), None)):
-        with suppress(OSError, ValueError):  # Not every system has links, and `latest_checkpoint` needs none.
-            folder.mkdir(parents=True, exist_ok=True)
-            (new := folder / f".{LINK_FOR_LAST}.new").unlink(missing_ok=True)
-            new.symlink_to(os.path.relpath(checkpoint.resolve(), folder.resolve()))
-            new.replace(folder / LINK_FOR_LAST)
-
-
-def behind_the_link_for_last(path: Any) -> Any:
-    """Returns the newest checkpoint in place of that link, since the saver may have saved again."""
-    if not (isinstance(link := locate(path), Path) and link.name == LINK_FOR_LAST and link.is_symlink()):
-        return path
-    answers = [latest_checkpoint(folder) for folder in sorted({link.parent.resolve(), link.resolve().parent})]
-    return str(newest_of([found for each in answers if each and (found := Found.at(locate(each)))]).path)
-
-
 class _Removals:
     """The checkpoints that the savers have replaced. Only the step after a save shows whether its weights are good."""
 
     def __init__(self, trainer: Any, run: Run) -> None:
         self._trainer, self._doubt = trainer, run.doubt
-        self._can_wait = run.host.trains and bool(_savers(trainer)) and any(each.finds_faults for each in run.features)
+        self._can_wait = run.host.trains and run.saves.is_judged and bool(savers_of(trainer))
         self._waiting: dict[str, Callable[[Any], None]] = {}
-        self._steps_at_the_save: tuple[int, int] | None = None
-        """The applied and the withheld ones. It is None once the newest checkpoint has come under suspicion."""
+        self._last_save: Mark | None = None
 
     def add(self, stock: Callable[[Any], None], filepath: Any) -> None:
         if self._can_wait:
-            self._waiting[str(filepath)] = stock
-            doubt = self._doubt
-            self._steps_at_the_save = None if doubt.reason else (doubt.applied_steps, doubt.withheld_steps)
+            self._waiting[str(filepath)], self._last_save = stock, self._doubt.mark_a_save()
         else:
             remove_checkpoint(self._trainer, stock, filepath)
 
     def after_a_batch(self) -> None:
-        if self._steps_at_the_save is not None and self._doubt.applied_steps > self._steps_at_the_save[0]:
-            self.carry_out_if_unchallenged()
-        if self._doubt.reason:
-            self._steps_at_the_save = None
+        if self._doubt.has_vouched_since(self._last_save):
+            self.carry_out()
 
     def carry_out_if_unchallenged(self) -> None:
-        steps = self._steps_at_the_save
-        if steps is not None and steps[1] == self._doubt.withheld_steps:
+        if self._doubt.is_unchallenged_since(self._last_save):
             self.carry_out()
 
     def carry_out(self) -> None:
         if self._doubt.reason is None:
-            waiting, self._waiting, self._steps_at_the_save = self._waiting, {}, None
-            savers = _savers(self._trainer)
+            waiting, self._waiting, self._last_save = self._waiting, {}, None
+            savers = savers_of(self._trainer)
             in_use = {
                 path for each in savers for path in (each.best_model_path, each.last_model_path, *each.best_k_models)
             }
@@ -143,5 +113,5 @@ class _WaitingSaver:
             self._removals.carry_out()
 
 
-def _savers(trainer: Any) -> list[Any]:
+def savers_of(trainer: Any) -> list[Any]:
     return [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]

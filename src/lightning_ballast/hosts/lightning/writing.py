@@ -16,6 +16,7 @@ from lightning_ballast.core.saves import open_a_fresh_checkpoint
 from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import sync
 from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.packages import is_users
 from lightning_ballast.hosts.lightning.remote import has_stock_plugin, local_stand_in
 from lightning_ballast.hosts.lightning.run_notes import saves_of
 from lightning_ballast.hosts.lightning.setup import engine_of, group_of, saves_folders
@@ -44,7 +45,7 @@ def remove_checkpoint(trainer: Trainer, stock: Callable[[Any], None], path: Any)
     )
 
     def remove() -> None:
-        if not is_ours:
+        if not is_ours or is_users(type(trainer.strategy).remove_checkpoint):
             stock(path)
         elif trainer.is_global_zero:
             publishing.remove_checkpoint(_as_fsspec_takes_it(path))

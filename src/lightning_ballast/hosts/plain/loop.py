@@ -17,7 +17,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Self
 
 from lightning_ballast import arguments, log
-from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.checkpoint.staged_save import StagedSave
 from lightning_ballast.core import Restarting, Run, Saving
 from lightning_ballast.core.activity import Activity
@@ -131,7 +130,7 @@ class Loop:
         earlier = self._last_saves
         with self._starting_a_run() as run:
             if earlier is not None:
-                run.notes.lineage = Lineage.after(earlier.notes.lineage, self._host.step)
+                run.notes.lineage = earlier.notes.lineage.again()
                 run.doubt.is_half_changed = earlier.doubt.is_half_changed
             if (starter := run.use(Restarting).starter) is not None and (path := starter.choose(None, None)):
                 with starter.loading():
