@@ -201,7 +201,7 @@ class _MarkedFolder(Draft):
         _clear_once(target.parent)
         path = _home_of(target) / _spare_name(target) if exists(target) else target
         if isinstance(path, Path):
-            path.mkdir()
+            path.mkdir(parents=True)
         (path / DRAFT).write_bytes(b"")
         return cls(target, path, is_folder=True)
 

@@ -114,7 +114,8 @@ class Search:
 
     def pass_over(self, path: Location, error: CheckpointError) -> None:
         """Notes damage. Any other failure is raised, since the checkpoint may be good, and the newest."""
-        if isinstance(error, NotResumableError) or is_draft(path):
+        is_empty = isinstance(path, Path) and locations.is_folder(path) and not entries(path)  # It was to be a draft.
+        if isinstance(error, NotResumableError) or is_empty or is_draft(path):
             return
         if not is_damage(path, error):
             raise CheckpointError(f"{error} To resume without it, move it out of {self._folder}.") from error
