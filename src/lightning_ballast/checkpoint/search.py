@@ -42,7 +42,7 @@ class Found:
     def at(cls, path: Location) -> "Found | None":
         """Opens it. The answer is None if it holds weights only, or is an export."""
         stored = read_checkpoint(path)
-        if not (stored.kind == "Loop" or {"callbacks", "loops"} <= stored.contents.keys()):
+        if not stored.is_resumable:
             return None
         if not isinstance(step := stored.contents.get("global_step"), int):
             raise UnfinishedCheckpointError(f"{path} is damaged: it has no 'global_step'. Use another checkpoint.")
