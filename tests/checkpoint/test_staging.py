@@ -2,6 +2,8 @@
 
 import io
 import math
+import mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,3 +64,18 @@ def test_the_boxes_of_a_flat_range_have_its_elements_in_order(shape, data):
     pieces = [whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))] for box in boxes]
     assert torch.cat([piece.flatten() for piece in pieces]).tolist() == list(range(start, stop))
     assert len(boxes) < 2 * len(shape)
+
+
+def test_a_tensor_that_is_read_later_takes_no_memory_in_a_deterministic_run():
+    class Gauge:
+        def __reduce__(self):
+            pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
+            return int, ()
+
+    pages = []
+    torch.use_deterministic_algorithms(True)
+    try:
+        StagedArchive([Gauge(), LaterTensor((1 << 26,), torch.float32, None), Gauge()], Staging())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (pages[1] - pages[0]) * mmap.PAGESIZE < 1 << 26

@@ -1,6 +1,7 @@
 """`torch.save` in two halves. The first fixes a value as it is now, and the second writes it from any thread."""
 
 import io
+import math
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -56,7 +57,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, LaterTensor):
             return NotImplemented
-        blank = torch.empty(value.shape, dtype=value.dtype, device="cpu")  # Its pages are never touched.
+        # Its pages are never touched. In a deterministic run, `torch.empty` of that shape would fill them.
+        storage = torch.UntypedStorage(math.prod(value.shape) * value.dtype.itemsize, device="cpu")
+        blank = torch.empty(0, dtype=value.dtype, device="cpu").set_(storage).view(value.shape)
         self.records[self._key_of(blank.untyped_storage())] = value
         return blank.__reduce_ex__(torch.serialization.DEFAULT_PROTOCOL)
 
