@@ -192,6 +192,35 @@ class RotatingTasks(Steady):
 
 
 @healthy
+class SortedStretches(Steady):
+    """Now and then a dozen batches hold one class, with a low loss, and the model forgets the other classes."""
+
+    def make_optimizers(self):
+        return [torch.optim.SGD(self.net.parameters(), 0.3, 0.9)]
+
+    def batch(self, step):
+        x, y = self.sample(rows=512)
+        is_sorted = step > 150 and 2 <= step % 85 < 14
+        chosen = y.argmax(1) == step // 85 % WIDTH if is_sorted else slice(None)
+        return [x[chosen][:64], y[chosen][:64]]
+
+    def loss(self, batch, step):
+        return F.cross_entropy(self.net(batch[0]), batch[1].argmax(1))
+
+
+@healthy
+class TermThatPauses(Steady):
+    """`training_step` counts its own calls. The weights from before the pause do better once the term is back."""
+
+    calls, rate = 0, 3e-2
+
+    def loss(self, batch, step):
+        self.calls += 1
+        weight = 0 if 230 < self.calls < 290 else 10
+        return super().loss(batch, step) + weight * self.net(batch[0])[:, :4].square().mean()
+
+
+@healthy
 class LargerTargets(Steady):
     is_extreme = True
 
@@ -262,6 +291,16 @@ class SharpRestarts(WarmRestarts):
 class OneCycle(Steady):
     def make_scheduler(self, optimizer):
         return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=self.steps + 1, pct_start=0.7)
+
+
+@healthy
+class TenfoldRate(Steady):
+    """For a while its loss is ten times as high on every batch, and it recovers when the rate falls."""
+
+    rate = 2e-2
+
+    def make_scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 10 if 250 <= step < 330 else 1)
 
 
 @healthy

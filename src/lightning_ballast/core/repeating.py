@@ -1,6 +1,5 @@
 """Runs captured batches again, inside the job, and leaves no trace of that."""
 
-import io
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -14,11 +13,12 @@ from lightning_ballast.core.captures import Capture, Randomness, copied, tensors
 from lightning_ballast.core.feature import Run
 from lightning_ballast.core.generators import putting_generators_back
 from lightning_ballast.core.held_generators import HeldGenerators
+from lightning_ballast.core.lockstep import Lockstep
 from lightning_ballast.graphs import nodes_behind
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state import Rewindable, Weights
-from lightning_ballast.state.attributes import Attributes
+from lightning_ballast.state.attributes import Attributes, globals_named_by
 from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.patches import around_every_backward
 from lightning_ballast.strategy.shard import is_plain
@@ -41,6 +41,7 @@ class Repeater:
         adapter = self._adapter = run.adapter
         self._host, self.reruns = run.host, run.use(Reruns)
         self.randomness = Randomness(run.host.module, adapter.group.device)
+        self._lockstep = Lockstep(adapter)
         frozen = (shard for shard in adapter.weights.values() if not shard.trainable)
         self._frozen_at_first = Fingerprints.sampling(frozen)
 
@@ -63,9 +64,14 @@ class Repeater:
             blocks.callback(held.restore, held.states())
             # A call that raises between `toggle_optimizer` and its undoing would leave parameters frozen.
             blocks.callback(_set_flags, [(parameter, parameter.requires_grad) for parameter in parameters])
-            blocks.enter_context(self._keeping(Attributes(module, groups)))
-            _hold_iterators(module)
+            variables = globals_named_by(type(module))
+            for namespace, name in variables:
+                blocks.callback(namespace.__setitem__, name, namespace[name])
+            blocks.enter_context(self._keeping(attributes := Attributes(module, groups, variables)))
+            for container, key in attributes.irreversible:
+                container[key] = _Held(key, container[key])
             blocks.enter_context(self._adapter.rerunning())
+            blocks.enter_context(self._lockstep.kept())
             yield
 
     def factor_for(self, batches: int) -> float:
@@ -78,6 +84,7 @@ class Repeater:
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             losses.append(loss.detach().float().sum().item())
+            self._lockstep.meet("backward")
             (loss * factor).backward(*args, **kwargs)
 
         self.randomness.set_state(capture.randomness)
@@ -128,24 +135,19 @@ def _set_flags(flags: list[tuple[Tensor, bool]]) -> None:
             set_requires_grad(parameter, flag)
 
 
-class _HeldIterator:
-    """Stands in for a module's iterator, and fails before an item is drawn, since that could not be put back."""
+class _Held:
+    """Stands in for an iterator or an environment, and fails before that moves on, since it could not be put back."""
 
-    def __init__(self, name: str, iterator: Iterator[Any]) -> None:
-        self._name, self._iterator = name, iterator
+    def __init__(self, name: Any, original: Any) -> None:
+        self._name, self._original = name, original
 
-    def __iter__(self) -> "_HeldIterator":
+    def __iter__(self) -> "_Held":
         return self
 
     def __next__(self) -> Any:
         raise RuntimeError(f"it draws from the iterator `{self._name}`, and the run would miss that item")
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
-
-
-def _hold_iterators(model: nn.Module) -> None:
-    for part in model.modules():
-        for name, value in vars(part).items():
-            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                vars(part)[name] = _HeldIterator(name, value)
+        if name.startswith(("step", "reset")):
+            raise RuntimeError(f"it acts in the environment `{self._name}`, and that cannot be undone")
+        return getattr(self._original, name)

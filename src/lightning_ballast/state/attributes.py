@@ -1,9 +1,13 @@
 """What a model keeps in its attributes: metrics, counters, caches and buffers."""
 
+import io
 import random
+import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from inspect import getattr_static, isroutine, unwrap
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,26 +18,36 @@ from typing_extensions import override
 from lightning_ballast.state.parts import Rewindable
 from lightning_ballast.strategy.shard import is_plain, local_values
 
-_DEPTH, _MOST_MEMBERS = 4, 10_000
+_DEPTH, _MOST_MEMBERS = 5, 10_000
 _CONTAINERS = (dict, list, set, deque)
 _VALUES = (int, float, str, bytes, tuple, type(None), np.generic, torch.device, torch.dtype)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _SIMPLE = (*_CONTAINERS, *_VALUES, *_GENERATORS, Tensor, np.ndarray)
 _MODULES_OWN = vars(nn.Module()).keys() - {"_buffers"}
+_MACHINERY = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "deepspeed", "lightning_ballast", "loguru"}
+_MACHINERY |= sys.stdlib_module_names - {"builtins", "abc", "typing", "collections", "__main__"}
+_CONCURRENCY = {"threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio", "socket", "subprocess"}
+
+Slot = tuple[Any, Any]
+"""A dict or a list, and a key of it."""
 
 
 class Attributes(Rewindable):
-    """The containers and the tensors that a model's attributes now lead to, and some `other` containers.
+    """The containers and the tensors that a model's attributes now and some further `slots` now lead to.
 
     They go back in place, so that compiled code stays valid. Finding them is too slow for each step.
     """
 
-    def __init__(self, model: nn.Module, other: Iterable[Any] = ()) -> None:
-        self._containers = list(other)
+    def __init__(self, model: nn.Module, containers: Iterable[Any] = (), slots: Iterable[Slot] = ()) -> None:
+        self.irreversible: list[Slot] = []
+        """Where the iterators and the environments lie, which cannot be put back once they have moved on."""
+        self._containers = list(containers)
         self._tensors: list[Tensor] = []
         self._model, self._seen = model, {id(module) for module in model.modules()}
         for part in model.modules():
             self._visit_attributes(part)
+        for namespace, name in slots:
+            self._visit_slot(namespace, name, _DEPTH)
 
     @override
     def mark(self) -> list[list[Any]]:
@@ -51,7 +65,13 @@ class Attributes(Rewindable):
     def _visit_attributes(self, part: nn.Module) -> None:
         self._containers.append(vars(part))
         for name in vars(part).keys() - _MODULES_OWN:
-            self._visit(vars(part)[name], _DEPTH)
+            self._visit_slot(vars(part), name, _DEPTH)
+
+    def _visit_slot(self, container: Any, key: Any, depth: int) -> None:
+        value = container[key]
+        if (isinstance(value, Iterator) and not isinstance(value, io.IOBase)) or _is_an_environment(value):
+            self.irreversible.append((container, key))
+        self._visit(value, depth)
 
     def _visit(self, value: Any, depth: int) -> None:
         if not depth or id(value) in self._seen:
@@ -67,13 +87,21 @@ class Attributes(Rewindable):
             self._visit_hidden(value)
         elif isinstance(value, _CONTAINERS):
             self._containers.append(value)
-            for member in members if len(members := _members(value)) <= _MOST_MEMBERS else ():
-                self._visit(member, depth - 1)
+            if len(value) <= _MOST_MEMBERS:
+                self._visit_members(value, depth - 1)
         elif isinstance(value, tuple):
             for member in value[:_MOST_MEMBERS]:
                 self._visit(member, depth - 1)
-        elif _is_a_record(value):
+        elif _is_a_record(value) or _is_a_helper(value):
             self._visit(vars(value), depth)
+
+    def _visit_members(self, container: Any, depth: int) -> None:
+        if type(container) in (dict, list):
+            for key in list(container if isinstance(container, dict) else range(len(container))):
+                self._visit_slot(container, key, depth)
+        else:
+            for member in _members(container):
+                self._visit(member, depth)
 
     def _visit_hidden(self, module: nn.Module) -> None:
         """Visits a metric or a teacher in a plain dict or list. A module around the model is the engine's."""
@@ -84,6 +112,20 @@ class Attributes(Rewindable):
                 self._visit(child, _DEPTH)
 
 
+def globals_named_by(kind: type) -> list[Slot]:
+    """The global variables that the user's own methods of this class mention."""
+    bases = [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in _MACHINERY]
+    members = [each for base in bases for each in vars(base).values()]
+    methods = [unwrap(each) for each in members if isinstance(each, FunctionType)]
+    return [
+        (method.__globals__, name)
+        for method in methods
+        if isinstance(method, FunctionType)
+        for name in method.__globals__.keys() & method.__code__.co_names
+        if not name.startswith("__")
+    ]
+
+
 def _holds_values(tensor: Tensor) -> bool:
     """Whether it can be copied and written back. FSDP leaves views of weights behind whose memory it has freed."""
     is_ordinary = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_inference() or tensor.is_meta)
@@ -91,9 +133,27 @@ def _holds_values(tensor: Tensor) -> bool:
 
 
 def _is_a_record(value: Any) -> bool:
-    """Whether it holds only plain values, as a running mean does. Any other may be an engine's or another thread's."""
+    """Whether it holds only plain values, as a running mean does."""
     attributes = getattr(value, "__dict__", None)
     return type(attributes) is dict and not callable(value) and all(isinstance(v, _SIMPLE) for v in attributes.values())
+
+
+def _is_a_helper(value: Any) -> bool:
+    """Whether it is an object such as an agent or a replay buffer, and neither an engine's nor another thread's."""
+    if not type(value).__dictoffset__ or isroutine(value) or isinstance(value, type | ModuleType):
+        return False
+    if _packages_of(value) & _MACHINERY or type(attributes := getattr(value, "__dict__", None)) is not dict:
+        return False
+    return not any(_packages_of(each) & _CONCURRENCY for each in list(attributes.values()))
+
+
+def _packages_of(value: Any) -> set[str]:
+    return {str(kind.__module__).partition(".")[0] for kind in type(value).__mro__}
+
+
+def _is_an_environment(value: Any) -> bool:
+    """Whether it has Gymnasium's interface. Its state may lie in a simulator or in another process."""
+    return hasattr(type(value), "step") and getattr_static(value, "action_space", None) is not None
 
 
 def _members(container: Any) -> list[Any]:

@@ -1,7 +1,9 @@
 """The experiment gives a plain loop's figures on every engine, and leaves no trace."""
 
 import copy
+import itertools
 import random
+import threading
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from tests.support.running import (
     local_moments,
     logged_messages,
     on_engines,
+    rank,
 )
 
 DAMAGED_AT, HARDER_FROM, STEPS, FACTOR = 10, 15, 19, 30
@@ -47,7 +50,13 @@ class Learner(Sharding):
 
     def __init__(self, accumulate=1, steps=STEPS):
         super().__init__(steps * accumulate)
-        self.blocks, self.mean_loss, self.draws, self.term = make_blocks(), MeanMetric("ignore"), [], 0.0
+        self.blocks, self.mean_loss, self.draws = make_blocks(), MeanMetric("ignore"), []
+        self.schedule = {"term": 0.0}
+
+    @property
+    def term(self):
+        """A number in a plain attribute would be set back for a second run, and so end the experiment early."""
+        return self.schedule["term"]
 
     def train_dataloader(self):
         share = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
@@ -58,7 +67,7 @@ class Learner(Sharding):
         return []
 
     def on_train_batch_start(self, *_):
-        self.term = 3.0 * (self.batch_number // self.trainer.accumulate_grad_batches >= HARDER_FROM)
+        self.schedule["term"] = 3.0 * (self.batch_number // self.trainer.accumulate_grad_batches >= HARDER_FROM)
 
     def training_step(self, batch, batch_idx):
         x = batch.pop("x").mul_(2)
@@ -211,12 +220,82 @@ def test_a_step_that_runs_again_neither_saves_nor_stops_the_run(tmp_path):
     assert not (tmp_path / "again.ckpt").exists()
 
 
+class Agent:
+    def __init__(self, world):
+        self.world, self.memory = world, []
+
+
+CALLS, AGENT = 0, Agent(None)
+
+
+def test_agents_and_global_variables_go_back_but_not_what_another_thread_shares():
+    class Remembering(Learner):
+        def on_train_start(self):
+            self.agent, self.shared = Agent(Agent(len)), Agent(threading.Lock())
+
+        def training_step(self, batch, batch_idx):
+            global CALLS
+            CALLS += 1
+            for agent in (self.agent, self.agent.world, AGENT, self.shared):
+                agent.memory.append(batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    fit("single", model := Remembering(), [quick()])
+    assert model.agent.memory == model.agent.world.memory == AGENT.memory == list(range(CALLS)) == list(range(STEPS))
+    assert len(model.shared.memory) == STEPS + 3
+
+
+@on_engines("fsdp1", "fsdp2", "zero3")
+def test_one_rank_that_leaves_a_second_run_takes_the_others_along(engine):
+    class Leaving(Learner):
+        def training_step(self, batch, batch_idx):
+            leaves = self.way if batch_idx == 0 and self.term and rank() == 1 else None
+            if leaves == "before the forward":
+                raise FileExistsError(leaves)
+            loss = super().training_step(batch, batch_idx)
+            if leaves == "after the forward":
+                raise FileExistsError(leaves)
+            return None if leaves else loss
+
+    def train(way, callbacks):
+        seed(0)
+        (model := Leaving()).way = way
+        return full_weights(fit(engine, model, callbacks))
+
+    expected = train(None, [])
+    for way in ("before the forward", "after the forward", "only some ranks"):
+        with logged_messages() as messages:
+            assert_same(train(way, [quick()]), expected, 0)
+        assert rank() or any("cannot run a step" in each and way in each for each in messages)
+
+
 class DrawsFromAnIterator(Learner):
     def on_train_start(self):
         self.numbers = iter(range(STEPS))
 
     def training_step(self, batch, batch_idx):
         assert next(self.numbers) == batch_idx
+        return super().training_step(batch, batch_idx)
+
+
+class Simulator:
+    """Ballast cannot reach its clock."""
+
+    action_space = range(2)
+
+    def __init__(self):
+        self._tick = itertools.count().__next__
+
+    def step(self):
+        return self._tick()
+
+
+class ActsInAnEnvironment(Learner):
+    def on_train_start(self):
+        self.agents = [Agent(Simulator())]
+
+    def training_step(self, batch, batch_idx):
+        assert self.agents[0].world.step() == batch_idx
         return super().training_step(batch, batch_idx)
 
 
@@ -227,7 +306,12 @@ class FetchesItsBatches(Learner):
 
 @pytest.mark.parametrize(
     ("kind", "most_bytes", "cause"),
-    [(DrawsFromAnIterator, 2**30, "the iterator `numbers`"), (Learner, 100, "takes more"), (FetchesItsBatches, 0, "")],
+    [
+        (DrawsFromAnIterator, 2**30, "the iterator `numbers`"),
+        (ActsInAnEnvironment, 2**30, "the environment `world`"),
+        (Learner, 100, "takes more"),
+        (FetchesItsBatches, 0, ""),
+    ],
 )
 def test_a_step_that_cannot_run_again_needs_overwhelming_evidence(kind, most_bytes, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(experiment, "_MOST_BYTES", most_bytes)

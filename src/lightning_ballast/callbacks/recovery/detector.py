@@ -46,9 +46,7 @@ class Detector:
     rate: float = 0.0
     """The learning rate at the latest snapshot."""
     top_rate: float = 0.0
-
-    def note_rate(self, rate: float) -> None:
-        self.rate, self.top_rate = rate, max(self.top_rate, rate)
+    """The highest learning rate at which the loss has been high since the restore point."""
 
     def note_frozen(self, frozen: int) -> None:
         """Starts the norms afresh after a freeze or a thaw, since those over other parameters say nothing."""
@@ -65,6 +63,7 @@ class Detector:
         if losses.top is not None:
             level = losses.level if may_rise or self.baseline is None else min(losses.level, self.baseline.level)
             self.baseline = Baseline.of(losses, rule, level, self.rate, largest_weight)
+            self.top_rate = 0.0
 
     def screen(self, readings: Readings, step: int, rule: Outliers, patience: int) -> tuple[Verdict, str]:
         """Skips an extreme step, and says in words what is too high. APPLY with words accepts a new level."""
@@ -97,6 +96,7 @@ class Detector:
 
     def note_rollback(self) -> None:
         self.cleared, self.suspects, self.skipped_in_a_row, self.restored = None, 0, 0, True
+        self.top_rate = 0.0
 
     def commit(self, readings: Readings, rule: Outliers | None) -> None:
         """Adds an applied step to the history."""

@@ -21,8 +21,8 @@ _KNOWN_EVERY = 17
 """The steps between two known steps. It is prime, so that it does not keep meeting a penalty on every k-th step."""
 _STEPS_FOR_A_PASS = 200
 """After each step that was run again, routine experiments rest for this long. That keeps their cost under 1%."""
-_RESTART = 1.5
-"""A rate that has come back to this many times the restore point's is a warm restart."""
+_RAISED_RATE = 1.5
+"""At this many times the restore point's rate, the schedule explains a setback, and a rollback would not help."""
 _BLOW_UP = 5
 
 
@@ -116,6 +116,8 @@ class Examiner:
             self._examine_a_rise({index: losses[index] for index in suspects})
         elif batch.applied and batch.verdict is Verdict.APPLY and losses and not self.has_a_suspicion:
             self._known_age, self._rest = self._known_age + 1, max(self._rest - 1, 0)
+            if self._experiments:
+                self._experiments.note_an_ordinary_step()
             if self._questioned in losses:
                 self._examine_a_snapshot(self._questioned, losses[self._questioned])
             elif self._known_age >= _KNOWN_EVERY and self._experiments and self._experiments.latest:
@@ -143,7 +145,7 @@ class Examiner:
 
     def close(self) -> None:
         if self._experiments is not None:
-            self._experiments.known = self._experiments.latest = None
+            self._experiments.close()
 
     def note_rollback(self) -> None:
         self._losses, self._evidence, self._questioned, self._is_snapshot_sound = {}, {}, None, False
@@ -166,14 +168,14 @@ class Examiner:
         return loss > baseline.level + self._margin(index, baseline)
 
     def _margin(self, index: int, baseline: Baseline) -> float:
-        """The rise of this optimizer's loss that counts as damage, at its present learning rate."""
+        """The rise of this optimizer's loss that counts as damage. A raised learning rate widens it."""
         detector, rule = self._detectors[index], self._rule
         losses = detector.history.losses
         margin = max(baseline.margin(rule), rule.sigmas * max(losses.ripple, losses.peak / 100))
         if self._is_a_game:
             return max(margin, rule.severe_ratio * baseline.peak)
-        rate = min(learning_rate(self._run.host.optimizers[index]), detector.top_rate)
-        return 4 * margin if rate > _RESTART * baseline.rate else margin
+        detector.top_rate = max(detector.top_rate, learning_rate(self._run.host.optimizers[index]))
+        return 4 * margin if detector.top_rate > _RAISED_RATE * baseline.rate else margin
 
     def _risen(self) -> int | None:
         """The first optimizer whose loss has a higher level than at the restore point."""
@@ -233,15 +235,19 @@ class Examiner:
         # A teacher or a target network stays as it is, unless the loss is extreme. It defines the task.
         shards, is_extreme = self._run.adapter.weights, loss > rule.severe_ratio * baseline.peak
         names = shards.keys() if is_extreme else {name for name in self._run.optimized() if shards[name].trainable}
-        passes = experiments.passes
-        figures = experiments.run(partial(self._points().showing, names), is_sound=is_sound)
+        passes, restored = experiments.passes, partial(self._points().showing, names)
+        figures = experiments.run(restored, is_sound=is_sound)
+        weights = _Weights.SOUND if figures is None or figures.gain <= tolerance / 4 else _Weights.WORSE
+        # Weights that do well on what they have just trained on have only forgotten the rest.
+        if (
+            figures is not None
+            and self._shows_damage(figures, baseline, margin)
+            and (is_routine or experiments.gain_on_the_last_ordinary_step(restored) > margin / 4)
+        ):
+            weights = _Weights.DAMAGED
         self._rest += _STEPS_FOR_A_PASS * (experiments.passes - passes)
         if figures is None:
             return None, None
-        if figures.gain <= tolerance / 4:
-            weights = _Weights.SOUND
-        else:
-            weights = _Weights.DAMAGED if self._shows_damage(figures, baseline, margin) else _Weights.WORSE
         self._are_getting_worse = weights is not _Weights.SOUND and baseline.has_fallen
         if weights is not _Weights.DAMAGED:
             log.info(f"Step {self._run.host.step}: the loss has risen, but calls for no rollback. {figures}")

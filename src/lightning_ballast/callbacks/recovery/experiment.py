@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.core import Batch, Batches, Event, Reruns, Run
-from lightning_ballast.core.captures import Capture, bytes_in, copied
+from lightning_ballast.core.captures import Capture, bytes_in, copied, tensors_in, with_tensors
 from lightning_ballast.core.repeating import Repeater
 from lightning_ballast.errors import StorageError
 from lightning_ballast.rules.spikes import severity
 
 _MOST_BYTES = 1 << 30
 """Of one step's batches on one rank. The micro-batches beyond it are left out."""
+_MOST_BORROWED_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class _StoredStep:
 
     def __init__(self) -> None:
         self.captures: list[Capture] = []
+        self.numbers: dict[str, float] = {}
+        """The module's numeric attributes as the step began, such as a counter or the weight of a term."""
         self._homes: dict[Tensor, torch.device] = {}
         self._bytes = 0
 
@@ -81,6 +85,26 @@ class _StoredStep:
         return stored
 
 
+class _BorrowedStep(_StoredStep):
+    """A small batch that is held where it lies. That takes no copy, so every step can afford it."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__()
+        self._versions = [(each, each._version) for each in tensors_in(capture.arguments) if not each.is_inference()]
+        if bytes_in(capture.arguments) <= _MOST_BORROWED_BYTES:
+            self.captures = [replace(capture, arguments=with_tensors(capture.arguments, lambda each: each))]
+        else:
+            self._versions = []
+
+    @property
+    def is_intact(self) -> bool:
+        return bool(self.captures) and all(each._version == version for each, version in self._versions)
+
+    @override
+    def on_its_device(self, capture: Capture) -> Capture:
+        return capture
+
+
 class Experiments:
     """Stores the steps that an experiment needs, and carries it out."""
 
@@ -89,6 +113,8 @@ class Experiments:
         self.known: _StoredStep | None = None
         self.latest: _StoredStep | None = None
         """The running step, if it is being stored."""
+        self._running: _BorrowedStep | None = None
+        self._last_ordinary: _BorrowedStep | None = None
         self.passes = 0
         """How many steps have been run again."""
         self._unstored: Batch | None = None
@@ -104,10 +130,16 @@ class Experiments:
         self.latest = _StoredStep() if stores else None
 
     def begin_batch(self, batch: Batch) -> None:
-        self._unstored = None if self.latest is None else batch
+        self._unstored, self._running = batch, None
 
     def keep_as_known(self) -> None:
         self.known = self.latest
+
+    def note_an_ordinary_step(self) -> None:
+        self._last_ordinary = self._running
+
+    def close(self) -> None:
+        self.known = self.latest = self._running = self._last_ordinary = None
 
     def run(
         self, restored: Callable[[], AbstractContextManager[None]], *, is_sound: Callable[[Figures], bool]
@@ -140,11 +172,32 @@ class Experiments:
                 log.info(f"SpikeRollback cannot run a step again, so it needs overwhelming evidence. {error}")
             return None
 
+    def gain_on_the_last_ordinary_step(self, restored: Callable[[], AbstractContextManager[None]]) -> float:
+        """How much better the restore point's weights do on it. It is infinite if that cannot be told."""
+        step = self._last_ordinary
+        if self._group.any([step is None or not step.is_intact])[0] or step is None:
+            return math.inf
+        try:
+            with self._repeater.keeping_weights():
+                now = self._loss_of(step, step.captures)
+                with restored():
+                    return severity(now) - self._loss_of(step, step.captures)
+        except (_CannotRunError, StorageError):
+            return math.inf
+
     def _store(self, training_step: Callable[..., Any], *args: Any) -> Any:
         batch, self._unstored = self._unstored, None
-        if batch is not None and self.latest is not None:
-            repeater = self._repeater
-            self.latest.add(Capture(args, repeater.reruns.counters(), repeater.randomness.state(), batch.losses, None))
+        if batch is None:
+            return training_step(*args)
+        counters = self._repeater.reruns.counters()
+        numbers = {name: value for name, value in vars(self._host.module).items() if type(value) in (int, float)}
+        if self.latest is not None:
+            self.latest.numbers = self.latest.numbers if self.latest.captures else numbers
+            self.latest.add(Capture(args, counters, self._repeater.randomness.state(), batch.losses, None))
+        if self.known is not None and self.known.captures:
+            # It is compared only with itself, so any random state will do.
+            self._running = _BorrowedStep(Capture(args, counters, self.known.captures[0].randomness, [], None))
+            self._running.numbers = numbers
         return training_step(*args)
 
     def _held_by_all(self, step: _StoredStep) -> list[Capture]:
@@ -157,6 +210,7 @@ class Experiments:
         self.passes += 1
         try:
             with repeater.leaving_no_trace():
+                vars(self._host.module).update(step.numbers)
                 for capture in captures:
                     losses += repeater.run(step.on_its_device(capture), repeater.factor_for(len(captures)))
         except Exception as error:  # The user's code may not bear a second call, and the run must go on.

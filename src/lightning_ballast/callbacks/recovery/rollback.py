@@ -235,7 +235,7 @@ class _RollingBack(Phases, Rewindable):
         self.points.before_update(step)
         detector = self._owner._detectors.get(step.optimizer_index)
         if self._examiner and detector and (step.batch.precedes_a_snapshot or not detector.history.losses.values):
-            detector.note_rate(learning_rate(step.optimizer))
+            detector.rate = learning_rate(step.optimizer)
         if self._owner._counts.lr_cut_steps_left:
             step.scale_rate(self._owner.lr_factor)
 
