@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ballast import log
@@ -24,6 +25,7 @@ _STEPS_FOR_A_PASS = 200
 _RAISED_RATE = 1.5
 """At this many times the restore point's rate, the schedule explains a setback, and a rollback would not help."""
 _BLOW_UP = 5
+_LARGEST = "ballast/largest_weights"
 
 
 class _Weights(Enum):
@@ -69,6 +71,8 @@ class Examiner:
         """The optimizer whose loss keeps the pending snapshot waiting for an experiment."""
         self._is_snapshot_sound = self._are_getting_worse = False
         self._begins_step = True
+        self._largest_weight = 0.0
+        """As it was last measured, for the next baseline."""
         self._known_age = _KNOWN_EVERY
         self._rest = 0
         """The steps until the next experiment on a snapshot. One that needs it sooner is dropped."""
@@ -92,6 +96,19 @@ class Examiner:
                 is_due = suspects + 1 >= self._patience or self._questioned is not None
                 self._experiments.begin_step(stores=is_due or self._known_age + 1 >= _KNOWN_EVERY)
             self._experiments.begin_batch(batch)
+
+    def measure(self, step: Step) -> dict[str, Tensor]:
+        """Sends each rank's largest weight with the step's own all-reduce, if a new baseline may follow."""
+        if not self._points().may_advance(snapshot_is_due=step.batch.precedes_a_snapshot):
+            return {}
+        group = step.adapter.group
+        by_rank = torch.zeros(group.size, device=group.device)
+        by_rank[group.rank] = _own_largest_weight(step.adapter)
+        return {_LARGEST: by_rank}
+
+    def read(self, step: Step) -> None:
+        if _LARGEST in step.vectors:
+            self._largest_weight = severity(step.vectors[_LARGEST].amax().item())
 
     def see(self, step: Step) -> Evidence | None:
         """Notes a step's finite loss, and returns the evidence if the run must now go back."""
@@ -135,10 +152,9 @@ class Examiner:
                 return False if self._rest else None
             if not (is_examined := self._has_settled(risen)):
                 return False
-        largest_weight = _largest_weight(self._run.adapter)
         for detector in self._detectors.values():
             is_free = self._is_a_game or detector.warm_baseline(self._rule) is None
-            detector.rebase(self._rule, largest_weight, may_rise=is_examined or is_free)
+            detector.rebase(self._rule, self._largest_weight, may_rise=is_examined or is_free)
             if not self._rest:
                 detector.cleared = None
         return True
@@ -289,13 +305,16 @@ def learning_rate(optimizer: Optimizer) -> float:
     return max((float(group.get("lr") or 0) for group in optimizer.param_groups), default=0.0)
 
 
-@torch.no_grad()
 def _largest_weight(adapter: Adapter) -> float:
     """The largest magnitude among the weights that train. Call it on all ranks."""
+    return severity(adapter.group.gather(_own_largest_weight(adapter)).amax().item())
+
+
+@torch.no_grad()
+def _own_largest_weight(adapter: Adapter) -> Tensor:
     group = adapter.group
     values = (shard.read().data for shard in adapter.weights.values() if shard.trainable)
     peaks = [
         torch.linalg.vector_norm(each, math.inf).to(group.device, torch.float32) for each in values if each.numel()
     ]
-    own = torch.stack(peaks).amax() if peaks else torch.zeros((), device=group.device)
-    return severity(group.gather(own).amax().item())
+    return torch.stack(peaks).amax() if peaks else torch.zeros((), device=group.device)

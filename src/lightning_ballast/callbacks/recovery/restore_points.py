@@ -127,6 +127,12 @@ class RestorePoints:
         self._healthy_steps, self._additions_before_pending = 0, len(self._additions)
         return self._confirm(is_sound) or confirmed
 
+    def may_advance(self, *, snapshot_is_due: bool) -> bool:
+        """Whether the coming `advance` may ask about a snapshot."""
+        if self._pending is None:
+            return snapshot_is_due and not self._confirm_steps
+        return self._healthy_steps + 1 >= self._confirm_steps
+
     def discard(self) -> None:
         """Drops the pending snapshot."""
         self._pending = None

@@ -214,12 +214,15 @@ class _RollingBack(Phases, Rewindable):
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
-        return {"ballast/expects_spike": step.adapter.group.zero_and_one[self._owner._expects_spike]}
+        expects_spike = step.adapter.group.zero_and_one[self._owner._expects_spike]
+        return {"ballast/expects_spike": expects_spike, **(self._examiner.measure(step) if self._examiner else {})}
 
     @override
     def judge(self, step: Step) -> Verdict:
         detectors, index = self._owner._detectors, step.optimizer_index
         self._judged[index] = step.readings
+        if self._examiner:
+            self._examiner.read(step)
         if index not in detectors:
             detectors[index] = Detector()
         verdict, cause, evidence = self._verdict(step, detectors[index])
