@@ -159,16 +159,16 @@ class Failing(torch.optim.SGD):
         raise MemoryError
 
 
-def test_a_checkpoint_after_a_failed_update_has_the_unscaled_rate(tmp_path):
+def test_a_failed_update_is_not_saved_and_leaves_the_unscaled_rate(tmp_path):
     job = Job()
     job.configure_optimizers = lambda: Failing(job.parameters(), 0.1)
     with pytest.raises(MemoryError):
         fit("single", job, [Noise(), OnExceptionCheckpoint(tmp_path, "failed")], enable_checkpointing=True)
-    saved = torch.load(tmp_path / "failed.ckpt", weights_only=True)
-    assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == 0.1
+    assert not (tmp_path / "failed.ckpt").exists()
+    assert rates_of(job.trainer.optimizers[0]) == [0.1]
 
 
-def test_so_has_a_loop_that_goes_on_after_it():
+def test_a_loop_that_goes_on_after_it_has_that_rate_too():
     model = nn.Linear(1, 1)
     optimizer = Failing(model.parameters(), 0.1)
     with lb.Loop(model, optimizer, [Noise()]) as loop:
