@@ -1,13 +1,17 @@
 """Damage that leaves a file's size and structure alone is noticed by whatever reads it."""
 
+import weakref
+
 import pytest
 import torch
 
 import lightning_ballast as lb
+from lightning_ballast.checkpoint.contents import check_whole
+from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.cli import main
 from tests.support import ROOT
 from tests.support.looping import Job
-from tests.support.models import Linear, Vector
+from tests.support.models import Linear, Ramp, Vector
 from tests.support.running import assert_close, at, fit, from_all_ranks, logged_messages, on_engines, rank
 
 LIVE, AVERAGE = 2.0, 1.25
@@ -143,3 +147,12 @@ def test_one_rank_alone_may_read_a_checkpoint_through_the_strategy(engine, tmp_p
 
     fit(engine, Long(), [lb.EMA(0.5), lb.ExactResume(0), at("on_train_epoch_end", read_on_rank_0)])
     assert_close(read, [torch.full((4000,), LIVE)] * (rank() == 0), 0)
+
+
+def test_a_checked_file_is_let_go_at_once(tmp_path):
+    """Its mapping would hold a removed checkpoint's space on the disk, and to free that would stall a later step."""
+    fit("single", Ramp(), [lb.EMA()]).save_checkpoint(tmp_path / "last.ckpt")
+    check_whole(stored := read_checkpoint(tmp_path / "last.ckpt"), every_value=True)
+    reference = weakref.ref(stored)
+    del stored
+    assert reference() is None

@@ -1,7 +1,7 @@
 """What a checkpoint on disk holds, without a Trainer: the callbacks' states, and the averaged or live weights."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,23 +44,26 @@ def open_checkpoint(path: PathLike) -> SavedCheckpoint:
 
 def check_whole(stored: SavedCheckpoint, *, every_value: bool = False, rank: int = 0, ranks: int = 1) -> None:
     """Refuses a damaged checkpoint, by the end of each file or by `every_value`. A rank checks only its share."""
-
-    def check(state: Any) -> None:
-        if isinstance(state, Mapping) and "shapes" in state and "files" in state:
-            (files := ShardFiles(stored.path, state)).check(every_value=every_value, share=slice(rank, None, ranks))
-            if every_value and rank == 0:
-                files.check_pieces()
-        elif isinstance(state, Mapping):
-            for item in state.values():
-                check(item)
-
     if rank == 0:  # With a file for each rank, the requests would otherwise grow with the square of their number.
         stored.check_files()
-    check({key: state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)})
+    states = [state for key, state in stored.contents.get("callbacks", {}).items() if str(key).startswith(PREFIX)]
     if every_value:
         check_engine_files(stored.path, rank, ranks)
         if stored.kind == "Loop":
-            check(dict(enumerate([stored.contents["loop"]["model"], *stored.contents["loop"]["optimizers"]])))
+            states += [stored.contents["loop"]["model"], *stored.contents["loop"]["optimizers"]]
+    for described in _described_files(states):
+        (files := ShardFiles(stored.path, described)).check(every_value=every_value, share=slice(rank, None, ranks))
+        if every_value and rank == 0:
+            files.check_pieces()
+
+
+def _described_files(states: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+    """The entries, at any depth, whose values lie in a file for each rank."""
+    for state in states:
+        if isinstance(state, Mapping) and "shapes" in state and "files" in state:
+            yield state
+        elif isinstance(state, Mapping):
+            yield from _described_files(state.values())
 
 
 def ballast_states(stored: SavedCheckpoint) -> dict[str, Mapping[str, Any]]:
