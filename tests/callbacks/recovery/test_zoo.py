@@ -37,6 +37,17 @@ def test_a_sick_run_heals(name, train, tmp_path):
     assert run.score() < (0.1 if name == "SlowDivergence" else 0.02)
 
 
+@pytest.mark.parametrize(("kind", "rollbacks"), [(zoo.SortedStretches, 0), (zoo.BlownUp, 1)])
+def test_where_the_last_batch_cannot_be_run_again_only_an_extreme_loss_is_damage_at_once(kind, rollbacks, tmp_path):
+    class WritingToItsBatch(kind):
+        def loss(self, batch, step):
+            batch[0].mul_(1)
+            return super().loss(batch, step)
+
+    zoo.train_under_a_trainer(WritingToItsBatch(), [rollback := lb.SpikeRollback()], tmp_path)
+    assert rollback.num_rollbacks == rollbacks
+
+
 @pytest.mark.parametrize("train", [zoo.train_under_a_trainer, zoo.train_in_a_loop])
 def test_a_divergence_that_keeps_coming_back_ends_the_run_with_good_weights(train, tmp_path):
     with pytest.raises(lb.DivergenceError, match="before step 200"):

@@ -254,13 +254,12 @@ class Examiner:
         passes, restored = experiments.passes, partial(self._points().showing, names)
         figures = experiments.run(restored, is_sound=is_sound)
         weights = _Weights.SOUND if figures is None or figures.gain <= tolerance / 4 else _Weights.WORSE
-        # Weights that do well on what they have just trained on have only forgotten the rest.
-        if (
-            figures is not None
-            and self._shows_damage(figures, baseline, margin)
-            and (is_routine or experiments.gain_on_the_last_ordinary_step(restored) > margin / 4)
-        ):
-            weights = _Weights.DAMAGED
+        if figures is not None and self._shows_damage(figures, baseline, margin):
+            # Weights that do well on what they have just trained on have only forgotten the rest.
+            gain = math.inf if is_routine else experiments.gain_on_the_last_ordinary_step(restored)
+            is_damage = is_extreme if gain is None else gain > margin / 4
+            if is_damage:
+                weights = _Weights.DAMAGED
         self._rest += _STEPS_FOR_A_PASS * (experiments.passes - passes)
         if figures is None:
             return None, None

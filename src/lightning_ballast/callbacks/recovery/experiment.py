@@ -172,18 +172,18 @@ class Experiments:
                 log.info(f"SpikeRollback cannot run a step again, so it needs overwhelming evidence. {error}")
             return None
 
-    def gain_on_the_last_ordinary_step(self, restored: Callable[[], AbstractContextManager[None]]) -> float:
-        """How much better the restore point's weights do on it. It is infinite if that cannot be told."""
+    def gain_on_the_last_ordinary_step(self, restored: Callable[[], AbstractContextManager[None]]) -> float | None:
+        """How much better the restore point's weights do on it, or None if that cannot be told."""
         step = self._last_ordinary
         if self._group.any([step is None or not step.is_intact])[0] or step is None:
-            return math.inf
+            return None
         try:
             with self._repeater.keeping_weights():
                 now = self._loss_of(step, step.captures)
                 with restored():
                     return severity(now) - self._loss_of(step, step.captures)
         except (_CannotRunError, StorageError):
-            return math.inf
+            return None
 
     def _store(self, training_step: Callable[..., Any], *args: Any) -> Any:
         batch, self._unstored = self._unstored, None
