@@ -112,6 +112,8 @@ def pytest_collection_finish(session):
     if DEVICE == "cpu" and session.config.getoption("lane") != "alone":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DS_ACCELERATOR", "cpu")
+            # If an import there started OpenMP's threads, each forked rank that uses them would wait for ever.
+            patch.setenv("OMP_NUM_THREADS", "1")
             tests = dict.fromkeys(item.module.__name__ for item in session.items if item.get_closest_marker("ranks"))
             forkserver.set_forkserver_preload([__name__, *_IMPORTED_LATE, *tests, "tests.support.preloaded"])
             capture = session.config.pluginmanager.getplugin("capturemanager")

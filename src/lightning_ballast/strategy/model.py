@@ -47,8 +47,6 @@ class Setup:
     """Makes a new DDP wrapper. Without it, the present one is rebuilt in place."""
     ddp_comm_state: Any = None
     """The state of a communication hook that is configured, but perhaps not registered."""
-    saves_folders: bool = False
-    """Whether the engine's own checkpoint is a folder of shards."""
     saves_every_optimizer_state: bool = False
     """Whether FSDP's own checkpoints are used, which need optimizer state for each trainable parameter."""
     steps_inside_forward: bool = False

@@ -262,6 +262,7 @@ def test_one_rank_that_leaves_a_second_run_takes_the_others_along(engine):
         (model := Leaving()).way = way
         return full_weights(fit(engine, model, callbacks))
 
+    torch.compiler.reset()  # With an earlier test's compiled code, the ranks would not meet before each forward.
     expected = train(None, [])
     for way in ("before the forward", "after the forward", "only some ranks"):
         with logged_messages() as messages:

@@ -48,7 +48,6 @@ def adapter_for(trainer: Trainer) -> Adapter:
         running_step=partial(_running_step, trainer),
         wrap_in_ddp_again=partial(_wrap_in_ddp_again, trainer) if is_ddp else None,
         ddp_comm_state=strategy._ddp_comm_state if is_ddp else None,
-        saves_folders=saves_folders(trainer),
         saves_every_optimizer_state=True,
         steps_inside_forward=not trainer.lightning_module.automatic_optimization,
     )
