@@ -103,7 +103,9 @@ class Start:
         try:
             yield
         except BaseException as error:
-            is_a_misfit = isinstance(error, RuntimeError | ValueError | KeyError) or is_a(error, "CheckpointException")
+            # Under Python 3.14, torch 2.10 cannot pickle its own error for the other ranks, and raises `TypeError`.
+            misfits = RuntimeError | ValueError | KeyError | TypeError
+            is_a_misfit = isinstance(error, misfits) or is_a(error, "CheckpointException")
             if self.continued is None or not is_a_misfit or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise self._refusal(" ".join(str(error).split())[:500].rstrip(".")) from error
