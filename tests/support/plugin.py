@@ -5,6 +5,7 @@ import inspect
 import itertools
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from contextlib import suppress
@@ -56,6 +57,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return True
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
+        _preload_for_loaders()
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     if arguments.get("engine", "").startswith("single"):
@@ -73,6 +75,12 @@ def pytest_pyfunc_call(pyfuncitem):
 def _environment():
     """Older releases of torch set the compiler's cache folder in whichever test compiles first."""
     return {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
+
+
+def _preload_for_loaders():
+    """From Python 3.14 on, a loader's workers come from a fork server. Each would otherwise import for seconds."""
+    if sys.version_info >= (3, 14):
+        forkserver.set_forkserver_preload([__name__, "datasets", "torchdata.stateful_dataloader"])
 
 
 def pytest_addoption(parser):
@@ -142,6 +150,7 @@ def on_ranks(ranks, function, *args, **kwargs):
 
 
 def quietly(function, kwargs, args=()):
+    _preload_for_loaders()
     logger.remove()
     logging.disable(logging.WARNING)
     torch.backends.cudnn.allow_tf32 = False  # The plain loop runs on the CPU, in full precision.
