@@ -384,3 +384,12 @@ def _store_of(url: str) -> tuple[Any, str]:
         raise ConfigurationError(
             f"fsspec cannot open {url}: {str(error).rstrip('.')}. Install that store's package, or correct the URL."
         ) from None
+
+
+def is_a_real_folder(path: Path) -> bool:
+    return is_folder(path) and not path.is_symlink()
+
+
+def on_this_machine(place: Location) -> Location:
+    """The path of a `file://` URL, and any other place as it is."""
+    return (place.local_path or place) if isinstance(place, Url) else place

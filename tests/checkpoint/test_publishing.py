@@ -20,7 +20,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import lightning_ballast as lb
-from lightning_ballast.checkpoint import publishing
+from lightning_ballast.checkpoint import leftovers, publishing
 from lightning_ballast.checkpoint.readers import read_checkpoint
 from lightning_ballast.locations import Url, entries, files_below, locate
 from lightning_ballast.testing import RankFailure
@@ -72,7 +72,7 @@ def is_killed(moment, action, *args):
 
 
 def as_a_new_process():
-    publishing._PROCESS.begin()
+    leftovers._PROCESS.begin()
 
 
 def newest_step(folder):
@@ -145,7 +145,7 @@ def test_a_half_removed_folder_is_no_checkpoint_and_is_cleared(samples, bucket, 
     folder = tmp_path if place == "disk" else Url(bucket.url) / "run"
     with bucket.reachable():
         publish(samples / "folder-1", folder / "a.ckpt")
-        assert is_killed(2, publishing.remove_checkpoint, folder / "a.ckpt")
+        assert is_killed(2, leftovers.remove_checkpoint, folder / "a.ckpt")
         assert names_in(folder) and newest_step(folder) is None
         as_a_new_process()
         publish(samples / "file-2", folder / "b.ckpt")
@@ -155,8 +155,8 @@ def test_a_half_removed_folder_is_no_checkpoint_and_is_cleared(samples, bucket, 
 def test_the_draft_of_a_live_job_stays(samples, tmp_path):
     sleep(0.02)  # A disk's clock is coarse.
     live = publishing.Draft.begin(tmp_path / "a.ckpt", is_folder=False)
-    publishing._PROCESS.drafts.clear()  # To this process it is now another job's.
-    publishing.clear_leftovers(tmp_path)
+    leftovers._PROCESS.drafts.clear()  # To this process it is now another job's.
+    leftovers.clear_leftovers(tmp_path)
     live.path.write_bytes((samples / "file-1").read_bytes())
     live.publish()
     assert newest_step(tmp_path) == 1

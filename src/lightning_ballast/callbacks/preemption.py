@@ -18,7 +18,8 @@ from typing_extensions import override
 
 from lightning_ballast import arguments, log, names
 from lightning_ballast.checkpoint.latest import checkpoints_in
-from lightning_ballast.checkpoint.publishing import probe, remove_checkpoint
+from lightning_ballast.checkpoint.leftovers import remove_checkpoint
+from lightning_ballast.checkpoint.publishing import probe
 from lightning_ballast.checkpoint.search import Found
 from lightning_ballast.core import Event, Run, Saving, slurm
 from lightning_ballast.core.clock import running_clock

@@ -8,58 +8,46 @@ may call all the rest.
 import errno
 import glob
 import os
-import re
 import shutil
-import time
 import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_ballast.checkpoint import folder_entries
-from lightning_ballast.checkpoint.folder_entries import DRAFT, UNFINISHED
-from lightning_ballast.errors import BallastError, StorageError, UnfinishedCheckpointError
+from lightning_ballast.checkpoint.folder_entries import DRAFT
+from lightning_ballast.checkpoint.index_checksum import add_checksum
+from lightning_ballast.checkpoint.leftovers import (
+    claim,
+    clear_once,
+    draft_name,
+    is_draft,
+    is_hidden_draft,
+    remove_checkpoint,
+)
+from lightning_ballast.errors import BallastError, StorageError
 from lightning_ballast.files import exchange, sync, writing
 from lightning_ballast.locations import (
     Location,
     Url,
-    entries,
     exists,
-    files_below,
+    is_a_real_folder,
     is_folder,
-    modified,
+    on_this_machine,
     remove_folder,
 )
 from lightning_ballast.strategy import Group
 
-_DRAFT_NAME = re.compile(rf"\.{DRAFT}-[0-9a-f]{{8}}")
-_CHECKSUM = b"\nballast-crc32="
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EBUSY)
 """What a mounted bucket answers, or a file that is mounted into a container by itself."""
 
 
-class _ThisProcess:
-    """What tells its own drafts from those of processes that have died."""
-
-    def __init__(self) -> None:
-        self.begin()
-
-    def begin(self) -> None:
-        self.began = time.time()
-        self.drafts: set[Location] = set()
-        self.spread: set[Location] = set()
-        self.cleared_folders: set[Location] = set()
-        self.renames_folders: dict[Path, bool] = {}
-
-
-_PROCESS = _ThisProcess()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_PROCESS.begin)
+_ON_SEVERAL_DISKS: set[Location] = set()
 
 
 @dataclass(frozen=True)
@@ -74,14 +62,14 @@ class Draft:
     @staticmethod
     def begin(target: Location, *, is_folder: bool) -> "Draft":
         """Makes a place to write to. The target stays as it is."""
-        target = _on_this_machine(target)
+        target = on_this_machine(target)
         with explaining(target):
             draft: Draft
             if isinstance(target, Path):
                 draft = _DiskDraft.of(target, is_folder)
             else:
                 draft = _MarkedFolder.of(target) if is_folder else _StoreFile.of(target)
-        _PROCESS.drafts.add(draft._root)
+        claim(draft._root)
         return draft
 
     @property
@@ -97,7 +85,7 @@ class Draft:
         """Swaps it in. Call it once all ranks have written."""
         with explaining(self.target):
             if self.is_folder:
-                _add_checksum(self.path / ".metadata")
+                add_checksum(self.path / ".metadata")
             self._publish()
         with suppress(OSError):  # The checkpoint is whole, and a later save removes what is left.
             _remove_spares(self.target)
@@ -141,12 +129,10 @@ class _DiskDraft(Draft):
             folder_entries.make_way_for_a_file(target)
         target = target.absolute()
         home = _home_of(target) if has_files and folder_entries.is_shared(target) else target.parent
-        _clear_once(home)
+        clear_once(home)
         if has_files and not _renames_folders(home):
             return _MarkedFolder.of(target)
-        draft = cls(
-            target, home / _draft_name() / (target.resolve().name if home == target else target.name), has_files
-        )
+        draft = cls(target, home / draft_name() / (target.resolve().name if home == target else target.name), has_files)
         draft.join()
         return draft
 
@@ -179,7 +165,7 @@ class _DiskDraft(Draft):
             new.rename(spare := home / _spare_name(target))
             sync(home, below=False)
             folder_entries.overwrite(target, spare)
-        elif not os.path.lexists(target) or not (self.is_folder or _is_a_real_folder(target)):
+        elif not os.path.lexists(target) or not (self.is_folder or is_a_real_folder(target)):
             _replace(new, target)
         elif not exchange(new, target):
             target.rename(home / _spare_name(target))
@@ -198,7 +184,7 @@ class _MarkedFolder(Draft):
     def of(cls, target: Location) -> Draft:
         if is_draft(target):
             remove_checkpoint(target)
-        _clear_once(target.parent)
+        clear_once(target.parent)
         path = _home_of(target) / _spare_name(target) if exists(target) else target
         if isinstance(path, Path):
             path.mkdir(parents=True)
@@ -233,9 +219,9 @@ class _StoreFile(Draft):
             is_taken = target.is_dir()
         if is_taken:
             folder_entries.make_way_for_a_file(target)
-        _clear_once(target.parent)
+        clear_once(target.parent)
         if target.has_real_folders:  # Such a store shows a file that is half written.
-            return cls(target, target.parent / _draft_name(), is_folder=False)
+            return cls(target, target.parent / draft_name(), is_folder=False)
         return cls(target, target.parent / _spare_name(target) if is_taken else target, is_folder=False)
 
     def discard(self) -> None:
@@ -264,7 +250,7 @@ def publishing_together(group: Group, target: Location) -> Iterator[Location]:
                 blocks.enter_context(draft.discarded_on_failure())
         yield draft.path
         if group.any([publishes and group.rank > 0])[0]:
-            _PROCESS.spread.add(target)
+            _ON_SEVERAL_DISKS.add(target)
         with group.failing_together():
             if publishes:
                 draft.publish()
@@ -272,7 +258,7 @@ def publishing_together(group: Group, target: Location) -> Iterator[Location]:
 
 def is_on_several_disks(target: Location) -> bool:
     """Whether this process has saved it with ranks that do not share its disk, and so sees only a part of it."""
-    return target in _PROCESS.spread
+    return target in _ON_SEVERAL_DISKS
 
 
 def write_file(checkpoint: dict[str, Any], target: Location) -> None:
@@ -289,7 +275,7 @@ def write_file(checkpoint: dict[str, Any], target: Location) -> None:
 
 def copy_checkpoint(source: Location, target: Location) -> None:
     """Copies one inside its disk or store."""
-    source = _on_this_machine(source)
+    source = on_this_machine(source)
     draft = Draft.begin(target, is_folder=is_folder(source))
     with draft.discarded_on_failure(), explaining(target):
         if draft.is_folder:
@@ -304,79 +290,19 @@ def set_aside(path: Path) -> None:
     path.rename(path.with_name(_spare_name(path)))
 
 
-def remove_checkpoint(path: Location) -> None:
-    """Removes a file or a folder. From its first step on, what is left no longer counts as a checkpoint."""
-    path = _on_this_machine(path)
-    if not (_is_a_real_folder(path) if isinstance(path, Path) else path.is_dir()):
-        path.unlink(missing_ok=True)
-    elif isinstance(path, Url):
-        (path / DRAFT).write_bytes(b"")
-        folder_entries.for_each(lambda file: file.unlink(), (file for name, file in files_below(path) if name != DRAFT))
-        remove_folder(path)
-    else:
-        try:
-            path = path.rename(path.with_name(_draft_name()))
-        except OSError:  # It is a mounted bucket, or else the next line fails too.
-            (path / DRAFT).write_bytes(b"")
-            for entry in set(path.iterdir()) - {path / DRAFT}:
-                remove_folder(entry) if _is_a_real_folder(entry) else entry.unlink()
-        remove_folder(path)
-
-
-def clear_leftovers(folder: Location) -> None:
-    """Removes the drafts that nobody has written to since this process began. A later one may be a live job's."""
-    for entry, has_files in entries(_on_this_machine(folder)).items():
-        is_marked = has_files and entry.name.endswith(".ckpt") and is_draft(entry)
-        if (is_marked or is_hidden_draft(entry)) and entry not in _PROCESS.drafts:
-            with suppress(FileNotFoundError):  # Another job has been quicker.
-                files = [file for _, file in files_below(entry)] if has_files else []
-                if max(map(modified, files or [entry])) < _PROCESS.began:
-                    remove_checkpoint(entry)
-
-
 def probe(folder: Location) -> None:
     """Makes a folder, and finds out whether it takes a file."""
     try:
         folder.mkdir(parents=True, exist_ok=True)  # A store has no other way to tell than by writing one.
         if isinstance(folder, Path):
             try:
-                (file := folder / _draft_name()).write_bytes(b"probe")
+                (file := folder / draft_name()).write_bytes(b"probe")
             finally:
                 file.unlink(missing_ok=True)
     except StorageError:
         raise
     except OSError as error:
         raise StorageError(f"Cannot write to {folder}: {error.strerror or error}. Give another folder.") from None
-
-
-def is_draft(folder: Location) -> bool:
-    return exists(folder / DRAFT)
-
-
-def is_hidden_draft(place: Location) -> bool:
-    return _DRAFT_NAME.fullmatch(place.name) is not None
-
-
-def is_marked(folder: Location) -> bool:
-    """Whether a save into this folder, or its removal, has begun and not ended."""
-    return exists(folder / UNFINISHED) or is_draft(folder)
-
-
-def check_finished(folder: Location) -> None:
-    """Refuses a folder whose save was cut short."""
-    if is_marked(folder):
-        raise UnfinishedCheckpointError(
-            f"The save of {folder} did not finish, so it may lack files or mix two steps. "
-            "Use another checkpoint, such as `lb.latest_checkpoint` finds."
-        )
-
-
-def checked_index(data: bytes) -> bytes:
-    """Returns the bytes of a sharded folder's index, unless they differ from the checksum at their end."""
-    index, has_one, checksum = data.rpartition(_CHECKSUM)
-    if has_one and checksum != b"%08x" % zlib.crc32(index):
-        raise EOFError("it is damaged, as the checksum of '.metadata' shows")
-    return data
 
 
 @contextmanager
@@ -401,13 +327,6 @@ def _save(checkpoint: dict[str, Any], path: Path) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def _add_checksum(index: Location) -> None:
-    """Gives a sharded folder's index the checksum that torch does not. pickle ignores what follows its end."""
-    if exists(index) and _CHECKSUM not in (data := index.read_bytes()):
-        with writing(index) as file:
-            file.write_bytes(data + _CHECKSUM + b"%08x" % zlib.crc32(data))
-
-
 def _home_of(target: Any) -> Any:
     """Where the spare of a folder lies. One that is no `*.ckpt` may be a whole volume, with no room beside it."""
     return target if is_folder(target) and not target.name.endswith(".ckpt") else target.parent
@@ -420,28 +339,20 @@ def _remove_spares(target: Location) -> None:
             remove_checkpoint(spare)
 
 
-def _clear_once(folder: Location) -> None:
-    if folder not in _PROCESS.cleared_folders:
-        _PROCESS.cleared_folders.add(folder)
-        with suppress(OSError):
-            clear_leftovers(folder)
-
-
+@cache
 def _renames_folders(home: Path) -> bool:
     """Tries it once for each place, with a folder that is not empty."""
-    if home not in _PROCESS.renames_folders:
-        trial, renamed = home / _draft_name(), home / _draft_name()
-        try:
-            trial.mkdir(parents=True)
-            (trial / DRAFT).touch()
-            try:
-                trial.rename(renamed)
-            except OSError:  # Each kind of mount has its own number for that.
-                _PROCESS.renames_folders[home] = False
-        finally:
-            for each in (trial, renamed):
-                remove_folder(each)
-    return _PROCESS.renames_folders.setdefault(home, True)
+    trial, renamed = home / draft_name(), home / draft_name()
+    try:
+        trial.mkdir(parents=True)
+        (trial / DRAFT).touch()
+        with suppress(OSError):  # Each kind of mount has its own number for a refusal.
+            trial.rename(renamed)
+            return True
+        return False
+    finally:
+        for each in (trial, renamed):
+            remove_folder(each)
 
 
 def _replace(new: Path, target: Path) -> None:
@@ -451,18 +362,6 @@ def _replace(new: Path, target: Path) -> None:
         if error.errno not in _CANNOT_RENAME or is_folder(new):
             raise
         shutil.copyfile(new, target)
-
-
-def _is_a_real_folder(path: Path) -> bool:
-    return is_folder(path) and not path.is_symlink()
-
-
-def _on_this_machine(place: Location) -> Location:
-    return (place.local_path or place) if isinstance(place, Url) else place
-
-
-def _draft_name() -> str:
-    return f".{DRAFT}-{uuid.uuid4().hex[:8]}"
 
 
 def _spare_name(target: Location) -> str:

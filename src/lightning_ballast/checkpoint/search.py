@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_ballast import locations
+from lightning_ballast.checkpoint.leftovers import is_draft, is_hidden_draft
 from lightning_ballast.checkpoint.lineage import Lineage
-from lightning_ballast.checkpoint.publishing import is_draft, is_hidden_draft
 from lightning_ballast.checkpoint.readers import check_file, read_checkpoint
 from lightning_ballast.errors import CheckpointError, NotResumableError, StorageError, UnfinishedCheckpointError
 from lightning_ballast.locations import Location, Url, entries

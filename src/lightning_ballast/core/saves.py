@@ -7,7 +7,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_ballast import log
-from lightning_ballast.checkpoint import latest, publishing
+from lightning_ballast.checkpoint import latest, leftovers, publishing
 from lightning_ballast.checkpoint.contents import check_whole
 from lightning_ballast.checkpoint.lineage import Lineage
 from lightning_ballast.checkpoint.readers import read_checkpoint
@@ -137,7 +137,7 @@ class Saves(Phases):
         for copy in [copy for copy, mark in self._copies.items() if is_needless(mark)]:
             del self._copies[copy]
             with suppress(OSError):  # It does no harm where it lies.
-                publishing.remove_checkpoint(copy)
+                leftovers.remove_checkpoint(copy)
 
 
 def open_a_fresh_checkpoint(path: Location) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from lightning_ballast.checkpoint.publishing import is_marked, remove_checkpoint
+from lightning_ballast.checkpoint.leftovers import is_marked, remove_checkpoint
 from lightning_ballast.locations import Location, entries
 
 _NAME = re.compile(r"ballast-([0-9]{4,})-step=([0-9]+)(-kept)?\.ckpt")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_ballast.checkpoint.publishing import check_finished
+from lightning_ballast.checkpoint.leftovers import check_finished
 from lightning_ballast.checkpoint.readers import loop_folder
 from lightning_ballast.checkpoint.readers.archives import check_archive
 from lightning_ballast.checkpoint.readers.deepspeed_folder import read_deepspeed

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import CheckpointException, filesystem, metadata
 
-from lightning_ballast.checkpoint.publishing import checked_index
+from lightning_ballast.checkpoint.index_checksum import checked_index
 from lightning_ballast.checkpoint.readers.archives import ZIP_START, DamageError, check_archive
 from lightning_ballast.checkpoint.readers.pickles import InertUnpickler, check_sizes, load_file, readable
 from lightning_ballast.checkpoint.tiling import tile

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_ballast.checkpoint.publishing import check_finished
+from lightning_ballast.checkpoint.leftovers import check_finished
 from lightning_ballast.core import Batch, Feature, Run, Verdict
 from lightning_ballast.core.unseen_steps import HandWrittenUpdates, trains_the_model
 from lightning_ballast.errors import UnsupportedError

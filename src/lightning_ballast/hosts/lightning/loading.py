@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_iter, tree_map_only
 
 from lightning_ballast import names
 from lightning_ballast.checkpoint.latest import instead_if_damaged
-from lightning_ballast.checkpoint.publishing import check_finished
+from lightning_ballast.checkpoint.leftovers import check_finished
 from lightning_ballast.checkpoint.readers import check_engine_files, open_file
 from lightning_ballast.checkpoint.readers.loop_folder import INDEX
 from lightning_ballast.classes import is_a

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_ballast.checkpoint import publishing
+from lightning_ballast.checkpoint import leftovers, publishing
 from lightning_ballast.checkpoint.folder_entries import UNFINISHED
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.classes import is_a, is_exactly
@@ -48,7 +48,7 @@ def remove_checkpoint(trainer: Trainer, stock: Callable[[Any], None], path: Any)
         if not is_ours or is_users(type(trainer.strategy).remove_checkpoint):
             stock(path)
         elif trainer.is_global_zero:
-            publishing.remove_checkpoint(_as_fsspec_takes_it(path))
+            leftovers.remove_checkpoint(_as_fsspec_takes_it(path))
 
     if (writer := _background_writer(trainer)) is None:
         remove()

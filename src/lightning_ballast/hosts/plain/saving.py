@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_iter
 from typing_extensions import override
 
-from lightning_ballast.checkpoint import latest, publishing
+from lightning_ballast.checkpoint import latest, leftovers, publishing
 from lightning_ballast.checkpoint.contents import check_whole
 from lightning_ballast.checkpoint.folder_saves import FolderSave
 from lightning_ballast.checkpoint.readers import read_checkpoint
@@ -49,7 +49,7 @@ def save(run: Run, host: LoopHost, state: Mapping[str, Any], folder: Location) -
         run.saves.prepare(folder, host.step, group)
         if group.rank == 0 and is_file(folder) and not folder.name.endswith(".ckpt"):
             raise StorageError(f"{folder} is a file, and a Loop saves a folder. Remove it, or give another path.")
-        is_a_loops = group.rank == 0 and is_file(folder / INDEX) and not publishing.is_marked(folder)
+        is_a_loops = group.rank == 0 and is_file(folder / INDEX) and not leftovers.is_marked(folder)
     folder, is_a_loops, save_id = group.gather_objects((folder, is_a_loops, uuid.uuid4().hex[:8]))[0]
     with nullcontext(folder) if is_a_loops else publishing.publishing_together(group, folder) as place:
         _write(run, host, state, place, save_id)
