@@ -1,21 +1,28 @@
 """Random generators: the run's seed, and how each kind is seeded, saved and put back."""
 
 import hashlib
+import inspect
 import random
-from collections.abc import Iterator
+import sysconfig
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_ballast.core.host import Host
+from lightning_ballast.patching import intercepted
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 _NUMPYS: Any = np.random.mtrand._rand
 _PYTHONS: Any = random._inst
 GLOBAL_GENERATORS = (torch.default_generator, _NUMPYS, _PYTHONS)
+_INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 
 
 class Seeds:
@@ -61,6 +68,32 @@ def seed_host(seed: int) -> None:
         _seed_numpy(other)
     except TypeError:  # The user has called `set_bit_generator`.
         np.random.seed(other)
+
+
+@contextmanager
+def seeding_new_generators(seed: int) -> Iterator[None]:
+    """A generator that the user's own code makes with no seed gets one that follows from this, and not the system's."""
+    seeds = map(partial(derive, seed, "new generator"), count())
+
+    def is_for_the_user() -> bool:
+        """A library may make one for ends such as unique file names."""
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__") in (__name__, intercepted.__module__, "random"):
+            frame = frame.f_back
+        return frame is not None and is_users_code(frame.f_code)
+
+    def entropy(stock: Callable[[int], int], bits: int) -> int:
+        return next(seeds) if is_for_the_user() else stock(bits)
+
+    def seed_pythons(stock: Callable[..., None], generator: Any, a: Any = None, version: int = 2) -> None:
+        stock(generator, next(seeds) if a is None and is_for_the_user() else a, version)
+
+    with intercepted(np.random.bit_generator, "randbits", entropy), intercepted(random.Random, "seed", seed_pythons):
+        yield
+
+
+def is_users_code(code: CodeType) -> bool:
+    return not code.co_filename.startswith((*_INSTALLED, "<frozen")) and "-packages" not in code.co_filename
 
 
 def host_state() -> dict[str, Any]:

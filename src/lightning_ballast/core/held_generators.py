@@ -1,7 +1,6 @@
 """Finds the random generators that the user's objects hold."""
 
 import random
-import sysconfig
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,12 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lightning_ballast.core.generators import GENERATORS, GLOBAL_GENERATORS, set_state_of, state_of
+from lightning_ballast.core.generators import GENERATORS, GLOBAL_GENERATORS, is_users_code, set_state_of, state_of
 
 _CONTAINERS = (OrderedDict, dict, list, tuple)
 _VALUES = (str, bytes, int, float, set, NoneType, torch.Tensor, np.ndarray, np.generic, ModuleType, random.SystemRandom)
 _MACHINERY = ("lightning_ballast.", "torch.distributed.", "torch.optim.", "deepspeed.", "logging.", "loguru.")
-_INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS = 50_000
 MOST_ENTRIES = 1000
 """Of a longer container, the generators would take too long to save and to seed at each step."""
@@ -89,6 +87,9 @@ class HeldGenerators:
         ways = {way for name in self._slots for way in accumulate(name.split("."), "{}.{}".format)}
         branches = Counter(way.rpartition(".")[0] for way in ways)
         return [each for each in holders if branches[each[0]] > 1]
+
+    def searched_objects(self) -> list[Any]:
+        return list(self._owners.values())
 
     def may_have_grown(self) -> bool:
         """Whether an object has got another attribute since the search, or a value for one that had none."""
@@ -286,7 +287,7 @@ def _class_attributes(kind: type) -> _Attributes:
 @lru_cache(maxsize=1024)
 def _globals_of(code: CodeType) -> list[str]:
     """The names that the user's own code looks up. A library's globals serve ends such as unique file names."""
-    if code.co_filename.startswith((*_INSTALLED, "<frozen")) or "-packages" in code.co_filename:
+    if not is_users_code(code):
         return []
     inner = [each for each in code.co_consts if isinstance(each, CodeType)]
     return [*code.co_names, *(name for each in inner for name in _globals_of(each))]

@@ -91,13 +91,31 @@ def test_all_that_is_taken_from_it_is_trained_on(loader, kind, tmp_path):
         assert trained == [*range(200 - rows.qsize())], f"after {stop} batches"
 
 
-def test_a_dataset_that_deals_out_its_rows_by_a_count_gives_the_first_one_too():
-    class Dealing(IgnoringTheIndex):
-        def __getitem__(self, _):
-            self.rows += 1
-            return {"row": self.rows, "noise": self.generator.random()}
+class Popping(IgnoringTheIndex):
+    def __getitem__(self, _):
+        return {"row": self.rows.pop(), "noise": self.generator.random()}
 
-    assert rows_of(read("single", lambda _: DataLoader(Dealing(0), 2), lb.ExactResume())) == [*range(1, 17)]
+
+class BehindAClient(IgnoringTheIndex):
+    """It connects in its first sample, and makes one more generator there."""
+
+    def __init__(self, rows):
+        super().__init__(None)
+        self.connect = lambda: rows.pop
+
+    def __getitem__(self, _):
+        if self.rows is None:
+            self.rows, self.late = self.connect(), random.Random()
+        return {"row": self.rows(), "noise": self.generator.random() + self.late.random()}
+
+
+@pytest.mark.parametrize("kind", [Popping, BehindAClient])
+def test_a_run_that_never_stops_loads_nothing_that_lightning_would_not(kind):
+    def taken(*callbacks):
+        rows = list(range(20))
+        return rows_of(read("single", lambda _: DataLoader(kind(rows), 2), *callbacks)), rows
+
+    assert taken(lb.ExactResume()) == taken() == ([*range(19, 3, -1)], [0, 1, 2, 3])
 
 
 class ShufflingInPlace(sources.Stream):

@@ -4,12 +4,19 @@ import itertools
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    SubsetRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 
 import lightning_ballast as lb
 from tests.callbacks.resume import sources
@@ -78,19 +85,74 @@ def test_a_batch_sampler_that_gives_generators(tmp_path):
     assert_both_rules(lambda _: DataLoader(Table(range(8)), batch_sampler=Pairs()), tmp_path, [1])
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_split_that_the_first_sample_draws_is_the_same_in_each_worker_and_resume(workers, tmp_path):
-    class Split(Table):
-        def __init__(self):
-            super().__init__(range(8))
-            self.generator, self.split = np.random.default_rng(0), None
+class Split(Table):
+    def __init__(self, seed=0):
+        super().__init__(range(8))
+        self.generator, self.split = np.random.default_rng(seed), None
 
-        def __getitem__(self, index):
-            if self.split is None:
-                self.split = self.generator.permutation(100)
-            return {"row": self.split[index], "noise": self.generator.random()}
+    def __getitem__(self, index):
+        if self.split is None:
+            self.split = self.generator.permutation(100)
+        return {"row": self.split[index], "noise": self.generator.random()}
 
-    assert_both_rules(lambda _: DataLoader(Split(), 2, shuffle=True, **forked(workers)), tmp_path, [6])
+
+class SplitInADict(Table):
+    def __init__(self):
+        super().__init__(range(8))
+        self.generator, self.kept = np.random.default_rng(0), {}
+
+    def split(self):
+        if not self.kept:
+            self.kept["split"] = self.generator.permutation(100)
+        return self.kept["split"]
+
+    def __getitem__(self, index):
+        return {"row": self.split()[index], "noise": self.generator.random()}
+
+
+class CachedSplit(SplitInADict):
+    @cached_property
+    def drawn(self):
+        return self.generator.permutation(100)
+
+    def __getitem__(self, index):
+        return {"row": self.drawn[index], "noise": self.generator.random()}
+
+
+SPLITS = {
+    "attribute": (Split, {}, (1, 4, 6)),
+    "dict": (SplitInADict, {}, [6]),
+    "cached": (CachedSplit, {}, [6]),
+    "workers": (Split, forked(2), (1, 7)),
+    "persistent parts": (
+        lambda: ConcatDataset(map(Split, range(3))),
+        forked(2) | {"persistent_workers": True},
+        (3, 13),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_a_split_that_the_first_sample_draws_is_the_same_in_each_worker_and_resume(name, tmp_path):
+    dataset, options, stops = SPLITS[name]
+    assert not assert_both_rules(lambda _: DataLoader(dataset(), 2, shuffle=True, **options), tmp_path, stops)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_so_it_is_if_the_loader_is_made_for_each_epoch(is_kept, tmp_path):
+    def make(module):
+        return DataLoader(vars(module).setdefault("split", Split()) if is_kept else Split(), 2, shuffle=True)
+
+    assert not assert_both_rules(make, tmp_path, (4, 5), reload_dataloaders_every_n_epochs=1)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_other_workers_go_on_with_that_split(workers, tmp_path):
+    def make(_, workers=2):
+        return DataLoader(Split(), 2, shuffle=True, **forked(workers))
+
+    whole = read("single", make, lb.ExactResume(), saving_after([2], tmp_path), max_epochs=1)
+    assert_resumes_exactly("single", partial(make, workers=workers), whole, tmp_path, 2, max_epochs=1)
 
 
 def stamping(kind):

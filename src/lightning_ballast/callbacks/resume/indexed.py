@@ -14,8 +14,9 @@ from lightning_ballast import log
 from lightning_ballast.callbacks.resume.checksums import Excerpt, changed_fields
 from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, length_of, tell_epoch
+from lightning_ballast.callbacks.resume.first_uses import FirstUses, Request
 from lightning_ballast.callbacks.resume.order import CHUNK, Order
-from lightning_ballast.callbacks.resume.samples import SeededBatches
+from lightning_ballast.callbacks.resume.samples import SeededBatches, plain
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
 from lightning_ballast.callbacks.resume.undo import holds_a_channel, may_be_used_up
 from lightning_ballast.core.generators import derive, seed_host
@@ -75,6 +76,8 @@ class IndexedFeed(Feed):
         self._has_lost_what_it_owed = False
         self._began_in_order = True
         """It is False for the rest of a pass that an earlier run has read out of order."""
+        self._first_uses, self._last_worker = FirstUses(), 0
+        """The latter has loaded the batch before the expected position."""
         self._handed_out = _HandedOut()
         self._iterator: Iterator[Any] | None = None
         self._make_reader()
@@ -99,6 +102,10 @@ class IndexedFeed(Feed):
     def _batch_size(self) -> int:
         """The items in one rank's batch. A hook may change it."""
         return 1 if self.order.has_batches else getattr(self._prepared.batch_sampler, "batch_size", 1)
+
+    @property
+    def _processes(self) -> int:
+        return max(self._prepared.num_workers, 1)
 
     def shuffle_as_in(self, described: dict[str, Any]) -> None:
         """On several ranks, Lightning shuffles even with `shuffle=False`. A run stays as it has begun, on any ranks."""
@@ -189,6 +196,7 @@ class IndexedFeed(Feed):
         return super().export(place) | {
             "last_samples": tuple(last) if last is not None and _are_plain(last.indices) else None,
             "owed": place.owed if all(_are_plain(indices) for _, (indices, _) in place.owed) else None,
+            "first_uses": (self._first_uses.export(place.position), self._processes, self.items_in_a_batch),
         }
 
     @override
@@ -198,6 +206,19 @@ class IndexedFeed(Feed):
         self._owed, self._has_lost_what_it_owed = dict(owed or ()), owed is None
         self.place = Place(self.place.position, owed=owed or ())
         super().expect(saved)
+        uses, processes, items = saved.get("first_uses", ([], 1, 1))
+        self._first_uses.load([] if may_be_used_up(self.loader.dataset) else uses, processes, self._processes)
+        self._last_worker = self._worker_of(self.place.position)
+        has_other_turns = (processes, items) != (self._processes, self.items_in_a_batch)
+        if has_other_turns and self._last_samples and any(self._last_samples.seed == use[-1] for use in uses):
+            self._last_samples = None  # No worker would load it as it was loaded then.
+
+    @override
+    def succeed(self, before: Feed) -> None:
+        super().succeed(before)
+        has_the_same = isinstance(before, IndexedFeed) and before.loader.dataset is self.loader.dataset
+        if has_the_same and not (before._reader.num_workers or self._reader.num_workers):
+            self._first_uses, self._seeded.used = before._first_uses, before._seeded.used
 
     @override
     def close(self) -> None:
@@ -270,21 +291,45 @@ class IndexedFeed(Feed):
         if self._settings != self._settings_now():
             self._make_reader()
         self._seeded.begin_pass()
-        self._handed_out.rest = self._hand_out(due := deque[Place]())
+        reader, checked = self._reader, self._to_check[0] if self._to_check else None
+        replay = self._first_uses.replay(
+            self.cursor.position,
+            self._processes,
+            outlive_a_pass=reader.persistent_workers or not reader.num_workers,
+            but=checked.seed if checked else None,
+        )
+        self._handed_out.rest = chain(replay, self._in_turns(self._hand_out(due := deque[Place]())))
         self._reader.generator.manual_seed(self._seed(self.cursor.position, "workers", self.setting.share))
         self._iterator = iter(self._reader)
-        for seed, batch in self._iterator:
+        for seed, batch, first_used_in in self._iterator:
+            if seed is None:
+                continue
             place = self._place_of(seed, due)
+            if first_used_in is not None and place.indices is not None:
+                self._first_uses.note(place.position, first_used_in, plain(place.indices), seed)
             yield batch, place._replace(excerpt=Excerpt(batch), owed=tuple(self._owed.items()))
 
-    def _hand_out(self, due: deque[Place]) -> Iterator[tuple[Any, int]]:
+    def _in_turns(self, requests: Iterator[tuple[int | None, Request]]) -> Iterator[Request]:
+        """torch asks its workers in turn, so empty requests lead to the one that a request is meant for, if any."""
+        turn = 0
+        for worker, request in requests:
+            passed_over = 0 if worker is None else (worker - turn) % self._processes
+            turn += passed_over + 1
+            yield from [*[Request()] * passed_over, request]
+
+    def _worker_of(self, position: Position) -> int:
+        """The one that loads the batch before a position in a run that never stops."""
+        return (_divided(position.offset, self.items_in_a_batch, down=False) - 1) % self._processes
+
+    def _hand_out(self, due: deque[Place]) -> Iterator[tuple[int | None, Request]]:
         """The workers are some batches ahead, and `due` keeps those batches' places until they arrive."""
         while True:
             if self._to_check and (saved := self._to_check.popleft()):
-                yield saved.indices, saved.seed
+                # In another worker, it could be a first use.
+                yield self._last_worker if self._first_uses else None, Request(saved.indices, saved.seed)
             elif place := self._next_place():
                 due.append(place)
-                yield place.indices, place.seed
+                yield self._worker_of(place.position), Request(place.indices, place.seed)
             elif not self._to_check:
                 return
 

@@ -2,18 +2,19 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
-from lightning_ballast.callbacks.resume.undo import may_be_used_up
+from lightning_ballast.callbacks.resume.first_uses import Request, may_set_itself_up
 from lightning_ballast.core.generators import (
     derive,
     fingerprint,
     is_on_the_host,
     seed_host,
+    seeding_new_generators,
     set_seed_of,
     set_state_of,
     state_of,
@@ -31,7 +32,8 @@ _NAMED_INDICES = 256
 class SeededBatches(Dataset[Any]):
     """Stands in for a loader's dataset and its collation, in whichever process loads.
 
-    It is indexed with a batch's indices and seed, and gives that seed and the batch.
+    It is indexed with a request. It gives that request's seed, the batch, and the number of the worker if the batch was
+    a first use there.
     """
 
     def __init__(self, ordered: DataLoader[Any], prepared: DataLoader[Any]) -> None:
@@ -45,7 +47,9 @@ class SeededBatches(Dataset[Any]):
         """Those that the running batch has used."""
         self._borrowed: dict[int, tuple[Any, Any]] = {}
         """The generators that have been seeded, each with the state that it had before."""
-        self._warmed_up: set[int] = set()
+        self.used: set[int] = set()
+        """The ids of the datasets, parts and `collate_fn` that have had their first use."""
+        self._is_first_use = False
 
     def begin_pass(self) -> None:
         """The dataset may have been given other transforms since the last one."""
@@ -57,20 +61,28 @@ class SeededBatches(Dataset[Any]):
         if self._start_worker is not None:
             self._start_worker(number)
 
-    def __getitem__(self, request: tuple[Any, int]) -> tuple[int, Any]:
-        """A batch whose loading has made a generator is loaded again, now that this can be seeded."""
-        indices, seed = request
+    def __getitem__(self, request: Request) -> tuple[int | None, Any, int | None]:
+        if request.seed is not None and not request.is_replay:
+            return request.seed, *self._load_once(request.indices, request.seed)
+        if request.seed is not None:
+            with suppress(Exception):  # The data may have changed since.
+                self._load_once(request.indices, request.seed)
+        return None, None, None
+
+    def _load_once(self, indices: Any, seed: int) -> tuple[Any, int | None]:
+        self._in_use, self._is_first_use = {}, False
         try:
-            batch = self._load(indices, seed)
-            while [owner for owner in self._in_use.values() if self._has_made_a_generator(owner)]:
+            owners = self._owner(self._dataset, "dataset"), self._owner(self._collate_fn, "collate_fn")
+            with seeding_new_generators(seed) if any(each.may_set_itself_up for each in owners) else nullcontext():
                 batch = self._load(indices, seed)
+            made = [id(owner.source) for owner in self._in_use.values() if self._has_made_a_generator(owner)]
         finally:
             while self._borrowed and not self._has_workers:
                 set_state_of(*self._borrowed.popitem()[1])
-        return seed, batch
+        self.used.update(made)
+        return batch, getattr(get_worker_info(), "id", 0) if made or self._is_first_use else None
 
     def _load(self, indices: Any, first_seed: int) -> Any:
-        self._in_use = {}
         self._seed_held(self._owner(self._collate_fn, "collate_fn"), first_seed)
         if not self._has_batches:
             (samples,) = self._one_by_one([indices], first_seed)
@@ -134,38 +146,26 @@ class SeededBatches(Dataset[Any]):
         owner = self._owner(self._dataset, "dataset")
         if holds_some := bool(owner.offsets):
             owner = self._owner(_part_with(self._dataset, index)[0], "dataset")
-        if owner.offsets and index is not None and id(owner.source) not in self._warmed_up:
-            self._warmed_up.add(id(owner.source))
-            self._warm_up(owner, index)
         self._seed_held(owner, seed)
         return holds_some
 
     def _seed_held(self, owner: "_Owner", seed: int) -> None:
+        """A first use finds the generators as the user has left them.
+
+        A table or a split that it draws is then the same in each worker, rank and resume.
+        """
         was_in_use, self._in_use[id(owner)] = id(owner) in self._in_use, owner
         if not owner.offsets or (was_in_use and len(owner.offsets) > _MOST_GENERATORS):
             return
+        if is_first_use := owner.may_set_itself_up and id(owner.source) not in self.used:
+            self.used.add(id(owner.source))
+            self._is_first_use = True
         for path, generator in owner.held.by_name().items():
-            if path in owner.offsets:
+            if path in owner.offsets and is_first_use:
+                set_state_of(generator, self._borrow(generator))
+            elif path in owner.offsets:
                 self._borrow(generator)
                 set_seed_of(generator, seed + owner.offsets[path])
-
-    def _warm_up(self, owner: "_Owner", index: Any) -> None:
-        """Loads a sample with the generators as the user has left them, and drops it.
-
-        A table or a split that a dataset draws on its first use is then the same in each worker, rank and resume.
-        """
-        if may_be_used_up(owner.source):
-            return
-        for path, generator in owner.held.by_name().items():
-            if path in owner.offsets:
-                set_state_of(generator, self._borrow(generator))
-        dataset, attributes = self._dataset, getattr(owner.source, "__dict__", {})
-        counters = {name: value for name, value in attributes.items() if type(value) is int}
-        with suppress(Exception):  # The real load meets the same error, and reports it in the usual way.
-            _ = dataset.__getitems__([index]) if getattr(dataset, "__getitems__", None) else dataset[index]
-        for name, count in counters.items():  # A dataset that deals out its rows by a count must not lose one.
-            if type(attributes.get(name)) is int and attributes[name] == count + 1:
-                attributes[name] = count
 
     def _owner(self, source: Any, name: str) -> "_Owner":
         if (owner := self._owners.get(id(source))) is None:
@@ -178,7 +178,7 @@ class SeededBatches(Dataset[Any]):
         if owner.searches > 1 and (owner.searches >= _MOST_SEARCHES or not owner.held.may_have_grown()):
             return False
         owner.search()
-        return self._adopt_generators(owner) and not may_be_used_up(owner.source)
+        return self._adopt_generators(owner)
 
     def _adopt_generators(self, owner: "_Owner") -> bool:
         """Generators that the user has seeded alike, as for an image and its mask, keep drawing the same numbers."""
@@ -202,6 +202,8 @@ class _Owner:
         self.offsets: dict[str, int] = {}
         """What is added to a sample's seed for each of them."""
         self.search()
+        parts = [source, *self.held.searched_objects()]
+        self.may_set_itself_up = any(may_set_itself_up(part, is_dataset=part is source) for part in parts)
 
     def search(self) -> None:
         self.held = HeldGenerators({self._name: self.source})
