@@ -1,5 +1,6 @@
 """Hides a URL's password and query string. Whatever Ballast says or stores has `***` in their place."""
 
+import os
 import re
 from urllib.parse import unquote
 
@@ -10,6 +11,10 @@ _PASSWORD = re.compile(r"(://[^/:\[\s]*:)(?!\d*(?:[/\s]|$)|:\w+://)([^/\n]*|[^@\
 # A question mark with no `name=` after it is part of a folder's name. A sentence's punctuation is no part of the query.
 _QUERY = re.compile(r"(\?)([\w.%-]+=[^\s'\"]*?)(?=[.,:;)]*(?:[\s'\"]|$))")
 _CREDENTIAL = re.compile(r"(^|&)[^=&]*(auth|code|credential|key|pass|pwd|secret|sig|token)[^=&]*=", re.IGNORECASE)
+_SECRET_NAME = r"[\w-]{0,40}(?:api_?key|access_?key|private_?key|credential|password|passwd|secret|token)"
+_SECRET_VARIABLE = re.compile(rf"{_SECRET_NAME}(?:s|_\w*)?|\w*_(?:key|pass|pwd|auth)", re.IGNORECASE)
+_NAMED_SECRET = re.compile(rf"""(\b{_SECRET_NAME}['"]?\s?[=:]\s?['"]?|\bbearer )[^\s'",;&]{{8,}}""", re.IGNORECASE)
+_SHORTEST_SECRET = 8
 _SERVER = re.compile(r"://[^/?]*")
 
 
@@ -40,6 +45,20 @@ def without_secrets_of(url: str, text: str) -> str:
     for secret in sorted(filter(None, secrets | set(map(unquote, secrets))), key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", _HIDDEN, redacted(text))
     return text
+
+
+def without_any_secret(text: str, *urls: str) -> str:
+    """Hides what other people's errors may quote: the secrets of URLs and of the environment, and named ones.
+
+    >>> without_any_secret("401 for {'Authorization': 'Bearer hf_abcdefgh', 'api_key': '0123456789'}, token: 7")
+    "401 for {'Authorization': 'Bearer ***', 'api_key': '***'}, token: 7"
+    """
+    secrets = {value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name)}
+    for secret in sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
+        text = text.replace(secret, _HIDDEN)
+    for url in urls:
+        text = without_secrets_of(url, text)
+    return _NAMED_SECRET.sub(rf"\1{_HIDDEN}", redacted(text))
 
 
 def with_secrets_of(url: str, stored: str) -> str:

@@ -22,7 +22,6 @@ from lightning_ballast.checkpoint.leftovers import remove_checkpoint
 from lightning_ballast.checkpoint.publishing import probe
 from lightning_ballast.checkpoint.search import Found
 from lightning_ballast.core import Event, Run, Saving, slurm
-from lightning_ballast.core.clock import running_clock
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.stopping import Requests, Stopping
 from lightning_ballast.errors import (
@@ -142,7 +141,7 @@ class Preemption(LightningHooks):
         def ends_before(moment: float) -> bool:
             return own_end <= moment or (jobs_end is not None and jobs_end.comes_before(moment))
 
-        deadline = _Deadline(ends_before, run.cleanup.enter_context(running_clock()).now)
+        deadline = _Deadline(ends_before, run.clock.now)
         run.use(Stopping).conditions[_TIME_LIMIT] = deadline.is_near
         if run.saves.keeper is None:
             run.subscribe(Event.SAVE, deadline.time_a_save)

@@ -7,6 +7,7 @@ SECTIONS = ("data", "forward", "backward", "optimizer", "other")
 """The activities that a training step consists of."""
 ACTIVITIES = {
     "start-up": "the start-up",
+    "loading": "the load of a checkpoint",
     "data": "its training loader",
     "forward": "the forward",
     "backward": "the backward",

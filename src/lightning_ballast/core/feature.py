@@ -15,7 +15,9 @@ from typing_extensions import override
 
 from lightning_ballast import log
 from lightning_ballast.checkpoint.state import check_fields, check_version, seal
+from lightning_ballast.core.attempts import Attempt
 from lightning_ballast.core.capabilities import Batches, Capability, Event
+from lightning_ballast.core.clock import RunningClock, running_clock
 from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
@@ -177,6 +179,10 @@ class Run:
         self.failed = self.started = False
         self.error: BaseException | None = None
         """What the run has failed with."""
+        self.earlier_attempts: list[Attempt] = []
+        """The job's last starts before this one, from the oldest on. `Checkpoints` reads them in its `prepare`."""
+        self.note_the_end: Callable[[str, int, str, list[int], str], object] = lambda *_: None
+        """Records the cause, the step, the activity, the ranks and a message, for code that is to end the process."""
         self.flags = FrozenFlags()
         self.seeds = Seeds(host, self.cleanup)
         self.notes, self.doubt = RunNotes(), Doubt()
@@ -211,6 +217,11 @@ class Run:
         adapter = self.host.make_adapter()
         _ = adapter.weights  # They are listed now, between batches, since that may drop gathered weights.
         return adapter
+
+    @cached_property
+    def clock(self) -> RunningClock:
+        """The seconds in which this process was allowed to run."""
+        return self.cleanup.enter_context(running_clock())
 
     @cached_property
     def steps(self) -> TrainingSteps:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
+from lightning_ballast.core import processes
 from lightning_ballast.errors import ConfigurationError, StorageError
 from lightning_ballast.locations import Location, exists
 
@@ -24,6 +25,8 @@ _ROUNDS_TO_END = 60
 """How many times as long a job may take that says it is ending."""
 _ROUNDS_TO_SHOW = 13
 """And a new file to show on another node. NFS remembers for up to a minute that there was none."""
+_A_DAY = 86_400
+"""No two clocks differ by that much, even if one has the wrong time zone."""
 _SIZE = 1024
 
 
@@ -35,11 +38,13 @@ class Beat:
     host: str
     pid: int
     time: float
-    """By the job's own clock, which is never compared with another's."""
+    """By the job's own clock, which may differ from another node's."""
     is_ending: bool = False
     """Whether the job only finishes its last write, so that a restart should wait for it."""
     has_ended: bool = False
     """False in the last beat of a job that was killed."""
+    namespace: str = ""
+    """Where `pid` means this job's process."""
 
     @classmethod
     def of(cls, data: bytes) -> "Beat | None":
@@ -49,6 +54,11 @@ class Beat:
             if all(type(getattr(beat, field.name)) is field.type for field in fields(cls)):
                 return beat
         return None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the job has ended, or is known to be dead. That shows at once only on its own machine."""
+        return self.has_ended or processes.is_gone(self.pid, self.namespace)
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host!r}"
@@ -64,9 +74,12 @@ class Heartbeat:
     def __init__(self, folder: Location) -> None:
         self._folder, self._file = folder, folder / FILE
         self._period = SECONDS_ON_A_DISK if isinstance(folder, Path) else SECONDS_IN_A_STORE
-        self._own = Beat(uuid.uuid4().hex, socket.gethostname(), os.getpid(), time.time())
+        namespace = processes.pid_namespace()
+        self._own = Beat(uuid.uuid4().hex, socket.gethostname(), os.getpid(), time.time(), namespace=namespace)
         self.job = self._own.job
         self.is_ending: Callable[[], bool] = lambda: False
+        self.with_each_beat: Callable[[], None] = lambda: None
+        """It runs in the beat's thread, and before the beat. So its last write is there when a restart goes on."""
         self.previous: Beat | None = None
         """The last beat of the job that had the folder before."""
         self.taken_by: Beat | None = None
@@ -74,7 +87,7 @@ class Heartbeat:
 
     @contextmanager
     def beating(self) -> Iterator[None]:
-        """Takes the folder, and keeps it inside the block. After a job that did not end, that takes some seconds.
+        """Takes the folder, and keeps it inside the block. After a kill on another node, that takes some seconds.
 
         Raises:
             ConfigurationError: Another job's heartbeat there moves.
@@ -106,6 +119,17 @@ class Heartbeat:
         reads = (data for _ in range(_ROUNDS_TO_SHOW) for data in self._watch())
         return any((beat := Beat.of(data)) is not None and beat.job == job for data in reads)
 
+    def is_alive(self, job: str) -> bool:
+        """Whether that job's beat moves. It only reads, for as long as a live job may be silent."""
+        seen = set()
+        for beat in filter(None, map(Beat.of, self._watch() if exists(self._file) else ())):
+            seen.add(beat)
+            if beat.job != job or beat.is_over or time.time() - beat.time > _A_DAY:
+                return False
+            if len(seen) > 1:
+                return True
+        return False
+
     def _outwait_the_last_job(self) -> Beat | None:
         """Waits until the file stands still. A job whose peers have been killed gets one round in which to die."""
         if not exists(self._file):
@@ -115,7 +139,7 @@ class Heartbeat:
             for data in self._watch():
                 if (beat := Beat.of(data)) is not None:
                     seen.add(beat)
-                    if beat.has_ended:
+                    if beat.is_over:
                         return beat
                     if len(seen) > 1 and rounds >= (_ROUNDS_TO_END if beat.is_ending else 1):
                         raise self._refusal(beat)
@@ -137,6 +161,7 @@ class Heartbeat:
             self._look()
             if self.taken_by is not None:
                 return
+            self.with_each_beat()
             with suppress(OSError):  # The store may be back for the next beat.
                 self._write(has_ended=has_ended)
 

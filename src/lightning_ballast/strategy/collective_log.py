@@ -43,6 +43,12 @@ def is_from_a_collective(error: BaseException | None) -> bool:
     return isinstance(error, dist.DistError) or (is_runtime_error and bool(re.search("gloo/|NCCL", str(error))))
 
 
+def is_from_a_lost_peer(error: BaseException) -> bool:
+    """Whether a collective has raised it only because another rank has gone."""
+    signs = "closed by peer|reset by peer|Broken pipe|remote process exited|ncclRemoteError"
+    return is_from_a_collective(error) and bool(re.search(signs, str(error)))
+
+
 def _described(entry: dict[str, Any]) -> str:
     """Its name, and the shapes of an all-reduce. Other collectives may rightly have another size on each rank."""
     name = entry["profiling_name"].partition(":")[2]

@@ -11,6 +11,7 @@ import lightning_ballast as lb
 from lightning_ballast.callbacks.checkpoints import saver, series
 from lightning_ballast.checkpoint.publishing import Draft
 from lightning_ballast.checkpoint.staged_save import StagedSave
+from lightning_ballast.core import attempts
 from lightning_ballast.core.heartbeat import FILE
 from lightning_ballast.locations import entries, locate
 from lightning_ballast.patching import intercepted
@@ -60,7 +61,8 @@ def run(engine, folder, steps, bucket=None, kill=None):
         trainer = fit(engine, model, [lb.ExactResume(0), ema, *savers], **options)
         if folder is not None:
             assert saved_steps(folder) == [steps]
-            assert [each.name for each in entries(locate(folder)) if not each.name.endswith(".ckpt")] == [FILE]
+            others = {each.name for each in entries(locate(folder)) if not each.name.endswith(".ckpt")}
+            assert others == {FILE, attempts.FOLDER}
         average = from_all_ranks(ema.state_dict()["average"]["tensors"])[0]
         return model.history, [full_weights(trainer), average]
 

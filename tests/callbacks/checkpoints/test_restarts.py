@@ -323,13 +323,13 @@ def test_the_tuners_trials_are_neither_saved_nor_resumed(how, tmp_path):
 
 def test_a_rehearsal_and_an_evaluation_leave_the_folder_alone(tmp_path):
     ramp(tmp_path, steps=4)
-    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
     assert ramp(tmp_path, fast_dev_run=True) == [0]
     trainer, model = make_trainer("single", [lb.Checkpoints(tmp_path)]), Ramp()
     trainer.validate(model)
     trainer.test(model, ckpt_path=saved_at(tmp_path, 2))
     assert_close([model.seen["validate"], model.seen["test"]], [[filled(0)], [filled(2)]], 0)
-    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
 
 
 def test_a_copy_of_the_folder_goes_on(tmp_path):

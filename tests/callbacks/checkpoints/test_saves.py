@@ -159,9 +159,10 @@ def test_a_failed_save_is_an_incident_and_several_in_a_row_end_the_run(engine, t
     with failing_at(2, 3, 5, 6, 7), pytest.raises(lb.StorageError, match=r"step 7 .* disk is full.* 3 in a row"):
         fit(engine, Ramp(20), callbacks, default_root_dir=tmp_path)
     found = [(each["kind"], each["step"], each["count"]) for each in incidents(tmp_path)]
-    assert found == [("failed_save", *each) for each in ((2, 1), (3, 2), (5, 1), (6, 2), (7, 3))]
+    assert found[:-1] == [("failed_save", *each) for each in ((2, 1), (3, 2), (5, 1), (6, 2), (7, 3))]
+    assert found[-1] == ("exception", 8, 1)
     assert saved_steps(folder) == [4]
-    assert len(list(folder.iterdir())) == 2  # The other is the heartbeat.
+    assert len(list(folder.iterdir())) == 3  # The others are the heartbeat and the record.
 
 
 def test_the_last_save_is_tried_again_and_its_failure_is_an_error(tmp_path):

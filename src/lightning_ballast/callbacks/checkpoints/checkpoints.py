@@ -10,10 +10,11 @@ from typing_extensions import override
 from lightning_ballast import arguments, log
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.checkpoints import series
+from lightning_ballast.callbacks.checkpoints.recorder import Recorder
 from lightning_ballast.callbacks.checkpoints.saver import Saver, Settings
 from lightning_ballast.callbacks.checkpoints.starting import KEY, History, Start, count_parameters
 from lightning_ballast.checkpoint.publishing import probe
-from lightning_ballast.core import Phases, Restarting, Run, Saving
+from lightning_ballast.core import Batch, Phases, Restarting, Run, Saving
 from lightning_ballast.core.heartbeat import Heartbeat
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError
@@ -24,7 +25,8 @@ class Checkpoints(SavedCallback):
     """Saves in the background, and makes the same command, started again, go on from the newest checkpoint.
 
     It also saves at the end of training, and before a signal stops the run. A `ckpt_path` is a starting point, which is
-    used once. Add `ExactResume` to make the restarted run equal the undisturbed one.
+    used once. Add `ExactResume` to make the restarted run equal the undisturbed one. The folder also gets the record
+    that `ballast report` reads.
 
     Args:
         folder: A path or URL that all ranks see, and that belongs to this run alone.
@@ -76,18 +78,23 @@ class Checkpoints(SavedCallback):
             run.cleanup.enter_context(stopping.catching(["SIGTERM"]))
         folder = self.folder.absolute()
         settings = Settings(folder, self.every_n_steps, self.keep, self.keep_every_n_steps, self.max_failures)
-        heartbeat, last_number = _take(folder, run)
+        recorder = Recorder(run, folder, heartbeat := Heartbeat(folder))
+        last_number = _take(folder, run, heartbeat)
+        run.cleanup.callback(recorder.close)
+        recorder.begin()
         start = Start(run, folder, self._history, last_number)
         saver = Saver(run, settings, start, heartbeat)
         run.cleanup.callback(saver.close)
+        run.cleanup.callback(recorder.note_an_error)
         restarting.starter, stopping.errand, run.saves.keeper = start, saver, saver.save_now
-        return _Ending(run, start, saver)
+        return _Ending(run, start, saver, recorder)
 
     @override
     def start(self, run: Run) -> Phases | None:
         if (ending := run.prepared[self]) is not None:
             ending.start.check_model()
             ending.saver.start()
+            ending.recorder.start()
         return ending
 
     @override
@@ -115,11 +122,16 @@ class Checkpoints(SavedCallback):
 
 @dataclass(eq=False)
 class _Ending(Phases):
-    """Saves at the end of training, unless there was nothing to train."""
+    """Saves at the end of training, unless there was nothing to train. It also shows the recorder each batch."""
 
     run: Run
     start: Start
     saver: Saver
+    recorder: Recorder
+
+    @override
+    def record(self, batch: Batch) -> None:
+        self.recorder.note_the_loss(batch)
 
     @override
     def end_training(self) -> None:
@@ -137,9 +149,9 @@ def _steps(name: str, value: arguments.Count | None) -> int | None:
     return None if value is None else arguments.whole_number(name, value, at_least=1)
 
 
-def _take(folder: Location, run: Run) -> tuple[Heartbeat, int]:
-    """Makes the folder this job's until the run ends. It also returns the number of the last save there."""
-    group, heartbeat, last_number = run.host.group, Heartbeat(folder), 0
+def _take(folder: Location, run: Run, heartbeat: Heartbeat) -> int:
+    """Makes the folder this job's until the run ends. It returns the number of the last save there."""
+    group, last_number = run.host.group, 0
     with group.failing_together():
         if group.rank == 0:
             probe(folder)
@@ -155,4 +167,4 @@ def _take(folder: Location, run: Run) -> tuple[Heartbeat, int]:
                 f"Rank {group.rank} does not see in {folder} what rank 0 has written there, so no restart could load. "
                 "Give all ranks the same folder, on a disk that all nodes share or in a bucket."
             )
-    return heartbeat, last_number
+    return last_number

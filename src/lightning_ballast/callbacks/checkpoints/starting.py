@@ -1,7 +1,7 @@
 """Chooses the checkpoint that a run goes on from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -59,6 +59,7 @@ class Start:
         self._run, self._folder, self.history, self.last_number = run, folder, history, last_number
         self.continued: Location | None = None
         """The folder's newest, if the run goes on from that."""
+        self._has_a_checkpoint = False
         self._follows_another_run = run.host.group.any([run.host.step == 0 and folder in _ENDED_HERE])[0]
         _ENDED_HERE.discard(folder)
 
@@ -69,6 +70,11 @@ class Start:
         return range(member.number + 1, self.last_number + 1) if member else range(0)
 
     def choose(self, named: str | None, found: str | None) -> str | None:
+        chosen = self._choose(named, found)
+        self._has_a_checkpoint = chosen is not None
+        return chosen
+
+    def _choose(self, named: str | None, found: str | None) -> str | None:
         history, step = self.history, self._run.host.step
         if step == 0:
             history.starting_points, history.fit, history.first_number = [], 0, 0
@@ -101,7 +107,8 @@ class Start:
     @contextmanager
     def loading(self) -> Iterator[None]:
         try:
-            yield
+            with self._run.host.activity.during("loading") if self._has_a_checkpoint else nullcontext():
+                yield
         except BaseException as error:
             # Under Python 3.14, torch 2.10 cannot pickle its own error for the other ranks, and raises `TypeError`.
             misfits = RuntimeError | ValueError | KeyError | TypeError
@@ -136,7 +143,9 @@ class Start:
     @cached_property
     def _newest(self) -> tuple[Location | None, History]:
         group, history = self._run.host.group, None
-        if (path := newest_that_loads(self._folder, group, self._is_this_runs)) is None:
+        with self._run.host.activity.during("loading") if self.last_number else nullcontext():
+            path = newest_that_loads(self._folder, group, self._is_this_runs)
+        if path is None:
             return None, History()
         self._run.saves.verified = path
         with group.failing_together():

@@ -19,8 +19,7 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.watchdog.diagnosis import FINISHED, Finding, Note, Polls, Report, diagnose
 from lightning_ballast.callbacks.watchdog.timeouts import HardTimeout, Heartbeat
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Batch, Host, Phases, Run
-from lightning_ballast.core.clock import RunningClock, running_clock
+from lightning_ballast.core import Batch, Phases, Run
 from lightning_ballast.core.incidents import write_incident
 from lightning_ballast.strategy import collective_log
 from lightning_ballast.strategy.store import JsonStore, store_lives_in_rank_0
@@ -63,9 +62,8 @@ class Watchdog(SavedCallback):
     def prepare(self, run: Run) -> "_Monitor | None":
         if not run.host.trains:
             return None
-        clock = run.cleanup.enter_context(running_clock())
-        heartbeat = Heartbeat(self.timeout, self.floor, self._longest, clock.now)
-        monitor = _Monitor(run.host, heartbeat, clock, self.EXIT_CODE)
+        heartbeat = Heartbeat(self.timeout, self.floor, self._longest, run.clock.now)
+        monitor = _Monitor(run, heartbeat, self.EXIT_CODE)
         run.cleanup.callback(lambda: monitor.close(run.error))
         run.host.activity.subscribers.append(monitor.beat)
         return monitor
@@ -91,9 +89,10 @@ class _Monitor(Phases):
     One talks to the store. The other never does, since a store can hang too.
     """
 
-    def __init__(self, host: Host, heartbeat: Heartbeat, clock: RunningClock, exit_code: int) -> None:
+    def __init__(self, run: Run, heartbeat: Heartbeat, exit_code: int) -> None:
         """Make it on all ranks, in the thread that trains."""
-        self._host, self._group, self.heartbeat, self._now = host, host.group, heartbeat, clock.now
+        host, clock = run.host, run.clock
+        self._run, self._host, self._group, self.heartbeat, self._now = run, host, host.group, heartbeat, clock.now
         rank, size = self._group.rank, self._group.size
         name, self._folder = self._group.gather_objects((uuid.uuid4().hex, host.log_folder) if rank == 0 else None)[0]
         self._store = JsonStore.of(self._group, f"watchdog/{name}", clock.now)
@@ -231,6 +230,8 @@ class _Monitor(Phases):
         os._exit(self._exit_code)
 
     def _write(self, message: str, finding: Finding, stacks: dict[int, str]) -> None:
+        cause = "kill" if finding.cause == "dead" else "hang"
+        self._run.note_the_end(cause, finding.step, finding.phase or self.heartbeat.activity, finding.ranks, message)
         try:
             write_incident(
                 self._folder,
