@@ -1,14 +1,13 @@
 """`ballast incidents`: what has happened to a run, across its restarts."""
 
 import argparse
-import os
-import sys
 from typing import Any
 
 from lightning_ballast import arguments
 from lightning_ballast.cli import figures
 from lightning_ballast.cli.incidents import plot, table
-from lightning_ballast.cli.incidents.reading import plain_text, read_history
+from lightning_ballast.cli.incidents.reading import read_history
+from lightning_ballast.cli.printing import show, tell
 
 
 def add_command(commands: Any) -> None:
@@ -24,17 +23,7 @@ def run(options: argparse.Namespace) -> None:
     if picture is not None:
         figures.check_can_draw(picture, "--plot")
     history = read_history(arguments.location("LOG_FOLDER", options.folder))
-    for problem in history.problems:
-        print(f"ballast: {plain_text(problem)}", file=sys.stderr)
-    _show("\n".join(table.lines(history.runs)))
+    tell(*history.problems)
+    show("\n".join(table.lines(history.runs)))
     if picture is not None:
-        _show(plot.draw(picture, history.runs))
-
-
-def _show(text: str) -> None:
-    """Prints it, though the terminal may lack a character, and a reader such as `head` may leave early."""
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit.
+        show(plot.draw(picture, history.runs))

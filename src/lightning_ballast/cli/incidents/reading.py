@@ -1,22 +1,28 @@
-"""Reads the incidents and the curves below a log folder, and sorts them into the runs between restarts."""
+"""Reads the attempts, the incidents and the curves below a folder, and sorts them into the runs between restarts."""
 
 import io
 import json
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning_ballast import names
+from lightning_ballast.cli.incidents.timeline import Span, lay_out
+from lightning_ballast.cli.printing import plain_text
+from lightning_ballast.core import attempts
+from lightning_ballast.core.heartbeat import Heartbeat
 from lightning_ballast.core.incidents import CURVES, INCIDENTS
 from lightning_ballast.errors import StorageError
-from lightning_ballast.locations import Location, entries, exists, is_file
-from lightning_ballast.redaction import redacted
+from lightning_ballast.locations import Location, entries, exists, is_file, locate
+from lightning_ballast.redaction import is_redacted, redacted, with_secrets_of
 
 _DEPTH = 4
 """How far below the given folder a logger's may lie, as in `lightning_logs/version_3`."""
-_WITHHELD = ("skip", "overflow", "spike_skip", "rollback")
+_WITHHELD = ("skip", "overflow", "spike_skip", "rollback", "crash_skip")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,13 @@ class Incident:
     time: str
     step: int
     kind: str
+
+    @property
+    def seconds(self) -> float | None:
+        """Its time as `time.time` gave it, to half a second."""
+        with suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(self.time).timestamp() + 0.5
+        return None
 
     def number(self, name: str) -> float | None:
         return _number(self.fields.get(name))
@@ -77,6 +90,22 @@ class LoggedRun:
     first_step: int | None
     incidents: list[Incident] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+    span: Span | None = None
+    """Its attempt, if `Checkpoints` has kept a record."""
+
+    @property
+    def time(self) -> str:
+        if self.span is None:
+            return self.incidents[0].time
+        return datetime.fromtimestamp(self.span.attempt.began, timezone.utc).isoformat(timespec="microseconds")
+
+    @cached_property
+    def withheld(self) -> int:
+        """How many of its attempt's steps were skipped or rolled back. One that a restart has redone is left out."""
+        lost: list[range] = []
+        kept = range(0) if self.span is None else self.span.kept
+        ranges = (incident.lost_steps for incident in self.incidents if incident.step < kept.stop)
+        return min(sum(newly_lost(lost, range(max(each.start, kept.start), each.stop)) for each in ranges), len(kept))
 
 
 @dataclass
@@ -88,73 +117,161 @@ class History:
 
 
 def read_history(place: Location) -> History:
-    """Reads all that is in or below `place`, which is a folder or an incident file."""
-    history = History()
+    """Reads all that is in or below `place`, which is a folder or an incident file. It must have some incident."""
+    with _reading(place):
+        files = [(INCIDENTS, place), *_files(place.parent, 0, CURVES)] if is_file(place) else _find(place)
+        history = _read(files)
+    if any(run.incidents for run in history.runs):
+        return history
+    if not (incident_files := [file for kind, file in files if kind == INCIDENTS]):
+        raise StorageError(
+            f"There is no {INCIDENTS}.jsonl in {place}, or up to {_DEPTH} folders below it. Either the run has had "
+            "no incident, or its log folder is another."
+        )
+    cause = " ".join(history.problems) or f"{incident_files[0]} is empty."
+    raise StorageError(plain_text(f"There is no incident to show. {cause}"))
+
+
+def read_run(folder: Location) -> History:
+    """Reads the one run whose record is in or below `folder`."""
+    with _reading(folder):
+        files = [] if is_file(folder) else _find(folder)
+        records = [record.parent for kind, record in files if kind == attempts.FOLDER]
+        if folder in records:  # Other runs may lie below it.
+            files, records = (
+                [each for each in files if each[0] != attempts.FOLDER or each[1].parent == folder],
+                [folder],
+            )
+        if len(records) > 1:
+            found = names.listed(map(str, records), 3)
+            raise StorageError(plain_text(f"{folder} holds {len(records)} runs: {found}. Give the folder of one."))
+        history = _read(files) if records else History()
+    if runs := [run for run in history.runs if run.span is not None]:
+        return History(runs, history.problems)
+    cause = " ".join(history.problems) or "Give the folder of a `Protection` or a `Checkpoints` that has run."
+    raise StorageError(plain_text(f"There is no record of a run in {folder}. {cause}"))
+
+
+def newly_lost(lost: list[range], steps: range) -> int:
+    """Counts the steps that are not yet in `lost`, and adds them.
+
+    A rollback also covers steps that were skipped before it. `lost` holds ranges in order.
+    """
+    count = len(steps)
+    while steps and lost and lost[-1].stop > steps.start:
+        earlier = lost.pop()
+        count -= len(range(max(earlier.start, steps.start), min(earlier.stop, steps.stop)))
+        steps = range(min(earlier.start, steps.start), max(earlier.stop, steps.stop))
+    if steps:
+        lost.append(steps)
+    return count
+
+
+@contextmanager
+def _reading(place: Location) -> Iterator[None]:
     try:
         if not exists(place):
-            raise StorageError(f"{place} does not exist. Give the run's log folder, or a folder above it.")
-        files = [(INCIDENTS, place), *_files(place.parent, 0, CURVES)] if is_file(place) else _find(place)
-        runs = _runs([file for name, file in files if name == INCIDENTS], history.problems)
-        for file in (file for name, file in files if name == CURVES):
-            for line in _lines(file, history.problems, points=list):
-                if (run := runs.get(_start_of(line).get("time"))) is not None:
-                    run.points += filter(None, map(_point, line["points"]))
+            raise StorageError(f"{place} does not exist. Give the run's folder, or a folder above it.")
+        yield
     except StorageError:
         raise
     except OSError as error:
         raise StorageError(f"Cannot read {error.filename or place}: {error.strerror}.") from None
-    if not runs:
-        cause = " ".join(history.problems) or f"{files[0][1]} is empty."
-        raise StorageError(plain_text(f"There is no incident to show. {cause}"))
-    history.runs = sorted(runs.values(), key=lambda run: run.incidents[0].time)
-    return history
 
 
-def plain_text(text: object) -> str:
-    r"""Escapes the text, since a name from the user's model must not act on the terminal, or break a row.
+def _read(files: list[tuple[str, Location]]) -> History:
+    problems: list[str] = []
+    runs: dict[Any, LoggedRun] = {}
+    logs: dict[Location, None] = {}
+    for record in (file for kind, file in files if kind == attempts.FOLDER):
+        spans = _spans(record.parent, problems)
+        runs |= {span.attempt.job: LoggedRun(span.attempt.first_step, span=span) for span in spans}
+        logs |= dict.fromkeys(filter(None, (_log_folder_of(span, record) for span in spans)))
+    _add_incidents(runs, files, problems)
+    # Without `Protection`, they lie with the logger's files. A folder that was moved or copied has its own by now.
+    lacking = {job: run for job, run in runs.items() if not run.incidents}
+    for folder in logs.keys() - {file.absolute().parent for _, file in files} if lacking else ():
+        try:
+            _add_incidents(dict(lacking), list(_files(folder, 0, INCIDENTS, CURVES)), problems)
+        except OSError as error:
+            problems.append(f"The incidents in {folder} are left out. {error}")
+    for run in runs.values():
+        _add_the_kill(run)
+    return History(sorted(runs.values(), key=lambda run: run.time), problems)
 
-    >>> print(plain_text("a\x1b[2J\nb"))
-    a\x1b[2J\nb
+
+def _spans(folder: Location, problems: list[str]) -> list[Span]:
+    found = attempts.read_attempts(folder)
+    if damaged := [file.name for file, attempt in found.items() if attempt is None]:
+        problems.append(f"In {folder / attempts.FOLDER}, {names.listed(damaged, 3)} is damaged, and is left out.")
+    if not (whole := list(filter(None, found.values()))):
+        return []
+    is_live = False
+    if whole[-1].cause == "kill" and not whole[-1].has_an_incident:  # So it reads for as long as it runs.
+        is_live = Heartbeat(folder).is_alive(whole[-1].job)
+        again = attempts.read_attempts(folder, last=1).values()  # It may have ended in the meantime.
+        whole[-1] = next((each for each in again if each and each.job == whole[-1].job), whole[-1])
+    return lay_out(whole, is_live=is_live and whole[-1].cause == "kill")
+
+
+def _log_folder_of(span: Span, record: Location) -> Location | None:
+    """A URL that a file names is asked only if it is on the server which the user has named."""
+    named = span.attempt.log_folder
+    if "://" not in named:
+        return locate(named) if named.isprintable() and named else None
+    given = redacted(str(record))
+    is_beside = named.split("/")[:3] == given.split("/")[:3] and named.count("::") == given.count("::")
+    return locate(usable) if is_beside and not is_redacted(usable := with_secrets_of(str(record), named)) else None
+
+
+def _add_incidents(runs: dict[Any, LoggedRun], files: list[tuple[str, Location]], problems: list[str]) -> None:
+    """Sorts the incidents and the curves into the runs, and adds the runs that have no record.
+
+    A line from an older release does not tell its run. There, a step that goes back shows a restart.
     """
-    if (shown := redacted(str(text))).isprintable():
-        return shown
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in shown)
+    restarts = latest = 0
+    for file in (file for kind, file in files if kind == INCIDENTS):
+        for line in _lines(file, problems, time=str, step=int, kind=str):
+            restarts, latest = restarts + (line["step"] < latest), line["step"]
+            run = runs.setdefault(_run_of(line) or (file.parent, restarts), LoggedRun(None))
+            run.first_step = _start_of(line).get("step") if run.first_step is None else run.first_step
+            # All of a long file is in memory at once, and only the first of these many names is shown.
+            line |= {name: _leaves(line.get(name))[:1] for name in ("modules", "parameters")}
+            line |= dict.fromkeys(("message", "stack", "stacks"))
+            run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
+    for file in (file for kind, file in files if kind == CURVES):
+        for line in _lines(file, problems, points=list):
+            if (owner := runs.get(_run_of(line))) is not None:
+                owner.points += filter(None, map(_point, line["points"]))
+
+
+def _add_the_kill(run: LoggedRun) -> None:
+    """A kill becomes a line of the incident file only with the next start, and that line has the next start's time."""
+    if (span := run.span) is None or span.is_live or span.attempt.cause != "kill" or span.attempt.has_an_incident:
+        return
+    time = datetime.fromtimestamp(span.end, timezone.utc).isoformat(timespec="seconds")
+    others = [incident for incident in run.incidents if incident.kind != "crash"]
+    run.incidents = [*others, Incident({}, time, span.attempt.step, "crash")]
+
+
+def _run_of(line: dict[str, Any]) -> str | None:
+    return line["run_start"]["job"] if _has(line.get("run_start"), job=str) else _start_of(line).get("time")
 
 
 def _find(folder: Location) -> list[tuple[str, Location]]:
-    if not (files := list(_files(folder, _DEPTH, INCIDENTS, CURVES))) or INCIDENTS not in dict(files):
-        raise StorageError(
-            f"There is no {INCIDENTS}.jsonl in {folder}, or up to {_DEPTH} folders below it. Either the run has had "
-            "no incident, or its log folder is another."
-        )
-    return sorted(files, key=lambda each: each[0] != INCIDENTS)
+    return list(_files(folder, _DEPTH, INCIDENTS, CURVES))
 
 
 def _files(folder: Location, depth: int, *kinds: str) -> Iterator[tuple[str, Location]]:
     for entry, is_folder in sorted(entries(folder).items()):
         if not is_folder and (kind := entry.name.removesuffix(".jsonl")) in kinds:
             yield kind, entry
+        elif is_folder and entry.name == attempts.FOLDER:
+            yield from [(entry.name, entry)] if depth else []
         elif is_folder and entry.name in kinds:
             yield from ((entry.name, file) for file in sorted(entries(entry)))
         elif is_folder and depth and not entry.name.startswith(".") and not entry.name.endswith(".ckpt"):
             yield from _files(entry, depth - 1, *kinds)
-
-
-def _runs(files: list[Location], problems: list[str]) -> dict[Any, LoggedRun]:
-    """Sorts the incidents into runs.
-
-    A line from an older release does not tell its run. There, a step that goes back shows a restart.
-    """
-    runs: dict[Any, LoggedRun] = {}
-    restarts = latest = 0
-    for file in files:
-        for line in _lines(file, problems, time=str, step=int, kind=str):
-            restarts, latest, start = restarts + (line["step"] < latest), line["step"], _start_of(line)
-            run = runs.setdefault(start.get("time", (file.parent, restarts)), LoggedRun(start.get("step")))
-            # All of a long file is in memory at once, and only the first of these many names is shown.
-            line |= {name: _leaves(line.get(name))[:1] for name in ("modules", "parameters")} | {"message": ""}
-            run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
-    return runs
 
 
 def _start_of(line: dict[str, Any]) -> dict[str, Any]:
