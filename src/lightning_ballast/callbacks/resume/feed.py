@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
 from lightning_ballast.callbacks.resume.checksums import Excerpt
 from lightning_ballast.callbacks.resume.cursor import Position, Snapshot, Source, exported
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
@@ -45,6 +47,8 @@ class Place(NamedTuple):
     excerpt: Excerpt | None = None
     owed: tuple[tuple[int, tuple[Any, int]], ...] = ()
     """The indices and the seed of each batch that another has overtaken, by the offset at which it is now due."""
+    shards: tuple[int, tuple[Any, ...]] = (0, ())
+    """The samples that all ranks have had of a `ShardedStream`, and the mark of each of this rank's shards."""
 
 
 class Feed(ABC):
@@ -230,6 +234,15 @@ class Feed(ABC):
     def _source(self, opener: Callable[[Position], Iterable[Any]], **traits: Any) -> Source:
         setting = self.setting
         return Source(opener, self.set_epoch, is_quiet=setting.share > 0, show_progress=setting.show_progress, **traits)
+
+
+def iterates_as_torchs(loader: Any) -> bool:
+    """Whether it is a DataLoader, and no subclass that iterates in its own way."""
+    if not isinstance(loader, DataLoader):
+        return False
+    own_ways = {"__iter__", "__len__", "_get_iterator", "_index_sampler"}
+    definer = next(cls for cls in type(loader).__mro__ if vars(cls).keys() & own_ways)
+    return definer is DataLoader or definer.__name__ == "StatefulDataLoader"
 
 
 def length_of(data: Any) -> int | None:
