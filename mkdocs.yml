@@ -56,6 +56,7 @@ nav:
       - guides/switching.md
   - Reference:
       - reference/resume.md
+      - reference/global-batch.md
       - reference/preemption.md
       - reference/recovery.md
       - reference/clipping.md

@@ -49,6 +49,8 @@ trainer:
         max_samples: 1e4
     - class_path: lightning_ballast.Checkpoints
       init_args: {folder: checkpoints, keep_every_n_steps: 1e4}
+    - class_path: lightning_ballast.GlobalBatch
+      init_args: {size: 1e3, weight: causal_labels}
     - class_path: lightning_ballast.ExactResume
       init_args: {seed: 0}
     - class_path: lightning_ballast.Preemption

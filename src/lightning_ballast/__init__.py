@@ -16,6 +16,7 @@ from lightning_ballast.callbacks.clipping import GradientClip
 from lightning_ballast.callbacks.embeddings import EmbeddingCache
 from lightning_ballast.callbacks.freezing.freezer import LayerFreezer
 from lightning_ballast.callbacks.freezing.parts import layerwise_groups
+from lightning_ballast.callbacks.global_batch.global_batch import GlobalBatch
 from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption import Preemption
@@ -64,6 +65,7 @@ __all__ = [
     "EmbeddingCache",
     "ExactResume",
     "FieldScaler",
+    "GlobalBatch",
     "GradientClip",
     "InputNormalizer",
     "LayerFreezer",

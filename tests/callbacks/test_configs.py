@@ -57,6 +57,7 @@ def test_every_callback_from_a_config(build, tmp_path, monkeypatch):
     assert built[lb.GradientClip].rule == lb.rules.ZScoreNorm(max_norm=10)
     assert built[lb.LayerFreezer].schedule == lb.LayerFreezer({"stem": 1000, "body": [[0, 9], [50_000, -1]]}).schedule
     assert (built[lb.SpikeRollback].max_loss, built[lb.SpikeRollback].snapshot_every) == (1000, 200)
+    assert (built[lb.GlobalBatch].size, built[lb.GlobalBatch].weight) == (1000, lb.rules.LabelCount(shift=1))
     assert built[lb.SpikeRollback].outliers.sigmas == 8
     assert built[lb.InputNormalizer].transform({"pos": torch.tensor(8.0), "x": torch.tensor([3.0, 2.0])})[
         "x"
@@ -64,7 +65,8 @@ def test_every_callback_from_a_config(build, tmp_path, monkeypatch):
 
 
 RULES = [rule for rule in vars(lb.rules).values() if dataclasses.is_dataclass(rule)]
-RULES = [rule for rule in RULES if rule not in (lb.rules.ThawGradually, lb.rules.ThawOnPlateau, lb.rules.PerTensorNorm)]
+TESTED_APART = (lb.rules.ThawGradually, lb.rules.ThawOnPlateau, lb.rules.PerTensorNorm, lb.rules.LabelCount)
+RULES = [rule for rule in RULES if rule not in TESTED_APART]
 
 
 @pytest.mark.parametrize("build", [from_lightning_cli, from_hydra])
@@ -83,6 +85,19 @@ def test_every_rule_from_a_config(rule, build, tmp_path, monkeypatch):
     """
     callback = build(inspect.cleandoc(config), tmp_path, monkeypatch)[0]
     assert getattr(callback, "outliers" if owner == "SpikeRollback" else "rule") == rule(0.1)
+
+
+@pytest.mark.parametrize("build", [from_lightning_cli, from_hydra])
+def test_labels_of_ones_own_from_a_config(build, tmp_path, monkeypatch):
+    config = """
+    trainer:
+      callbacks:
+        - class_path: lightning_ballast.GlobalBatch
+          init_args:
+            size: 64
+            weight: {class_path: lightning_ballast.rules.LabelCount, init_args: {field: 1, ignore_index: 255}}
+    """
+    assert build(inspect.cleandoc(config), tmp_path, monkeypatch)[0].weight == lb.rules.LabelCount(1, 255)
 
 
 @pytest.mark.parametrize("build", [from_lightning_cli, from_hydra])

@@ -101,6 +101,7 @@ def test_no_other_public_object_names_anything_private():
         *(cls() for cls in (lb.rules.PerTensorNorm, lb.rules.ConstantDecay, lb.rules.WarmupDecay)),
         *(cls() for cls in (lb.rules.CosineDecay, lb.rules.PowerDecay)),
         *(cls(2) for cls in (lb.rules.FixedNorm, lb.rules.ByValue, lb.rules.HalfLife)),
+        lb.rules.LabelCount(),
         lb.rules.ThawGradually("a", 1),
         lb.rules.ThawOnPlateau("a", "loss"),
     ]

@@ -33,6 +33,7 @@ MAKERS = {
     lb.EMATeacher: lambda _: lb.EMATeacher(),
     lb.EmbeddingCache: lambda _: lb.EmbeddingCache("student"),
     lb.ExactResume: lambda _: lb.ExactResume(1),
+    lb.GlobalBatch: lambda _: lb.GlobalBatch(4, weight=lambda batch: 1 + (batch[0] > 0.5).sum()),
     lb.GradientClip: lambda _: lb.GradientClip(),
     lb.InputNormalizer: lambda _: lb.InputNormalizer({0: "fit"}),
     lb.LayerFreezer: lambda _: lb.LayerFreezer({"student": 1}, warmup_steps=3),

@@ -11,6 +11,7 @@ SUITES = {
     lb.PostHocEMA: "callbacks.averaging.test_posthoc_ema",
     lb.EMATeacher: "callbacks.averaging.test_ema_teacher",
     lb.GradientClip: "callbacks.test_gradient_clip",
+    lb.GlobalBatch: "callbacks.global_batch.test_any_split",
     lb.LayerFreezer: "callbacks.freezing.test_layer_freezer",
     lb.UnusedParameters: "callbacks.test_unused_parameters",
     lb.NonFiniteGuard: "callbacks.recovery.test_non_finite_guard",

@@ -103,6 +103,7 @@ def make_callbacks(folder):
         lb.Preemption("memory://pickled", requeue=False),
         lb.ReplicaCheck(5, exclude="head"),
         lb.Watchdog(900, floor=800),
+        *([lb.GlobalBatch(1, micro_batch_size=1)] if hasattr(lb, "GlobalBatch") else []),
     ]
 
 

@@ -25,7 +25,7 @@ class StepCallback(LightningHooks, Phases, Rewindable):
         ...             gradient.mul_(0.5)
     """
 
-    _has_users_hooks = True
+    _has_users_hooks = needs_true_gradients = True
 
     @override
     def start(self, run: Run) -> Phases:

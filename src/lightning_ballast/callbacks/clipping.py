@@ -11,6 +11,7 @@ from lightning_ballast import arguments, log
 from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batch, Host, LastModel, Phases, Rewindable, Run, Step
+from lightning_ballast.core.phases import SQUARES
 from lightning_ballast.errors import CheckpointError, ConfigurationError
 from lightning_ballast.rules import (
     AdaptiveNorm,
@@ -22,7 +23,7 @@ from lightning_ballast.rules import (
     ZScoreNorm,
 )
 from lightning_ballast.rules.clipping import clip_coefficient, is_informative
-from lightning_ballast.shardwise.gradients import PerTensor, clamp_, largest_element, multiply_, squared_norm
+from lightning_ballast.shardwise.gradients import PerTensor, clamp_, largest_element, squared_norm
 from lightning_ballast.strategy.model import OUTSIDE_THE_MODEL
 
 Rule = NormRule | ByValue | PerTensorNorm
@@ -32,7 +33,7 @@ _NAMED_RULES = {
     "percentile": PercentileNorm,
     "per_tensor": PerTensorNorm,
 }
-_OTHERS = "ballast/squared_norm_of_other_optimizers"
+_OTHERS = f"{SQUARES}/of_other_optimizers"
 
 
 class GradientClip(SavedCallback):
@@ -277,7 +278,7 @@ class _NormClipper(_Clipper):
 
     @override
     def clip_alike(self, step: Step) -> None:
-        multiply_(step.gradients, self._coefficient)
+        step.scale_gradients(self._coefficient)
 
     @override
     def recorded(self, history: Tensor, norm: Tensor) -> Tensor:
@@ -290,22 +291,27 @@ class _NormClipper(_Clipper):
 
 
 class _ValueClipper(_Clipper):
+    _LARGEST = f"{SQUARES}/of_each_ranks_largest_element"
+
     def __init__(self, rule: ByValue) -> None:
         super().__init__()
         self._bound = rule.max_value
 
     @override
     def measure(self, step: Step) -> dict[str, Tensor]:
-        return {"ranks_over_max_value": largest_element(step.gradients, step.adapter.group) > self._bound}
+        group = step.adapter.group
+        by_rank = torch.zeros(group.size, dtype=group.statistics_dtype, device=group.device)
+        by_rank[group.rank] = largest_element(step.gradients, group).square()
+        return {self._LARGEST: by_rank}
 
     @override
     def clip(self, step: Step, history: Tensor, norm: Tensor) -> Tensor:
         clamp_(step.gradients, self._bound, norm)
-        return step.totals["ranks_over_max_value"] > 0
+        return (step.vectors[self._LARGEST].sqrt() > self._bound).any()
 
 
 class _PerTensorClipper(_Clipper):
-    _SQUARES = "ballast/squared_norms_to_clip"
+    _SQUARES = f"{SQUARES}/of_each_tensor"
 
     def __init__(self, rule: PerTensorNorm) -> None:
         super().__init__()
@@ -319,7 +325,7 @@ class _PerTensorClipper(_Clipper):
             self._tensors = PerTensor({name: place for place, name in enumerate(self._names)}, step.adapter.group)
         squares = self._tensors.squared_norms(step.gradients)
         # Their sum spares the core a second pass over the gradients.
-        return {self._SQUARES: squares, "ballast/squared_norm": squares.sum()}
+        return {self._SQUARES: squares, SQUARES: squares.sum()}
 
     @override
     def fitted(self, record: _Record | None) -> _Record:

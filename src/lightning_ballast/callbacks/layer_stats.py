@@ -101,6 +101,8 @@ class _Measuring(Phases):
             self._waiting = None
         if (report := self._report) is not None and step.optimizer_index in report.gradients:
             self._periods[step.optimizer_index] = self._period()
+            if step.correction is not None:
+                report.gradients[step.optimizer_index] *= step.correction.square()
             self._joins_the_next_step = step.packed is not None and self._group.size > 1
             report.stepped[step.optimizer_index] = self._trained_by(step)
             report.updates += self._squared_updates()

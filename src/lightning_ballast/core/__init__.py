@@ -4,6 +4,7 @@ To write a feature, read `feature.py`, `phases.py` and `host.py`. `step.py` show
 """
 
 from lightning_ballast.core.capabilities import (
+    Accumulation,
     Batches,
     Capability,
     Counters,
@@ -23,6 +24,7 @@ from lightning_ballast.core.phases import Batch, Phases, Readings, Step, Verdict
 from lightning_ballast.state import Rewindable
 
 __all__ = [
+    "Accumulation",
     "Batch",
     "Batches",
     "Capability",

@@ -232,6 +232,36 @@ class Loaders(Capability):
         """Returns the validation loaders and the data module."""
 
 
+class Planner(Protocol):
+    """Tells a host how many batches make a step."""
+
+    needs_the_loaders: bool
+    """Whether `plan` does. If not, the host may call it with none."""
+    saved_accumulation: Callable[[], int | None]
+    """Gives that of the run whose place in the epoch the host itself has loaded, if there is one."""
+
+    def plan(self, loaders: Sequence[Any], *, is_a_trial: bool) -> int:
+        """Returns the accumulation for these training loaders. In a trial it need not be exact."""
+
+    def reading(self, loaders: Sequence[Any]) -> AbstractContextManager[int | None]:
+        """The block inside which the host reads those loaders. It gives the most batches of an epoch, or None."""
+
+
+class Accumulation(Capability):
+    """The number of batches in a step."""
+
+    purpose = "to set how many batches make a step"
+    is_planned = False
+
+    @abstractmethod
+    def planned_by(self, planner: Planner) -> AbstractContextManager[None]: ...
+
+    @property
+    @abstractmethod
+    def place_in_the_pass(self) -> int:
+        """How many batches the training loader has given before the running one, since it last began."""
+
+
 Stage = Literal["before_epoch", "settled", "batch_ended", "validated", "epoch_ended"]
 """What has last happened. After `batch_ended` a validation may be due, and after the last three a plateau scheduler."""
 

@@ -15,6 +15,7 @@ from lightning_ballast import names
 from lightning_ballast.classes import is_a
 from lightning_ballast.core import generators
 from lightning_ballast.core.capabilities import Counters
+from lightning_ballast.core.weights import LossWeight
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Capture:
     losses: list[Tensor]
     """It fills up as the batch runs."""
     samples: Callable[[], list[Any] | None] | None
+    weight: LossWeight | None = None
 
 
 class Randomness:

@@ -13,8 +13,15 @@ from torch.optim import Optimizer
 
 from lightning_ballast import arguments, names
 from lightning_ballast.core.host import Host
+from lightning_ballast.core.weights import LossWeight
 from lightning_ballast.errors import ConfigurationError
+from lightning_ballast.shardwise.gradients import multiply_
 from lightning_ballast.strategy import Adapter, Gradients
+
+LOSS, ITEMS = "ballast/loss", "ballast/items"
+"""Two of a step's totals, whose ratio is its loss. Unless the losses are weighted, each rank's counts as one item."""
+SQUARES = "ballast/squared_norm"
+"""The total of the squared gradient. Any total whose key begins so is corrected when weighted gradients are."""
 
 
 class Phases:
@@ -26,6 +33,8 @@ class Phases:
     """Whether it uses `step.readings`, or may give a verdict other than APPLY."""
     always_measures = False
     """Whether its `measure` gives each step an all-reduce, in which the host's own numbers can travel too."""
+    needs_true_gradients = False
+    """Whether its `measure` must see weighted gradients corrected. The count then takes an all-reduce of its own."""
 
     def after_fetch(self, data: Any) -> None:
         """Sees each batch that the host has seen coming from the training loader."""
@@ -70,6 +79,16 @@ class Phases:
 
     def end_training(self) -> None:
         """Comes on all ranks, when training has ended without an error."""
+
+
+class Weighing(Phases):
+    """The phases of the one feature that says what each batch's loss counts for."""
+
+    always_measures = True
+
+    def weigh(self, batch: "Batch") -> LossWeight:
+        """Comes just before the training step, on all ranks."""
+        raise NotImplementedError
 
 
 class Verdict(IntEnum):
@@ -125,6 +144,7 @@ class LossPart(NamedTuple):
     value: Tensor
     epoch: int | None
     batch: int
+    weight: LossWeight | None = None
 
 
 @dataclass
@@ -148,6 +168,10 @@ class Batch:
     """This rank's true loss of each backward so far, if some callback `judges`."""
     samples: Callable[[], list[Any] | None] | None = None
     """If some feature knows the dataset indices of this rank's batch, this gives them, also in a later batch."""
+    real_samples: int | None = field(default=None, kw_only=True)
+    """How many samples it has, if some feature knows. It is 0 if they only fill this rank up."""
+    weight: LossWeight | None = field(default=None, kw_only=True)
+    """What its loss counts for in the step, with `GlobalBatch`."""
     faults: list[Fault] = field(default_factory=list)
     """What the callbacks that withheld a step have found out about it."""
     investigate: Callable[[], None] | None = None
@@ -183,6 +207,8 @@ class Step:
     """The vectors that they measured, summed likewise."""
     loss_parts: Sequence[LossPart] = field(default=(), kw_only=True)
     """What `local_loss` is made of."""
+    local_items: Tensor | None = field(default=None, kw_only=True)
+    """With `GlobalBatch`, how many items `local_loss` is the mean of."""
     verdict: Verdict = Verdict.APPLY
     applied: bool = False
     """In `after_update`: whether the weights really changed. A loss scaler or DeepSpeed may skip a step too."""
@@ -190,6 +216,9 @@ class Step:
     """False if another optimizer steps first on the same backward. The two then share their verdict."""
     rate_factors: list[tuple[dict[str, Any], float]] = field(default_factory=list, init=False)
     """What `scale_rate` has been asked for."""
+    correction: Tensor | None = field(default=None, init=False)
+    """With `GlobalBatch`, the factor between the gradients that `measure` has seen and the true ones."""
+    _owed: Tensor | None = field(default=None, init=False)
 
     def scale_rate(self, factor: float, group: dict[str, Any] | None = None) -> None:
         """Multiplies the learning rate for this step alone. Call it in `before_update`.
@@ -208,9 +237,31 @@ class Step:
         """The parameters that the optimizer holds."""
         return self.adapter.optimized(self.optimizer)
 
-    @cached_property
+    @property
     def gradients(self) -> Gradients:
         """This rank's part of the reduced gradients, less the frozen ones. They last until the optimizer steps."""
+        self.scale_gradients()
+        return self._gradients
+
+    def scale_gradients(self, factor: Tensor | None = None) -> None:
+        """Multiplies the gradients by a scalar. A correction that is still due joins it in the same pass."""
+        if (owed := self._owed) is not None:
+            self._owed, factor = None, owed if factor is None else owed * factor
+            self.adapter.note_scaled_gradients(factor)
+        if factor is not None:
+            multiply_(self._gradients, factor)
+
+    def correct_by(self, factor: Tensor) -> None:
+        """The core's own: corrects what has been measured now, and the gradients when they are next used."""
+        self._owed = factor
+        if self.packed is not None:
+            self.correction, square = factor, factor.square()
+            for key, total in (self.totals | self.vectors).items():
+                if key.startswith(SQUARES):
+                    total.mul_(square)
+
+    @cached_property
+    def _gradients(self) -> Gradients:
         gradients, frozen = self.adapter.gradients(self.optimizer), self.adapter.updates.frozen
         return gradients.without(frozen) if frozen else gradients
 
@@ -227,18 +278,17 @@ class Step:
     @cached_property
     def norm(self) -> Tensor:
         """The raw, unscaled global norm, the same on all ranks. It needs a callback that `reads_norm`."""
-        if self.packed is None or "ballast/squared_norm" not in self.measured:
+        if self.packed is None or SQUARES not in self.measured:
             raise ConfigurationError("`step.norm` was not measured. Set `reads_norm = True` on your callback.")
-        return self.packed[self.measured.index("ballast/squared_norm")].sqrt()
+        return self.packed[self.measured.index(SQUARES)].sqrt()
 
     @cached_property
     def readings(self) -> "Readings":
         """The loss and the norm as numbers, for a callback that `judges`. Their first use waits for the device."""
-        if self.packed is None or "ballast/loss" not in self.measured:
+        if self.packed is None or LOSS not in self.measured or SQUARES not in self.measured:
             raise ConfigurationError("`step.readings` were not measured. Set `judges = True` on your callback.")
         totals = self.numbers
-        loss = totals["ballast/loss"] / totals["ballast/ranks_with_loss"] if totals["ballast/ranks_with_loss"] else None
-        return Readings(loss, math.sqrt(totals["ballast/squared_norm"]))
+        return Readings(totals[LOSS] / totals[ITEMS] if totals[ITEMS] else None, math.sqrt(totals[SQUARES]))
 
 
 @dataclass(frozen=True)
@@ -246,7 +296,7 @@ class Readings:
     """A step's loss and gradient norm as numbers. They are the same on all ranks."""
 
     loss: float | None
-    """The mean over ranks, or None if no backward has run."""
+    """The mean over the ranks, or with `GlobalBatch` over all items. It is None without a backward, or any item."""
     norm: float
 
     # They compare and do not call, since each step asks several times. NaN fails every comparison.

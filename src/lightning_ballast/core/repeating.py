@@ -1,7 +1,7 @@
 """Runs captured batches again, inside the job, and leaves no trace of that."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -80,12 +80,14 @@ class Repeater:
 
     def run(self, capture: Capture, factor: float, see_gradient: Callable[[Any], None] = lambda _: None) -> list[float]:
         """Runs one batch, and returns the loss of each backward. No gradient stays on a parameter."""
-        losses = []
+        losses, weight = [], capture.weight
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-            losses.append(loss.detach().float().sum().item())
+            value = loss.detach().float().sum()
+            losses.append((value if weight is None else weight.counted(value)).item())
             self._lockstep.meet("backward")
-            (loss * factor).backward(*args, **kwargs)
+            with nullcontext(loss) if weight is None else weight.weighted(loss) as weighted:
+                (weighted * factor).backward(*args, **kwargs)
 
         self.randomness.set_state(capture.randomness)
         with torch.enable_grad(), around_every_backward(partial(self._taking_gradients, see_gradient)):

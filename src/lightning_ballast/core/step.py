@@ -15,6 +15,7 @@ Each call also announces the activity that it begins.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from torch.optim import Optimizer
 
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
-from lightning_ballast.core.phases import Batch, LossPart, Phases, Step, Verdict
+from lightning_ballast.core.phases import ITEMS, LOSS, SQUARES, Batch, LossPart, Phases, Step, Verdict, Weighing
 from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
 from lightning_ballast.shardwise.gradients import squared_norm
 from lightning_ballast.state import ForwardState, Tallies
@@ -51,6 +52,7 @@ class TrainingSteps:
         self._host, self._adapter, self._by_phase = host, adapter, _methods_by_phase(features)
         self._verdicts = _Verdicts(features, adapter.group)
         self._judged = adapter.updates.may_withhold = self._verdicts.judged
+        self._weighing = next((each for each in features if isinstance(each, Weighing)), None)
         self._enter = host.activity.enter
         self._callers_activity = "forward" if host.steps_by_hand else "other"
         self._loss, self._forward_state = _StepLoss(), ForwardState(adapter)
@@ -99,14 +101,26 @@ class TrainingSteps:
         self._enter("forward")
         return batch
 
+    def weigh_batch(self, *, begins_step: bool) -> None:
+        """A host with the capability `Accumulation` calls it before the training step, and uses `weighted`."""
+        if self._weighing is not None:
+            if begins_step:  # An epoch may have ended in the middle of the last one, whose gradients are dropped.
+                self._loss = _StepLoss()
+            self._batch.weight = self._weighing.weigh(self._batch)
+
+    def weighted(self, loss: Tensor) -> AbstractContextManager[Tensor]:
+        """The block for the engine's backward. It gives the loss to run that on."""
+        return nullcontext(loss) if (weight := self._batch.weight) is None else weight.weighted(loss)
+
     def begin_backward(self, loss: Tensor) -> None:
         self._enter("backward")
         self._verdicts.forget_leader()
-        if self._judged:
+        if (weight := self._batch.weight) is not None or self._judged:
             host, group = self._host, self._adapter.group
             wide = loss.detach().to(group.device, group.statistics_dtype, copy=True)  # The module may change it.
-            self._batch.losses.append(value := host.true_loss(wide.sum() if wide.ndim else wide, self._adapter))
-            self._loss.add(LossPart(self._waiver.spoil(value), host.epoch, host.batch_index))
+            value = host.true_loss(wide.sum() if wide.ndim else wide, self._adapter)
+            self._batch.losses.append(value := value if weight is None else weight.counted(value))
+            self._loss.add(LossPart(self._waiver.spoil(value), host.epoch, host.batch_index, weight))
         self._run_phase("before_backward", loss)
 
     def end_backward(self) -> None:
@@ -127,17 +141,18 @@ class TrainingSteps:
             updates.begin(optimizer)
             self._was_applied = self._adapter.watch_step(optimizer)
             step.local_loss = self._loss.take(mean=not host.steps_by_hand)
-            step.loss_parts = self._loss.parts
+            step.loss_parts, step.local_items = self._loss.parts, self._loss.items
             step.verdict = self._verdicts.decide(step)
             if step.verdict is Verdict.APPLY:
                 self._waiver.switch(on=False)  # It is too late to skip the step.
                 self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
                 self._run_phase("before_update", step)
+                step.scale_gradients()
                 self._scale_rates(step)
             else:
                 batch.verdict = max(batch.verdict, step.verdict)
                 updates.withhold(optimizer)
-        step.__dict__.pop("gradients", None)  # They would outlive the engine's own references.
+        step.__dict__.pop("_gradients", None)  # They would outlive the engine's own references.
 
     def end_update(self) -> None:
         step = self._step
@@ -268,6 +283,9 @@ class _Verdicts:
         self._measures, self._judges = by_phase["measure"], by_phase["judge"]
         self.judged = any(feature.judges for feature in features)
         self._reads_norm = self.judged or any(feature.reads_norm for feature in features)
+        self._counts_first = any(
+            feature.needs_true_gradients and type(feature).measure is not Phases.measure for feature in features
+        )
         self._leader: Step | None = None
         self._judged_ahead: dict[int, Step] = {}
         """The followers that have been judged with the leader, and have not stepped yet."""
@@ -317,9 +335,22 @@ class _Verdicts:
     def _judge(self, step: Step) -> Verdict:
         if step.batch.verdict is Verdict.ROLL_BACK:  # Another optimizer's step has lost this batch already.
             return Verdict.SKIP
+        if step.local_items is not None and self.judged and step.numbers[ITEMS] == 0:
+            return Verdict.SKIP
         return max([Verdict.APPLY, *[judge(step) for judge in self._judges]])
 
     def _measure(self, steps: list[Step]) -> None:
+        step, group = steps[0], self._group  # A run that weighs its losses has one optimizer.
+        if (items := step.local_items) is None or (weight := step.loss_parts[-1].weight) is None:
+            self._sum_up(steps)
+        elif self._counts_first:
+            step.correct_by(weight.correction(group.sum_(items.clone()), group.size))
+            self._sum_up(steps)
+        else:
+            self._sum_up(steps)
+            step.correct_by(weight.correction(step.totals[ITEMS], group.size))
+
+    def _sum_up(self, steps: list[Step]) -> None:
         """Packs all that the features need from the other ranks into one all-reduce."""
         parts: list[Tensor] = []
         for step in steps:
@@ -342,11 +373,13 @@ class _Verdicts:
         scalars: dict[str, Tensor] = {}
         for measure in self._measures:
             local |= measure(step)
-        if self._reads_norm and "ballast/squared_norm" not in local:  # A feature may have it from its own pass.
-            local["ballast/squared_norm"] = squared_norm(step.gradients, group)
-        if self.judged:
-            has_a_loss = local["ballast/ranks_with_loss"] = group.zero_and_one[step.local_loss is not None]
-            local["ballast/loss"] = has_a_loss if step.local_loss is None else step.local_loss
+        if self._reads_norm and SQUARES not in local:  # A feature may have it from its own pass.
+            local[SQUARES] = squared_norm(step.gradients, group)
+        if step.local_items is not None and step.local_loss is not None:
+            local[ITEMS], local[LOSS] = step.local_items, step.local_items * step.local_loss
+        elif self.judged:
+            has_a_loss = local[ITEMS] = group.zero_and_one[step.local_loss is not None]
+            local[LOSS] = has_a_loss if step.local_loss is None else step.local_loss
         for key, value in local.items():
             if value.dtype is not group.statistics_dtype or value.device != group.device:
                 value = value.to(group.device, group.statistics_dtype)
@@ -362,6 +395,8 @@ class _StepLoss:
         self._last: Tensor | None = None
         self.parts: list[LossPart] = []
         """What the last result of `take` is made of."""
+        self.items: Tensor | None = None
+        """How many that is the mean of, if the parts are weighted."""
 
     def add(self, part: LossPart) -> None:
         self._waiting.append(part)
@@ -370,13 +405,18 @@ class _StepLoss:
         """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""
         if parts := self._waiting:
             self._last, self.parts, self._waiting = parts[0].value, parts, []
-            if len(parts) > 1:
+            if weights := [part.weight.items for part in parts if part.weight is not None]:
+                counts = torch.stack(weights)
+                self.items = counts.sum()
+                total = (torch.stack([part.value for part in parts]) * counts).sum()
+                self._last = total / self.items.where(self.items != 0, 1)
+            elif len(parts) > 1:
                 total = torch.stack([part.value for part in parts]).sum()
                 self._last = total / len(parts) if mean else total
         return self._last
 
     def end_batch(self) -> None:
-        self._last, self.parts = None, []
+        self._last, self.parts, self.items = None, [], None
 
 
 def _methods_by_phase(features: Sequence[Phases]) -> dict[str, list[Callable[..., Any]]]:

@@ -11,6 +11,7 @@ from lightning_ballast.rules.clipping import (
 )
 from lightning_ballast.rules.decay import ConstantDecay, CosineDecay, DecayRule, HalfLife, PowerDecay, WarmupDecay
 from lightning_ballast.rules.freezing import ThawGradually, ThawOnPlateau
+from lightning_ballast.rules.items import LabelCount
 from lightning_ballast.rules.spikes import Outliers
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "DecayRule",
     "FixedNorm",
     "HalfLife",
+    "LabelCount",
     "NormRule",
     "Outliers",
     "PerTensorNorm",

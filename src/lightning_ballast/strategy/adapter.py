@@ -127,6 +127,9 @@ class Adapter(ShardedModel):
                 gradients.add(name, self._local_gradient(parameter), replicas)
         return gradients
 
+    def note_scaled_gradients(self, factor: Tensor) -> None:
+        """Corrects what the engine has measured of the gradients, which are being multiplied by this factor."""
+
     def check_training(self) -> None:
         """Refuses settings that matter only when training."""
 

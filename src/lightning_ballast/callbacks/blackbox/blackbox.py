@@ -112,7 +112,7 @@ class _Investigating(Phases):
                 self._randomness.find_generators()
             self._batches_seen += 1
             state = self._randomness.state_for_a_batch()
-            self._captures.add(Capture(args, counters, state, batch.losses, batch.samples))
+            self._captures.add(Capture(args, counters, state, batch.losses, batch.samples, batch.weight))
         return training_step(*args)
 
     def _investigate(self, batch: Batch) -> None:

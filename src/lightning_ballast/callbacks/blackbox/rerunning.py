@@ -74,6 +74,8 @@ class StepTracer:
             losses = self._repeater.run(capture, factor, trace.see_gradient)
         earlier = [loss.item() for loss in capture.losses]
         is_same = len(earlier) == len(losses) and all(map(_is_same, earlier, losses))
+        if capture.weight is not None and not (factor := factor * capture.weight.factor.item()):
+            return BatchResult(is_same, 0, None)  # It has no items, so its NaN has done no harm.
         origin = trace.origin(batch_is_bad=is_bad(capture.arguments), loss_is_bad=not math.isfinite(sum(losses)))
         return BatchResult(is_same, math.sqrt(trace.squared_norm) / factor, origin)
 

@@ -155,7 +155,7 @@ class Experiments:
         self._repeater.randomness.find_generators()
         try:
             known_captures, suspect_captures = self._held_by_all(known), self._held_by_all(suspect)
-            before = self._mean([loss.item() for each in known_captures for loss in each.losses])
+            before = self._mean([(each, loss.item()) for each in known_captures for loss in each.losses])
             with self._repeater.keeping_weights():
                 figures = Figures(before, self._loss_of(known, known_captures))
                 if is_sound(figures):
@@ -193,10 +193,13 @@ class Experiments:
         numbers = {name: value for name, value in vars(self._host.module).items() if type(value) in (int, float)}
         if self.latest is not None:
             self.latest.numbers = self.latest.numbers if self.latest.captures else numbers
-            self.latest.add(Capture(args, counters, self._repeater.randomness.state(), batch.losses, None))
+            self.latest.add(
+                Capture(args, counters, self._repeater.randomness.state(), batch.losses, None, batch.weight)
+            )
         if self.known is not None and self.known.captures:
             # It is compared only with itself, so any random state will do.
-            self._running = _BorrowedStep(Capture(args, counters, self.known.captures[0].randomness, [], None))
+            randomness = self.known.captures[0].randomness
+            self._running = _BorrowedStep(Capture(args, counters, randomness, [], None, batch.weight))
             self._running.numbers = numbers
         return training_step(*args)
 
@@ -212,17 +215,20 @@ class Experiments:
             with repeater.leaving_no_trace():
                 vars(self._host.module).update(step.numbers)
                 for capture in captures:
-                    losses += repeater.run(step.on_its_device(capture), repeater.factor_for(len(captures)))
+                    found = repeater.run(step.on_its_device(capture), repeater.factor_for(len(captures)))
+                    losses += [(capture, loss) for loss in found]
         except Exception as error:  # The user's code may not bear a second call, and the run must go on.
             failure = f"It raised {type(error).__name__}: {error}".splitlines()[0]
         return self._mean(losses, failure)
 
-    def _mean(self, losses: list[float], failure: str | None = None) -> float:
+    def _mean(self, losses: list[tuple[Capture, float]], failure: str | None = None) -> float:
         """The loss of a step as its verdict would see it, from each rank's loss of each backward."""
-        own = sum(losses) / (1 if self._host.steps_by_hand else len(losses)) if losses else None
-        gathered = self._group.gather_objects((own, failure))
-        if failures := [failure for _, failure in gathered if failure]:
-            raise _CannotRunError(failures[0])
-        if not (values := [loss for loss, _ in gathered if loss is not None]):
+        counts = [1 if capture.weight is None else capture.weight.items.item() for capture, _ in losses]
+        total = sum(count * loss for count, (_, loss) in zip(counts, losses, strict=True))
+        own = total, min(sum(counts), 1) if self._host.steps_by_hand else sum(counts), failure
+        totals, items, failures = zip(*self._group.gather_objects(own), strict=True)
+        if any(failures):
+            raise _CannotRunError(next(filter(None, failures)))
+        if not sum(items):
             raise _CannotRunError("It has given no loss.")
-        return sum(values) / len(values)
+        return sum(totals) / sum(items)

@@ -181,10 +181,15 @@ class TrainerLoaders(Loaders):
             yield
 
 
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """Asks the user's code for them, beside those that the run reads."""
+    loaders = trainer.fit_loop._data_source.dataloader()
+    return loaders.flattened if is_a(loaders, "CombinedLoader") else _tree_flatten(loaders)[0]
+
+
 def _sample_batches(trainer: Trainer, max_samples: int | None) -> Iterator[Any]:
     """Reads this rank's share of each training loader beside the run, without disturbing it."""
-    loaders = trainer.fit_loop._data_source.dataloader()
-    flat = loaders.flattened if is_a(loaders, "CombinedLoader") else _tree_flatten(loaders)[0]
+    flat = training_loaders(trainer)
     owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]  # type: ignore[attr-defined]
     if len(flat) > 1 and (hooks := [hook for hook in _TRANSFER_HOOKS for owner in owners if overrides(owner, hook)]):
         raise ConfigurationError(

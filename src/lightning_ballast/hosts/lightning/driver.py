@@ -23,6 +23,7 @@ from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
 from lightning_ballast.hosts.lightning.last import finding_preemptions
 from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
 from lightning_ballast.hosts.lightning.packages import overrides
+from lightning_ballast.hosts.lightning.planning import TrainerAccumulation
 from lightning_ballast.hosts.lightning.progress import TrainerResuming
 from lightning_ballast.hosts.lightning.restarts import TrainerRestarting
 from lightning_ballast.hosts.lightning.run_notes import taking_notes
@@ -58,7 +59,9 @@ class Driver:
         self._stopping = TrainerStopping(self.run, trainer)
         resuming, restarting = TrainerResuming(trainer, self.run), TrainerRestarting(trainer, self.run)
         saving = saving_of(trainer, self.run)
-        self.host.capabilities = (*self.host.capabilities, saving, self._stopping, resuming, restarting)
+        self._accumulation = TrainerAccumulation(trainer)
+        services = (saving, self._stopping, resuming, restarting, self._accumulation)
+        self.host.capabilities = (*self.host.capabilities, *services)
         self._logged = resuming.logged
         self.run.tallies = Tallies(self.host.module, [self._logged], trainer.callbacks)  # type: ignore[attr-defined]
         self._evaluations = Evaluations(trainer, self.run, self.start)
@@ -119,6 +122,8 @@ class Driver:
                 patches.OPTIMIZER_STEP: self._around_update,
                 patches.BEFORE_UPDATE: self._before_the_weights_change,
             }
+            if self._accumulation.is_planned:
+                step[patches.ENGINE_BACKWARD] = self._around_backward
             self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
             self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
             self._mend_accumulation()
@@ -192,7 +197,8 @@ class Driver:
             self._finish_batch_if_it_has_run()
 
     def _mend_accumulation(self) -> None:
-        if self.trainer.accumulate_grad_batches > 1 and not self._has_mended_accumulation:
+        may_accumulate = self.trainer.accumulate_grad_batches > 1 or self._accumulation.is_planned
+        if may_accumulate and not self._has_mended_accumulation:
             self._has_mended_accumulation = True
             self.run.cleanup.enter_context(accumulating_as_ddp(self.trainer, self.run))
 
@@ -213,6 +219,8 @@ class Driver:
         """Undoes a bad step at once. In the next hook, `on_train_batch_end`, another callback may save first."""
         if (batch := self._batch) is None:
             return training_step(*args, **kwargs)
+        if self._accumulation.is_planned:
+            self.run.steps.weigh_batch(begins_step=self.host.batch_index % self.trainer.accumulate_grad_batches == 0)
         unseen_steps = self._unseen_steps
         unseen_steps.begin_training_step()
         try:
@@ -225,6 +233,10 @@ class Driver:
         finally:
             unseen_steps.is_in_training_step = False
         return result
+
+    def _around_backward(self, backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self.run.steps.weighted(loss) as weighted:
+            backward(weighted, *args, **kwargs)
 
     def _before_the_weights_change(self, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call_hooks(*args, **kwargs)

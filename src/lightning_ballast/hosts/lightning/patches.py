@@ -361,7 +361,9 @@ ACCUMULATION = Patch(
     "Under DeepSpeed, an epoch's short last step is not taken.",
     needs=("_accumulated_batches_reached",),
 )
-ENGINE_BACKWARD = Patch("precision plugin", "backward", "Lightning and DeepSpeed both divide the loss.")
+ENGINE_BACKWARD = Patch(
+    "precision plugin", "backward", "No hook can weight a loss, and Lightning and DeepSpeed both divide it."
+)
 ZERO_GRAD = Patch("LightningOptimizer", "zero_grad", "It leaves ZeRO's running sums in place.")
 FSDP_MOMENTS = Patch(
     "FSDPStrategy", "optimizer_state", "FSDP1 refuses to save a parameter that never trained once it thaws.", lasts=True
@@ -374,6 +376,9 @@ ENGINE_SAVES = [
 
 WRITES = [
     Write("Trainer", ("callbacks",), "Savers that rank by a metric go first, so a periodic one knows of their choice."),
+    Write("Trainer", ("accumulate_grad_batches",), "It follows from the global batch, for the length of a run."),
+    Write("Trainer", ("limit_train_batches",), "While the loaders are set up, it drops a short global batch."),
+    Write("DeepSpeedStrategy", ("config",), "It has copied the accumulation before that was known."),
     Write("Trainer", ("should_stop",), "An ended run stays ended. It is off for a moment, to ask what would happen."),
     Write("stock ModelCheckpoint", ("_last_global_step_saved",), "It must not save a bad state after an exception."),
     Write("EarlyStopping", ("patience",), "A load replaces the one with which the user wants an ended run to go on."),

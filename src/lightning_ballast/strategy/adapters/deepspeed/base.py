@@ -47,6 +47,14 @@ class DeepSpeedAdapter(Adapter):
         return lambda _: engine.global_steps - engine.skipped_steps > before
 
     @override
+    def note_scaled_gradients(self, factor: Tensor) -> None:
+        """With an offloaded optimizer, ZeRO clips by norms that it has taken during the backward."""
+        if self._engine.zero_cpu_offload():
+            require(self._wrapper, "norm_for_param_grads")
+            norms = self._wrapper.norm_for_param_grads
+            norms.update({key: norm * factor.to(norm) for key, norm in norms.items()})
+
+    @override
     @contextmanager
     def rerunning(self) -> Iterator[None]:
         """The engine's own forward would hook its outputs, and so count the backward as a micro-step."""
