@@ -231,6 +231,14 @@ class Loaders(Capability):
     def other_data(self) -> tuple[Any, Any]:
         """Returns the validation loaders and the data module."""
 
+    def is_evaluating(self) -> bool:
+        """Whether a loader that is opened now is one for an evaluation that the host runs."""
+        return False
+
+    def evening_out_evaluations(self, is_uneven: Callable[[Any], bool]) -> AbstractContextManager[None]:
+        """Inside the block, such loaders of the host's evaluations give each rank the same number of batches."""
+        return nullcontext()
+
 
 class Planner(Protocol):
     """Tells a host how many batches make a step."""

@@ -10,6 +10,7 @@ from lightning_ballast.callbacks.base import SavedCallback
 from lightning_ballast.callbacks.resume.bookmark import gather
 from lightning_ballast.callbacks.resume.migration import from_format_2
 from lightning_ballast.callbacks.resume.resumable_run import ResumableRun
+from lightning_ballast.callbacks.resume.sharded.stream import serving_streams
 from lightning_ballast.checkpoint.average_state import PEER_SECONDS
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Batches, Loaders, Phases, Resuming, Run
@@ -49,6 +50,7 @@ class ExactResume(SavedCallback):
     @override
     def prepare(self, run: Run) -> ResumableRun | None:
         run.cleanup.enter_context(run.use(Resuming).from_any_engine())
+        run.cleanup.enter_context(serving_streams(run))
         if not run.host.trains:
             return None
         resumable = ResumableRun(run, self.seed, self.strict, lambda: self._saved_for(run), self._keep)

@@ -18,6 +18,7 @@ from lightning_ballast.core.generators import fingerprint, host_state, putting_g
 from lightning_ballast.core.loader_workers import ending_workers_with_the_rank
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning.even_evaluations import evening_out
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.setup import data_share
 from lightning_ballast.patching import unpatched
@@ -141,6 +142,14 @@ class TrainerLoaders(Loaders):
     @override
     def other_data(self) -> tuple[Any, Any]:
         return self._trainer.val_dataloaders, self._trainer.datamodule
+
+    @override
+    def is_evaluating(self) -> bool:
+        return self._trainer.evaluating or self._trainer.sanity_checking or self._trainer.predicting
+
+    @override
+    def evening_out_evaluations(self, is_uneven: Callable[[Any], bool]) -> AbstractContextManager[None]:
+        return evening_out(self._trainer, is_uneven)
 
     @override
     @contextmanager

@@ -224,6 +224,7 @@ RATE_SEARCH = Patch(
 # Evaluation
 EVALUATION = Patch("evaluation loop", "run", "A rank with no batches calls no hook, while the others wait for it.")
 EVALUATION_DATA = Patch("evaluation loop", "setup_data", "Nothing tells that a rank has no batches.")
+EVALUATION_RESET = Patch("evaluation loop", "reset", "No hook can give all ranks the same number of batches.")
 EVALUATION_START_HOOKS = Patch("evaluation loop", "_on_evaluation_start", "No hook comes before all start hooks.")
 EVALUATION_BATCH = Patch("evaluation loop", "_evaluation_step", "No hook comes around a batch.")
 LOADER_END = Patch(
@@ -414,6 +415,7 @@ WRITES = [
         ("_iterables", "flattened"),
         "`trainer.train_dataloader` still shows the user's loaders, and they are put back at the end.",
     ),
+    Write("CombinedLoader", ("_flattened",), "An evaluation of a `ShardedStream` has as many batches on each rank."),
     Write("iterator of a CombinedLoader", ("_consumed",), "A loader may have ended before the resume."),
     Write(
         "logger connector",
@@ -423,7 +425,7 @@ WRITES = [
     Write(
         "logged value",
         ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count"),
-        "A resume or a skip restores the running sums.",
+        "A resume or a skip restores the running sums, and a batch that only fills a rank up adds nothing.",
     ),
     Write(
         "stock ModelCheckpoint",

@@ -1,0 +1,1 @@
+"""`ShardedStream`, and how `ExactResume` reads it."""
