@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 import lightning_ballast as lb
 from lightning_ballast.callbacks.checkpoints import interval, saver
 from lightning_ballast.checkpoint.publishing import Draft
+from lightning_ballast.core.attempts import Attempt
 from tests.callbacks.checkpoints.running import crash, crashing, quick_heartbeats, saved_at, saved_steps
 from tests.support.faulty import NAN, FaultyNet
 from tests.support.models import Ramp, TwoPlayers, filled
@@ -103,6 +104,26 @@ def test_a_saver_of_the_best_score_works_beside_it(engine, tmp_path):
 )
 def test_the_interval_is_youngs_within_its_bounds(cost, write, seconds):
     assert interval.seconds_between_saves(cost, write) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(
+    ("cause", "trained", "waits"),
+    [
+        ("kill", 100, [1, 10, 120]),
+        ("hang", 100, [1, 10, 120]),
+        ("preemption", 100, [60, 120, 120]),
+        ("exception", 1, [60, 120, 120]),
+    ],
+)
+def test_a_job_that_has_crashed_saves_at_its_own_best_interval_until_that_is_long_ago(cause, trained, waits):
+    earlier = Attempt("job", 1, 0.0, 0.0, 1, seconds={"start-up": 50.0, "steps": trained}, cause=cause)
+    timer = interval.Interval(0, [earlier] * 2)
+    found = [timer.seconds]
+    for now in (0, 86_400):
+        timer.begin_write(now)
+        timer.end_write(0.5, 3)
+        found.append(timer.seconds)
+    assert found == pytest.approx(waits)
 
 
 @pytest.mark.parametrize(("stall", "write", "slowdown"), list(itertools.product((0.01, 5), (2, 300), (0, 0.3))))

@@ -43,7 +43,7 @@ class Saver:
 
     def start(self) -> None:
         self._first_step = self._tried_step = self._saved_step = self._host.step
-        self._interval = Interval(time.monotonic())
+        self._interval = Interval(time.monotonic(), self._run.earlier_attempts)
 
     @property
     def has_new_steps(self) -> bool:
