@@ -108,10 +108,10 @@ def _draw_losses(axes: Any, spans: Sequence[Span], clock: _Clock) -> None:
 
 
 def _limits(losses: list[float]) -> tuple[float, float]:
-    """A few far outliers leave the picture, since they would flatten the rest."""
+    """A few far outliers leave the picture, since they would flatten the rest. The first loss is none."""
     ordered = sorted(losses)
     low, usual = ordered[0], ordered[len(ordered) * 95 // 100]
-    high = min(ordered[-1], usual + 3 * (usual - low)) if usual > low else ordered[-1]
+    high = max(min(ordered[-1], usual + 3 * (usual - low)), losses[0]) if usual > low else ordered[-1]
     margin = 0.05 * ((high - low) or abs(high) or 1)
     return low - margin, high + margin
 
