@@ -5,7 +5,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import lightning_ballast as lb
 from tests.support.models import Ramp
-from tests.support.running import fit, make_trainer, on_engines
+from tests.support.running import fit, logged_messages, make_trainer, on_engines, rank
 
 TORCH = {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2}
 TORCHRUN = TORCH | {"TORCHELASTIC_RUN_ID": "none", "GROUP_RANK": 0, "LOCAL_WORLD_SIZE": 2}
@@ -74,3 +74,22 @@ def test_ranks_that_train_together_may_each_run_a_side_job(engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("multiprocessing.parent_process", lambda: None)  # A launcher's ranks are no pool's children.
         assert fit("single", Ramp(), [lb.GradientClip()]).global_step == 4
+
+
+@on_engines("fsdp1")
+def test_a_global_batch_is_not_shared_among_fewer_nodes_than_there_are(engine):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"TORCHELASTIC_RUN_ID": "none", "LOCAL_RANK": "0", "GROUP_RANK": str(rank())}.items():
+            patch.setenv(name, value)
+        with pytest.raises(lb.ConfigurationError, match=r"2 ranks, but .* `num_nodes=1`.*GROUP_WORLD_SIZE"):
+            fit(engine, Ramp(), [lb.GlobalBatch(2, micro_batch_size=1)], devices=1, num_nodes=1)
+
+
+@on_engines("ddp")
+def test_the_first_attempt_warns_of_a_store_that_would_spoil_the_next(engine):
+    for restarts, is_shared, warns in (("3", "True", True), ("0", "True", False), ("3", "False", False)):
+        with pytest.MonkeyPatch.context() as patch, logged_messages() as messages:
+            patch.setenv("TORCHELASTIC_MAX_RESTARTS", restarts)
+            patch.setenv("TORCHELASTIC_USE_AGENT_STORE", is_shared)
+            fit(engine, Ramp(), [lb.GradientClip()])
+        assert sum("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in each for each in messages) == (warns and rank() == 0)

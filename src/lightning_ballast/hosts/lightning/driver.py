@@ -30,7 +30,7 @@ from lightning_ballast.hosts.lightning.run_notes import taking_notes
 from lightning_ballast.hosts.lightning.safe_points import TrainerStopping
 from lightning_ballast.hosts.lightning.saving import take_part_in_saves
 from lightning_ballast.hosts.lightning.secrets import keeping_secrets
-from lightning_ballast.hosts.lightning.setup import check_strategy
+from lightning_ballast.hosts.lightning.setup import check_strategy, warn_of_stale_addresses
 from lightning_ballast.hosts.lightning.skipped_steps import hiding_skipped_steps
 from lightning_ballast.hosts.lightning.staging import saving_of
 from lightning_ballast.hosts.lightning.versions import mending_checkpoints
@@ -86,6 +86,7 @@ class Driver:
         run.saves.open = partial(writing.open_checkpoint, trainer)
         engine_start.bring_partitioned_module_back(trainer)
         if self.host.trains:
+            warn_of_stale_addresses(trainer)
             run.cleanup.enter_context(taking_notes(trainer, run))
             run.cleanup.enter_context(finding_preemptions(trainer, run))
             run.cleanup.enter_context(staying_ended(trainer, run.notes))

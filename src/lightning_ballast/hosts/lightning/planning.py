@@ -17,6 +17,7 @@ from lightning_ballast.core.generators import putting_generators_back
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.data import training_loaders
+from lightning_ballast.hosts.lightning.setup import check_nodes
 
 
 class TrainerAccumulation(Accumulation):
@@ -41,6 +42,7 @@ class TrainerAccumulation(Accumulation):
     @contextmanager
     def planned_by(self, planner: Planner) -> Iterator[None]:
         trainer, self._planner = self._trainer, planner
+        check_nodes(trainer)
         if self._has("GradientAccumulationScheduler"):
             raise ConfigurationError(
                 "GlobalBatch and GradientAccumulationScheduler would both set the accumulation. Remove one of them."

@@ -8,11 +8,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_ballast import log
 from lightning_ballast.classes import is_a
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
 from lightning_ballast.hosts.lightning.patches import check_lightning
 from lightning_ballast.strategy import Adapter, Group, Setup, choose_adapter, collective_log
 from lightning_ballast.strategy.choose import check_deepspeed_config
+from lightning_ballast.strategy.store import store_lives_in_rank_0
 from lightning_ballast.strategy.versions.of_torch import check_torch
 
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
@@ -120,6 +122,26 @@ def _check_launcher(trainer: Trainer) -> None:
         )
 
 
+def check_nodes(trainer: Trainer) -> None:
+    """Refuses a `num_nodes` that is not the launcher's. Under FSDP, Lightning would take some ranks for all."""
+    strategy: Any = trainer.strategy
+    if is_a(strategy, "FSDPStrategy") and strategy.num_nodes * strategy.num_processes != trainer.world_size:
+        raise ConfigurationError(
+            f"The job has {trainer.world_size} ranks, but the Trainer has `devices={strategy.num_processes}` and "
+            f"`num_nodes={strategy.num_nodes}`, so the global batch would be shared out wrongly. Give it the "
+            'numbers of the launcher. Under torchrun, pass `num_nodes=int(os.environ["GROUP_WORLD_SIZE"])`.'
+        )
+
+
+def warn_of_stale_addresses(trainer: Trainer) -> None:
+    """torchrun's agent keeps its store across restarts, where the new ranks may read the addresses of dead ones."""
+    if trainer.world_size > 1 and _number("TORCHELASTIC_MAX_RESTARTS", 0) and not store_lives_in_rank_0():
+        log.warning(
+            "torchrun shares its store with the ranks, so they may hang or fail to connect after a restart. Start it "
+            "with `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1` and `--rdzv-backend c10d`."
+        )
+
+
 def _is_meant_to_train_alone(trainer: Trainer) -> bool:
     connector: Any = trainer._accelerator_connector
     return (
@@ -144,6 +166,6 @@ def _launch(trainer: Trainer) -> tuple[str, int]:
     return "The launcher that has set RANK and WORLD_SIZE", _number("WORLD_SIZE") if "RANK" in os.environ else 1
 
 
-def _number(variable: str) -> int:
+def _number(variable: str, default: int = 1) -> int:
     text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 1
+    return int(text) if text.isdecimal() else default
