@@ -20,7 +20,8 @@ from lightning_ballast.core.pending_saves import PendingSave
 class Event(Enum):
     """Some work of the host's. A subscriber is given the function that does it, and then that function's arguments.
 
-    The first four come with `Batches`. They also come in the Tuner's trials, for which no phase is called.
+    The first four come with `Batches`. They also come in the Tuner's trials, for which no phase is called. The
+    training batches that come through `Loaders` have the first in any case.
     """
 
     CAST = auto()
@@ -336,6 +337,11 @@ class Resuming(Capability):
     @property
     @abstractmethod
     def module_adds_to_checkpoints(self) -> bool: ...
+
+    @property
+    def has_unstepped_batches(self) -> bool:
+        """Whether batches are out that no step has used, and of which no phase has heard. A resume gives them again."""
+        return False
 
     @abstractmethod
     def from_any_engine(self) -> AbstractContextManager[None]:

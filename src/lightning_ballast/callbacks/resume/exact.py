@@ -13,7 +13,7 @@ from lightning_ballast.callbacks.resume.resumable_run import ResumableRun
 from lightning_ballast.callbacks.resume.sharded.stream import serving_streams
 from lightning_ballast.checkpoint.average_state import PEER_SECONDS
 from lightning_ballast.checkpoint.state import check_fields
-from lightning_ballast.core import Batches, Loaders, Phases, Resuming, Run
+from lightning_ballast.core import Loaders, Phases, Resuming, Run
 from lightning_ballast.strategy import Group
 from lightning_ballast.strategy.store import all_present
 
@@ -37,7 +37,7 @@ class ExactResume(SavedCallback):
     """
 
     checkpoint_key = "ballast.ExactResume"
-    needs = (Batches, Loaders, Resuming)
+    needs = (Loaders, Resuming)
     holds_back_updates = restores_the_loop = True
 
     def __init__(self, seed: arguments.Count | None = None, *, strict: bool = True) -> None:
@@ -107,7 +107,8 @@ class ExactResume(SavedCallback):
 
     def _keep(self) -> None:
         """For a checkpoint that is saved after `fit`."""
-        self._saved = self._save()["resume"]
+        if self._run is not None and self._run.host.group.is_alive:  # A plain script may have destroyed the group.
+            self._saved = self._save()["resume"]
 
     def _keep_after_failure(self, run: Run, resumable: ResumableRun) -> None:
         if run.failed and (own := resumable.export()) is not None:

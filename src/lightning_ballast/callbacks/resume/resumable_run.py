@@ -29,7 +29,7 @@ class ResumableRun(Phases):
         find_saved: Callable[[], dict[str, Any] | None],
         at_the_end: Callable[[], None],
     ) -> None:
-        if "training_step" in run.use(Batches).fetched_by_hand():
+        if (batches := run.find(Batches)) is not None and "training_step" in batches.fetched_by_hand():
             raise UnsupportedError(
                 "`training_step` fetches its own batches from `dataloader_iter`, so ExactResume cannot tell which of "
                 "them a step has used. Take `batch` instead, or remove the callback."
@@ -120,7 +120,7 @@ class ResumableRun(Phases):
         elif moment == "epoch end":
             self._data.end_epoch(progress)
             self._is_accumulating &= not progress.is_last_batch
-        if not self._is_accumulating:
+        if not (self._is_accumulating or self._resuming.has_unstepped_batches):
             self._step_samples.clear()
             self._bookmark.move_to(progress, self._data.mark(progress), before_resets=moment != "next batch")
             self._randomness.mark(moment)

@@ -86,8 +86,12 @@ class SavedCheckpoint:
         """What each rank has saved of its buffers with `persistent=False`. Under a Trainer, `ExactResume` does that."""
         if self.kind == "Loop":
             return self.contents["loop"].get("unsaved", [])
+        return [rank["unsaved"] for rank in self.ranks_of_exact_resume() if "unsaved" in rank]
+
+    def ranks_of_exact_resume(self) -> list[dict[str, Any]]:
+        """What that callback has saved for each rank, if anything."""
         resume = self.contents.get("callbacks", {}).get("ballast.ExactResume", {}).get("resume") or {}
-        return [rank["unsaved"] for rank in resume.get("ranks", ()) if "unsaved" in rank]
+        return resume.get("ranks", [])
 
     def without_pickled_code(self, value: _Value) -> _Value:
         """Returns a part of the checkpoint, unless the reader has left an object in it unbuilt."""

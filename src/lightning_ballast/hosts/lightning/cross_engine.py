@@ -105,7 +105,7 @@ class _CrossEngineLoad:
         return saved
 
     def _go_on_from_a_loop(self, saved: SavedCheckpoint) -> None:
-        """Sets the counters to a `Loop`'s step. A `Loop` has no epochs, so the first one begins there."""
+        """Sets the counters to a `Loop`'s step and epoch. Only `ExactResume` knows the place within that epoch."""
         trainer, step = self._trainer, saved.contents["global_step"]
         if (wanted := len(trainer.lr_scheduler_configs)) > (found := len(_for_lightning(saved)["lr_schedulers"])):
             raise CheckpointError(
@@ -117,6 +117,7 @@ class _CrossEngineLoad:
             (loop.automatic_optimization.optim_progress.optimizer.step.total, step),
             (loop.manual_optimization.optim_step_progress.total, step),
             (loop.batch_progress.total, step * trainer.accumulate_grad_batches),
+            (trainer.fit_loop.epoch_progress.current, _for_lightning(saved)["epoch"]),
         ]
         for tracker, count in counters:
             tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
@@ -152,8 +153,9 @@ def _for_lightning(saved: SavedCheckpoint) -> dict[str, Any]:
     """The entries that Lightning restores by itself."""
     contents = {key: value for key, value in saved.contents.items() if key != "optimizer_states"}
     if saved.kind == "Loop":
-        schedulers = [state for state in contents.pop("loop")["state"].values() if is_a_schedulers(state)]
-        contents |= {"epoch": 0, "lr_schedulers": schedulers}
+        own = contents.pop("loop")
+        schedulers = [state for state in own["state"].values() if is_a_schedulers(state)]
+        contents |= {"epoch": own.get("progress", {}).get("epoch", 0), "lr_schedulers": schedulers}
     return contents
 
 

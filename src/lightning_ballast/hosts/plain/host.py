@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Capability, Event, Restarting, SavedFeature, Saving
+from lightning_ballast.core import Capability, Event, Loaders, Restarting, Resuming, Run, SavedFeature, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
@@ -26,6 +26,8 @@ from lightning_ballast.strategy.versions.of_torch import check_torch
 
 MetricSink = Callable[[dict[str, float], int], None]
 
+_CAPABILITIES = (Loaders, Restarting, Resuming, Saving, Stopping)
+_METHODS = {Event.CAST: "hand_over", Event.SAVE: "run_save"}
 _UNKNOWN_WRAPPERS = {
     "DeepSpeedEngine": "DeepSpeed runs the backward and the step by itself. Use a Trainer with DeepSpeedStrategy.",
     "DataParallel": "Wrap the model in DistributedDataParallel instead.",
@@ -45,7 +47,14 @@ class LoopHost:
     max_steps: float
     capabilities: Sequence[Capability] = ()
     activity: Activity = field(default_factory=Activity)
+    run: Run | None = None
+    """The one that is under way."""
     step: int = 0
+    epoch: int | None = None
+    """It is None until the user has asked for counted epochs, and so is the next."""
+    batch_in_epoch: int | None = None
+    epoch_length: float = math.inf
+    max_epochs: float = math.inf
     in_step: bool = False
     resumed_from: str | None = None
     metrics: dict[str, Tensor | float] = field(default_factory=dict)
@@ -54,7 +63,6 @@ class LoopHost:
 
     trains = True
     steps_by_hand = False
-    epoch_length = max_epochs = math.inf
 
     def __post_init__(self) -> None:
         check_torch()
@@ -80,12 +88,8 @@ class LoopHost:
         return self.step
 
     @property
-    def epoch(self) -> int | None:
-        return None
-
-    @property
     def batch_index(self) -> int:
-        return self.step
+        return self.step if self.batch_in_epoch is None else self.batch_in_epoch
 
     @property
     def planned_steps(self) -> float:
@@ -100,7 +104,11 @@ class LoopHost:
         return self.group.rank // self._ranks_per_batch, self.group.size // self._ranks_per_batch
 
     def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
-        return intercepted(self, "run_save", around) if event is Event.SAVE else nullcontext()
+        return intercepted(self, _METHODS[event], around) if event in _METHODS else nullcontext()
+
+    def hand_over(self, batch: Any) -> Any:
+        """Passes a training batch on as it is. It is the method that the subscribers of `Event.CAST` run around."""
+        return batch
 
     def run_save(self, save: Callable[[], None]) -> None:
         """Makes a save. It is the method that the subscribers of `Event.SAVE` run around."""
@@ -143,7 +151,7 @@ def checked_callbacks(callbacks: list[Any]) -> list[LightningHooks]:
                 f"`lb.Loop` cannot run {name}, which is none of Ballast's callbacks. Call it from your loop, or "
                 "derive it from `lb.StepCallback`."
             )
-        if lacking := [kind for kind in callback.needs if kind not in (Restarting, Saving, Stopping)]:
+        if lacking := [kind for kind in callback.needs if kind not in _CAPABILITIES]:
             raise UnsupportedError(
                 f"`lb.Loop` cannot run {name}, which needs {lacking[0].purpose}. Remove it, or use a Trainer."
             )

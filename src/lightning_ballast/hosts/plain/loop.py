@@ -2,18 +2,15 @@
 
 import math
 import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Self
 
 from lightning_ballast import arguments, log
@@ -21,26 +18,20 @@ from lightning_ballast.checkpoint.staged_save import StagedSave
 from lightning_ballast.core import Restarting, Run, Saving
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.background_saves import BackgroundSaves
-from lightning_ballast.core.doubt import Doubt
 from lightning_ballast.core.rates import base_rates
 from lightning_ballast.core.saves import Saves
-from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.stopping import Stopping
-from lightning_ballast.core.unseen_steps import trains_the_model
-from lightning_ballast.errors import BallastError, ConfigurationError
+from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.hosts.lightning.safe_points import LightningStopping
 from lightning_ballast.hosts.plain import saving, user_state
+from lightning_ballast.hosts.plain.epochs import Epochs
+from lightning_ballast.hosts.plain.fetching import Fetching
 from lightning_ballast.hosts.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
+from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
+from lightning_ballast.hosts.plain.stepping import Stepping
 from lightning_ballast.locations import locate
-from lightning_ballast.shardwise.gradients import divide_
-from lightning_ballast.signals import uninterrupted
 from lightning_ballast.state import Tallies
-from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.optimizers import with_wrapped
-from lightning_ballast.strategy.patches import before_each_call
-
-_Batch = TypeVar("_Batch")
 
 
 class Loop:
@@ -54,7 +45,7 @@ class Loop:
         fabric: The Fabric that has set the model up. Its scaler and its loggers are used.
         state: More things to save and load, by name, such as a scheduler. Each needs `state_dict` and
             `load_state_dict`. Each rank gets its own values back.
-        max_steps: The planned length, for the callbacks that need it. The loop does not stop by itself.
+        max_steps: The planned length, for the callbacks that need it. The batches of counted epochs end there.
         log: It is called on rank 0 with a dict of metrics and the step.
         log_every_n_steps: How often `log` gets the metrics of an ordinary step. Incidents reach it at once.
         log_folder: Where the incident file goes. By default that is Fabric's log folder, or the working directory.
@@ -106,17 +97,24 @@ class Loop:
         )
         self._callbacks = checked_callbacks(arguments.as_list(callbacks))
         self._configured_rates = base_rates(self._host.optimizers)
-        self._run: Run | None = None
-        self._backwards = 0
         self._last_saves: Saves | None = None
-        self._is_stepping = False
-        self._sees_batches = self._has_just_stepped = False
-        self._thread, self._watched_calls = threading.get_ident(), ExitStack()
+        self._place = LoopResuming(self._host, has_user_state=bool(self._state))
+        self._sees_batches = False
 
     @property
     def global_step(self) -> int:
         """The steps so far, skipped ones included. `load` restores it."""
         return self._host.step
+
+    @property
+    def epoch(self) -> int:
+        """The epochs that have ended so far, which is the number of the running one. `load` restores it."""
+        return self._place.epoch
+
+    @property
+    def batch_index(self) -> int:
+        """The number of the latest batch within its epoch. Unlike `enumerate`, it goes on after a resume."""
+        return self._host.batch_index
 
     @property
     def metrics(self) -> dict[str, Tensor | float]:
@@ -126,7 +124,7 @@ class Loop:
     def __enter__(self) -> Self:
         if busy := [type(callback).__name__ for callback in self._callbacks if callback._run is not None]:
             raise ConfigurationError(f"{busy[0]} is in use in another run. End that, or give this loop its own.")
-        self._host.resumed_from, self._thread = None, threading.get_ident()
+        self._host.resumed_from = None
         earlier = self._last_saves
         with self._starting_a_run() as run:
             if earlier is not None:
@@ -140,32 +138,60 @@ class Loop:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         try:
-            if kind is None and self._run is not None:
+            if kind is None and (run := self._host.run) is not None:
                 self._host.activity.enter("training end")
                 if self._host.group.is_alive:
                     self.stop_if_requested()
-                self._run.end_training()
+                run.end_training()
         except BaseException as raised:
             error = raised
             raise
         finally:
             self._end_run(error)
 
-    def batches(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
-        """Gives the batches of one pass over your training data, and so tells the loop where a step's work begins.
+    def batches(
+        self, loader: Iterable[Any], *, epochs: arguments.Count | None = None, accumulate: arguments.Count | None = None
+    ) -> Iterator[Any]:
+        """Gives the batches of your training data, and so tells the loop where a step's work begins.
 
         `Preemption` then stops before the next batch is fetched, `StepTimer` reports the wait for data and the
         samples, and `Watchdog` watches the loader as a part of the step.
 
         Args:
             loader: Any iterable, such as a `DataLoader` or a `range`. Put this call around all else that reads ahead.
+            epochs: The batches end when the run has had so many epochs, or at `max_steps`. It may be `math.inf`. A
+                resumed run goes on in its epoch, and with `ExactResume` at its next batch. With None there is one
+                pass, whose position the loop does not keep.
+            accumulate: With `epochs`, each item is then an iterator over so many batches, for one step. An epoch's last
+                may have fewer.
 
         Raises:
             Preempted: `Preemption` has saved a checkpoint, on all ranks.
-            ConfigurationError: The batches are read in another thread than the loop's.
+            ConfigurationError: The batches are read in another thread than the loop's, an epoch has none, or an earlier
+                call has had all these epochs.
         """
-        self._sees_batches = True
-        return self._fetching(loader)
+        if epochs is None and accumulate is not None:
+            raise ConfigurationError(f"`accumulate={accumulate!r}` needs `epochs`. For one pass, give `epochs=1`.")
+        if epochs is None:
+            return self._lazily("batches", lambda: self._fetching.one_pass(loader))
+        counts = _checked_counts(epochs, accumulate)
+        return self._lazily("batches", lambda: self._epochs.flat(loader, *counts))
+
+    def epochs(
+        self, loader: Iterable[Any], epochs: arguments.Count, *, accumulate: arguments.Count | None = None
+    ) -> Iterator[tuple[int, Iterator[Any]]]:
+        """Gives each epoch's number and its batches, for a script that validates or steps a scheduler between epochs.
+
+        Your code before an epoch's batches runs again when a run resumes inside that epoch. What it then does to
+        `state` and to the learning rates is undone.
+
+        Args:
+            loader: The training data.
+            epochs: How many the whole run has, as for `batches`.
+            accumulate: The batches in a step, as for `batches`.
+        """
+        counts = _checked_counts(epochs, accumulate)
+        return self._lazily("epochs", lambda: self._epochs.nested(loader, *counts))
 
     def stop_if_requested(self) -> None:
         """Gives `Preemption` one more place to stop at, as in a long validation. Call it on all ranks, between steps.
@@ -187,34 +213,21 @@ class Loop:
             Preempted: `Preemption` has saved a checkpoint in place of this step, on all ranks.
             ConfigurationError: The block has run a backward, or stepped an optimizer, by itself.
         """
-        run = self._between_steps("step")
-        host, steps = self._host, run.steps
-        self._check_state_can_be_whole(run)
-        self._pass_the_safe_point(run)
-        with ExitStack() as afterwards, _noticing_interruptions(run.doubt):
-            self._watched_calls.close()
-            afterwards.callback(self._watch_for_evaluations)
-            afterwards.callback(host.activity.enter, "between steps")
-            batch = steps.begin_batch()
-            with self._inside_a_step(steps):
+        self._check_state_can_be_whole(self._between_steps("step"))
+        if not self._epochs.gives_between_steps:
+            self._stepping.pass_the_safe_point()
+        self._epochs.note_a_step()
+        step = self._host.step
+        try:
+            with self._stepping.step():
                 yield
-                if self._has_gradients():
-                    afterwards.enter_context(uninterrupted())
-                    run.doubt.is_half_changed = True
-                    host.activity.enter("optimizer")
-                    self._finish_gradients(run.adapter)
-                    for given, optimizer in zip(self._optimizers, host.optimizers, strict=True):
-                        steps.begin_update(optimizer)
-                        with run.adapter.updates.controlling(optimizer):
-                            self._step_optimizer(given, optimizer)
-                        steps.end_update()
-                    if host.scaler is not None:
-                        host.scaler.update()
-            batch.accumulates = False
-            host.step += 1
-            self._has_just_stepped = True
-            steps.undo_bad_steps()
-            steps.end_batch()
+                self._check_position_is_known()
+        except Exception as error:
+            self._epochs.name_the_samples(error)
+            raise
+        finally:
+            if self._host.step > step:
+                self._place.count_batches_as_used()
 
     def backward(self, loss: Tensor) -> None:
         """Call it once for each micro-batch, with that one's own mean `loss`. The step takes the mean over them.
@@ -222,17 +235,9 @@ class Loop:
         Raises:
             ConfigurationError: It was called outside `step`.
         """
-        if self._run is None or not self._host.in_step:
+        if not self._host.in_step:
             raise ConfigurationError("`loop.backward` was called outside a step. Put it inside `with loop.step():`.")
-        scaler = self._host.scaler
-        self._run.steps.begin_backward(loss)
-        if self._fabric is not None:
-            self._fabric.backward(loss)
-        else:
-            (loss if scaler is None else scaler.scale(loss)).backward()
-        self._run.steps.end_backward()
-        self._host.activity.enter("forward")  # Another micro-batch may follow.
-        self._backwards += 1
+        self._stepping.backward(loss)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model, the optimizers, the callbacks and `state`. Call it between steps, on all ranks.
@@ -277,6 +282,16 @@ class Loop:
             run.use(Stopping).own_requests.update(stopping.own_requests)
             saved.load_into(run)
 
+    def _lazily(self, method: str, make: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Waits for the first `next`, since a load may begin another run before that."""
+
+        def items() -> Iterator[Any]:
+            self._open_run(method)
+            yield from make()
+
+        self._sees_batches = True
+        return items()
+
     def _stage(self, folder: str, staged: StagedSave) -> bool:
         run = self._between_steps("save")
         run.saves.check_state_is_whole()
@@ -287,31 +302,34 @@ class Loop:
     def _starting_a_run(self) -> Iterator[Run]:
         """Prepares a new run, and starts it after the block, which may load a checkpoint."""
         host, fabric = self._host, self._fabric
-        run = self._run = Run(host, self._callbacks)
+        run = host.run = Run(host, self._callbacks)
         run.tallies = Tallies(host.module, holders=[self._state])
         self._last_saves = run.saves
         stopping = Stopping(run) if fabric is None else LightningStopping(run, fabric._connector.cluster_environment)
         background = BackgroundSaves(run, self._stage)
-        host.activity, host.capabilities = Activity(), (Saving(self.save, background.start), stopping, Restarting())
-        self._has_just_stepped = False
+        place, host.activity = self._place, Activity()
+        place.go_to(place.resumable_progress())
+        loaders = LoopLoaders(host, place)
+        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), place, loaders
         run.notes.configured_rates = [self._configured_rates]
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
             run.prepare()
             if stopping.is_in_use:
                 run.phases_of_the_host.append(stopping)
-            run.cleanup.callback(self._watched_calls.close)
-            run.cleanup.callback(register_optimizer_step_pre_hook(self._refuse_unannounced_step).remove)
+            self._stepping = Stepping(run, host, self._optimizers, fabric)
+            self._fetching = Fetching(run, host, self._stepping)
+            self._epochs = Epochs(run, host, self._state, self._stepping, self._fetching)
             yield run
             run.flags.freeze_only(run.adapter, run.never_trained(run.adapter))
             run.start()
-            self._watch_for_evaluations()
+            self._stepping.watch_for_evaluations()
         except BaseException as error:
             self._end_run(error)
             raise
 
     def _end_run(self, error: BaseException | None = None) -> None:
-        run, self._run = self._run, None
+        run, self._host.run = self._host.run, None
         if run is not None:
             run.failed, run.error = error is not None, error
             with ExitStack() as afterwards:
@@ -320,55 +338,15 @@ class Loop:
                     run.flags.freeze_only(run.adapter, frozenset())
 
     def _open_run(self, method: str) -> Run:
-        if self._run is None:
+        if self._host.run is None:
             raise ConfigurationError(f"`loop.{method}` needs an open loop. Use `with lb.Loop(...) as loop:`.")
-        return self._run
+        return self._host.run
 
     def _between_steps(self, method: str) -> Run:
         run = self._open_run(method)
         if self._host.in_step:
             raise ConfigurationError(f"`loop.{method}` was called inside `loop.step()`. Call it between two steps.")
         return run
-
-    def _fetching(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
-        host, iterator = self._host, None
-        if not (torch.is_grad_enabled() or host.module.training):  # This is validation data, and no step follows.
-            self._note_evaluation()
-            for batch in loader:
-                yield batch
-                self._note_evaluation()
-            return
-        while True:
-            run = self._open_run("batches")
-            if threading.get_ident() != self._thread:
-                raise ConfigurationError(
-                    "`loop.batches` is read in another thread than the loop's. Put it around whatever fetches ahead, "
-                    "as in `loop.batches(prefetcher(loader))`."
-                )
-            if not host.in_step:
-                self._pass_the_safe_point(run)
-                host.activity.enter("between steps")
-            try:
-                with host.activity.during("data" if iterator is not None else "epoch change"):
-                    if iterator is None:
-                        host.activity.enter("data")
-                        iterator = iter(loader)
-                    batch = next(iterator)
-            except StopIteration:
-                return
-            run.steps.see_data(batch)
-            yield batch
-
-    def _pass_the_safe_point(self, run: Run) -> None:
-        """Acts on a request to stop, where the next step's work begins: at its first fetch, or else at the step.
-
-        By then the user has stepped the scheduler and validated. There is just one such point between two steps, so
-        that the ranks meet even if their epochs differ in length.
-        """
-        if self._has_just_stepped:
-            self._has_just_stepped = False
-            if (stopping := run.use(Stopping)).is_in_use:
-                stopping.after_a_step()
 
     def _check_state_can_be_whole(self, run: Run) -> None:
         """Refuses `state` that may move before its step, as a loader does. Only a scheduler is known not to."""
@@ -381,80 +359,17 @@ class Loop:
                 "`for step in loop.batches(range(loop.global_step, steps)):`."
             )
 
-    def _watch_for_evaluations(self) -> None:
-        """Lasts until the next step, in which the model runs as it would without Ballast."""
-        host = self._host
-        for model in {host.model, host.module} if host.activity.subscribers and self._run is not None else ():
-            self._watched_calls.enter_context(before_each_call(model, self._note_evaluation))
-
-    def _note_evaluation(self) -> None:
-        """Announces a call of the model between two steps, which is progress and no part of a step's time."""
-        if self._host.activity.current in ("start-up", "between steps", "evaluation"):
-            self._host.activity.enter("evaluation")
-
-    @contextmanager
-    def _inside_a_step(self, steps: TrainingSteps) -> Iterator[None]:
-        """Leaves nothing of this step to the next, since the user may catch an exception and go on."""
-        self._host.in_step, self._backwards = True, 0
-        try:
-            yield
-        except BaseException:
-            steps.abandon()
-            raise
-        finally:
-            self._host.in_step = False
-            for optimizer in self._host.optimizers:
-                optimizer.zero_grad()
-
-    def _has_gradients(self) -> bool:
-        if self._backwards:
-            return True
-        if any(parameter.grad is not None and parameter.grad.any() for parameter in self._host.module.parameters()):
+    def _check_position_is_known(self) -> None:
+        if self._place.resumer is not None and not self._fetching.is_position_known:
             raise ConfigurationError(
-                "The step has gradients that did not come from `loop.backward`. Call `loop.backward(loss)` in place "
-                "of `loss.backward()`."
+                "ExactResume does not know where in the data this step is. Take the batches from "
+                "`loop.batches(loader, epochs=n)` or `loop.epochs(loader, n)`. With no loader, read "
+                "`loop.batches(range(steps), epochs=1)`."
             )
-        return False
-
-    def _step_optimizer(self, given: Optimizer, optimizer: Optimizer) -> None:
-        """Steps. `given` may be Fabric's wrapper of `optimizer`, which would update the scaler each time."""
-        self._is_stepping = True
-        try:
-            if self._host.scaler is None:
-                given.step()
-            else:
-                self._host.scaler.step(optimizer)
-        finally:
-            self._is_stepping = False
-
-    def _refuse_unannounced_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_stepping or self._run is None or not self._run.started:
-            return
-        is_own = any(optimizer in with_wrapped(own) for own in self._host.optimizers)
-        trains = self._host.in_step and trains_the_model(optimizer, self._run.adapter)
-        if is_own or (trains and self._run.acting_on_steps()):
-            raise ConfigurationError(
-                f"{type(optimizer).__name__}.step() was called where no callback can see it. Remove the call: the end "
-                "of `loop.step()` steps the optimizer."
-            )
-        if trains:
-            self._run.foreign_optimizers.note_step(optimizer, self._host.step)
-
-    @torch.no_grad()
-    def _finish_gradients(self, adapter: Adapter) -> None:
-        """Takes the loss scale off, and turns the sum over the micro-batches into their mean."""
-        for optimizer in self._host.optimizers:
-            adapter.unscale(optimizer)
-            if self._backwards > 1:
-                divide_(adapter.gradients(optimizer), self._backwards)
 
 
-@contextmanager
-def _noticing_interruptions(doubt: Doubt) -> Iterator[None]:
-    """Leaves the state marked as half changed after an exception, unless a callback has given up with all in order."""
-    try:
-        yield
-    except BallastError:
-        doubt.is_half_changed = False
-        raise
-    doubt.is_half_changed = False
+def _checked_counts(epochs: arguments.Count, accumulate: arguments.Count | None) -> tuple[float, int | None]:
+    return (
+        math.inf if epochs == math.inf else arguments.whole_number("epochs", epochs, at_least=1),
+        None if accumulate is None else arguments.whole_number("accumulate", accumulate, at_least=1),
+    )

@@ -4,7 +4,7 @@ import copy
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from lightning_ballast.files import sync
 from lightning_ballast.hosts.lightning import LightningHooks
 from lightning_ballast.hosts.plain import user_state
 from lightning_ballast.hosts.plain.host import LoopHost
+from lightning_ballast.hosts.plain.resuming import LoopResuming, progress_in
 from lightning_ballast.locations import Location, is_file, remove_folder
 from lightning_ballast.shardwise.average import Average
 from lightning_ballast.shardwise.transfer import Part, place
@@ -109,6 +110,7 @@ def _contents(
             ],
             "unsaved": gather_exports(host.unsaved.export(), host.group),
             "scaler": None if host.scaler is None else host.scaler.state_dict(),
+            "progress": asdict(run.use(LoopResuming).resumable_progress()),
             **users,
         }
         index = {
@@ -161,6 +163,7 @@ class LoopLoad:
         for name, value in self._state.items():
             value.load_state_dict(self._user_values[name])
         host.step, host.resumed_from = contents["global_step"], str(self._saved.path)
+        run.use(LoopResuming).go_to(progress_in(self._saved, host.group))
         run.saves.go_on_from(contents, self._saved.path)
         run.notes.loss_divisor = self._notes.loss_divisor
         if run.notes.loss_divisor > 1:

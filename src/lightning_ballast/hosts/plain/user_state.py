@@ -8,11 +8,12 @@ import copy
 import hashlib
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from lightning_ballast import names
@@ -60,6 +61,25 @@ def read(state: Mapping[str, Any], group: Group, saved: SavedCheckpoint) -> dict
     if lacking := [f"`state[{name!r}]`" for name in state if name not in values]:
         raise CheckpointError(f"{saved.path} lacks {names.listed(lacking)}. Take that out of `state` for this load.")
     return values
+
+
+def mark(state: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """Returns a function that puts `state` and the optimizers' settings back as they are now.
+
+    It leaves a loader alone, which may begin to read when it is asked for its state.
+    """
+    keepers = [each for each in state.values() if isinstance(each, nn.Module) or not isinstance(each, Iterable)]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    states = copy.deepcopy([keeper.state_dict() for keeper in keepers])
+    settings = copy.deepcopy([{key: value for key, value in group.items() if key != "params"} for group in groups])
+
+    def put_back() -> None:
+        for keeper, values in zip(keepers, states, strict=True):
+            keeper.load_state_dict(values)
+        for group, values in zip(groups, settings, strict=True):
+            group.update(values)
+
+    return put_back
 
 
 def write_file(contents: dict[str, Any], file: Location) -> None:
