@@ -1,4 +1,4 @@
-"""A user's training script around `lb.Loop`, with dropout, BatchNorm, augmentation, a metric and two schedulers."""
+"""A user's training script around `lb.Loop`, with dropout, BatchNorm, augmentation, metrics and two schedulers."""
 
 import random
 from itertools import chain, islice
@@ -54,7 +54,8 @@ class Script:
         self.loader, fabric = self.make_loader(), getattr(job, "fabric", None)
         if fabric is not None and loader is shuffled:
             self.loader = fabric.setup_dataloaders(shuffled(size // job.ranks, 0, 1))
-        state = {"by step": self.by_step, "by epoch": self.by_epoch}
+        self.count = SumMetric(sync_on_compute=False)
+        state = {"by step": self.by_step, "by epoch": self.by_epoch, "count": self.count}
         options |= {"fabric": fabric, "log_folder": job.loop._host.log_folder}
         self.loop = lb.Loop(job.model, job.optimizer, callbacks, **{"state": state} | options)
 
@@ -72,6 +73,7 @@ class Script:
                 place = {"step": self.loop.global_step, "batch": self.loop.batch_index}
                 self.history.append(place | {"rows": batch["row"].tolist(), "x": batch["x"].tolist(), "drawn": drawn})
                 self.job.inner.seen.update(batch["row"].sum())
+                self.count.update(1)
                 self.loop.backward(F.mse_loss(self.job.model(batch["x"]), batch["x"].flip(1)))
         self.by_step.step()
         self.after_a_step()
@@ -80,7 +82,8 @@ class Script:
         with torch.no_grad():
             score = self.job.model.eval()(torch.rand(2, 5)).sum().item()
         self.job.model.train()
-        self.history.append({"epoch": epoch, "score": score, "seen": self.job.inner.seen.compute().item()})
+        sums = [metric.sum_value.item() for metric in (self.job.inner.seen, self.count)]
+        self.history.append({"epoch": epoch, "score": score, "sums": sums})
 
     def rows(self):
         return [each["rows"] for each in self.history if "rows" in each]

@@ -328,6 +328,8 @@ class Resuming(Capability):
 
     purpose = "to go on from any moment of a run"
     logged: LoggedSums
+    user_state: Mapping[str, Any] = {}
+    """What the host saves for the user beside the model, by name."""
 
     @property
     @abstractmethod

@@ -134,8 +134,15 @@ def find_metrics(module: nn.Module, holders: Iterable[object] = ()) -> dict[int,
 class RunningMetrics:
     """A model's metrics by name, as a checkpoint holds them."""
 
-    def __init__(self, module: nn.Module) -> None:
-        found = {id(part): (path, part) for path, part in names.named_modules(module) if isinstance(part, Metric)}
+    def __init__(self, module: nn.Module, beside_it: Mapping[str, object]) -> None:
+        """It also covers those among the objects `beside_it`."""
+        others = {f"state[{name!r}].": each for name, each in beside_it.items() if isinstance(each, nn.Module)}
+        found = {
+            id(part): (prefix + path, part)
+            for prefix, root in (others | {"": module}).items()
+            for path, part in names.named_modules(root)
+            if isinstance(part, Metric)
+        }
         self._states = {path: MetricState(part) for path, part in found.values()}
 
     def take(self, about_to_be_reset: Collection[int], *, whole: bool) -> dict[str, MetricMark]:

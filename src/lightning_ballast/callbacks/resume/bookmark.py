@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_ballast.core.capabilities import LoggedSums, Progress
+from lightning_ballast.core.capabilities import Progress, Resuming
 from lightning_ballast.core.host import Host
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.files import bytes_of
@@ -36,12 +36,12 @@ _HARMLESS: list[Any] = [
 class Bookmark:
     """It is moved at every step, so moving it copies as little as it can, and nothing to the host."""
 
-    def __init__(self, host: Host, logged: LoggedSums, adapter: Adapter, *, follows_flags: bool) -> None:
+    def __init__(self, host: Host, resuming: Resuming, adapter: Adapter, *, follows_flags: bool) -> None:
         """It `follows_flags` unless a schedule of Ballast's says what trains."""
-        self._host, self._logged, self._module = host, logged, adapter.module
+        self._host, self._logged, self._module = host, resuming.logged, adapter.module
         self._parameters = adapter.parameters if follows_flags else {}
         self._first_flags = self._flags()
-        self._forward_state, self._metrics = ForwardState(adapter), RunningMetrics(adapter.module)
+        self._forward_state, self._metrics = ForwardState(adapter), RunningMetrics(adapter.module, resuming.user_state)
         self._unsaved = UnsavedChanges(adapter.module)
         self._kept: dict[str, Any] = {}
 

@@ -66,7 +66,7 @@ class ResumableRun(Phases):
     @cached_property
     def _bookmark(self) -> Bookmark:
         has_a_freezer = any(feature.freezes for feature in self._run.features)
-        return Bookmark(self._host, self._resuming.logged, self._run.adapter, follows_flags=not has_a_freezer)
+        return Bookmark(self._host, self._resuming, self._run.adapter, follows_flags=not has_a_freezer)
 
     def export(self) -> dict[str, Any] | None:
         """This rank's state for a checkpoint, or None before the first epoch has begun."""

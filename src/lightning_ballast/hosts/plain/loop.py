@@ -98,7 +98,7 @@ class Loop:
         self._callbacks = checked_callbacks(arguments.as_list(callbacks))
         self._configured_rates = base_rates(self._host.optimizers)
         self._last_saves: Saves | None = None
-        self._place = LoopResuming(self._host, has_user_state=bool(self._state))
+        self._place = LoopResuming(self._host, self._state)
         self._sees_batches = False
 
     @property

@@ -1,6 +1,6 @@
 """What a `Loop` offers to `ExactResume`: its training loader, and how far it has come. `Epochs` drives both."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -22,8 +22,8 @@ class LoopResuming(Resuming):
     It never takes a batch for an epoch's last, since only the data's end tells that for sure.
     """
 
-    def __init__(self, host: LoopHost, *, has_user_state: bool) -> None:
-        self._host, self._has_user_state = host, has_user_state
+    def __init__(self, host: LoopHost, user_state: Mapping[str, Any]) -> None:
+        self._host, self.user_state = host, user_state
         self.resumer: Resumer | None = None
         self.logged = _NoSums()
         self.go_to(_AT_THE_START)
@@ -66,7 +66,7 @@ class LoopResuming(Resuming):
     @property
     @override
     def module_adds_to_checkpoints(self) -> bool:
-        return self._has_user_state
+        return bool(self.user_state)
 
     @override
     def from_any_engine(self) -> AbstractContextManager[None]:

@@ -110,7 +110,7 @@ def _contents(
             ],
             "unsaved": gather_exports(host.unsaved.export(), host.group),
             "scaler": None if host.scaler is None else host.scaler.state_dict(),
-            "progress": asdict(run.use(LoopResuming).resumable_progress()),
+            **_progress_entry(run, host),
             **users,
         }
         index = {
@@ -122,6 +122,13 @@ def _contents(
             "loop": seal(own_state),
         }
         yield folder_save, index, own_files
+
+
+def _progress_entry(run: Run, host: LoopHost) -> dict[str, Any]:
+    """After steps outside counted epochs, a place that was loaded no longer holds."""
+    if host.epoch is None and host.step != host.run_start["step"]:
+        return {}
+    return {"progress": asdict(run.use(LoopResuming).resumable_progress())}
 
 
 def _sync_names(folder: Location, prefix: str) -> None:
