@@ -44,7 +44,9 @@ def shuffled(size, share, shares, rows=12, **options):
 class Script:
     """`history` has what each batch held and drew, and what each epoch's end saw. Each `form` is a way to loop."""
 
-    def __init__(self, engine, callbacks, *, form="epochs", loader=shuffled, size=4, network=Noisy, **options):
+    def __init__(
+        self, engine, callbacks, *, form="epochs", loader=shuffled, size=4, network=Noisy, counts=True, **options
+    ):
         torch.seed()  # A new process has other random numbers.
         self.form, self.history, self.epochs, self.after_a_step = form, [], EPOCHS, lambda: None
         self.job = job = Job(engine, [], model=network())
@@ -55,7 +57,7 @@ class Script:
         if fabric is not None and loader is shuffled:
             self.loader = fabric.setup_dataloaders(shuffled(size // job.ranks, 0, 1))
         self.count = SumMetric(sync_on_compute=False)
-        state = {"by step": self.by_step, "by epoch": self.by_epoch, "count": self.count}
+        state = {"by step": self.by_step, "by epoch": self.by_epoch} | ({"count": self.count} if counts else {})
         options |= {"fabric": fabric, "log_folder": job.loop._host.log_folder}
         self.loop = lb.Loop(job.model, job.optimizer, callbacks, **{"state": state} | options)
 
@@ -80,7 +82,7 @@ class Script:
 
     def validate(self, epoch):
         with torch.no_grad():
-            score = self.job.model.eval()(torch.rand(2, 5)).sum().item()
+            score = sum(self.job.model.eval()(torch.rand(size, 5)).sum().item() for size in self.loop.batches([2]))
         self.job.model.train()
         sums = [metric.sum_value.item() for metric in (self.job.inner.seen, self.count)]
         self.history.append({"epoch": epoch, "score": score, "sums": sums})

@@ -178,7 +178,7 @@ def test_a_loop_and_a_trainer_go_on_at_each_others_position(tmp_path):
     ]
     fit_two_epochs(Lit(), [lb.ExactResume(3), *savers], enable_checkpointing=True)
     for path in saved_in(tmp_path / "trainer"):
-        resumed = Script("single", [lb.ExactResume()]).run(path)
+        resumed = Script("single", [lb.ExactResume()], counts=False).run(path)
         assert resumed.rows() == whole.rows()[int(path.name[5]) :]
         assert_close(resumed.weights, whole.weights)
 
@@ -192,7 +192,8 @@ def test_without_a_saved_position_they_go_on_in_the_same_epoch(tmp_path):
     saver = ModelCheckpoint(tmp_path / "trainer", "{step}", every_n_train_steps=1, save_top_k=-1)
     fit_two_epochs(Lit(), [saver], enable_checkpointing=True)
     paths = saved_in(tmp_path / "trainer")
-    assert [len(Script("single", [lb.ExactResume()]).run(paths[steps - 1]).rows()) for steps in (2, 3, 4)] == [4, 3, 2]
+    resumed = [Script("single", [lb.ExactResume()], counts=False).run(paths[steps - 1]) for steps in (2, 3, 4)]
+    assert [len(script.rows()) for script in resumed] == [4, 3, 2]
 
 
 @pytest.mark.parametrize("steps", [2, 3, 4], ids=["within", "at-its-end", "in-the-next"])
@@ -285,6 +286,13 @@ def read_twice(loop, first, second):
     list(loop.batches([1], epochs=second))
 
 
+def read_past_an_exception(loop, _):
+    loader = DataLoader([1, None, 3])
+    with pytest.raises(TypeError):
+        list(loop.batches(loader, epochs=1))
+    next(loop.batches(loader, epochs=1))
+
+
 def read_across_a_load(loop, folder):
     loop.save(folder)
     for _ in loop.batches([1, 2], epochs=1):
@@ -300,6 +308,7 @@ def read_across_a_load(loop, folder):
         (lambda loop, _: list(loop.batches(iter([1]), epochs=math.inf)), "list_iterator has no batch for epoch 1"),
         (lambda loop, _: read_twice(loop, 1, 1), "asked for 1 epochs, so this one, with 1, has none of its own"),
         (lambda loop, _: read_twice(loop, 3, 2), "count from the start of the run"),
+        (read_past_an_exception, "has raised an exception in epoch 0"),
         (read_across_a_load, "from before `loop.load`"),
     ],
 )

@@ -36,7 +36,7 @@ class Epochs:
         self._loader: Any = None
         self._device: Any = None
         self._limit: float = 0
-        self._has_run_out = self._has_even_ranks = self._is_open = self._must_restore = False
+        self._has_run_out = self._has_even_ranks = self._is_open = self._must_restore = self._has_failed = False
         self._undo_repeated_code: Callable[[], None] | None = None
         self._untouched: list[Any] = []
         """The batch that the user holds, until a step begins or the next is fetched."""
@@ -134,6 +134,8 @@ class Epochs:
     def _begin_epoch(self, *, runs_users_code: bool) -> None:
         place = self._place
         self._host.epoch = place.epoch
+        if place.batches:
+            self._host.batch_in_epoch = place.batches - 1
         self._tell_the_samplers()
         if not place.is_inside_epoch:
             self._restore_running_state()
@@ -192,8 +194,15 @@ class Epochs:
 
     def _fetch(self) -> Any:
         host, loaders = self._host, self._loaders
+        if self._has_failed:  # The iterator would tell of an end, and the rest of the epoch would be lost.
+            raise ConfigurationError(
+                f"The training data has raised an exception in epoch {host.epoch}, and cannot be read on. Catch that "
+                "in the dataset, or resume from a checkpoint."
+            )
+        self._has_failed = True
         # Inside a step, `name_the_samples` comes for any exception.
         batch = next(loaders.iterator) if host.in_step else loaders.around_a_batch(next, loaders.iterator)
+        self._has_failed = False
         host.batch_in_epoch = self._place.batches
         self._place.count_a_batch()
         batch = host.hand_over(batch)
@@ -211,7 +220,7 @@ class Epochs:
         if not self._host.in_step:  # The user has left out the last batches, and may save next.
             place.count_batches_as_used()
         place.reach("epoch end")
-        self._is_open = place.is_inside_epoch = False
+        self._is_open = self._has_failed = self.gives_between_steps = place.is_inside_epoch = False
         place.epoch, place.batches = place.epoch + 1, 0
         self._loaders.iterator = iter(())
 

@@ -25,7 +25,8 @@ class Fetching:
     def one_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
         """The batches of a loader whose position is the user's business."""
         host, iterator = self._host, None
-        if not (torch.is_grad_enabled() or host.module.training):  # This is validation data, and no step follows.
+        signs_of_training, has_counted_epochs = (torch.is_grad_enabled(), host.module.training), host.epoch is not None
+        if not (all if has_counted_epochs else any)(signs_of_training):  # This is validation data.
             self._stepping.note_evaluation()
             for batch in loader:
                 yield batch
@@ -33,7 +34,8 @@ class Fetching:
             return
         while True:
             self.check_caller()
-            self._stepping.pass_the_safe_point()
+            if not has_counted_epochs:  # Otherwise this may be amid the user's code for an epoch's end.
+                self._stepping.pass_the_safe_point()
             try:
                 with self.waiting(is_first=iterator is None):
                     iterator = iter(loader) if iterator is None else iterator
