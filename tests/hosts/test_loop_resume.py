@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn import functional as F
@@ -24,6 +25,7 @@ from tests.hosts.scripts import (
     shuffled,
 )
 from tests.hosts.test_loop_survival import small_loop, take_a_step
+from tests.support.devices import on_devices
 from tests.support.killing import die
 from tests.support.leaving_out import usually
 from tests.support.models import make_optimizer
@@ -55,6 +57,27 @@ def test_each_engine_goes_on_to_the_bit_and_has_each_sample_once_an_epoch(engine
     first, second = (flattened(flattened(rows[at : at + 3]) for rows, _ in ranks) for at in (0, 3))
     assert sorted(first) == sorted(second) == list(range(12)) and first != second
     assert len({drawn for _, drawn in ranks}) == len(ranks)
+
+
+@on_devices("cuda")
+def test_fabric_moves_the_batches_to_the_card_whose_dropout_goes_on_to_the_bit(tmp_path):
+    def train(until, start=None):
+        torch.manual_seed(0)
+        fabric = Fabric(accelerator="cuda", devices=1)
+        network = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(5, 1))
+        model, optimizer = fabric.setup(network, torch.optim.SGD(network.parameters(), 0.1))
+        with lb.Loop(model, optimizer, [lb.ExactResume()], fabric=fabric, max_steps=until) as loop:
+            loop.load(start)
+            for batch in loop.batches(fabric.setup_dataloaders(shuffled(4, 0, 1)), epochs=2):
+                assert batch["x"].is_cuda
+                with loop.step():
+                    loop.backward(model(batch["x"]).square().mean())
+            loop.save(tmp_path / str(until))
+        return network[1].weight.cpu()
+
+    whole = train(6)
+    assert not torch.equal(train(2), whole)
+    assert torch.equal(train(6, tmp_path / "2"), whole)
 
 
 DATA = {name: each for name, each in (LOADERS | STREAMS).items() if "loader" not in name and "endless" not in name}
