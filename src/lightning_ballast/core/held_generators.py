@@ -15,12 +15,13 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_ballast.core.generators import GENERATORS, GLOBAL_GENERATORS, is_users_code, set_state_of, state_of
+from lightning_ballast.errors import UnsupportedError
 
 _CONTAINERS = (OrderedDict, dict, list, tuple)
 _VALUES = (str, bytes, int, float, set, NoneType, torch.Tensor, np.ndarray, np.generic, ModuleType, random.SystemRandom)
 _MACHINERY = ("lightning_ballast.", "torch.distributed.", "torch.optim.", "deepspeed.", "logging.", "loguru.")
-_MOST_OBJECTS = 50_000
-MOST_ENTRIES = 1000
+_MOST_OBJECTS, _OBJECTS_AN_ENTRY, _FIRST_ENTRIES = 50_000, 20, 1000
+_MOST_ENTRIES = 5000
 """Of a longer container, the generators would take too long to save and to seed at each step."""
 _ALGORITHMS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.")
@@ -40,22 +41,31 @@ class HeldGenerators:
     It looks through attributes, containers and closures, and through the globals that the user's own code names.
     """
 
-    def __init__(self, roots: Mapping[str, object], skipping: Iterable[object] = ()) -> None:
+    def __init__(
+        self, roots: Mapping[str, object], skipping: Iterable[object] = (), *, is_limited: bool = False
+    ) -> None:
+        """If it `is_limited`, it refuses a container with too many."""
         self._slots: dict[str, tuple[Any, Any]] = {}
         self._owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
         """The objects with attributes that were searched, by their paths. One may hold workers or a step's outputs."""
         self._shapes: dict[str, tuple[int, list[str]]] = {}
         """For each of them, the number of its attributes, and those that were None or False."""
-        self.too_long: list[str] = []
-        """The containers that hold generators, and were not searched to their end."""
         # The objects are kept for the length of the search, so that no other can get the same id.
         seen = {id(each): each for each in (*GLOBAL_GENERATORS, *skipping)}
-        most = _MOST_OBJECTS + 20 * len(roots)
+        most = _MOST_OBJECTS + _OBJECTS_AN_ENTRY * len(roots)
         cut = self._search([("", _Attributes(roots, roots))], seen, most, are_whole=False)
         # The first rows of a long container stand for all, so the others are searched if those hold generators.
         while cut := self._with_generators(cut):
-            self.too_long += [path for path, holder in cut if len(holder) > MOST_ENTRIES]
-            cut = self._search([each for each in cut if len(each[1]) <= MOST_ENTRIES], seen, most, are_whole=True)
+            # The parts of a ConcatDataset are seeded one by one, however many it has.
+            cut = [(path, each) for path, each in cut if len(each) <= _FIRST_ENTRIES or not path.endswith(".datasets")]
+            for path, holder in cut:
+                if is_limited and len(holder) > _MOST_ENTRIES:
+                    raise UnsupportedError(
+                        f"{path} has {len(holder)} entries with random generators of their own. More than "
+                        f"{_MOST_ENTRIES} would take too long to save and to seed at each step, so let them share one."
+                    )
+            most = len(seen) + _MOST_OBJECTS + _OBJECTS_AN_ENTRY * sum(len(holder) for _, holder in cut)
+            cut = self._search(cut, seen, most, are_whole=True)
 
     def _search(self, starts: list[_Holder], seen: dict[int, Any], most: int, *, are_whole: bool) -> list[_Holder]:
         """Returns the containers that it has cut short. Those that it starts from are not, if they `are_whole`."""
@@ -193,7 +203,8 @@ def _entries(holder: Any, *, is_whole: bool) -> list[tuple[Any, Any]]:
     if isinstance(holder, _Attributes):
         namespace = holder.namespace
         return [(name, namespace[name]) for name in list(holder.names) if name in namespace]
-    first = list(islice(dict.items(holder) if isinstance(holder, dict) else enumerate(holder), MOST_ENTRIES))
+    entries = dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
+    first = list(islice(entries, None if is_whole else _FIRST_ENTRIES))
     is_data = len(first) > 32 and not (callable(first[0][1]) or isinstance(first[0][1], (Dataset, *GENERATORS)))
     return first[:2] if is_data and not is_whole else first
 

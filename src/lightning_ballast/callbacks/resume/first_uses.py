@@ -77,7 +77,8 @@ class FirstUses:
 
 def may_set_itself_up(part: Any, *, is_dataset: bool) -> bool:
     """Whether loading may leave something behind in an object. No load can show that in time, so its code tells."""
-    stores, names = _loading_code(type(part), is_dataset=is_dataset or isinstance(part, Dataset))
+    kind: type = type(part)
+    stores, names = _loading_code(kind, is_dataset=is_dataset or isinstance(part, Dataset))
     named = (getattr(part, "__dict__", {}).get(name) for name in names)
     return stores or any(isinstance(each, dict | list | set | deque) and not each for each in named)
 

@@ -216,8 +216,9 @@ class IndexedFeed(Feed):
     @override
     def succeed(self, before: Feed) -> None:
         super().succeed(before)
-        has_the_same = isinstance(before, IndexedFeed) and before.loader.dataset is self.loader.dataset
-        if has_the_same and not (before._reader.num_workers or self._reader.num_workers):
+        if not isinstance(before, IndexedFeed) or before._reader.num_workers or self._reader.num_workers:
+            return
+        if before.loader.dataset is self.loader.dataset:
             self._first_uses, self._seeded.used = before._first_uses, before._seeded.used
 
     @override

@@ -9,7 +9,8 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -23,7 +24,8 @@ from lightning_ballast import log, names
 from lightning_ballast.callbacks.resume.bookmark import pack, unpack
 from lightning_ballast.core import Run
 from lightning_ballast.core.generators import derive, fingerprint, set_seed_of, state_of
-from lightning_ballast.core.held_generators import MOST_ENTRIES, HeldGenerators, Recipe
+from lightning_ballast.core.held_generators import HeldGenerators, Recipe
+from lightning_ballast.core.incidents import report_incident
 
 _MOST_BYTES = 2**20
 """A larger attribute is not saved with the generator beside it."""
@@ -48,6 +50,8 @@ class RunRandomness:
         self._recipes: dict[str, Recipe] = {}
         """How the saved generators are made, should the user's code make one only when it first draws from it."""
         self._not_restored: dict[str, Any] = {}
+        """The saved states for which there is no generator yet."""
+        self._is_starting = self._is_resuming = False
 
     def start(self, saved: dict[str, Any] | None) -> tuple[int, int]:
         """Sets the run's seed. It returns that, and a number that is the same on ranks which the user seeded alike."""
@@ -79,6 +83,7 @@ class RunRandomness:
         if given is not None:
             last_seeds[given] = seed
         self._run.seeds.set(seed)
+        self._is_starting = saved is None
         self._last_moment = ""  # The Tuner's trials may have gone before.
         return seed, seed_class
 
@@ -89,14 +94,21 @@ class RunRandomness:
         is_due = self._marks < 4 or self._marks.bit_count() == 1
         if must_search := is_due or moment in ("first batch", "save") or not self._last_moment:
             before = self._in_datasets.by_name()
-            self._search()
+            # Too many generators are refused only before the first step. Later they only cost time.
+            is_limited = self._is_starting and moment in ("epoch start", "first batch")
+            with self._run.host.group.failing_together() if is_limited else nullcontext():
+                self._search(is_limited=is_limited)
+            self._is_starting &= moment == "epoch start"
             # A dataset that has been made anew since the epoch's start is made anew by a resume too.
             gone = before.items() - self._in_datasets.by_name().items()
             self._at_epoch_start = {k: v for k, v in self._at_epoch_start.items() if (k, before.get(k)) not in gone}
         if moment == "epoch start":  # Its hooks run again for a resumed epoch, and must draw what they drew.
             self._restore("epoch start")
-        elif self._not_restored:
+        elif self._not_restored and (self._is_resuming or must_search):
             self._restore_the_rest()
+        if self._is_resuming and moment not in ("epoch start", "save"):  # One rank may save alone.
+            self._is_resuming = False
+            self._report_the_missing()
         if must_search or moment != "next batch" or self._last_moment == "validation":
             self._marked = self._in_datasets.states()
         self._marked, self._last_moment = self._marked | self._in_model.states(), moment
@@ -116,27 +128,21 @@ class RunRandomness:
         """Call it on all ranks. The hooks of an epoch's start may still make the generators that it misses."""
         self._search()
         self._not_restored, self._saved_ranks = self._restore("mark"), []
-        self._marked = self._in_datasets.states()
-        # The parts of a ConcatDataset are seeded one by one, however many it has.
-        too_long = [*self._in_model.too_long, *(p for p in self._in_datasets.too_long if not p.endswith(".datasets"))]
-        if too_long:
-            log.warning(
-                f"This resume has the same samples, but not the same random numbers: {names.listed(too_long, 3)} has "
-                f"more than {MOST_ENTRIES} entries with generators of their own. Let them share one."
-            )
+        self._marked, self._is_resuming = self._in_datasets.states(), True
 
-    def _search(self) -> None:
+    def _search(self, *, is_limited: bool = False) -> None:
         """A training loader's samplers and streams keep their own generators, since those decide its position."""
         (training, validation, data_module), module = self._sources(), self._run.host.module
         loaders, modules = {f"loader {number}": each for number, each in enumerate(training)}, list(module.modules())
         given = {f"{name}.dataset": getattr(each, "dataset", None) for name, each in loaders.items()}
         datasets = {name: each for name, each in given.items() if not isinstance(each, IterableDataset)}
-        in_loaders = HeldGenerators(loaders, [*datasets.values(), *modules, data_module])
+        search = partial(HeldGenerators, is_limited=is_limited)
+        in_loaders = search(loaders, [*datasets.values(), *modules, data_module])
         skipped, data = [*training, *in_loaders.by_name().values()], datasets | {"validation": validation}
-        self._in_datasets = HeldGenerators(data, [*skipped, *modules, data_module])
+        self._in_datasets = search(data, [*skipped, *modules, data_module])
         parts = {f"model.{path}".rstrip("."): part for path, part in names.named_modules(module)}
         skipped += [*data.values(), *self._in_datasets.by_name().values(), *set(modules).difference(parts.values())]
-        self._in_model = HeldGenerators(parts | {"data module": data_module}, skipped)
+        self._in_model = search(parts | {"data module": data_module}, skipped)
         self._in_model_at_first = self._in_model_at_first or self._in_model
 
     def _restore(self, moment: str) -> dict[str, Any]:
@@ -159,17 +165,27 @@ class RunRandomness:
         return made
 
     def _restore_the_rest(self) -> None:
-        """By now the hooks of the epoch's start have made what they make."""
-        states, self._not_restored = self._not_restored, {}
-        made = {name: states[name] for name in self._make(states)}
-        self._in_model.restore(made)
-        self._in_datasets.restore(made)
-        if missing := states.keys() - self._in_model.by_name().keys() - self._in_datasets.by_name().keys():
-            log.warning(
-                f"This resume is not exact if the run draws from {names.listed(sorted(missing), 3)} again. The steps "
-                "have made that random generator beside an object that no checkpoint holds. Make them "
-                "before the first batch, as in `setup` or `on_train_start`."
+        """By now the hooks of the epoch's start have made what they make, and a step may have made more.
+
+        What a hook has made goes on as the hook has left it. What a step has made would repeat the run's first numbers.
+        """
+        states = self._not_restored
+        made = self._make(states) if self._is_resuming else states.keys()
+        for held in (self._in_model, self._in_datasets):
+            held.restore({name: states[name] for name in made})
+        found = self._in_model.by_name() | self._in_datasets.by_name()
+        self._not_restored = {name: state for name, state in states.items() if name not in found}
+
+    def _report_the_missing(self) -> None:
+        host = self._run.host
+        if missing := sorted({name for own in host.group.gather_objects(list(self._not_restored)) for name in own}):
+            message = (
+                f"This resume has the same samples, but other random numbers if the run draws from "
+                f"{names.listed(missing, 3)} again. The steps have made that random generator beside an object that no "
+                "checkpoint holds, so it gets its state back only after they have made both again. Make them before "
+                "the first batch, as in `setup` or `on_train_start`."
             )
+            report_incident(host, "generator_restarted", message, step=host.step, count=1, generators=missing)
 
     def _for_other_ranks(self, by_share: dict[int, dict[str, Any]]) -> dict[str, Any]:
         """A generator that is the same on all ranks stays so. Of any other, a new rank gets a stream of its own."""
