@@ -55,6 +55,13 @@ def end_workers(iterator: object) -> None:
         shut_down()
 
 
+def order_no_more(loader: Any) -> bool:
+    """Lets a pass of persistent workers end with the batches that they were asked for ahead. It tells if it could."""
+    if is_torchs := type(loader._iterator).__name__ == "_MultiProcessingDataLoaderIter":
+        loader._iterator._sampler_iter = iter(())
+    return is_torchs
+
+
 def ending_workers_with_the_rank() -> AbstractContextManager[None]:
     """The workers that any loader starts inside the block end when the rank is killed.
 

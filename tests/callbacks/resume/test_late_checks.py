@@ -90,6 +90,26 @@ def test_under_a_limit_no_count_can_prove_it(tmp_path):
     assert (len(model.seen), restarts, len(model.messages)) == (4, [], 1)
 
 
+class FollowingTheStep(Skipping):
+    """It skips whenever it is opened."""
+
+    def __iter__(self):
+        return ({"row": row} for row in self.rows[2 * self.module.global_step % len(self.rows) :])
+
+
+@pytest.mark.parametrize(("left", "limit"), [(2, 1.0), (12, 1.0), (12, 0.95)])
+@on_engines("single", "ddp")
+def test_data_that_skips_again_when_it_is_to_start_again_gets_a_second_try(engine, left, limit, tmp_path):
+    def make(module, seed=0):
+        return DataLoader(FollowingTheStep(module, seed), 2)
+
+    options, stop = {"max_epochs": 1, "limit_train_batches": limit}, ROWS // 2 // (1 + (engine == "ddp")) - left
+    whole = read(engine, make, lb.ExactResume(), saving_after([stop], tmp_path), **options)
+    model, restarts = resume(engine, partial(make, seed=1), tmp_path, stop, **options)
+    assert len(rows_by_epoch(model.seen[-len(whole.seen) :])[0]) == ROWS * limit
+    assert (len(restarts), model.validations) == (2, [model.global_step])
+
+
 class Elastic(IterableDataset):
     """Its state answers for any batch size. It may be wrong about that, and then shuffles by the batch size."""
 

@@ -1,8 +1,10 @@
 """A source that gives each sample only once loses none to a check, in a whole run or in a resume."""
 
 import itertools
+import multiprocessing
 import queue
 import random
+from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import lightning_ballast as lb
 from tests.callbacks.resume import sources
 from tests.callbacks.resume.reading import assert_resumes_exactly, read, resume, saving_after
+from tests.support.running import on_engines
 from tests.support.shuffled import stateful
 
 
@@ -28,6 +31,43 @@ class FromAServer(IterableDataset):
 
     def __iter__(self):
         return (sources.noisy(self.fetch()) for _ in range(8))
+
+
+class SizedServer(FromAServer):
+    def __len__(self):
+        return 8
+
+
+class CountingServer(FromAServer):
+    """A stream that counts its passes may need the earlier ones replayed, so a resume tries that."""
+
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return super().__iter__()
+
+
+class SizedCountingServer(CountingServer, SizedServer):
+    pass
+
+
+class Client:
+    """It fetches a pass's rows at once."""
+
+    def __init__(self, rows):
+        self.connection, self.fetched = rows, []
+
+    def __call__(self):
+        self.fetched += [] if self.fetched else [self.connection.get_nowait() for _ in range(8)]
+        return self.fetched.pop(0)
+
+
+class FromAClient(CountingServer):
+    def __init__(self, rows):
+        self.fetch, self.passes = Client(rows), 0
 
 
 class FromAQueue(IterableDataset):
@@ -55,6 +95,14 @@ class FromAConsumer(IterableDataset):
         return map(sources.noisy, itertools.islice(self.rows, 8))
 
 
+class CountingConsumer(FromAConsumer):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return super().__iter__()
+
+
 class IgnoringTheIndex(Dataset):
     def __init__(self, rows):
         self.rows, self.generator = rows, random.Random(0)
@@ -74,6 +122,8 @@ def rows_of(model):
     ("loader", "kind"),
     [
         *((DataLoader, kind) for kind in (FromAServer, FromAQueue, SizedQueue, FromAConsumer, IgnoringTheIndex)),
+        *((DataLoader, kind) for kind in (SizedServer, CountingServer, SizedCountingServer, CountingConsumer)),
+        (DataLoader, FromAClient),
         (stateful, SizedQueue),
     ],
     ids=lambda each: each.__name__,
@@ -89,6 +139,53 @@ def test_all_that_is_taken_from_it_is_trained_on(loader, kind, tmp_path):
     for stop in stops:
         trained += rows_of(resume("single", make, tmp_path, stop, max_epochs=3)[0])
         assert trained == [*range(200 - rows.qsize())], f"after {stop} batches"
+
+
+class LongServer(SizedServer):
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return (sources.noisy(self.fetch()) for _ in range(24))
+
+
+class WithAStateThatRewindsNothing(LongServer):
+    def state_dict(self):
+        return {"topic": "rows"}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(("loader", "kind"), [(stateful, LongServer), (DataLoader, WithAStateThatRewindsNothing)])
+@on_engines("single", "ddp")
+def test_so_is_all_that_a_state_has_led_to(engine, loader, kind, tmp_path):
+    rows, options = filled_queue(), {"max_epochs": 1, "accumulate_grad_batches": 2}
+
+    def make(_):
+        return loader(kind(rows), 1)
+
+    trained = rows_of(read(engine, make, lb.ExactResume(), saving_after([20], tmp_path), **options))
+    model, restarts = resume(engine, make, tmp_path, 20, **options)
+    assert trained + rows_of(model) == [*range(200 - rows.qsize())]
+    assert (len(model.seen) >= 24, len(restarts), model.validations) == (True, 1, [model.global_step])
+
+
+def test_and_all_that_persistent_workers_have_loaded_ahead(tmp_path):
+    taken = multiprocessing.get_context("fork").Value("i")
+
+    def fetch():
+        taken.value += 1
+        return taken.value
+
+    def make(_):
+        rows = SizedServer(SimpleNamespace(get_nowait=fetch))
+        return DataLoader(rows, 2, persistent_workers=True, **sources.forked(1))
+
+    trained = rows_of(read("single", make, lb.ExactResume(), saving_after([4, 6], tmp_path)))
+    for stop in (4, 6):
+        trained += rows_of(resume("single", make, tmp_path, stop)[0])
+        assert trained == [*range(1, taken.value + 1)]
 
 
 class Popping(IgnoringTheIndex):

@@ -34,6 +34,8 @@ _STATE_BYTES_A_READ = 100_000
 HEAD_OF_AN_ORDER = 32
 _BATCHES_TO_FIND_IDS = 8
 _REMEMBERED_PASSES = 10_000
+MOST_KEPT_BATCHES = 128
+"""Trials read more than these only from a source that repeats itself."""
 NO_HEAD = (1, -1)
 """No first item has this checksum. It marks a pass whose start this run has not seen."""
 _NUMPY: Any = np.random
@@ -106,6 +108,10 @@ class Source:
     """The one among them that has a `state_dict`."""
     forget_state: Callable[[], None] = lambda: None
     """It keeps a state that was loaded for one pass out of the next."""
+    is_a_mere_count: Callable[[Any], bool] = lambda _: False
+    """Whether the keeper would reach such a state by reading forward, and with no check."""
+    order_no_more: Callable[[], bool] = lambda: False
+    """It lets the open pass end with what was loaded ahead, and tells if it could."""
     dataset: Any = None
     """If it is given, the items are indices into it, and cheap to read."""
     may_remember: bool = True
@@ -138,6 +144,8 @@ class Cursor:
         self._last_excerpt = 0, Excerpt(None)
         """An offset, and the batch before it."""
         self._ahead: list[Any] = []
+        self._tried: list[Any] | None = None
+        """All that a resume's trials have read from a stream, until that has repeated a batch of the saved run."""
         self._random = _OwnRandomNumbers()
         self._has_ended = self._is_reading = self._may_be_empty = False
         self._latest: Snapshot | None = None
@@ -199,7 +207,9 @@ class Cursor:
                 # Only this calls `iter`, which starts some iterators again.
                 self._items = (item for item in self.source.open(self.position))
                 self._random.resume()
-            self._ahead += islice(self._items, count)
+            self._ahead += (items := list(islice(self._items, count)))
+        if self._tried is not None:
+            self._tried = self._tried + items if len(self._tried) < MOST_KEPT_BATCHES else None
         self._is_reading = False
 
     def _advance(self, count: int) -> list[Any]:
@@ -259,6 +269,8 @@ class Cursor:
                 f"data forward instead. {error}"
             )
             return None
+        if self.source.is_a_mere_count(state):
+            self.source.keeper = state = None
         return state
 
 

@@ -60,6 +60,39 @@ class CountCheck:
         return Finding(max(self._length - left, 0) if left else batches, has_restarted=has_restarted)
 
 
+class RestartCheck:
+    """For data that was told to start again. If it skips by the step, it has skipped once more, and so ends early.
+
+    The steps up to that end bring it to the start of a pass, so a second try then gives it whole.
+    """
+
+    def __init__(self, feed: Feed, length: int, skipped: int) -> None:
+        self.feed, self._length = feed, length
+        # Each worker may drop a short batch that the length counts.
+        self._least_missing = max(skipped / 2, getattr(feed.loader, "num_workers", 0) + 1)
+
+    def is_due(self, batches: int) -> bool:
+        return self._length - batches >= self._least_missing and not self.feed.look_ahead(1)
+
+    def decide(self, batches: int) -> Finding:
+        return Finding(0, must_restart=True)
+
+
+class Surplus:
+    """For a pass that begins with batches which a check has read. They must not push its last ones out of the epoch."""
+
+    def __init__(self, feed: Feed, length: int, surplus: int) -> None:
+        self.feed, self._length, self._surplus = feed, length, surplus
+
+    def is_due(self, batches: int) -> bool:
+        is_between_steps = batches % self.feed.setting.accumulation == 0
+        return (batches >= self._surplus and is_between_steps) or batches >= self._length - 1
+
+    def decide(self, batches: int) -> Finding:
+        self._surplus -= (uncounted := min(self._surplus, batches))
+        return Finding(batches - uncounted, is_final=not self._surplus)
+
+
 class StepCheck:
     """For map-style samples that have kept their ids, but not all else. They may follow a curriculum by step."""
 
@@ -72,3 +105,6 @@ class StepCheck:
     def decide(self, batches: int) -> Finding:
         is_right = all(self._group.gather_objects(self.feed.has_followed_the_step()))
         return Finding(batches) if is_right else Finding(0, must_restart=True)
+
+
+LateCheck = CountCheck | RestartCheck | StepCheck | Surplus

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_ballast.callbacks.resume.checksums import Checksum, have_the_same_ids
-from lightning_ballast.callbacks.resume.cursor import Cursor, EarlierPass, Position, Snapshot, Source
+from lightning_ballast.callbacks.resume.cursor import MOST_KEPT_BATCHES, Cursor, EarlierPass, Position, Snapshot, Source
 from lightning_ballast.callbacks.resume.undo import Undo
 from lightning_ballast.core.held_generators import HeldGenerators
 
@@ -39,8 +39,7 @@ class RewindingCursor(Cursor):
             self.source.forget_state()
         if self._may_be_behind and self.position.earlier:
             self._catch_up()
-        self._may_be_behind = False
-        self.end_trials()
+        self._may_be_behind, self._undo = False, Undo([])
 
     @override
     def close(self) -> None:
@@ -57,34 +56,51 @@ class RewindingCursor(Cursor):
         """Starts the expected position's pass again."""
         saved = replace(self._expected[0], earlier=(), format_2=None)
         is_open_at_start = self._items is not None and self.position.offset == self.position.start
-        if is_open_at_start and self.source.keeper is None:  # A live source could not give its first item twice.
+        has_a_state = self.source.keeper is not None and (saved.at_start or {}).get("state") is not None
+        if is_open_at_start and not has_a_state:  # A live source could not give its first item twice.
             self.position = saved.at_its_start()
         else:
             self._reopen(saved, loads_state=True)
 
-    def end_trials(self) -> None:
-        """Frees the copies with which a trial could be taken back."""
-        self._undo = Undo([])
+    def unseen(self) -> list[Any]:
+        """The batches that trials have dropped, unless the source has shown that it can give a batch again."""
+        if not self._tried or len(self._tried) <= len(self._ahead):
+            return []
+        self.peek(1)
+        tried = self._tried or []
+        has_repeated = len({int(self._checksum([batch], 0)) for batch in tried}) < len(tried)
+        return [] if has_repeated else tried[: len(tried) - len(self._ahead)]
+
+    def end_trials(self, giving_back: int = 0) -> None:
+        """Puts so many of the unseen batches before the others, and frees what the trials have kept."""
+        if giving_back:
+            self._ahead[:0] = self.unseen()[:giving_back]
+        self._undo, self._tried = Undo([]), None
 
     def _begin_trials(self) -> None:
         self.is_resumed, self._has_met_the_ids, self._goes_by_ids = True, False, False
+        self._tried = None if self._is_order else []
         self._held = HeldGenerators(self.source.parts, [self.source.dataset])
         self._undo = Undo(self.source.parts.values(), leaving=self.source.dataset)
 
     def _take_back(self, position: Position) -> None:
         """Closes the source, and leaves it as it was before the trials."""
+        if self._tried and self._items is not None and not self._is_reading and self.source.order_no_more():
+            self.peek(MOST_KEPT_BATCHES)
         self._move(position)
         self._undo()
 
     def _agree(self, checksum: Checksum, saved: Checksum) -> bool:
-        if int(checksum) == int(saved):
-            return True
-        if self._expected[0].has_ids and have_the_same_ids(checksum, saved):
-            self._has_met_the_ids = True
-            return self._goes_by_ids
-        return False
+        agrees = int(checksum) == int(saved)
+        if not agrees and self._expected[0].has_ids and have_the_same_ids(checksum, saved):
+            self._has_met_the_ids, agrees = True, self._goes_by_ids
+        if agrees and int(saved):
+            self._tried = None
+        return agrees
 
     def _starts_with(self, head: tuple[int, int] | None) -> bool:
+        if head is None:  # What follows is read forward on trust.
+            self._tried = None
         return head is None or self._agree(self._checksum(self.peek(head[0]), 0), head[1])
 
     def _finds_the_start(self, saved: Position) -> bool:
@@ -107,12 +123,20 @@ class RewindingCursor(Cursor):
         return has_its_head
 
     def _is_worth_a_replay(self, position: Position, sees_a_sign: Callable[[], bool]) -> bool:
-        """Looks at the first batch of a stream that was opened afresh. A replay would cost a live one that batch."""
-        source, first_head = self.source, position.earlier[0].head
-        if first_head is not None and (self._starts_with(first_head) or self._has_met_the_ids):
+        """Looks at the first batch of a stream that was opened afresh, and then perhaps at that of its first pass."""
+        source, first = self.source, position.earlier[0]
+        if first.head is not None and (self._starts_with(first.head) or self._has_met_the_ids):
             source.is_live = False
             return True
-        return not source.is_live and (first_head is None or source.remembers_in_workers or sees_a_sign())
+        # To take a trial back would also empty a client's buffer.
+        if source.is_live or self._undo.reaches_a_channel:
+            return False
+        if first.head is None or not (source.remembers_in_workers or sees_a_sign()):
+            return first.head is None
+        self._take_back(Position())
+        has_repeated = self._open_earlier(first) or self._has_met_the_ids
+        self._reopen(position)
+        return has_repeated
 
     def _open_afresh(self, saved: Position) -> None:
         """Keeps the first items of such an opening, if the last trial was one."""

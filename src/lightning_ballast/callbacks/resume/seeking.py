@@ -34,8 +34,13 @@ class SeekingCursor(RewindingCursor):
 
         With a `scale`, an item of the saved run is so many of this one, and only the source's state can lead there.
         """
-        saved, latest = self._expected
         self._begin_trials()
+        if (way := self._seek(trusts_state, scale)) is not None:
+            self._tried = None
+        return way
+
+    def _seek(self, trusts_state: bool, scale: float | None) -> Way | None:
+        saved, latest = self._expected
         if scale in (None, 1) and self._by_recent_state(saved):
             return "proven"
         if scale is not None:
@@ -66,6 +71,7 @@ class SeekingCursor(RewindingCursor):
             if latest["has_ended"] or not self._ends_as_before(saved, latest["offset"]):
                 self._take_back(saved)
                 self._carry_over(latest["state"])
+            self._tried = None
         elif not (self._is_order or source.is_iterator):
             self._may_be_behind = True
         elif not self._replay(passes):
@@ -124,8 +130,12 @@ class SeekingCursor(RewindingCursor):
                 return None
             self.position = replace(saved, recent=None)
             return "proven"
-        if not self._begins_alike_twice(saved):
+        # A second opening would cost a live stream what its workers have read. The count tells if it has begun again.
+        if self.source.is_live or (not self._begins_alike_twice(saved) if self._is_order else self.unseen()):
             return None
+        if not self.source.is_iterator:
+            self._open_afresh(saved)
+        self.peek(1)
         self.position = replace(self.position, offset=saved.offset, start=saved.offset)
         return "by count"
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_ballast.callbacks.resume.stream_workers import PersistentWorkers,
 from lightning_ballast.callbacks.resume.undo import holds_a_channel, holds_an_iterator
 from lightning_ballast.classes import is_a
 from lightning_ballast.core.generators import seed_host
-from lightning_ballast.core.loader_workers import end_workers
+from lightning_ballast.core.loader_workers import end_workers, order_no_more
 
 _LAYOUT_KEYS = {"world_size", "num_canonical_nodes"}
 """A state that records one of them, as litdata's and MosaicML's do, answers for a change of ranks or workers itself."""
@@ -50,6 +51,8 @@ class StreamFeed(Feed):
             parts={} if is_list else {"loader": self._reader},
             keeper=None if is_live else next(filter(has_state, owners), None),
             forget_state=self._forget_state,
+            is_a_mere_count=self._is_a_mere_count,
+            order_no_more=partial(order_no_more, self._reader) if self._workers else lambda: False,
             may_remember=not is_list and (is_persistent or not has_workers),
             remembers_in_workers=is_persistent,
             may_skip=not is_list,
@@ -173,6 +176,14 @@ class StreamFeed(Feed):
             if not (batch := list(islice(batches, 1))):
                 return
             yield batch.pop()
+
+    def _is_a_mere_count(self, state: Any) -> bool:
+        """torchdata's is, if neither the stream nor its iterator has given it one."""
+        if has_state(self._dataset) or not is_a(self.loader, "StatefulDataLoader"):
+            return False
+        leaves = tree_flatten_with_path(state)[0]
+        own = [leaf for path, leaf in leaves if "dataset_iter_state" in [getattr(step, "key", None) for step in path]]
+        return bool(own) and all(leaf is None for leaf in own)
 
     def _forget_state(self) -> None:
         """A Hugging Face stream starts every later pass from a loaded state, and litdata all that do not end."""

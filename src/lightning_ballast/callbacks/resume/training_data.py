@@ -10,7 +10,7 @@ from lightning_ballast.callbacks.resume.bookmark import pack, unpack
 from lightning_ballast.callbacks.resume.checksums import checksum_of_indices
 from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
-from lightning_ballast.callbacks.resume.late_checks import CountCheck, StepCheck
+from lightning_ballast.callbacks.resume.late_checks import CountCheck, LateCheck, RestartCheck, StepCheck, Surplus
 from lightning_ballast.callbacks.resume.running_samples import Samples, batch_of_a_stream
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Host, Loaders, Progress
@@ -58,8 +58,8 @@ class TrainingData:
         self._lost: set[int] = set()
         """The loaders whose position is not worth seeking."""
         self._resumed_at = 0
-        self._must_rewind = self._has_compared_ranks = self._has_warned_of_length = False
-        self._late_checks: list[CountCheck | StepCheck] = []
+        self._must_rewind = self._has_trials = self._has_compared_ranks = self._has_warned_of_length = False
+        self._late_checks: list[LateCheck] = []
 
     def make_feed(self, given: Any, prepared: Any, number: int) -> Feed:
         """A loader comes as the user gave it, and as the loop would read it. After a reload, number 0 comes again."""
@@ -127,6 +127,7 @@ class TrainingData:
 
     def expect(self, progress: Progress, ranks: list[dict[str, Any]] | None) -> Progress:
         """Takes a checkpoint's positions, and returns the progress in this run's batches. It needs no other rank."""
+        self._has_trials = True
         if ranks is None:
             return self._guess(progress)
         saved = (own := self._own(ranks)) or ranks[0]
@@ -174,6 +175,8 @@ class TrainingData:
             for feed in self.feeds:
                 feed.begin_epoch(epoch)
             self._compare_ranks()
+        if self._has_trials:
+            self._end_trials()
         self._loaders.start_reading([feed.place.position.passes > 0 for feed in self.feeds])
 
     def before_batch(self, progress: Progress) -> Progress:
@@ -243,7 +246,7 @@ class TrainingData:
         failed = []
         for number, feed in feeds:
             found, has_jumped = zip(*(each[number] for each in everywhere), strict=True)
-            if None in found or not self._can_be_checked(feed, set(found), has_jumped=any(has_jumped)):
+            if None in found or not self._can_be_checked(feed, set(found), has_jumped=all(has_jumped)):
                 failed.append(number)
                 continue
             for way in sorted(_EXACT_BUT.keys() & set(found)):
@@ -252,8 +255,19 @@ class TrainingData:
                 log.warning(f"Training loader {number} {_NOT_STRICT[way]}")
         if failed:
             self._restart(epoch, failed)
-        for feed in self.feeds:
-            feed.cursor.end_trials()
+
+    def _end_trials(self) -> None:
+        """What a check has read from a stream that never gave a batch twice is trained on, since it may be live."""
+        self._has_trials, length = False, self._host.epoch_length
+        with self._host.group.failing_together():
+            own = [len(feed.cursor.unseen()) for feed in self.feeds]
+        everywhere = self._host.group.gather_objects(own)
+        for number, feed in enumerate(self.feeds):
+            feed.cursor.end_trials(unseen := min(each[number] for each in everywhere))
+            if unseen:
+                log.info(f"Training loader {number} begins with {unseen} more batches, which a check has read from it.")
+            if unseen and length_of(feed) == length:
+                self._late_checks.append(Surplus(feed, int(length), unseen))
 
     def _can_be_checked(self, feed: Feed, ways: set[str], *, has_jumped: bool) -> bool:
         """Plans the check that a position still needs, if the rest of the epoch has room for it."""
@@ -270,7 +284,7 @@ class TrainingData:
             log.warning(f"Training loader {self.feeds.index(feed)} {_NOT_STRICT['trusted state']}")
         return True
 
-    def _decide(self, check: CountCheck | StepCheck, epoch: int, batches: int) -> int:
+    def _decide(self, check: LateCheck, epoch: int, batches: int) -> int:
         """Acts on a check's finding, and returns the epoch's count of batches."""
         finding, number = check.decide(batches), self.feeds.index(check.feed)
         if finding.is_final:
@@ -281,6 +295,8 @@ class TrainingData:
             for feed in self.feeds:
                 feed.begin_epoch(epoch)
             self._loaders.start_reading([False] * len(self.feeds))
+            if not isinstance(check, RestartCheck):
+                self._check_the_restart(batches)
         if finding.must_restart or finding.has_restarted:
             self._report(number)
         return finding.batches
@@ -298,7 +314,15 @@ class TrainingData:
                 feed.begin_epoch(epoch)
         restarted = self.feeds if self._must_rewind else [self.feeds[number] for number in failed]
         self._late_checks = [check for check in self._late_checks if check.feed not in restarted]
+        if self._must_rewind:
+            self._check_the_restart(self._resumed_at)
         self._report(failed[0])
+
+    def _check_the_restart(self, batches_before: int) -> None:
+        length = self._host.epoch_length
+        for feed in self.feeds:
+            if feed.cursor.source.may_skip and (length_of(feed) or 0) >= length:
+                self._late_checks.append(RestartCheck(feed, int(length), batches_before))
 
     def _report(self, number: int) -> None:
         if change := self._changes.get(number):

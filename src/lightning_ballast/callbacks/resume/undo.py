@@ -29,6 +29,7 @@ class Undo:
         """Those of each object, beside a copy."""
         self._copies: list[tuple[Any, Any]] = []
         """Each container and order, beside a copy."""
+        self.reaches_a_channel = False
         seen, level = {id(leaving)}, list(owners)
         for _ in range(10):
             new = {id(each): each for each in level if id(each) not in seen}
@@ -78,6 +79,7 @@ class Undo:
             return value[:100]
         elif not type(value).__name__.endswith("DataLoaderIter") and is_data(value):
             attributes = getattr(value, "__dict__", {})
+            self.reaches_a_channel |= holds_a_channel(value)
             self._attributes.append((attributes, dict(attributes)))
             return [attributes]
         return ()
