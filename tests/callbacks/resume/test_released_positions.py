@@ -80,7 +80,12 @@ def test_the_rest_of_the_epoch_is_what_that_release_would_have_given(engine, nam
     model, restarts = resume(engine, make, tmp_path, "old", **options)
     rows = rows_by_epoch(model.seen)
     if name in UNREPEATABLE:
-        assert (rows[1], len(restarts)) == (dict.fromkeys(range(COUNT), 1), 1)
+        # The batch that the check has read comes first, since the stream might be live.
+        assert (sorted(rows[1]), rows[1].total(), len(restarts)) == (
+            [*range(COUNT)],
+            COUNT + 2 * len(from_all_ranks(None)),
+            1,
+        )
         return
     assert (rows[1], restarts) == (rows_by_epoch(rest)[1], [])
     assert [batch.rows for batch in model.seen[: len(rest)]] == [batch.rows for batch in rest]
