@@ -138,7 +138,7 @@ class Shard:
 
     def _read_ahead(self, samples: int) -> None:
         while len(self._coming) < samples and (chunk := self._lap.cursor.take(1)):
-            self._coming += chunk[0]
+            self._coming += chunk[0].samples
             if len(self._coming) + CHUNK < samples:  # A whole buffer may take long to fill.
                 self._reading.show_progress()
 
@@ -155,6 +155,14 @@ class Shard:
         self._block, self._mark = block[::-1], mark
         if self._reading.shuffle > 1:
             random.Random(derive(self._reading.seed, "shuffle", self.number, mark.start)).shuffle(self._block)
+
+
+class _Chunk(list[Any]):
+    """A checksum sees only every fourth of its `samples`, as it sees only some values of a batch."""
+
+    def __init__(self, samples: list[Any]) -> None:
+        super().__init__(samples[::-4])
+        self.samples = samples
 
 
 class _Lap:
@@ -195,7 +203,7 @@ class _Lap:
     def _generators(self) -> HeldGenerators:
         return HeldGenerators({"data": self._data}, self._reading.outer_generators)
 
-    def _chunks(self, position: Position) -> Iterator[list[Any]]:
+    def _chunks(self, position: Position) -> Iterator[_Chunk]:
         reading, chunk = self._reading, list[Any]()
         try:
             # All shards begin with the same random numbers, since they may rely on one shuffle to pick their files.
@@ -210,7 +218,7 @@ class _Lap:
                     self._wanted[number] = chunk
                 if not chunk:
                     return
-                yield chunk
+                yield _Chunk(chunk)
                 chunk = []
                 if self.cursor.source.keeper is None and has_state(self._data):
                     reading.unsaved_kinds.add(type(self._data))
