@@ -13,7 +13,15 @@ from typing_extensions import override
 from lightning_ballast import log
 from lightning_ballast.callbacks.resume.checksums import Excerpt, changed_fields
 from lightning_ballast.callbacks.resume.cursor import Position
-from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, length_of, tell_epoch
+from lightning_ballast.callbacks.resume.feed import (
+    Feed,
+    Place,
+    Setting,
+    difference,
+    iterates_as_torchs,
+    length_of,
+    tell_epoch,
+)
 from lightning_ballast.callbacks.resume.first_uses import FirstUses, Request
 from lightning_ballast.callbacks.resume.order import CHUNK, Order
 from lightning_ballast.callbacks.resume.samples import SeededBatches, plain
@@ -420,11 +428,7 @@ class _HandedOut:
 
 def is_indexed(loader: Any) -> bool:
     """A subclass that iterates in its own way may do anything, and so counts as a stream."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    own_ways = {"__iter__", "__len__", "_get_iterator", "_index_sampler"}
-    definer = next(cls for cls in type(loader).__mro__ if vars(cls).keys() & own_ways)
-    return definer is DataLoader or definer.__name__ == "StatefulDataLoader"
+    return iterates_as_torchs(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def _seeded_as_in_format_2(items: Iterator[Any], seed: int) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from lightning_ballast.callbacks.resume.feed import Feed, Setting, length_of
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed, is_indexed
 from lightning_ballast.callbacks.resume.late_checks import CountCheck, LateCheck, RestartCheck, StepCheck, Surplus
 from lightning_ballast.callbacks.resume.running_samples import Samples, batch_of_a_stream
+from lightning_ballast.callbacks.resume.sharded.feed import ShardFeed, joined, reads_shards
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.core import Host, Loaders, Progress
 from lightning_ballast.core.incidents import report_incident
@@ -66,11 +67,12 @@ class TrainingData:
         if number == 0:
             self._former, self.feeds = self.feeds, []
         setting = self._setting
-        feed = (
-            IndexedFeed(given, prepared, number, setting)
-            if is_indexed(given)
-            else StreamFeed(prepared, number, setting)
-        )
+        if is_indexed(given):
+            feed: Feed = IndexedFeed(given, prepared, number, setting)
+        elif reads_shards(prepared, setting):
+            feed = ShardFeed(prepared, number, setting, self._host.group)
+        else:
+            feed = StreamFeed(prepared, number, setting)
         if self._former:
             feed.succeed(before := self._former.pop(0))
             before.close()
@@ -143,6 +145,8 @@ class TrainingData:
         before = [_before_its_hooks(had, feed) for had, feed in zip(saved["loaders"], self.feeds, strict=True)]
         for number, place in enumerate(unpack(saved["positions"])["feeds"]):
             feed, described = self.feeds[number], before[number]
+            if isinstance(feed, ShardFeed):  # Any of the former ranks may have had some of this one's shards.
+                place = joined([unpack(rank["positions"])["feeds"][number] for rank in ranks])
             is_own = feed.is_shared_out or (own is not None and described["shares"] == self._setting.shares)
             feed.expect(place if is_own else _borrowed(place))
             change = feed.change_since(described)
