@@ -49,6 +49,11 @@ def before_each_later_pass(action: Callable[[], None]) -> None:
     patch_for_good(_DatasetKind, "create_fetcher", create_fetcher)
 
 
+def around_each_pass(around: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:
+    """Inside the block, `iter` of a DataLoader runs `around(the_method, the_loader)`."""
+    return intercepted(DataLoader, "__iter__", around)
+
+
 def end_workers(iterator: object) -> None:
     """Ends a loader's workers now. Left to the garbage collector, each would stall the process for five seconds."""
     if callable(shut_down := getattr(iterator, "_shutdown_workers", None)):

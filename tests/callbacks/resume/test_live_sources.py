@@ -114,6 +114,14 @@ class IgnoringTheIndex(Dataset):
         return {"row": self.rows.get_nowait(), "noise": self.generator.random()}
 
 
+class IgnoringItForAServer(IgnoringTheIndex):
+    def __init__(self, rows):
+        self.fetch, self.generator = lambda: rows.get_nowait(), random.Random(0)
+
+    def __getitem__(self, _):
+        return {"row": self.fetch(), "noise": self.generator.random()}
+
+
 def rows_of(model):
     return [row for batch in model.seen for row in batch.rows]
 
@@ -123,7 +131,7 @@ def rows_of(model):
     [
         *((DataLoader, kind) for kind in (FromAServer, FromAQueue, SizedQueue, FromAConsumer, IgnoringTheIndex)),
         *((DataLoader, kind) for kind in (SizedServer, CountingServer, SizedCountingServer, CountingConsumer)),
-        (DataLoader, FromAClient),
+        *((DataLoader, kind) for kind in (FromAClient, IgnoringItForAServer)),
         (stateful, SizedQueue),
     ],
     ids=lambda each: each.__name__,

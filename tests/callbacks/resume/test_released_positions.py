@@ -83,7 +83,7 @@ def test_the_rest_of_the_epoch_is_what_that_release_would_have_given(engine, nam
         # The batch that the check has read comes first, since the stream might be live.
         assert (sorted(rows[1]), rows[1].total(), len(restarts)) == (
             [*range(COUNT)],
-            COUNT + 2 * len(from_all_ranks(None)) * (name == "ClockStream"),
+            COUNT + 2 * len(from_all_ranks(None)) * name.endswith("Stream"),
             1,
         )
         return

@@ -6,7 +6,12 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -15,7 +20,15 @@ import lightning_ballast as lb
 from tests.callbacks.resume.running import assert_goes_on_to_the_bit, at_epoch_ends, checkpoints, run, saving
 from tests.support.models import Sharding
 from tests.support.regression import seeded
-from tests.support.running import assert_close, at, from_all_ranks, on_engines, saved_average, saving_on_exception
+from tests.support.running import (
+    assert_close,
+    at,
+    from_all_ranks,
+    logged_messages,
+    on_engines,
+    saved_average,
+    saving_on_exception,
+)
 from tests.support.shuffled import LOADERS, STREAMS, Job, shuffled
 
 HOOKS = (
@@ -239,3 +252,18 @@ def test_a_lora_fine_tune_with_dropout(engine, tmp_path):
         outcomes.append(run(on, LanguageModel(), [emas[-1], *[saver] * (start is None)], start, max_epochs=2))
     assert_close((outcomes[1].weights, saved_average(emas[1])), (outcomes[0].weights, saved_average(emas[0])), 0)
     assert_close((outcomes[2].weights, saved_average(emas[2])), (outcomes[0].weights, saved_average(emas[0])))
+
+
+def test_the_epoch_in_which_weight_averaging_updates_batch_norm(tmp_path):
+    """The hook of its start resets the statistics, and runs again for a resume."""
+
+    def averaging():
+        return StochasticWeightAveraging(0.01, swa_epoch_start=1, annealing_epochs=1)
+
+    saver = saving(tmp_path, "on_train_batch_end", lambda trainer: len(trainer.lightning_module.history) in (30, 36))
+    with logged_messages() as messages:
+        whole = run("single", Job(), [averaging(), saver], max_epochs=2)
+    assert not messages
+    for path in checkpoints(tmp_path):
+        resumed = run("single", Job(), [averaging()], path, max_epochs=2)
+        assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)

@@ -87,7 +87,9 @@ class Bookmark:
         own = ranks[group.rank if is_own else 0]
         for name in own["changed_flags"].keys() & self._parameters.keys():
             set_requires_grad(self._parameters[name], own["changed_flags"][name])
-        ModuleState(self._module).load(own["buffers"], unpack(own["extra_states"]))
+        # Inside an epoch, the bookmark has the loaded buffers from before the hooks of its start, which may reset some.
+        loaded = self._forward_state.buffers if Progress(**own["progress"]).is_inside_epoch else {}
+        ModuleState(self._module).load(loaded | own["buffers"], unpack(own["extra_states"]))
         if "unsaved" in own:
             self._unsaved.load(own["unsaved"], group.device)
         if is_own:

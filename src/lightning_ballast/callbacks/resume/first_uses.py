@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.core.generators import is_users_code
+from lightning_ballast.core.held_generators import HeldGenerators
 
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__call__", "forward")
 
@@ -75,12 +76,15 @@ class FirstUses:
         return chain.from_iterable(zip_longest(*queues, fillvalue=Request()))
 
 
-def may_set_itself_up(part: Any, *, is_dataset: bool) -> bool:
-    """Whether loading may leave something behind in an object. No load can show that in time, so its code tells."""
-    kind: type = type(part)
-    stores, names = _loading_code(kind, is_dataset=is_dataset or isinstance(part, Dataset))
-    named = (getattr(part, "__dict__", {}).get(name) for name in names)
-    return stores or any(isinstance(each, dict | list | set | deque) and not each for each in named)
+def may_set_itself_up(source: Any, held: HeldGenerators) -> bool:
+    """Whether loading may leave something behind in a source. No load can show that in time, so its code tells."""
+    for part in (source, *held.searched_objects()):
+        kind: type = type(part)
+        stores, names = _loading_code(kind, is_dataset=part is source or isinstance(part, Dataset))
+        named = (getattr(part, "__dict__", {}).get(name) for name in names)
+        if stores or any(isinstance(each, dict | list | set | deque) and not each for each in named):
+            return True
+    return False
 
 
 @lru_cache(maxsize=1024)

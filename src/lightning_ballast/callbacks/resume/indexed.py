@@ -26,7 +26,7 @@ from lightning_ballast.callbacks.resume.first_uses import FirstUses, Request
 from lightning_ballast.callbacks.resume.order import CHUNK, Order
 from lightning_ballast.callbacks.resume.samples import SeededBatches, plain
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor, Way
-from lightning_ballast.callbacks.resume.undo import holds_a_channel, may_be_used_up
+from lightning_ballast.callbacks.resume.undo import holds_a_channel, ignores_its_index, may_be_used_up
 from lightning_ballast.core.generators import derive, seed_host
 from lightning_ballast.core.loader_workers import end_workers
 
@@ -239,7 +239,8 @@ class IndexedFeed(Feed):
     def resume(self, *, trusts_state: bool) -> Way | None:
         """Also loads the last batch again, to see that the indices still mean the same samples."""
         way = super().resume(trusts_state=trusts_state)
-        saved = None if may_be_used_up(self.loader.dataset) else self._last_samples
+        dataset = self.loader.dataset
+        saved = None if may_be_used_up(dataset) or ignores_its_index(dataset) else self._last_samples
         if way not in ("proven", "past its state") or saved is None:
             return way
         # The workers are asked for batches ahead, so all loads that may be needed are ordered at once.

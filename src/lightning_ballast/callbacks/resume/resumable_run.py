@@ -1,6 +1,7 @@
 """`ExactResume` during one `fit`: it seeds each part of the run, and keeps the bookmark up to date."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,8 +13,10 @@ from lightning_ballast.callbacks.resume.feed import Setting
 from lightning_ballast.callbacks.resume.indexed import is_indexed
 from lightning_ballast.callbacks.resume.randomness import RunRandomness
 from lightning_ballast.callbacks.resume.running_samples import Samples, indices_of
+from lightning_ballast.callbacks.resume.stream_workers import ValidationWorkers
 from lightning_ballast.callbacks.resume.training_data import TrainingData
 from lightning_ballast.core import Batch, Batches, Event, Loaders, Phases, Progress, Resuming, Run
+from lightning_ballast.core.generators import derive
 from lightning_ballast.errors import BallastError, UnsupportedError, add_note
 from lightning_ballast.state import with_extra_state
 
@@ -44,6 +47,7 @@ class ResumableRun(Phases):
         self._loaders, self._resuming = run.use(Loaders), run.use(Resuming)
         run.cleanup.enter_context(self._loaders.replaced(lambda *loader: self._data.make_feed(*loader), is_indexed))
         run.cleanup.callback(self._close_data)
+        self._validation_workers, self._validating = ValidationWorkers(), run.cleanup.enter_context(ExitStack())
         run.cleanup.enter_context(self._resuming.led_by(self, run.features[0]))
         run.cleanup.enter_context(self._loaders.around_each_batch(self._naming_the_samples))
         run.subscribe(Event.CAST, self._before_transfer)
@@ -115,6 +119,7 @@ class ResumableRun(Phases):
         self._naming_the_samples(self._data.open, epoch, resumes=resumes)
 
     def reach(self, moment: str, progress: Progress) -> None:
+        self._validating.close()
         if moment in ("first batch", "next batch"):
             progress = self._naming_the_samples(self._data.before_batch, progress)
         elif moment == "epoch end":
@@ -126,6 +131,9 @@ class ResumableRun(Phases):
             self._randomness.mark(moment)
         if moment == "validation":
             self._run.seeds.enter(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
+            first_seed = derive(self._setting.seed, moment, self._setting.share)
+            seed = derive(first_seed, progress.epoch, progress.batches)
+            self._validating.enter_context(self._validation_workers.seeded(first_seed, seed, self._sources()[0]))
         elif moment in ("epoch start", "epoch end"):
             self._run.seeds.enter(moment, progress.epoch)
 

@@ -202,8 +202,7 @@ class _Owner:
         self.offsets: dict[str, int] = {}
         """What is added to a sample's seed for each of them."""
         self.search()
-        parts = [source, *self.held.searched_objects()]
-        self.may_set_itself_up = any(may_set_itself_up(part, is_dataset=part is source) for part in parts)
+        self.may_set_itself_up = may_set_itself_up(source, self.held)
 
     def search(self) -> None:
         self.held = HeldGenerators({self._name: self.source})

@@ -1,8 +1,8 @@
-"""The random generators in a stream's workers, which the main process can neither read nor set."""
+"""The random generators in the workers of a stream or a validation, which the main process can neither read nor set."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
@@ -10,6 +10,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lightning_ballast.callbacks.resume.first_uses import may_set_itself_up
 from lightning_ballast.core.generators import (
     GLOBAL_GENERATORS,
     derive,
@@ -21,7 +22,7 @@ from lightning_ballast.core.generators import (
     state_of,
 )
 from lightning_ballast.core.held_generators import HeldGenerators
-from lightning_ballast.core.loader_workers import before_each_later_pass
+from lightning_ballast.core.loader_workers import around_each_pass, before_each_later_pass, end_workers
 
 _FIRST_PASS = -1
 
@@ -52,12 +53,21 @@ class PersistentWorkers:
             yield first.pop()
         yield from batches
 
+    def iterate(self, stock: Callable[[Any], Any], loader: Any, seed: int) -> Any:
+        """Like `read`, but in place of `DataLoader.__iter__`."""
+        if loader._iterator in self._iterators:
+            return stock(loader)
+        end_workers(loader._iterator)  # They are from the sanity check.
+        loader._iterator = None
+        with self._starting(loader, seed, spares_set_ups=True):
+            return stock(loader)
+
     @contextmanager
-    def _starting(self, loader: Any, seed: int) -> Iterator[None]:
+    def _starting(self, loader: Any, seed: int, *, spares_set_ups: bool = False) -> Iterator[None]:
         own = {"worker_init_fn": loader.worker_init_fn, "generator": loader.generator}
         seed = derive(seed, loader.generator and loader.generator.initial_seed())
         loader.generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
-        loader.worker_init_fn = partial(_start_worker, self._seed, loader.worker_init_fn)
+        loader.worker_init_fn = partial(_start_worker, self._seed, loader.worker_init_fn, spares_set_ups)
         try:
             yield
         finally:
@@ -66,13 +76,37 @@ class PersistentWorkers:
             self._iterators.add(loader._iterator)
 
 
-def _start_worker(seed: torch.Tensor, users_own: Callable[[int], None] | None, number: int) -> None:
+class ValidationWorkers:
+    """Seeds the persistent workers of any loader for each validation. Others get a seed from the global generator."""
+
+    @cached_property
+    def _workers(self) -> PersistentWorkers:
+        return PersistentWorkers()
+
+    def seeded(self, first_seed: int, seed: int, training_loaders: list[Any]) -> AbstractContextManager[None]:
+        """The first seed is the same for all validations."""
+
+        def iterate(stock: Callable[[Any], Any], loader: Any) -> Any:
+            if not loader.persistent_workers or any(loader is each for each in training_loaders):
+                return stock(loader)
+            self._workers.set_pass(seed)
+            return self._workers.iterate(stock, loader, first_seed)
+
+        return around_each_pass(iterate)
+
+
+def _start_worker(
+    seed: torch.Tensor, users_own: Callable[[int], None] | None, spares_set_ups: bool, number: int
+) -> None:
     if users_own is not None:
         users_own(number)
     if (worker := get_worker_info()) is None:  # It is a thread, and shares the main process's generators.
         return
     dataset = worker.dataset.dataset if isinstance(worker.dataset, WithRandomState) else worker.dataset
-    generators = [*GLOBAL_GENERATORS, *HeldGenerators({"dataset": dataset}).by_name().values()]
+    held, generators = HeldGenerators({"dataset": dataset}), list(GLOBAL_GENERATORS)
+    # A split that it draws on its first use must be the one that it would draw without Ballast.
+    if not (spares_set_ups and may_set_itself_up(dataset, held)):
+        generators += held.by_name().values()
     at_start = [(each, fingerprint(state_of(each))) for each in generators if is_on_the_host(each)]
 
     def seed_the_pass() -> None:

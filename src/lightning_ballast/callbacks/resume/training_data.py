@@ -197,6 +197,8 @@ class TrainingData:
     def end_epoch(self, progress: Progress) -> None:
         length = self._host.epoch_length
         is_short = progress.is_last_batch and progress.batches < length < math.inf and not self._has_warned_of_length
+        # `StochasticWeightAveraging` counts one batch more, so that its last epoch accumulates to the end.
+        is_short &= not self._loaders.accumulation == length == progress.batches + 1
         if is_short and any(feed.has_ended or length_of(feed) == progress.batches for feed in self.feeds):
             self._has_warned_of_length = True
             log.warning(

@@ -1,5 +1,6 @@
 """Takes back what a trial has done to the user's sampler or stream, and tells where that is not possible."""
 
+import dis
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -119,6 +120,16 @@ def holds_a_channel(dataset: object) -> bool:
 def may_be_used_up(dataset: object) -> bool:
     """Such a map-style dataset may pay no heed to the index, so none of its samples is loaded only to be dropped."""
     return holds_an_iterator(dataset) or holds_a_channel(dataset)
+
+
+def ignores_its_index(dataset: object) -> bool:
+    """Whether its `__getitem__` never looks at it. It may then take its samples from a client that nothing shows."""
+    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
+    if code is None or code.co_argcount < 2:
+        return False
+    # From Python 3.13 on, one instruction may name two variables.
+    named = (each.argval if isinstance(each.argval, tuple) else [each.argval] for each in dis.get_instructions(code))
+    return not any(code.co_varnames[1] in each for each in named)
 
 
 def _is_iterator(value: object) -> bool:
