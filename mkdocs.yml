@@ -55,6 +55,7 @@ nav:
       - guides/testing.md
       - guides/switching.md
   - Reference:
+      - reference/protection.md
       - reference/resume.md
       - reference/global-batch.md
       - reference/preemption.md

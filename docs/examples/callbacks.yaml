@@ -1,6 +1,8 @@
 # Every callback, for LightningCLI. Hydra takes the same values, with `_target_` in place of `class_path`.
 trainer:
   callbacks:
+    - class_path: lightning_ballast.Protection
+      init_args: {folder: run, without: [BlackBox]}
     - class_path: lightning_ballast.EMA
       init_args:
         decay:

@@ -20,6 +20,7 @@ from lightning_ballast.callbacks.global_batch.global_batch import GlobalBatch
 from lightning_ballast.callbacks.layer_stats import LayerStats
 from lightning_ballast.callbacks.normalizing import InputNormalizer
 from lightning_ballast.callbacks.preemption import Preemption
+from lightning_ballast.callbacks.protection.protection import Protection
 from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.callbacks.replicas import ReplicaCheck
@@ -38,6 +39,7 @@ from lightning_ballast.errors import (
     BallastError,
     CheckpointError,
     ConfigurationError,
+    CrashLoop,
     DivergenceError,
     NonFiniteError,
     Preempted,
@@ -60,6 +62,7 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "ConfigurationError",
+    "CrashLoop",
     "DivergenceError",
     "EMATeacher",
     "EmbeddingCache",
@@ -77,6 +80,7 @@ __all__ = [
     "PostHocEMA",
     "Preempted",
     "Preemption",
+    "Protection",
     "ReplicaCheck",
     "ReplicaMismatchError",
     "SpikeRollback",

@@ -94,6 +94,19 @@ class Preempted(SystemExit):
         self.checkpoint = checkpoint
 
 
+class CrashLoop(SystemExit):
+    """`Protection` has found that no restart gets any further, and ends the process.
+
+    Args:
+        code: The exit code.
+    """
+
+    EXIT_CODE = 77
+
+    def __init__(self, code: int = EXIT_CODE) -> None:
+        super().__init__(code)
+
+
 def add_note(exception: BaseException, note: str) -> None:
     """Adds a line to what a traceback shows of an exception, which keeps its type."""
     if sys.version_info >= (3, 11):

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -44,6 +44,18 @@ def writing(path: Location) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, partial := path.with_suffix(".partial")):
         yield partial
+
+
+def write_whole(path: Location, data: bytes) -> None:
+    with writing(path) as file:
+        file.write_bytes(data)
+
+
+def read_if_there(path: Location) -> bytes:
+    """The contents of a small file, or nothing if it is missing."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return path.read_bytes()
+    return b""
 
 
 def sync(path: Path, *, below: bool = True) -> None:

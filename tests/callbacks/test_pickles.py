@@ -85,7 +85,11 @@ def moments(tmp_path_factory):
 
 def test_the_project_has_every_callback():
     """With `Checkpoints`, each of these runs would resume the one before."""
-    assert {type(each) for each in make_callbacks("snapshots")} >= CALLBACKS - {lb.StepCallback, lb.Checkpoints}
+    assert {type(each) for each in make_callbacks("snapshots")} >= CALLBACKS - {
+        lb.StepCallback,
+        lb.Checkpoints,
+        lb.Protection,
+    }
 
 
 @pytest.mark.parametrize("moment", ["before", "during", "after"])
@@ -138,6 +142,7 @@ def test_an_unused_copy_is_the_same_in_every_setting():
         lb.LayerFreezer({"a": 0.25, "b": [[0.1, 0.2], [0.5, -1]], 3: -1}, unit="fraction"),
         lb.LayerFreezer(thawing=lb.rules.ThawGradually(["a", ["b", "c"]], 2), unit="epoch"),
         lb.Preemption("relative", time_limit=5, signals="SIGTERM"),
+        lb.Protection("run", global_batch=8, without="BlackBox"),
         lb.SpikeRollback(3, outliers=None, folder="~/snapshots"),
     ]
     for callback in callbacks:

@@ -41,6 +41,7 @@ MAKERS = {
     lb.NonFiniteGuard: lambda _: lb.NonFiniteGuard(),
     lb.PostHocEMA: lambda folder: lb.PostHocEMA(folder),
     lb.Preemption: lambda folder: lb.Preemption(folder),
+    lb.Protection: lambda folder: lb.Protection(folder),
     lb.ReplicaCheck: lambda _: lb.ReplicaCheck(2),
     lb.SpikeRollback: lambda _: lb.SpikeRollback(100, lr_factor=0.5, lr_cut_steps=3),
     lb.StepCallback: lambda _: Noise(),

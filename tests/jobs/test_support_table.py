@@ -7,6 +7,7 @@ from tests.support import ROOT
 from tests.support.running import ENGINES
 
 SUITES = {
+    lb.Protection: "callbacks.protection.test_parts",
     lb.EMA: "callbacks.averaging.test_ema_evaluation",
     lb.PostHocEMA: "callbacks.averaging.test_posthoc_ema",
     lb.EMATeacher: "callbacks.averaging.test_ema_teacher",

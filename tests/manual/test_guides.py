@@ -17,7 +17,7 @@ from lightning_ballast.cli import main
 from tests.support import ROOT
 from tests.support.models import Ramp
 from tests.support.releases import needs
-from tests.support.running import fit
+from tests.support.running import fit, incidents
 
 
 @pytest.fixture(autouse=True)
@@ -55,9 +55,8 @@ def test_every_guide_is_followed_here():
 
 def test_the_readme_survives_its_nan_and_fits_the_line():
     page = follow("README.md")
-    average = lb.load_averaged(lb.latest_checkpoint("checkpoints"))
-    assert (average["line.weight"].item(), average["line.bias"].item()) == pytest.approx((3, 1), abs=1e-3)
-    assert page["callbacks"][1].num_skipped == 2
+    assert (page["model"].line.weight.item(), page["model"].line.bias.item()) == pytest.approx((3, 1), abs=1e-3)
+    assert [each["kind"] for each in incidents(Path("runs/line"))] == ["skip", "skip"]
 
 
 def test_the_start_resumes_to_the_bit_and_exports(capsys):

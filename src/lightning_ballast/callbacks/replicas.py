@@ -53,7 +53,8 @@ class ReplicaCheck(LightningHooks):
             if shard.layout.replicas > 1 and name not in excluded and is_plain(shard.read())
         ]
         if not shards:
-            log.info("No weight is held by more than one rank, so ReplicaCheck has nothing to compare.")
+            if not run.leave_out([self], "No weight is held by more than one rank."):
+                log.info("No weight is held by more than one rank, so ReplicaCheck has nothing to compare.")
             return None
         return _Checking(run, shards, self.every_n_steps)
 

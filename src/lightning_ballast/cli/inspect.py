@@ -19,7 +19,7 @@ from lightning_ballast.errors import CheckpointError
 from lightning_ballast.redaction import redacted
 
 _MOST_VALUES = 6
-_INTERNAL = ("aliases", "optimizer_notes", "streak")
+_INTERNAL = ("aliases", "optimizer_notes", "streak", "journal")
 
 
 def add_command(commands: Any) -> None:

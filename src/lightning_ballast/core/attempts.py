@@ -47,6 +47,7 @@ class Ending:
     """The class of an exception."""
     is_refusal: bool = False
     """Whether Ballast has raised it on purpose."""
+    running_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Attempt:
     """None until training has begun."""
     step: int = 0
     """The steps that are done, and so the number of the one that runs."""
+    running_step: int | None = None
+    """As loggers count it, if the job was between a step's first fetch and the end of its update."""
+    was_signalled: bool = False
+    """Whether rank 0 has been asked to stop."""
     is_exact: bool = False
     """Whether a later step would have been written before it began. Otherwise the job may have come further."""
     cause: str = "kill"
@@ -108,7 +113,7 @@ class Attempt:
         silence = max(ending.elapsed - self.elapsed, 0.0)
         said: dict[str, Any] = vars(ending) | {"elapsed": self.elapsed + silence, "waiting": self.waiting + silence}
         if ending.cause == "kill" and self.is_exact:  # A dead rank could not tell where it was.
-            said |= {"step": self.step, "activity": self.activity}
+            said |= {"step": self.step, "activity": self.activity, "running_step": self.running_step}
         return replace(self, **said, is_exact=True, has_an_incident=True)
 
 

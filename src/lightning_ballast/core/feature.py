@@ -3,14 +3,16 @@
 A `Feature` holds its settings and what outlives a run. All else lives in the `Phases` that it makes for a `Run`.
 """
 
+import re
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
+from torch.optim import LBFGS
 from typing_extensions import override
 
 from lightning_ballast import log
@@ -28,6 +30,7 @@ from lightning_ballast.core.pickling import Pickled, ballasts_class
 from lightning_ballast.core.saves import Saves
 from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import ForeignOptimizers
+from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.locations import Location
 from lightning_ballast.patching import Around, set_requires_grad
 from lightning_ballast.shardwise import shipping
@@ -37,6 +40,7 @@ from lightning_ballast.strategy.nan_checks import NanWaiver
 from lightning_ballast.strategy.versions.of_torch import show_flags_to_compiled_code
 
 _Capability = TypeVar("_Capability", bound=Capability)
+_Result = TypeVar("_Result")
 
 
 class Feature(Pickled):
@@ -55,6 +59,14 @@ class Feature(Pickled):
 
     _run: "Run | None" = None
 
+    def parts(self, run: "Run") -> Mapping["Feature", bool]:
+        """Returns further features for this run, each with whether it is left out if it cannot serve the job."""
+        return {}
+
+    def last_parts(self) -> Sequence["Feature"]:
+        """Returns those that have served its last training to the end, for a save that comes afterwards."""
+        return ()
+
     def prepare(self, run: "Run") -> Any:
         """Subscribes and checks, before the model is wrapped and a checkpoint is loaded.
 
@@ -68,6 +80,17 @@ class Feature(Pickled):
     def start(self, run: "Run") -> Phases | None:
         """Returns the feature's part in this run's steps. By now the model is wrapped and the checkpoint loaded."""
         return None
+
+    def after_all_starts(self, run: "Run") -> None:
+        """Comes when it is settled which features take part in the first step."""
+
+    def why_idle(self, run: "Run") -> str | None:
+        """Returns why it has nothing to do in this run, if so. A part is then left out. All ranks must agree."""
+        return None
+
+    def host_memory(self, run: "Run") -> int:
+        """Returns about how many bytes of host memory it takes on this rank, once a step has been applied."""
+        return 0
 
     def see_checkpoint(self, run: "Run", checkpoint: dict[str, Any]) -> None:
         """Looks at a whole checkpoint, before any feature is given its own state from it."""
@@ -114,9 +137,13 @@ class SavedFeature(Feature):
         Returns:
             Tensors and plain containers, which depend neither on the engine nor on the number of ranks.
         """
-        if self._run is not None:
-            self._run.before_saving()
-        return self._sealed(self._save())
+        if (run := self._run) is None:
+            return self._sealed(self._save())
+        run.before_saving()
+        with run.tolerating(self):
+            if self not in run.left_out:
+                return self._sealed(self._save())
+        return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict` returned.
@@ -171,7 +198,13 @@ class Run:
     def __init__(
         self, host: Host, features: Sequence[Feature], finish_batch: Callable[[], None] = lambda: None
     ) -> None:
-        self.host, self.features = host, features
+        self.host, self.features = host, list(features)
+        self.brought: dict[Feature, bool] = {}
+        """The `parts` of the listed features. From `prepare` on they are among the `features`, unless left out."""
+        self.left_out: dict[Feature, str] = {}
+        """Those of them that cannot serve this job, each with the reason."""
+        self._cleanups: dict[Feature, ExitStack] = {}
+        self._is_under_way = False
         self.finish_batch = finish_batch
         """Ends a batch that has run, for code that saves or evaluates before the host's own turn has come."""
         self.cleanup = ExitStack()
@@ -186,7 +219,7 @@ class Run:
         self.flags = FrozenFlags()
         self.seeds = Seeds(host, self.cleanup)
         self.notes, self.doubt = RunNotes(), Doubt()
-        self.saves = Saves(self.notes, self.doubt, is_judged=any(each.finds_faults for each in features))
+        self.saves = Saves(self.notes, self.doubt)
         self.foreign_optimizers = ForeignOptimizers()
         self.tallies = Tallies(host.module)
         """A host that adds up values itself, or knows of metrics outside the model, puts its own here."""
@@ -203,7 +236,7 @@ class Run:
         """The one that `Restore` has fitted to this engine. It replaces those in the features' states."""
         self.unsaved_of_a_loop: list[dict[str, Any]] = []
         """Each rank's buffers with `persistent=False`, if a Trainer goes on from a `Loop`'s checkpoint."""
-        self._holding_back = [each for each in features if isinstance(each, SavedFeature) and each.holds_back_updates]
+        self._waiving = ExitStack()
         self.cleanup.callback(self.flags.restore)
         self.cleanup.callback(lambda: self.saves.end(self.error, host.group))
         for feature in features:
@@ -225,20 +258,72 @@ class Run:
 
     @cached_property
     def steps(self) -> TrainingSteps:
-        phases = [*self.phases.values(), *self.phases_of_the_host, self.doubt, self.saves]
-        if any(each.judges for each in phases):
-            phases.append(curves := Curves(self.host))
-            self.cleanup.callback(curves.close)
+        self._curves = Curves(self.host)
+        self.cleanup.callback(self._curves.close)
         waiver = NanWaiver(self.adapter.group.device)
         if any(feature.finds_faults for feature in self.phases):  # Otherwise the step would be applied.
-            self.cleanup.enter_context(waiver.installed())
-        return TrainingSteps(self.host, self.adapter, phases, self.seeds, self.tallies, waiver)
+            self.cleanup.enter_context(self._waiving).enter_context(waiver.installed())
+        phases = self._all_phases()
+        return TrainingSteps(self.host, self.adapter, phases, self.seeds, self.tallies, waiver, self._drops_phases)
 
     def prepare(self) -> None:
         if self.host.trains:
             shipping.take_back(self.host.module, self.host.group)
+        for feature in list(self.features):
+            parts, place = feature.parts(self), self.features.index(feature) + 1
+            self.brought |= parts
+            self.features[place:place] = parts
+        for part in self.brought:
+            part._run = self
+        self.saves.is_judged = any(each.finds_faults for each in self.features)
+        for part in self.brought:
+            if lacking := [kind for kind in part.needs if self.find(kind) is None]:
+                self.refuse([part], f"{type(part).__name__} needs {lacking[0].purpose}, which takes a Trainer.")
         for feature in _in_a_fixed_order(self.features):
-            self.prepared[feature] = feature.prepare(self)
+            self.prepared[feature] = self._set_up(feature, feature.prepare)
+
+    def refuse(self, features: Sequence[Feature], message: str) -> None:
+        """Says that these cannot serve this job, and why in the first sentence. Call it on all ranks.
+
+        Raises:
+            UnsupportedError: One of them cannot be left out.
+        """
+        if not self.leave_out(features, message):
+            raise UnsupportedError(message)
+
+    def leave_out(self, features: Sequence[Feature], message: str) -> bool:
+        """Goes on without them if all are parts that allow it, and tells whether it does. Call it on all ranks.
+
+        Their phases are no longer called, and their state is no longer saved. Of one that has started, what `prepare`
+        has set up stays, since the loop is built on that by then.
+        """
+        if not all(self.brought.get(each) for each in features):
+            return False
+        if not (features := [each for each in features if each not in self.left_out]):
+            return True
+        reason = re.split(r"(?<=\.) (?=[A-Z])", message)[0]
+        for feature in features:
+            self.left_out[feature] = reason
+            self.features.remove(feature)
+            self.phases.pop(feature, None)
+            self._cleanups.pop(feature, ExitStack()).close()
+        self.saves.is_judged = any(each.finds_faults for each in self.features)
+        if not self.saves.is_judged:
+            self._waiving.close()
+        if self._is_under_way and not self.failed:
+            log.warning(f"The run goes on without {', '.join(type(each).__name__ for each in features)}. {reason}")
+            self.steps.follow(self._all_phases())
+            self._leave_out_the_idle()
+        return True
+
+    @contextmanager
+    def tolerating(self, feature: Feature) -> Iterator[None]:
+        """Leaves the feature out if it refuses the job inside the block, and allows that. All ranks must refuse."""
+        try:
+            yield
+        except UnsupportedError as error:
+            if not self.leave_out([feature], str(error)):
+                raise
 
     def subscribe(self, event: Event, around: Around) -> None:
         """Runs `around` around that work of the host's, until the run ends."""
@@ -268,24 +353,36 @@ class Run:
         now = datetime.now(timezone.utc).isoformat()
         self.host.run_start = {"time": now, "step": self.host.step, "world_size": adapter.group.size}
         if self.host.trains:
+            self._leave_out_the_idle()
             self._start_updates(adapter)
         for feature in _in_a_fixed_order(self.features):
-            if (phases := feature.start(self)) is not None:
+            if (phases := self._set_up(feature, feature.start)) is not None:
                 self.phases[feature] = phases
         # The user's own callbacks may depend on their order within a phase.
         self.phases = {feature: self.phases[feature] for feature in self.features if feature in self.phases}
         if self.host.trains:
+            if any(isinstance(optimizer, LBFGS) for optimizer in self.host.optimizers):
+                self._cannot_withhold(
+                    "L-BFGS moves the weights several times in one step, so a step cannot be withheld. "
+                    "Use another optimizer, or remove NonFiniteGuard and SpikeRollback."
+                )
+            self._leave_out_the_idle()
             _ = self.steps  # It may refuse the run.
+            self._is_under_way = True
+        for feature in self.features:
+            feature.after_all_starts(self)
 
     def end_training(self) -> None:
-        for phases in self.phases.values():
-            phases.end_training()
+        for feature in list(self.phases):
+            with self.tolerating(feature):
+                if feature in self.phases:  # An earlier one's save may have left it out.
+                    self.phases[feature].end_training()
 
     def end(self) -> None:
         try:
             self.cleanup.close()
         finally:
-            for feature in self.features:
+            for feature in (*self.features, *self.left_out):
                 feature._run = None
             if "adapter" in vars(self):
                 self.adapter.end_run()
@@ -321,11 +418,50 @@ class Run:
         """Tells whether the run began from a checkpoint with nothing for this feature, and warns if so."""
         if self.host.resumed_from is None or feature in self.loaded:
             return False
+        if feature in self.brought:  # The user knows that it is new.
+            log.info(f"{type(feature).__name__} has no state in that checkpoint. {consequence}")
+            return True
         log.warning(
             f"The checkpoint {self.host.resumed_from} has no state for {feature.state_key}: it holds weights only, "
             f"or was saved without this callback. {consequence}"
         )
         return True
+
+    @property
+    def _holding_back(self) -> list[SavedFeature]:
+        return [each for each in self.features if isinstance(each, SavedFeature) and each.holds_back_updates]
+
+    def _all_phases(self) -> list[Phases]:
+        phases = [*self.phases.values(), *self.phases_of_the_host, self.doubt, self.saves]
+        return [*phases, self._curves] if any(each.judges for each in phases) else phases
+
+    def _set_up(self, feature: Feature, work: Callable[["Run"], _Result]) -> _Result | None:
+        """Prepares or starts a feature. If any rank finds that a part cannot serve, all undo that, and leave it out."""
+        if not self.brought.get(feature):
+            return work(self)
+        whole, result, refusal = self.cleanup, None, None
+        self.cleanup = self._cleanups[feature] = whole.enter_context(ExitStack())
+        try:
+            result = work(self)
+        except UnsupportedError as error:
+            refusal = str(error)
+        finally:
+            self.cleanup = whole
+        if refusal := next(filter(None, self.host.group.gather_objects(refusal)), None):
+            self.leave_out([feature], refusal)
+        return None if feature in self.left_out else result
+
+    def _leave_out_the_idle(self) -> None:
+        for part in self.brought:
+            if part not in self.left_out and (reason := part.why_idle(self)) is not None:
+                self.leave_out([part], reason)
+
+    def _cannot_withhold(self, message: str) -> None:
+        self.refuse([feature for feature, phases in self.phases.items() if phases.judges], message)
+
+    def _drops_phases(self, refusing: object, error: UnsupportedError) -> bool:
+        owners = [feature for feature, phases in self.phases.items() if phases is refusing]
+        return bool(owners) and self.leave_out(owners, str(error))
 
     def _with_a_phase_among(self, *names: str) -> list[Feature]:
         def takes_part(phases: Phases) -> bool:
@@ -336,6 +472,7 @@ class Run:
     def _start_updates(self, adapter: Adapter) -> None:
         adapter.check_training()
         updates = adapter.updates
+        updates.cannot_withhold = self._cannot_withhold
         judges = any(isinstance(each, Phases) and each.judges for each in self.features)
         if self._holding_back or judges or updates.spares_by_itself:
             updates.constant = self.never_trained(adapter)

@@ -22,6 +22,8 @@ class Host(Protocol):
     """When the run began, at which step, and on how many ranks. It tells one restart's incidents from another's."""
     lost_records: set[str]
     """The kinds of record that could not be written. Each is warned of once."""
+    log_folder: str
+    """Where incidents and recordings go."""
 
     @property
     def module(self) -> nn.Module:
@@ -85,9 +87,6 @@ class Host(Protocol):
     @property
     def resumed_from(self) -> str | None:
         """The path of the checkpoint that the run began from."""
-
-    @property
-    def log_folder(self) -> str: ...
 
     def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
         """Runs `around` around that work of the host's, inside the block."""

@@ -28,9 +28,9 @@ HALF_CHANGED = (
 class Saves(Phases):
     """A run's saves. It outlives the run, since a Trainer can save afterwards."""
 
-    def __init__(self, notes: RunNotes, doubt: Doubt, *, is_judged: bool) -> None:
+    def __init__(self, notes: RunNotes, doubt: Doubt) -> None:
         self.notes, self.doubt = notes, doubt
-        self.is_judged = is_judged
+        self.is_judged = False
         """Whether the step after a save may show that its weights were bad."""
         self.came_from: Location | None = None
         """The checkpoint that the run began from."""

@@ -47,11 +47,12 @@ class TrainingSteps:
         seeds: Seeds,
         tallies: Tallies,
         waiver: NanWaiver,
+        drop: Callable[[object, UnsupportedError], bool],
     ) -> None:
-        self._tallies, self._waiver = tallies, waiver
-        self._host, self._adapter, self._by_phase = host, adapter, _methods_by_phase(features)
-        self._verdicts = _Verdicts(features, adapter.group)
-        self._judged = adapter.updates.may_withhold = self._verdicts.judged
+        """`drop` is given phases that refuse the job, and tells whether the run goes on without them."""
+        self._tallies, self._waiver, self._drop = tallies, waiver, drop
+        self._host, self._adapter = host, adapter
+        self.follow(features)
         self._weighing = next((each for each in features if isinstance(each, Weighing)), None)
         self._enter = host.activity.enter
         self._callers_activity = "forward" if host.steps_by_hand else "other"
@@ -61,11 +62,11 @@ class TrainingSteps:
         for feature in features:
             if type(feature).judge is not Phases.judge and not feature.judges:
                 raise ConfigurationError(f"{type(feature).__name__} overrides `judge`. Set `judges = True` on it.")
-        if self._judged and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in host.optimizers):
-            raise UnsupportedError(
-                "L-BFGS moves the weights several times in one step, so a step cannot be withheld. "
-                "Use another optimizer, or remove NonFiniteGuard and SpikeRollback."
-            )
+
+    def follow(self, features: Sequence[Phases]) -> None:
+        """Calls just these from now on. Some may be left out at any moment, but none can join."""
+        self._by_phase, self._verdicts = _methods_by_phase(features), _Verdicts(features, self._adapter.group)
+        self._judged = self._adapter.updates.may_withhold = self._verdicts.judged
 
     @property
     def is_judged(self) -> bool:
@@ -259,7 +260,11 @@ class TrainingSteps:
     def _run_phase(self, phase: str, *args: Any) -> None:
         self._adapter.watcher.expire()  # The user's code, or an earlier phase, may have replaced some tensors.
         for method in self._by_phase[phase]:
-            method(*args)
+            try:
+                method(*args)
+            except UnsupportedError as error:
+                if not self._drop(getattr(method, "__self__", None), error):
+                    raise
 
     def _index_of(self, optimizer: Optimizer) -> int:
         for index, known in enumerate(self._host.optimizers):

@@ -58,6 +58,8 @@ class Stopping(Capability, Phases):
         self.responses: list[tuple[Collection[str], Callable[[Requests], None]]] = []
         """The first one that has one of the requests among its reasons is called, on all ranks together."""
         self.errand: Errand | None = None
+        self.on_a_signal: Callable[[], None] = lambda: None
+        """It is called inside the handler."""
         self.due_handlers: set[str] = set()
         """The signals whose earlier handlers have yet to run. One may have reached only another rank."""
         self._earlier_handlers: dict[str, Handler] = {}
@@ -189,3 +191,4 @@ class Stopping(Capability, Phases):
     def _note(self, number: int, _: FrameType | None) -> None:
         self.due_handlers.add(name := signal.Signals(number).name)
         self.own_requests.add(name)
+        self.on_a_signal()

@@ -1,13 +1,12 @@
 """Notices updates of the weights that no phase is told of, and so could not clip, judge or average."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
 from lightning_ballast import names
-from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.strategy import Adapter
 from lightning_ballast.strategy.fingerprints import Fingerprints
 from lightning_ballast.strategy.shard import local_values
@@ -56,8 +55,8 @@ class HandWrittenUpdates:
     weights move after a backward, and that its gradients are then thrown away.
     """
 
-    def __init__(self, adapter: Adapter, way_out: str) -> None:
-        self._adapter, self._way_out = adapter, way_out
+    def __init__(self, adapter: Adapter, refuse: Callable[[str], None]) -> None:
+        self._adapter, self._refuse = adapter, refuse
         self._has_seen_a_step = False
         self._sample: Fingerprints | None = None
         self._found_no_gradients = False
@@ -76,14 +75,15 @@ class HandWrittenUpdates:
             )
 
     def check_last_batch(self) -> None:
-        """Raises once there is enough evidence of such updates. Call it before each batch, on all ranks."""
+        """Refuses them once there is enough evidence of such updates. Call it before each batch, on all ranks."""
         if self._has_seen_a_step:
             return
         moved, self._sample = [] if self._sample is None else self._sample.changed(), None
         has_moved, accumulates = self._adapter.group.any([bool(moved), not self._found_no_gradients])
         self._evidence = self._evidence + 1 if has_moved and not accumulates else 0
         if self._evidence >= _BATCHES_OF_EVIDENCE:
-            raise UnsupportedError(
+            self.note_step()
+            self._refuse(
                 f"{names.listed(moved, 3) or 'The weights'} changed after a backward, but no optimizer step was "
-                f"announced, so nothing would ever be clipped, skipped or averaged. {self._way_out}"
+                f"announced, so nothing would ever be clipped, skipped or averaged."
             )

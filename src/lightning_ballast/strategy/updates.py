@@ -57,6 +57,8 @@ class Updates:
         self.constant: frozenset[str] = frozenset()
         """The names that are frozen for the whole run."""
         self.may_withhold = False
+        self.cannot_withhold: Callable[[str], None] = _refuse
+        """It is given the reason. If it returns, nothing may want to withhold a step any more."""
         self._started = self._withheld = self._has_run_a_backward = False
         self._unstepped: set[str] = set()
         self._missed_steps: Counter[str] = Counter()
@@ -160,7 +162,7 @@ class Updates:
         if optimizer is self._needing_no_watch and not self._must_spare_in_any_optimizer():
             return step(*args, **kwargs | {"closure": lambda: loss} if has_run else kwargs)
         if has_run:
-            closure = self._replaying(optimizer, loss)
+            closure = self._replaying(optimizer, kwargs["closure"], loss)
         with ExitStack() as watching, ExitStack() as sparing:
             for member in with_wrapped(optimizer):
                 if (watcher := self.watchers.get(member)) is not None:
@@ -177,7 +179,7 @@ class Updates:
                 return step(*args, **kwargs)
             return step(*args, **kwargs | {"closure": then_spare})
 
-    def _replaying(self, optimizer: Optimizer, loss: Any) -> Callable[[], Any]:
+    def _replaying(self, optimizer: Optimizer, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
         """Stands in for a closure that has run. That is right only if the optimizer calls it first, and once."""
         group, sample, calls = self._model.group, None, 0
         if not is_well_known(optimizer) and self._checked.setdefault(optimizer, 0) < _CHECKED_STEPS:
@@ -188,11 +190,12 @@ class Updates:
             nonlocal calls
             calls += 1
             if calls > 1 or (sample is not None and group.any([bool(sample.changed())])[0]):
-                raise UnsupportedError(
+                self.cannot_withhold(
                     f"{type(optimizer).__name__} moves the weights before it takes the gradients, or takes them twice, "
                     "so a step cannot be withheld. Remove NonFiniteGuard and SpikeRollback, or make both passes "
                     "yourself and then step an ordinary optimizer."
                 )
+                return closure()
             return loss
 
         return replay
@@ -292,3 +295,7 @@ def _stand_in(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) ->
     double.step()
     state = double.state[blank]
     return state | {"step": state["step"] * 0} if "step" in state else state
+
+
+def _refuse(reason: str) -> None:
+    raise UnsupportedError(reason)

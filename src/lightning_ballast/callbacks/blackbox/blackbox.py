@@ -71,10 +71,14 @@ class BlackBox(LightningHooks):
             )
 
     @override
+    def why_idle(self, run: Run) -> str | None:
+        return None if any(each.finds_faults for each in run.features) else "No callback withholds bad steps."
+
+    @override
     def start(self, run: Run) -> Phases | None:
         if not run.host.trains:
             return None
-        if not any(feature.finds_faults for feature in run.features):
+        if self.why_idle(run):
             log.warning("BlackBox has nothing to investigate. Add `NonFiniteGuard`, `SpikeRollback` or both.")
             return None
         return _Investigating(self, run)

@@ -19,6 +19,9 @@ from lightning_ballast.core.heartbeat import Heartbeat
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.locations import Location
+from lightning_ballast.state import ModuleState, OptimizerState, Rewindable, Weights
+from lightning_ballast.state.snapshot import Share
+from lightning_ballast.strategy.shard import is_plain
 
 
 class Checkpoints(SavedCallback):
@@ -96,6 +99,16 @@ class Checkpoints(SavedCallback):
             ending.saver.start()
             ending.recorder.start()
         return ending
+
+    @override
+    def host_memory(self, run: Run) -> int:
+        """The ranks together copy the training state once for a save."""
+        adapter = run.adapter
+        optimizers = [OptimizerState(adapter.updates, each) for each in adapter.updates.optimizers()]
+        features = [each for each in run.phases.values() if isinstance(each, Rewindable)]
+        dense = {name for name, shard in adapter.weights.items() if is_plain(shard.read())}
+        parts = [Weights(adapter, dense), ModuleState(adapter.module), *optimizers, *features]
+        return sum(Share(part, part.view(), adapter.group).nbytes for part in parts)
 
     @override
     def finish(self, run: Run) -> None:

@@ -20,6 +20,7 @@ from lightning_ballast.core.activity import ACTIVITIES
 from lightning_ballast.core.attempts import Attempt, Ending
 from lightning_ballast.core.heartbeat import Heartbeat
 from lightning_ballast.core.incidents import keeping_records, write_incident
+from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import BallastError, Preempted
 from lightning_ballast.locations import Location, exists, locate, modified
 from lightning_ballast.redaction import redacted, without_any_secret
@@ -34,6 +35,7 @@ _STEPS_AFTER_A_KILL = 50
 """A store is too slow for a write at each step. It gets one only near a kill, to tell whether that step kills again."""
 _LONGEST_MESSAGE, _LONGEST_PATH = 1000, 4096
 _SECONDS_FOR_LAST_WORDS = 10
+_WORK = ("data", "forward", "backward", "optimizer")
 _last_job = {"pid": 0, "job": ""}
 """The last run of this process, to which its start-up belongs."""
 
@@ -86,6 +88,7 @@ class Recorder:
         with self._tolerating():
             self._open(file)
         self._heartbeat.with_each_beat, self._timesheet.on_moving = self._write_a_beat, self._write_a_step
+        run.use(Stopping).on_a_signal = self._note_a_signal
 
     def start(self) -> None:
         self._timesheet.first_step, self._host.run_start["job"] = self._host.step, self._job
@@ -104,6 +107,7 @@ class Recorder:
         stretch, seconds = self._timesheet.cut_short_by(error)
         cause = _cause_of(error)
         self._end = {"cause": cause, "activity": stretch.activity, "step": stretch.step, "waiting": seconds}
+        self._end["running_step"] = stretch.running_step
         self._timesheet.on_moving = lambda: None
         self._timesheet.switch("training end")
         if cause == "exception":  # A disk that hangs must not hold the error back.
@@ -119,6 +123,12 @@ class Recorder:
             with suppress(OSError):
                 self._opened.close()
 
+    def _note_a_signal(self) -> None:
+        """A kill that follows is part of the preemption. The handler must not wait, so a store gets it with a beat."""
+        self._fixed["was_signalled"] = True
+        if self._opened is not None:
+            self._timesheet.on_moving()
+
     def _elapsed(self) -> float:
         return time.monotonic() - self._launched_at
 
@@ -131,6 +141,7 @@ class Recorder:
         stretch = sheet.stretch
         state = {"seconds": seconds, "activity": stretch.activity, "step": stretch.step, "is_exact": self._is_exact}
         state |= {"first_step": sheet.first_step, "waiting": self._now() - stretch.began, "elapsed": elapsed}
+        state["running_step"] = stretch.running_step
         if "waiting" in self._end:
             seconds[stretch.account] = seconds.get(stretch.account, 0.0) + self._now() - stretch.began
         return json.dumps(self._fixed | state | self._end | more, separators=(",", ":")).encode()
@@ -179,6 +190,7 @@ class Recorder:
         try:
             self._opened.seek(0)
             self._opened.write(line)
+            self._opened.seek(0)  # A signal's handler may have come between another call's seek and its write.
         except OSError:  # A beat will meet the same fault, and warn of it.
             self._is_exact = False
         self._seconds_of_writes += time.perf_counter() - began
@@ -186,6 +198,8 @@ class Recorder:
     def _note_the_end(self, cause: str, step: int, activity: str, ranks: list[int], message: str, **more: Any) -> bool:
         """Writes the attempt's `Ending`, and tells whether no other rank has done so before."""
         assert self._file is not None
+        own = self._timesheet.stretch  # A rank that is stuck elsewhere may be in the hooks after a step.
+        more.setdefault("running_step", own.running_step if own.step == step and activity in _WORK else None)
         ending = Ending(cause, step, activity, ranks, self._fit_to_keep(message), self._elapsed(), **more)
         file, data = attempts.ending_of(self._file), json.dumps(asdict(ending)).encode()
         with self._tolerating():
@@ -202,7 +216,8 @@ class Recorder:
         rank, step, activity = self._host.group.rank, self._end["step"], self._end["activity"]
         name, is_refusal = type(error).__name__, isinstance(error, BallastError)
         words = self._fit_to_keep("".join(traceback.format_exception_only(error)).strip())
-        if not self._note_the_end("exception", step, activity, [rank], words, error=name, is_refusal=is_refusal):
+        more = {"error": name, "is_refusal": is_refusal, "running_step": self._end["running_step"]}
+        if not self._note_the_end("exception", step, activity, [rank], words, **more):
             return
         places = traceback.walk_tb(error.__traceback__)
         stack = [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in places]

@@ -21,6 +21,8 @@ class Stretch(NamedTuple):
     began: float
     account: str
     """What its seconds count as."""
+    running_step: int | None = None
+    """The `logged_step`, from that step's first fetch to the end of its update."""
 
 
 class Timesheet:
@@ -41,14 +43,17 @@ class Timesheet:
         account = activity
         if is_in_a_step:
             account = FIRST_STEP if step == self.first_step else "data" if activity == "data" else "steps"
+        running = self._host.logged_step if is_in_a_step else None
+        if activity == "other":  # The hooks before the update belong to the step, and those after it to none.
+            running = None if ended.activity == "optimizer" else ended.running_step
         # In this order, a reader in between misses the stretch, and does not count it twice.
-        self.stretch = Stretch(activity, step, now, account)
+        self.stretch = Stretch(activity, step, now, account, running)
         self.seconds[ended.account] = self.seconds.get(ended.account, 0.0) + now - ended.began
         if (error := sys.exc_info()[1]) is None:
             self._interrupted = None
         elif self._interrupted is None or self._interrupted[0] != _mark_of(error):
             self._interrupted = _mark_of(error), ended, now - ended.began
-        if step != ended.step or is_in_a_step != (ended.activity in SECTIONS):
+        if (step, running, is_in_a_step) != (ended.step, ended.running_step, ended.activity in SECTIONS):
             self.on_moving()
 
     def cut_short_by(self, error: BaseException) -> tuple[Stretch, float]:

@@ -125,6 +125,11 @@ class SpikeRollback(SavedCallback):
         return _RollingBack(self, run, excluded)
 
     @override
+    def host_memory(self, run: Run) -> int:
+        phases = run.phases.get(self)
+        return 2 * phases.points.next_size() if isinstance(phases, _RollingBack) and self.folder is None else 0
+
+    @override
     def _save(self) -> dict[str, Any]:
         detectors = {index: detector.save() for index, detector in self._detectors.items()}
         return {"counts": asdict(self._counts), "optimizers": detectors}
@@ -186,7 +191,7 @@ class _RollingBack(Phases, Rewindable):
         self._judged: dict[int, Readings] = {}
         """What each optimizer's history gets if its step is applied."""
         self._findings: list[_Finding] = []
-        self._has_announced = False
+        self._has_announced = owner in run.brought  # What has brought it tells its size.
         self._start_has_proved_sound = False
 
     @cached_property

@@ -111,8 +111,9 @@ class ExactResume(SavedCallback):
             self._saved = self._save()["resume"]
 
     def _keep_after_failure(self, run: Run, resumable: ResumableRun) -> None:
-        if run.failed and (own := resumable.export()) is not None:
-            self._after_failure = own, resumable.group
+        with run.tolerating(self):
+            if run.failed and (own := resumable.export()) is not None:
+                self._after_failure = own, resumable.group
 
 
 def _whole(own: dict[str, Any], group: Group, present: Group) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Makes a feature a Lightning callback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
@@ -8,7 +10,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Feature
+from lightning_ballast.core import Feature, SavedFeature
 from lightning_ballast.errors import ConfigurationError, UnsupportedError, add_note
 from lightning_ballast.hosts.lightning.driver import Driver
 from lightning_ballast.hosts.lightning.loading import make_contiguous
@@ -30,10 +32,11 @@ class LightningHooks(Feature, EitherCallback):
         if _leader(members) is self:
             _refuse_second_trainer(trainer, members)
             driver = Driver(trainer, members, leader=self)
-            for member in members:
-                member._driver = driver
-                driver.run.cleanup.callback(vars(member).pop, "_driver", None)
+            _drive(members, driver)
             driver.setup()
+            if parts := [each for each in driver.run.brought if isinstance(each, LightningHooks)]:
+                _drive(parts, driver)
+                driver.run.cleanup.enter_context(_listing(parts, trainer, after=self))
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -84,6 +87,9 @@ class LightningHooks(Feature, EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        for part in self.last_parts() if self._run is None else ():  # They have left the Trainer's list.
+            if isinstance(part, SavedFeature):
+                checkpoint["callbacks"].setdefault(part.state_key, part.state_dict())
         if _leader(_members(trainer)) is self:
             make_contiguous(trainer, checkpoint)
             if self._run is not None:
@@ -128,6 +134,23 @@ class LightningHooks(Feature, EitherCallback):
                 "`super().setup`."
             )
         self._driver.start()
+
+
+def _drive(members: list[LightningHooks], driver: Driver) -> None:
+    for member in members:
+        member._driver = driver
+        driver.run.cleanup.callback(vars(member).pop, "_driver", None)
+
+
+@contextmanager
+def _listing(parts: list[LightningHooks], trainer: Any, after: LightningHooks) -> Iterator[None]:
+    """Has Lightning save and load the parts as if the user had listed them. It may be going through its old list."""
+    place = next(index for index, each in enumerate(trainer.callbacks) if each is after) + 1
+    trainer.callbacks = [*trainer.callbacks[:place], *parts, *trainer.callbacks[place:]]
+    try:
+        yield
+    finally:
+        trainer.callbacks = [each for each in trainer.callbacks if not any(each is part for part in parts)]
 
 
 def _refuse_second_trainer(trainer: Trainer, members: list[LightningHooks]) -> None:

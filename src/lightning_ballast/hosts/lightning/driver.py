@@ -14,7 +14,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_ballast.checkpoint.leftovers import check_finished
 from lightning_ballast.core import Batch, Feature, Run, Verdict
 from lightning_ballast.core.unseen_steps import HandWrittenUpdates, trains_the_model
-from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.hosts.lightning import engine_start, patches, savers, writing
 from lightning_ballast.hosts.lightning.accumulation import accumulating_as_ddp, keeping_the_scale, zeroing_as_ddp
 from lightning_ballast.hosts.lightning.early_stops import staying_ended
@@ -22,6 +21,7 @@ from lightning_ballast.hosts.lightning.evaluation import Evaluations
 from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
 from lightning_ballast.hosts.lightning.last import finding_preemptions
 from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
+from lightning_ballast.hosts.lightning.logs import TrainerLogs
 from lightning_ballast.hosts.lightning.packages import overrides
 from lightning_ballast.hosts.lightning.planning import TrainerAccumulation
 from lightning_ballast.hosts.lightning.progress import TrainerResuming
@@ -32,6 +32,7 @@ from lightning_ballast.hosts.lightning.saving import take_part_in_saves
 from lightning_ballast.hosts.lightning.secrets import keeping_secrets
 from lightning_ballast.hosts.lightning.setup import check_strategy, warn_of_stale_addresses
 from lightning_ballast.hosts.lightning.skipped_steps import hiding_skipped_steps
+from lightning_ballast.hosts.lightning.skipping import TrainerSkipping
 from lightning_ballast.hosts.lightning.staging import saving_of
 from lightning_ballast.hosts.lightning.versions import mending_checkpoints
 from lightning_ballast.locations import locate
@@ -62,6 +63,8 @@ class Driver:
         self._accumulation = TrainerAccumulation(trainer)
         services = (saving, self._stopping, resuming, restarting, self._accumulation)
         self.host.capabilities = (*self.host.capabilities, *services)
+        self._restarting, self._skipping = restarting, TrainerSkipping(trainer, self.run)
+        self.host.capabilities = (*self.host.capabilities, self._skipping, TrainerLogs(trainer, self.run))
         self._logged = resuming.logged
         self.run.tallies = Tallies(self.host.module, [self._logged], trainer.callbacks)  # type: ignore[attr-defined]
         self._evaluations = Evaluations(trainer, self.run, self.start)
@@ -92,7 +95,10 @@ class Driver:
             run.cleanup.enter_context(staying_ended(trainer, run.notes))
             run.cleanup.enter_context(engine_start.starting_deepspeed(trainer, run))
             run.cleanup.enter_context(mending_hybrid_loads(trainer))
+        if run.overriding("parts"):
+            run.cleanup.enter_context(self._skipping.in_place_of_batches())
         run.prepare()
+        self._restarting.stand_in_for_a_resumer()
         if self.host.trains and self._freezes:
             run.cleanup.enter_context(engine_start.leaving_out(trainer, run))
         run.cleanup.enter_context(self._stopping.at_safe_points())
@@ -269,7 +275,7 @@ class _UnseenSteps:
     def __init__(self, run: Run) -> None:
         self._run, host = run, run.host
         self._acting, self._counting = run.acting_on_steps(), run.counting_steps()
-        self.by_hand = HandWrittenUpdates(run.adapter, _WAY_OUT)
+        self.by_hand = HandWrittenUpdates(run.adapter, lambda reason: self._refuse(self._acting, reason))
         if not (self._acting and (host.steps_by_hand or overrides(host.module, "optimizer_step"))):
             self.by_hand.note_step()
         self._watches_the_weights = host.steps_by_hand and any(each.restores_the_loop for each in run.features)
@@ -307,9 +313,9 @@ class _UnseenSteps:
         owner = next((each for each in run.host.optimizers if optimizer in with_wrapped(each)), None)
         trains = trains_the_model(optimizer, run.adapter)
         if needing := (self._counting if optimizer is owner else self._acting if trains else []):
-            raise UnsupportedError(
-                f"{type(optimizer).__name__}.step() was called past Lightning, where {type(needing[0]).__name__} "
-                f"cannot see it. {_WAY_OUT}"
+            blind = type(min(needing, key=lambda each: each in run.brought)).__name__
+            self._refuse(
+                needing, f"{type(optimizer).__name__}.step() was called past Lightning, where {blind} cannot see it."
             )
         if owner is None:
             run.foreign_optimizers.note_step(optimizer, (run.host.epoch, run.host.batch_index))
@@ -317,6 +323,11 @@ class _UnseenSteps:
             run.adapter.updates.finish(owner, applied=True)
         if run.host.steps_by_hand and (trains or owner is not None):
             self.may_have_updated, self._watches_the_weights = True, False
+
+    def _refuse(self, features: list[Feature], reason: str) -> None:
+        self._run.refuse(features, f"{reason} {_WAY_OUT}")
+        self._acting, self._counting = self._run.acting_on_steps(), self._run.counting_steps()
+        self.by_hand.note_step()
 
 
 def _finishing(trainer: Trainer, run: Run) -> AbstractContextManager[None]:

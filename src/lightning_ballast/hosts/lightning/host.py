@@ -42,6 +42,7 @@ class TrainerHost:
         )
         self.run_start: dict[str, Any] = {}
         self.lost_records: set[str] = set()
+        self._log_folder: str | None = None
 
     @cached_property
     def group(self) -> Group:
@@ -109,10 +110,16 @@ class TrainerHost:
 
     @property
     def log_folder(self) -> str:
+        if self._log_folder is not None:
+            return self._log_folder
         # `trainer.log_dir` is the same folder, but it is a collective, and is None for some loggers.
         logger: Any = self.trainer.logger
         folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger and logger.save_dir
         return str(folder or self.trainer.default_root_dir)
+
+    @log_folder.setter
+    def log_folder(self, folder: str) -> None:
+        self._log_folder = folder
 
     def subscribe(self, event: Event, around: Around) -> AbstractContextManager[None]:
         return patches.subscribed(self.trainer, {patches.OF_EVENT[event]: around})

@@ -68,6 +68,10 @@ def _callbacks(*kinds: str) -> Callable[[Any], list[Any]]:
     return lambda trainer: [each for each in trainer.callbacks if is_a(each, *kinds)]
 
 
+def _loggers(kind: str) -> Callable[[Any], list[Any]]:
+    return lambda trainer: [each for each in trainer.loggers if is_a(each, kind)]
+
+
 def _evaluation_loop(trainer: Any) -> list[Any]:
     loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
     return [loop for stage, loop in loops.items() if trainer.state.fn == stage]
@@ -141,6 +145,9 @@ OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "LearningRateFinder": _callbacks("LearningRateFinder"),
     "Tuner's finder": _callbacks("LearningRateFinder", "BatchSizeFinder"),
     "user's last callback": _made_later,
+    "CSVLogger": _loggers("CSVLogger"),
+    "TensorBoardLogger": _loggers("TensorBoardLogger"),
+    "writer of a CSVLogger": _made_later,
     "warnings": lambda _: [warnings],
     "Lightning's loggers of messages": _made_later,
 }
@@ -249,6 +256,11 @@ OPTIMIZER_MODES = [
     )
     for mode in ("eval", "train")
 ]
+
+# Logs
+_NO_ROWS = "A checkpoint does not know what has been logged, so a restart loses rows or repeats them."
+CSV_ROW = Patch("writer of a CSVLogger", "log_metrics", _NO_ROWS)
+TENSORBOARD_ROW = Patch("TensorBoardLogger", "log_metrics", _NO_ROWS)
 
 # Signals
 SIGTERM = Patch(
@@ -375,7 +387,13 @@ ENGINE_SAVES = [
     for method in ("module_state_dict", "_get_zero_frozen_param_attributes")
 ]
 
+_ONE_LOG = "A restarted run goes on in the folder of its log. They stay so after the run."
 WRITES = [
+    Write("Trainer", ("callbacks",), "The parts of a `Protection` are in the list for the length of a run."),
+    Write("evaluation loop", ("_seen_batches_per_dataloader",), "A restart would log validation batches from 0 again."),
+    Write("CSVLogger", ("_root_dir", "_save_dir", "_name", "_version"), _ONE_LOG),
+    Write("writer of a CSVLogger", ("log_dir", "metrics_file_path", "metrics", "metrics_keys"), _ONE_LOG),
+    Write("TensorBoardLogger", ("_root_dir", "_name", "_version", "_experiment", "_kwargs"), _ONE_LOG),
     Write("Trainer", ("callbacks",), "Savers that rank by a metric go first, so a periodic one knows of their choice."),
     Write("Trainer", ("accumulate_grad_batches",), "It follows from the global batch, for the length of a run."),
     Write("Trainer", ("limit_train_batches",), "While the loaders are set up, it drops a short global batch."),

@@ -28,22 +28,21 @@ class TrainerRestarting(Restarting):
         self.is_for_real = run.host.trains and not (self._trainer.fast_dev_run or is_the_tuners)
         self._delayed_load: Callable[[], None] | None = None
         self._is_in_a_finder = False
+        self._without_a_resumer: ExitStack | None = None
 
     @override
     @contextmanager
     def owning_the_checkpoints(self) -> Iterator[None]:
         trainer = self._trainer
         _DEFAULT_SAVERS.update(filter(_has_only_defaults, trainer.callbacks))
-        is_exact = any(feature.restores_the_loop for feature in self._run.features)
         with ExitStack() as blocks:
-            if not is_exact:  # Otherwise that feature does the same.
-                blocks.enter_context(loading_from_any_engine(trainer, self._run))
+            self._without_a_resumer = blocks
+            self.stand_in_for_a_resumer()
             if self.is_for_real:
                 subscribers: patches.Subscribers = {
                     patches.RESTORE_START: self._choose_and_load,
                     patches.RESTORE_TRAINING: self._load_the_rest,
                     patches.FINDER: self._find,
-                    **({} if is_exact else {patches.FIT: self._after_an_ended_epoch}),
                 }
                 blocks.enter_context(patches.subscribed(trainer, subscribers))
                 if trainer._checkpoint_connector._user_managed:  # The load would put its own choice there for good.
@@ -52,6 +51,15 @@ class TrainerRestarting(Restarting):
                     blocks.callback(setattr, saver, "save_top_k", saver.save_top_k)
                     saver.save_top_k, saver.best_model_path = 0, ""
             yield
+
+    def stand_in_for_a_resumer(self) -> None:
+        """Does what the owner of the checkpoints needs of one, if the run has none. It may have been left out since."""
+        if (blocks := self._without_a_resumer) is None or any(each.restores_the_loop for each in self._run.features):
+            return
+        self._without_a_resumer = None
+        blocks.enter_context(loading_from_any_engine(self._trainer, self._run))
+        if self.is_for_real:
+            blocks.enter_context(patches.subscribed(self._trainer, {patches.FIT: self._after_an_ended_epoch}))
 
     @override
     def note_a_restart(self) -> None:

@@ -17,6 +17,7 @@ from lightning_ballast.hosts.plain import user_state
 from lightning_ballast.hosts.plain.fetching import Fetching
 from lightning_ballast.hosts.plain.host import LoopHost
 from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
+from lightning_ballast.hosts.plain.skipping import LoopSkipping
 from lightning_ballast.hosts.plain.stepping import Stepping
 from lightning_ballast.strategy.versions import require
 
@@ -33,6 +34,7 @@ class Epochs:
     ) -> None:
         self._run, self._host, self._state, self._stepping, self._fetching = run, host, state, stepping, fetching
         self._place, self._loaders = run.use(LoopResuming), run.use(LoopLoaders)
+        self._skipping = run.use(LoopSkipping)
         self._loader: Any = None
         self._device: Any = None
         self._limit: float = 0
@@ -177,6 +179,8 @@ class Epochs:
                     stepping.pass_the_safe_point()
                 try:
                     with self._fetching.waiting(is_first=is_first):
+                        if self._skipping.skip_if_due(self._fetch):
+                            continue
                         batch = self._fetch()
                 except StopIteration:
                     if is_first and not may_be_empty:

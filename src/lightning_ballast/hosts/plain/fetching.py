@@ -10,6 +10,7 @@ import torch
 from lightning_ballast.core import Run
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.plain.host import LoopHost
+from lightning_ballast.hosts.plain.skipping import LoopSkipping
 from lightning_ballast.hosts.plain.stepping import Stepping
 
 
@@ -39,6 +40,8 @@ class Fetching:
             try:
                 with self.waiting(is_first=iterator is None):
                     iterator = iter(loader) if iterator is None else iterator
+                    if not has_counted_epochs and self._run.use(LoopSkipping).skip_if_due(iterator.__next__):
+                        continue
                     batch = next(iterator)
             except StopIteration:
                 return

@@ -29,6 +29,7 @@ from lightning_ballast.hosts.plain.epochs import Epochs
 from lightning_ballast.hosts.plain.fetching import Fetching
 from lightning_ballast.hosts.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
 from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
+from lightning_ballast.hosts.plain.skipping import LoopSkipping
 from lightning_ballast.hosts.plain.stepping import Stepping
 from lightning_ballast.locations import locate
 from lightning_ballast.state import Tallies
@@ -48,7 +49,8 @@ class Loop:
         max_steps: The planned length, for the callbacks that need it. The batches of counted epochs end there.
         log: It is called on rank 0 with a dict of metrics and the step.
         log_every_n_steps: How often `log` gets the metrics of an ordinary step. Incidents reach it at once.
-        log_folder: Where the incident file goes. By default that is Fabric's log folder, or the working directory.
+        log_folder: Where the incident file goes, unless a `Protection` has a folder for it. By default that is
+            Fabric's log folder, or the working directory.
 
     Raises:
         UnsupportedError: A callback needs a Trainer, or the engine is one that a `Loop` cannot run.
@@ -310,7 +312,8 @@ class Loop:
         place, host.activity = self._place, Activity()
         place.go_to(place.resumable_progress())
         loaders = LoopLoaders(host, place)
-        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), place, loaders
+        skipping = LoopSkipping(host, place, loaders)
+        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), place, loaders, skipping
         run.notes.configured_rates = [self._configured_rates]
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
@@ -361,11 +364,14 @@ class Loop:
 
     def _check_position_is_known(self) -> None:
         if self._place.resumer is not None and not self._fetching.is_position_known:
-            raise ConfigurationError(
-                "ExactResume does not know where in the data this step is. Take the batches from "
+            run = self._open_run("step")
+            message = (
+                "ExactResume does not know where in the data this step is: take the batches from "
                 "`loop.batches(loader, epochs=n)` or `loop.epochs(loader, n)`. With no loader, read "
                 "`loop.batches(range(steps), epochs=1)`."
             )
+            if not run.leave_out([each for each in run.features if each.restores_the_loop], message):
+                raise ConfigurationError(message)
 
 
 def _checked_counts(epochs: arguments.Count, accumulate: arguments.Count | None) -> tuple[float, int | None]:

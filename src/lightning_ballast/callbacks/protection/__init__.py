@@ -1,0 +1,1 @@
+"""`Protection`, which brings the callbacks that keep a job alive."""

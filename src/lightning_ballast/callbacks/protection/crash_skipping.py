@@ -1,0 +1,189 @@
+"""Skips a step that crashes the job, and ends the restarts when that does not help."""
+
+import json
+import sys
+import time
+import zlib
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_ballast import log, names
+from lightning_ballast.callbacks.protection.crashes import SAME_AGE, Crashes
+from lightning_ballast.core import Batch, Phases, Restarting, Run, processes
+from lightning_ballast.core.activity import ACTIVITIES
+from lightning_ballast.core.attempts import Attempt
+from lightning_ballast.core.incidents import keeping_records, report_incident
+from lightning_ballast.core.skipping import SkippedBatch, Skipping
+from lightning_ballast.core.stopping import Stopping
+from lightning_ballast.errors import CrashLoop
+from lightning_ballast.files import read_if_there, write_whole
+from lightning_ballast.hosts import LightningHooks
+from lightning_ballast.locations import Location
+
+FILE = "ballast_crashes.json"
+_SECONDS_APART = 2 * SAME_AGE
+
+
+class CrashSkipping(LightningHooks):
+    """Skips a step that has crashed the job twice in a row. If the crashes go on, it raises `CrashLoop`.
+
+    It goes by the record of the job's starts, which `Checkpoints` keeps. Its own file says which of them count.
+    """
+
+    needs = (Skipping,)
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+
+    @override
+    def why_idle(self, run: Run) -> str | None:
+        if run.saves.keeper is None:
+            return "Only `Checkpoints` records the crashes."
+        return "An interactive session may change its code unseen." if hasattr(sys, "ps1") else None
+
+    @override
+    def start(self, run: Run) -> Phases | None:
+        if not run.use(Restarting).is_for_real:
+            return None
+        group, since = run.host.group, 0
+        with keeping_records(run.host, "Crashes may count although the program has changed since."):
+            since = self._first_that_counts(run) if group.rank == 0 else 0
+        since = group.gather_objects(since)[0]
+        crashes = Crashes.of([each for each in run.earlier_attempts if each.number >= since])
+        if crashes.in_a_loop:
+            self._give_up(run, crashes.in_a_loop)
+        if not (crashes.to_skip or crashes.kills):
+            return None
+        run.use(Skipping).skipper = skipper = _Skipper(run, crashes)
+        return skipper
+
+    def _first_that_counts(self, run: Run) -> int:
+        """The number of the first start with this code and these ranks. What crashed before may be mended."""
+        now, since = _set_up(run), _next_number(run)
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            before = json.loads(read_if_there(self._folder / FILE))
+            if all(now.get(name, value) == value for name, value in before["set_up"].items()):
+                now, since = before["set_up"] | now, min(int(before["since"]), since)
+        self._write(now, since)
+        return since
+
+    def _write(self, set_up: dict[str, int], since: int) -> None:
+        write_whole(self._folder / FILE, json.dumps({"since": since, "set_up": set_up}).encode())
+
+    def _give_up(self, run: Run, crashes: list[Attempt]) -> None:
+        """The next start is someone's own decision, so it begins with no suspicion, and skips nothing."""
+        host, last = run.host, crashes[-1]
+        steps = names.listed(map(str, sorted({each.step for each in crashes})))
+        with keeping_records(host, "The next start may give up too."):
+            if host.group.rank == 0:
+                self._write(_set_up(run), _next_number(run))
+        message = (
+            f"The job has crashed {len(crashes)} times without getting further, at step {steps}. "
+            f"{_last_time(last)} It ends with the exit code {CrashLoop.EXIT_CODE}, since no restart would help. Mend "
+            "the cause and start it again, and it tries each of these steps anew."
+        )
+        run.use(Stopping).let_ranks_exit_apart()
+        report_incident(host, "crash_loop", message, step=last.step, count=len(crashes), cause=last.cause)
+        raise CrashLoop
+
+
+class _Skipper(Phases):
+    """Advises the host in a run that follows crashes."""
+
+    def __init__(self, run: Run, crashes: Crashes) -> None:
+        self._run, self._host, self._to_skip, self._kills = run, run.host, crashes.to_skip, crashes.kills
+        self._count = 0
+        self._crash: Attempt | None = None
+        run.host.activity.subscribers.append(self._note_activity)
+
+    def skips_the_next_step(self) -> bool:
+        if (kill := self._kills.pop(self._host.logged_step, None)) is not None:
+            self._outlive(kill)
+        self._crash = crash = self._to_skip.pop(self._host.logged_step, None)
+        if crash is None:
+            return False
+        # A store that was down may be back. To load the samples once more shows that, and can do no harm.
+        if crash.cause == "exception" and crash.activity == "data":
+            has_loaded = self._run.use(Skipping).can_load_the_next_step()
+            if not self._host.group.any([not has_loaded])[0]:
+                log.info(f"The data of step {self._host.step} has crashed the job before, but now it loads.")
+                return False
+        return True
+
+    def note_a_skip(self, step: int, batches: list[SkippedBatch]) -> None:
+        host, crash = self._host, self._crash
+        assert crash is not None
+        # Should the next steps crash too, the cause is not this one, and no checkpoint may lack it.
+        self._run.doubt.raise_(self, "a step has been skipped after crashes, and none has run since")
+        ranks = host.group.gather_objects(batches)
+        words = [
+            f"{', and '.join(batch.words for batch in own)}{f' on rank {rank}' * (len(ranks) > 1)}"
+            for rank, own in enumerate(ranks)
+            if rank in crash.ranks or not crash.ranks
+        ]
+        self._count += 1
+        report_incident(
+            host,
+            "crash_skip",
+            f"Step {step} was skipped, since it has crashed the job twice in a row. {_last_time(crash)} It had "
+            f"{names.listed(words, 2)}.",
+            step=step,
+            count=self._count,
+            cause=crash.cause,
+            ranks=crash.ranks,
+            epoch=host.epoch,
+            batch=batches[0].number,
+            samples=_samples_of(list(chain.from_iterable(ranks))),
+        )
+
+    @override
+    def end_batch(self, batch: Batch) -> None:
+        if not batch.accumulates:
+            self._run.doubt.settle(self)
+
+    def _note_activity(self, activity: str) -> None:
+        if activity == "training end":
+            self._run.doubt.settle(self)
+
+    def _outlive(self, kill: Attempt) -> None:
+        """Waits if the job would be as old in this step as the last was, so that no timer can pass for a crash."""
+        activity, ahead = self._host.activity, kill.elapsed - kill.waiting - processes.seconds_since_the_launch()
+        wait = self._host.group.gather_objects(ahead + _SECONDS_APART if abs(ahead) < _SECONDS_APART else 0)[0]
+        end = time.monotonic() + wait
+        while time.monotonic() < end:
+            activity.enter(activity.current)  # A watchdog must not take this for a hang.
+            time.sleep(0.05)
+
+
+def _last_time(crash: Attempt) -> str:
+    if crash.cause == "exception":
+        place, words = ACTIVITIES.get(crash.activity, crash.activity), crash.message.partition("\n")[0].rstrip(".")
+        return f"The last time, {names.of_ranks(crash.ranks)} raised in {place}: {words}."
+    return f"The last time, it {'hung' if crash.cause == 'hang' else 'died without a word'}."
+
+
+def _samples_of(batches: list[SkippedBatch]) -> list[Any] | None:
+    """The step's dataset indices on all ranks, or a list with each loader's."""
+    loaders = zip(*(batch.indices for batch in batches), strict=True)
+    joined = [list(chain.from_iterable(filter(None, each))) or None for each in loaders]
+    return joined[0] if len(joined) == 1 else joined or None
+
+
+def _next_number(run: Run) -> int:
+    return max((each.number for each in run.earlier_attempts), default=0) + 1
+
+
+def _set_up(run: Run) -> dict[str, int]:
+    """The number of ranks, and a checksum of each file of the user's own code that has been imported."""
+    found = {"ranks": run.host.group.size}
+    for module in list(sys.modules.values()):
+        with suppress(OSError, TypeError):
+            file = vars(module).get("__file__") or ""
+            is_installed = file.startswith((sys.prefix, sys.base_prefix)) or "-packages" in file
+            if file.endswith(".py") and not is_installed:
+                found[file] = zlib.crc32(Path(file).read_bytes())
+    return found

@@ -1,0 +1,81 @@
+"""Tells from a job's earlier starts which steps crash it, and whether more restarts would help."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from lightning_ballast.core.attempts import Attempt
+
+MOST_CRASHES = 6
+"""With no progress. That is two for each of three steps, and is enough to go back from three bad checkpoints."""
+SAME_AGE = 1.5
+"""In seconds. Two jobs that are killed at the same age have met a timer."""
+_DEAD_WORKER = "DataLoader worker (pid"
+"""A worker reads ahead, so the step in which its death shows is not the one that has caused it."""
+
+
+@dataclass
+class Crashes:
+    """What a job's starts have shown. Steps are counted as loggers count them."""
+
+    to_skip: dict[int, Attempt] = field(default_factory=dict)
+    """Each step that crashes the job, with its last crash."""
+    unpassed: list[Attempt] = field(default_factory=list)
+    """The crashes since which no start has got any further."""
+
+    @classmethod
+    def of(cls, attempts: Sequence[Attempt]) -> "Crashes":
+        crashes = cls()
+        for attempt in attempts:
+            if attempt.first_step is not None:
+                crashes._add(attempt, attempt.first_step)
+        return crashes
+
+    @property
+    def in_a_loop(self) -> list[Attempt]:
+        """The crashes that have come again at their place, if there are so many that no restart will help."""
+        places = [[each for each in self.unpassed if each.step == step] for step in {e.step for e in self.unpassed}]
+        repeated = [each for place in places if _are_no_accident(place) for each in place]
+        return sorted(repeated, key=lambda each: each.number) if len(repeated) >= MOST_CRASHES else []
+
+    @property
+    def kills(self) -> dict[int, Attempt]:
+        """The steps in which the job has been killed, and that may yet prove healthy. Each has its last kill."""
+        killed = (each for each in self.unpassed if each.cause == "kill")
+        return {step: each for each in killed if (step := _culprit(each)) is not None and step not in self.to_skip}
+
+    def _add(self, attempt: Attempt, first_step: int) -> None:
+        skipped = {each.step for each in self.to_skip.values()}
+
+        def has_passed(crash: Attempt) -> bool:
+            return any(step not in skipped for step in range(max(crash.step, first_step), attempt.step))
+
+        self.unpassed = [each for each in self.unpassed if not has_passed(each)]
+        # A job that is killed after a signal has only run out of time for its save.
+        if attempt.has_crashed and not (
+            attempt.cause == "kill" and attempt.was_signalled and not attempt.has_an_incident
+        ):
+            self.unpassed.append(attempt)
+            step = _culprit(attempt)
+            if step is not None and _are_no_accident([each for each in self.unpassed if _culprit(each) == step]):
+                self.to_skip[step] = attempt
+
+
+def _culprit(crash: Attempt) -> int | None:
+    """The step that may have caused it. Ballast's own errors have remedies of their own, or none."""
+    is_known = crash.is_exact and not crash.is_refusal and _DEAD_WORKER not in crash.message
+    return crash.running_step if is_known else None
+
+
+def _are_no_accident(crashes: Sequence[Attempt]) -> bool:
+    """Whether crashes at one place have their cause there."""
+    for one, other in combinations(crashes, 2):
+        if "exception" in (one.cause, other.cause):
+            if one.error == other.error:
+                return True
+        elif one.cause == other.cause == "kill" and abs(one.elapsed - other.elapsed) < SAME_AGE:
+            continue
+        # A job's first step may compile for minutes, so two accidents can well fall into it.
+        elif len(crashes) > 2 or any(each.step != each.first_step for each in (one, other)):
+            return True
+    return False

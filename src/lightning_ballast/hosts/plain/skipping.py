@@ -1,0 +1,54 @@
+"""Takes a `Loop` past a step, by not giving the user's code that step's batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_ballast.core.skipping import SkippedBatch, Skipping
+from lightning_ballast.hosts.plain.host import LoopHost
+from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
+
+
+class LoopSkipping(Skipping):
+    """It can skip a step whose first batch is fetched before `loop.step()`."""
+
+    def __init__(self, host: LoopHost, place: LoopResuming, loaders: LoopLoaders) -> None:
+        self._host, self._place, self._loaders = host, place, loaders
+        self._is_due = False
+        """It stays set if a stream has ended instead, since the next epoch then begins with that step."""
+
+    @override
+    def can_load_the_next_step(self) -> bool:
+        return self.data is not None and self.data.can_load(self._batches_of_the_next_step())
+
+    def skip_if_due(self, fetch: Callable[[], Any]) -> bool:
+        """Tells whether it has. Call it before each fetch. It lets the `StopIteration` of `fetch` through."""
+        host, skipper = self._host, self.skipper
+        if skipper is None or host.in_step or self._place.has_unstepped_batches:
+            return False
+        if not (count := self._batches_of_the_next_step()):
+            return False
+        self._is_due = self._is_due or skipper.skips_the_next_step()
+        skipped: list[SkippedBatch] = []
+        try:
+            while self._is_due and len(skipped) < count:
+                if self.data is not None:
+                    self.data.pass_over()
+                fetch()
+                skipped.append(self.describe_the_last_fetch(host.batch_index))
+        except StopIteration:
+            self._count_a_step(skipped)
+            raise
+        self._count_a_step(skipped)
+        return bool(skipped)
+
+    def _batches_of_the_next_step(self) -> int:
+        return int(min(self._loaders.accumulation, self._host.epoch_length - self._place.batches))
+
+    def _count_a_step(self, skipped: list[SkippedBatch]) -> None:
+        if skipped and self.skipper is not None:
+            self.skipper.note_a_skip(self._host.step, skipped)
+            self._host.step += 1
+            self._place.count_batches_as_used()
+            self._is_due = False
