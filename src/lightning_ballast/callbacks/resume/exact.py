@@ -19,7 +19,9 @@ from lightning_ballast.strategy.store import all_present
 
 
 class ExactResume(SavedCallback):
-    """Stop at any step, and go on with the same result: to the bit on the same set-up, and up to rounding on another.
+    """Stop at any step, and go on with the same result: to the bit on the same set-up.
+
+    With `GlobalBatch`, it agrees up to rounding on another engine or number of ranks.
 
     It seeds every shuffle, sample and batch, and saves the running metrics and the position in the data. A resume
     checks that position, and starts the epoch's data again if it cannot be found. With it, `ckpt_path` takes a

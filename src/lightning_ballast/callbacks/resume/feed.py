@@ -26,6 +26,8 @@ class Setting:
     accumulation: int = 1
     may_share_out: bool = True
     """Whether the user leaves it to the loop to give each rank its share of the samples."""
+    omits_fillers: bool = False
+    """Whether a sample that only fills a rank up must not share its batch with real ones."""
     seed: int = 0
     seed_class: int = 0
     """It is the same on the ranks that the user has seeded alike, which a sampler of the user's may rely on."""
@@ -163,6 +165,10 @@ class Feed(ABC):
     def why_no_check_can_tell(self, saved: dict[str, Any], *, is_own: bool) -> str:
         """Why the expected position says nothing in this set-up, if so. It `is_own` if this rank has saved it."""
         return ""
+
+    def real_samples(self, place: Place) -> int | None:
+        """How many samples the batch at that place has, if that is known. It is 0 if they only fill this rank up."""
+        return None
 
     def answers_for_its_layout(self) -> bool:
         """Whether the expected state serves on any number of ranks and workers."""

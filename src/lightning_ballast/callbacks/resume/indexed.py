@@ -50,7 +50,8 @@ class IndexedFeed(Feed):
 
     With micro-batch b and W data-parallel ranks, a round takes the next b W items, and rank r gets the r-th run of b
     among them. So a step's samples depend on the global batch alone. As with a `DistributedSampler`, the last round
-    is filled up to a multiple of W from the start of the order.
+    is filled up to a multiple of W from the start of the order. Where those fillers are to count for nothing, the
+    real items are dealt out evenly, and only a rank that has none gets a filler.
 
     With `in_order=False`, a batch that overtakes another changes places with it. So the position still counts the
     batches that have come, and the overtaken ones are owed at later offsets.
@@ -74,6 +75,8 @@ class IndexedFeed(Feed):
         self._sizes_as_made = self._sizes()
         self.origin = getattr(order.source, "sampler", order.source) if order.has_stock_batches else order.source
         self._first_items: list[Any] = []
+        self._fillers_seed: int | None = None
+        """It names the batch that only fills this rank up, also if that overtakes others."""
         self._last_samples: _Samples | None = None
         """The batch before the expected position, as it was saved."""
         self._changed_fields: set[int] = set()
@@ -182,6 +185,12 @@ class IndexedFeed(Feed):
                 "`use_distributed_sampler` on, or use a `DistributedSampler`, to go on from a position in any set-up"
             )
         return ""
+
+    @override
+    def real_samples(self, place: Place) -> int | None:
+        if place.seed == self._fillers_seed:
+            return 0
+        return len(place.indices) if self.loader.batch_sampler is not None and type(place.indices) is list else None
 
     @override
     def batches_done(self) -> int:
@@ -357,6 +366,7 @@ class IndexedFeed(Feed):
     def _next_place(self) -> Place | None:
         order, shares, before = self.order, self._shares, self.cursor.position
         items = self.cursor.take(self.items_in_a_batch)
+        real = len(items)
         if order.drops_uneven_rest:
             del items[len(items) - len(items) % shares :]
         elif len(items) % shares:
@@ -364,8 +374,14 @@ class IndexedFeed(Feed):
         if not (size := len(items) // shares) or (size < self._batch_size and order.drops_short_batch):
             return None
         start = self._share * size
+        if omits_fillers := self.setting.omits_fillers and real < len(items):
+            size, longer = divmod(real, shares)
+            start, size = self._share * size + min(self._share, longer), size + (self._share < longer)
+            start, size = (start, size) if size else (self._share, 1)
         seed = self._seed(before, "samples", 0 if order.is_shared_out else self.setting.share)
         seed += (before.offset + start) * (_SEEDS_IN_A_BATCH if order.has_batches else 1)
+        if omits_fillers and start >= real:
+            self._fillers_seed = seed
         is_whole = order.has_batches or self.loader.batch_sampler is None
         own = items[start] if is_whole else items[start : start + size], seed
         return Place(self.cursor.position, *self._owed.get(self.cursor.position.offset, own))
