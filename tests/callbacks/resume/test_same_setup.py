@@ -267,3 +267,32 @@ def test_the_epoch_in_which_weight_averaging_updates_batch_norm(tmp_path):
     for path in checkpoints(tmp_path):
         resumed = run("single", Job(), [averaging()], path, max_epochs=2)
         assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)
+
+
+@on_engines("single", "ddp", "fsdp2", "zero2")
+def test_what_a_hook_writes_to_the_weights_at_an_epochs_start_is_not_written_twice(engine, tmp_path):
+    def shrinking():
+        return at("on_train_epoch_start", lambda _, module: module.blocks[0].gain.data.mul_(0.5))
+
+    saver = saving(tmp_path, "on_train_batch_end", lambda trainer: trainer.global_step == 2)
+    whole = run(engine, Job(), [shrinking(), saver], max_epochs=1)
+    assert_goes_on_to_the_bit(run(engine, Job(), [shrinking()], checkpoints(tmp_path)[0], max_epochs=1), whole)
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_teacher_that_such_a_hook_updates_is_kept_unless_no_checkpoint_holds_it(is_saved, tmp_path):
+    class Teaching(Job):
+        def __init__(self):
+            super().__init__()
+            self.teacher, self.strict_loading = torch.nn.Parameter(torch.zeros(()), requires_grad=False), False
+
+        def on_train_epoch_start(self):
+            self.teacher += 1
+
+    class LeavingItOut(Teaching):
+        def on_save_checkpoint(self, checkpoint):
+            del checkpoint["state_dict"]["teacher"]
+
+    kind = Teaching if is_saved else LeavingItOut
+    run("single", kind(), [saving(tmp_path, "on_train_batch_end")], max_steps=1)
+    assert run("single", kind(), [], checkpoints(tmp_path)[0], max_steps=2).model.teacher == 1

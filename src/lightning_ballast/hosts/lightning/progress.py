@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import nn
 from typing_extensions import override
 
 from lightning_ballast.classes import is_a
@@ -20,9 +21,13 @@ from lightning_ballast.core.capabilities import Progress, Resumer, Resuming, Sta
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.cross_engine import loading_from_any_engine
 from lightning_ballast.hosts.lightning.logged_values import LoggedValues
-from lightning_ballast.hosts.lightning.packages import overrides
+from lightning_ballast.hosts.lightning.packages import is_users, overrides
 from lightning_ballast.hosts.lightning.savers import ranks_by_a_metric
 from lightning_ballast.hosts.lightning.setup import engine_of
+from lightning_ballast.shardwise.copies import Copies
+from lightning_ballast.state import Weights
+from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy.fingerprints import Fingerprints
 
 
 class TrainerResuming(Resuming):
@@ -153,7 +158,7 @@ class TrainerResuming(Resuming):
             self._resuming = None
             call_hooks()
             return
-        with _keeping_schedules(self._trainer):
+        with _keeping_schedules(self._trainer), _keeping_parameters(self._trainer, self._run.adapter):
             call_hooks()
         self._resumer.restore_running_state()
 
@@ -244,6 +249,24 @@ def _keeping_schedules(trainer: Any) -> Iterator[None]:
         keeper.load_state_dict(state)
     for group, values in zip(groups, settings, strict=True):
         group.update(values)
+
+
+@contextmanager
+def _keeping_parameters(trainer: Any, adapter: Adapter) -> Iterator[None]:
+    """Undoes what the user's hooks of an epoch's start write to them, as when they update a teacher."""
+    module = trainer.lightning_module
+    if not any(is_users(each.on_train_epoch_start) for each in (module, *trainer.callbacks)):
+        yield
+        return
+    # A module that leaves frozen ones out of its checkpoints may rely on those hooks to fill them.
+    saves_all = type(module).state_dict is nn.Module.state_dict and not overrides(module, "on_save_checkpoint")
+    parameters = {name: shard for name, shard in adapter.weights.items() if shard.parameter is not None}
+    weights = Weights(adapter, {name for name, shard in parameters.items() if saves_all or shard.trainable})
+    copies, fingerprints = Copies(weights.large_tensors()), Fingerprints(weights.large_tensors, on_host=True)
+    yield
+    with adapter.edit_weights():
+        now = weights.large_tensors()
+        copies.put_back({name: now[name] for name in fingerprints.changed(now)})
 
 
 @contextmanager
