@@ -112,6 +112,7 @@ def test_with_no_majority_it_rolls_back_and_no_snapshot_has_the_fault(engine, or
     expected = plain_recovery.train(7, rolled_back=[3], confirm_steps=0)
     assert_close((full_weights(trainer), saved_average(ema)), (expected.weights, expected.average))
     assert [(each["step"], each["ranks"], each["remedy"]) for each in incidents(tmp_path)] == [(4, [0, 1], "rollback")]
+    assert incidents(tmp_path)[0]["restore_point"] == 2
 
 
 @on_engines("ddp")

@@ -249,6 +249,15 @@ def test_a_start_that_dies_early_and_one_that_goes_further_back(tmp_path, capsys
     assert "Steps lost: 18." in command(capsys, "incidents", tmp_path)[1]
 
 
+@pytest.mark.parametrize("kind", ["rollback", "replica_mismatch"])
+def test_a_rollback_after_the_last_step_counts(kind, tmp_path, capsys):
+    leave(tmp_path, 1, cause="preemption")
+    line = {"time": "", "step": 10, "kind": kind, "restore_point": 6, "run_start": {"job": f"{1:032x}"}}
+    (tmp_path / "ballast_incidents.jsonl").write_text(json.dumps(line))
+    found = report(capsys, tmp_path)
+    assert (found["steps"]["rolled_back"], found["seconds"]["rolled_back"]) == (4, 20)
+
+
 def test_no_second_counts_twice_when_a_suspended_job_wakes_after_its_restart(tmp_path, capsys):
     leave(tmp_path, 1, elapsed=5000.0)
     leave(tmp_path, 2, cause="finished")

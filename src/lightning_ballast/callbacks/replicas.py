@@ -78,6 +78,7 @@ class _Checking(Phases):
         self._is_due = False
         self._found: list[_Mismatch] = []
         self._remedy = ""
+        self._restore_point: int | None = None
         self._earlier: list[_Mismatch] = []
         self._count = self._rollbacks = 0
 
@@ -108,7 +109,8 @@ class _Checking(Phases):
         )
         self._earlier = found
         report = partial(report_incident, self._run.host, "replica_mismatch", message, step=step, count=self._count)
-        report(ranks=ranks, parameters=parameters, remedy=self._remedy)
+        restore_point, self._restore_point = self._restore_point, None
+        report(ranks=ranks, parameters=parameters, remedy=self._remedy, restore_point=restore_point)
         if self._remedy == "none":
             raise ReplicaMismatchError(message)
 
@@ -124,7 +126,7 @@ class _Checking(Phases):
             with uninterrupted():
                 _repair(self._found, adapter)
         elif batch.restore_snapshot is not None and self._rollbacks < _MOST_ROLLBACKS:
-            batch.restore_snapshot()
+            self._restore_point = batch.restore_snapshot()
             batch.applied.clear()
             self._rollbacks += 1
             # A snapshot leaves out the weights that never train.

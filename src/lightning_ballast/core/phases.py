@@ -158,10 +158,10 @@ class Batch:
     """The steps that changed the weights, and that no rollback has undone."""
     accumulates: bool = True
     """Whether its gradients still wait for a later batch's step."""
-    roll_back: Callable[[], None] | None = None
+    roll_back: Callable[[], object] | None = None
     """Carries out a verdict of ROLL_BACK. Without it, that verdict only skips the step."""
-    restore_snapshot: Callable[[], None] | None = None
-    """If some feature keeps snapshots, this takes all ranks back to one. It is for a fault found after the step."""
+    restore_snapshot: Callable[[], int] | None = None
+    """If some feature keeps snapshots, this goes back to one, and returns its step. It is for a late finding."""
     precedes_a_snapshot: bool = False
     """Whether one is taken at this batch's end, if the step is applied."""
     losses: list[Tensor] = field(default_factory=list)

@@ -324,13 +324,14 @@ class _RollingBack(Phases, Rewindable):
             return Verdict.ROLL_BACK if verdict is Verdict.SKIP and not owner.patience else verdict, cause, None
         return Verdict.APPLY, "", None
 
-    def _go_back(self) -> None:
+    def _go_back(self) -> int:
         self.points.go_back()
         for detector in self._owner._detectors.values():
             detector.note_rollback()
         if self._examiner:
             self._examiner.note_rollback()
         self._run.doubt.settle(self)
+        return self.points.confirmed.step
 
     def _declare_doubt(self) -> None:
         """Holds saves back while a rollback may follow. One high loss is too common for that, unless it is extreme."""

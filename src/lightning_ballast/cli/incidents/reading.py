@@ -68,10 +68,9 @@ class Incident:
 
     @property
     def lost_steps(self) -> range:
-        if self.kind not in _WITHHELD:
-            return range(0)
-        first = self.fields.get("restore_point")
-        return range(first if isinstance(first, int) else self.step, self.step + 1)
+        if isinstance(first := self.fields.get("restore_point"), int):
+            return range(first, self.step + ("loss" in self.fields))  # Without a loss, it has come between two steps.
+        return range(self.step, self.step + (self.kind in _WITHHELD))
 
 
 class Point(NamedTuple):
@@ -104,7 +103,7 @@ class LoggedRun:
         """How many of its attempt's steps were skipped or rolled back. One that a restart has redone is left out."""
         lost: list[range] = []
         kept = range(0) if self.span is None else self.span.kept
-        ranges = (incident.lost_steps for incident in self.incidents if incident.step < kept.stop)
+        ranges = (incident.lost_steps for incident in self.incidents if incident.lost_steps.stop <= kept.stop)
         return min(sum(newly_lost(lost, range(max(each.start, kept.start), each.stop)) for each in ranges), len(kept))
 
 

@@ -28,6 +28,7 @@ PARTS = {
 """Each with its words."""
 _PART_OF = {"start-up": "start_up", FIRST_STEP: "start_up", "loading": "loads", "saving": "saves", "data": "data"}
 _PART_OF |= dict.fromkeys(("validation data", "validation", "validation end", "evaluation"), "validation")
+_KILLED_TOO_SOON = "It had been asked to stop, and had too little time."
 _STEPS_OF_A_HANG, _SHORTEST_HANG = 10, 2.0
 """A crash after this many steps' time with no progress, and at least this many seconds, has ended a hang."""
 
@@ -160,7 +161,7 @@ def _stop(span: Span, seconds_lost: float | None) -> Stop:
         step_is_exact=attempt.is_exact or attempt.cause != "kill",
         activity=attempt.activity,
         ranks=attempt.ranks,
-        message=redacted(attempt.message),
+        message=redacted(attempt.message) or _KILLED_TOO_SOON * (attempt.cause == "kill" and attempt.was_signalled),
         steps_lost=span.cost,
         seconds_lost=seconds_lost,
     )

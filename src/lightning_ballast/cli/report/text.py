@@ -83,7 +83,7 @@ def _detail(stop: Stop) -> str:
     where = [names.of_ranks(stop.ranks)] if stop.ranks else []
     if is_a_crash and stop.activity not in SECTIONS:
         where.append(f"in {ACTIVITIES.get(stop.activity, stop.activity)}")
-    words = stop.message.partition("\n")[0] if stop.cause == "exception" else ""
+    words = stop.message.partition("\n")[0] if stop.cause == "exception" or not stop.ranks else ""
     words = words if len(words) <= _LONGEST_DETAIL else f"{words[: _LONGEST_DETAIL - 3]}..."
     return ": ".join(filter(None, (", ".join(where), words)))
 
