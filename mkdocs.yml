@@ -48,6 +48,7 @@ nav:
   - Guides:
       - guides/restarts.md
       - guides/changing-the-engine.md
+      - guides/pretraining.md
       - guides/finding-a-nan.md
       - guides/lora.md
       - guides/diffusion.md
@@ -58,6 +59,7 @@ nav:
       - reference/protection.md
       - reference/resume.md
       - reference/global-batch.md
+      - reference/streams.md
       - reference/preemption.md
       - reference/recovery.md
       - reference/clipping.md

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ci.measures import fitting, host, models, peers, resuming, saving, speed, stages, transformer
+from ci.measures import fitting, host, models, peers, resuming, saving, speed, stages, streaming, transformer
 from lightning_ballast import BallastError
 from lightning_ballast.testing import RankFailure, Workers
 from lightning_ballast.testing.engines import check_can_run
@@ -21,6 +21,7 @@ MEASURES = {
     for measure in (
         *(host.host, host.snapshot, transformer.transformer, speed.ema, speed.clip, speed.swap),
         *(speed.freeze, speed.scaling, stages.stages, speed.rebuild, resuming.resume, saving.save),
+        streaming.stream,
     )
 }
 GPU_ORDER = ("transformer", "host", "snapshot", "ema", "clip", "swap", "freeze", "scaling")

@@ -25,6 +25,7 @@ from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.callbacks.replicas import ReplicaCheck
 from lightning_ballast.callbacks.resume.exact import ExactResume
+from lightning_ballast.callbacks.resume.sharded.stream import ShardedStream
 from lightning_ballast.callbacks.timing import StepTimer, Timings
 from lightning_ballast.callbacks.unused import UnusedParameters, UsageReport
 from lightning_ballast.callbacks.watchdog.watchdog import Watchdog
@@ -83,6 +84,7 @@ __all__ = [
     "Protection",
     "ReplicaCheck",
     "ReplicaMismatchError",
+    "ShardedStream",
     "SpikeRollback",
     "Step",
     "StepCallback",

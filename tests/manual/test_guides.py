@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,8 @@ import lightning_ballast as lb
 from lightning_ballast.cli import main
 from tests.support import ROOT
 from tests.support.models import Ramp
-from tests.support.releases import needs
+from tests.support.programs import environment
+from tests.support.releases import needs, obstacle_to
 from tests.support.running import fit, incidents
 
 
@@ -95,6 +98,35 @@ def test_the_script_for_another_engine_resumes_in_mid_epoch():
     train("single", 1, 10)
     train("single", 1, 20)
     assert same(lb.load_averaged("checkpoints/step=20.ckpt"), lb.load_averaged("undisturbed/step=20.ckpt"))
+
+
+def test_the_pretraining_script_resumes_in_mid_epoch():
+    train = follow("docs/guides/pretraining.md")["train"]
+    train("single", 1, 2)
+    Path("checkpoints").rename("undisturbed")
+    train("single", 1, 1)
+    train("single", 1, 2)
+    assert same(live_weights("checkpoints/step=2.ckpt"), live_weights("undisturbed/step=2.ckpt"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.impossible(reason=obstacle_to("fsdp2"))
+def test_the_pretraining_run_moves_from_four_ranks_to_three_to_one():
+    guide = follow("docs/guides/pretraining.md")
+    Path("page.py").rename("train.py")
+    for line in "".join(blocks("docs/guides/pretraining.md", "bash")).splitlines():
+        subprocess.run([sys.executable, *shlex.split(line, comments=True)[1:]], env=environment(), check=True)
+    Path("checkpoints").rename("moved")
+    guide["train"]("single", 1, 15)
+    moved, unmoved, early = map(live_weights, ("moved/step=15.ckpt", "checkpoints/step=15.ckpt", "moved/step=5.ckpt"))
+    apart, learned = (max((each[name] - unmoved[name]).abs().max() for name in unmoved) for each in (moved, early))
+    print(f"The weights are {apart:.2g} apart, and the last 10 steps have moved them by {learned:.2g}.")
+    assert apart < 1e-5 < 1e-2 < learned
+
+
+def live_weights(checkpoint):
+    return torch.load(checkpoint, weights_only=True)["state_dict"]
 
 
 def test_the_nan_is_traced_to_its_module_and_sample():
