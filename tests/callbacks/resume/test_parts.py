@@ -11,11 +11,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_ballast.callbacks.resume.checksums import checksum_of_batches, checksum_of_indices
+from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Setting
 from lightning_ballast.callbacks.resume.indexed import IndexedFeed
 from lightning_ballast.callbacks.resume.streams import StreamFeed
 from lightning_ballast.callbacks.resume.undo import Undo
 from tests.callbacks.resume import sources
+from tests.support.shuffled import stateful
 
 
 @dataclass
@@ -92,3 +94,14 @@ def test_a_plain_loop_can_read_a_feed_and_resume_it(is_stream):
     rest = list(second)
     assert len(rest) == 6
     torch.testing.assert_close(rest, list(first), atol=0, rtol=0)
+
+
+def test_a_position_with_no_checksum_and_only_torchdatas_count_is_read_forward():
+    """Format 2 has saved that count as the loader's state."""
+    loader = stateful(sources.Stream(20, 0, 1), 2)
+    assert len(list(islice(loader, 4))) == 4
+    latest = {"state": loader.state_dict(), "generators": {}, "offset": 4, "checksum": 0, "random": None}
+    feed = StreamFeed(stateful(sources.Stream(20, 0, 1), 2), 0, Setting())
+    feed.expect({"position": Position(offset=4, head=None).export(), "latest": latest})
+    assert feed.resume(trusts_state=False) == "proven"
+    assert next(feed)["row"].tolist() == [8, 9]

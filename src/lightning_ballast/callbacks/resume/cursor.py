@@ -34,7 +34,7 @@ _STATE_BYTES_A_READ = 100_000
 HEAD_OF_AN_ORDER = 32
 _BATCHES_TO_FIND_IDS = 8
 _REMEMBERED_PASSES = 10_000
-MOST_KEPT_BATCHES = 128
+MOST_KEPT_BATCHES = 256
 """Trials read more than these only from a source that repeats itself."""
 NO_HEAD = (1, -1)
 """No first item has this checksum. It marks a pass whose start this run has not seen."""

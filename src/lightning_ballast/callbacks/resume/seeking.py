@@ -142,6 +142,7 @@ class SeekingCursor(RewindingCursor):
     def _without_a_checksum(self, saved: Position, latest: Snapshot | None) -> bool:
         """An earlier release or another rank has saved the position."""
         state = latest["state"] if latest and saved.offset else None
+        state = None if self.source.is_a_mere_count(state) else state
         order = (saved.format_2 or {}).get("order")
         if saved.offset and state is None and order is None and not self._begins_alike_twice(saved):
             return False
