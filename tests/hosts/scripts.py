@@ -87,6 +87,10 @@ class Script:
         sums = [metric.sum_value.item() for metric in (self.job.inner.seen, self.count)]
         self.history.append({"epoch": epoch, "score": score, "sums": sums})
 
+    def cool_down(self):
+        self.by_epoch.step()
+        self.job.inner.blocks[0].gain.data.mul_(0.9)
+
     def rows(self):
         return [each["rows"] for each in self.history if "rows" in each]
 
@@ -110,7 +114,7 @@ def by_epochs(script, loop):
 def scheduler_first(script, loop):
     for _, batches in loop.epochs(script.loader, script.epochs):
         if loop.global_step:
-            script.by_epoch.step()
+            script.cool_down()
         for batch in batches:
             script.step([batch])
 
@@ -163,12 +167,12 @@ def short_epochs(script, loop):
 
 
 def in_stages(script, loop):
-    """The first stage ends early, and the second has other data and half the rate."""
+    """The first stage ends early, and the second has other data."""
     for batch in loop.batches(script.loader, epochs=2):
         script.step([batch])
         if loop.global_step == 2:
             break
-    script.by_epoch.step()
+    script.cool_down()
     for batch in loop.batches(shuffled(2, script.job.rank, script.job.ranks, rows=4 * script.job.ranks), epochs=4):
         script.step([batch])
 
@@ -208,8 +212,8 @@ def assert_goes_on_to_the_bit(resumed, whole, path=None):
     rest = resumed.history
     assert rest == whole.history[len(whole.history) - len(rest) :], path
     assert_close(resumed.weights, whole.weights, 0)
-    if rest:  # With nothing left to do, the script's code between its calls is not undone.
-        assert resumed.rate == whole.rate, path
+    assert resumed.rate == whole.rate, path
+    if rest:  # Each rank gets its own buffers back at its first batch.
         assert_close(dict(resumed.job.inner.norm.named_buffers()), dict(whole.job.inner.norm.named_buffers()), 0)
 
 

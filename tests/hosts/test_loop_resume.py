@@ -31,7 +31,7 @@ from tests.support.leaving_out import usually
 from tests.support.models import make_optimizer
 from tests.support.plugin import on_ranks
 from tests.support.running import assert_close, fit, from_all_ranks, incidents, logged_messages, on_engines, rank
-from tests.support.shuffled import LOADERS, STREAMS, Rows, stateful
+from tests.support.shuffled import LOADERS, STREAMS, Rows, sample, stateful
 
 steady = partial(Noisy, dropout=0, batch_norm=False)
 fit_two_epochs = partial(fit, "single", max_epochs=2, use_distributed_sampler=True)
@@ -88,6 +88,20 @@ def test_any_data_goes_on_to_the_bit(name, tmp_path):
     check_every_safe_point("single", tmp_path, every=2 if "batch" not in name else 8, loader=DATA[name], size=6)
 
 
+def sharded(size, *_):
+    return DataLoader(lb.ShardedStream(six_rows, shards=2, shuffle=2), size)
+
+
+def six_rows(shard, shards):
+    return map(sample, range(shard, 12, shards))
+
+
+@on_engines("single", "fsdp2-fabric")
+def test_a_sharded_stream_goes_on_to_the_bit(engine, tmp_path):
+    rows = check_every_safe_point(engine, tmp_path, every=2, loader=sharded).rows()
+    assert sorted(flattened(flattened(from_all_ranks(rows[3:])))) == list(range(12))
+
+
 def test_a_run_that_never_stops_is_a_plain_loop_on_its_batches():
     script, model = Script("single", [lb.ExactResume()], form="accumulating", network=steady).run(), steady()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer := make_optimizer("adamw", model), 0.9)
@@ -120,7 +134,8 @@ def test_ranks_keep_their_own_data_even_if_their_epochs_differ_in_length(engine,
 
 def protected(engine, folder, *kills):
     """Each of `kills` is a step, a rank and a signal."""
-    script = Script(engine, [lb.ExactResume(3), lb.Checkpoints(folder, every_n_steps=2), lb.Preemption()])
+    script = Script(engine, [lb.Protection(folder), lb.Checkpoints(folder, every_n_steps=2)])
+    torch.manual_seed(3)
 
     def after_a_step():
         for step, victim, number in kills:
@@ -230,6 +245,12 @@ def test_max_steps_ends_the_batches_for_good_until_it_is_raised(steps, tmp_path)
     second = script().run()
     assert len(second.history) == 6 - steps
     assert_goes_on_to_the_bit(second, whole)
+
+
+def test_the_code_between_two_calls_changes_nothing_when_a_finished_script_starts_again(tmp_path):
+    script = partial(Script, "single", form="in_stages", max_steps=3)
+    first = script([lb.ExactResume(3), lb.Checkpoints(tmp_path)]).run()
+    assert_goes_on_to_the_bit(script([lb.ExactResume()]).run(saved_in(tmp_path)[-1]), first)
 
 
 @pytest.mark.parametrize("way", ["break before the step", "break after the step", "exception", "between two fetches"])
@@ -348,6 +369,15 @@ def test_a_step_on_data_with_no_counted_epochs_is_refused(through_the_loop):
         for _ in loop.batches(range(2)) if through_the_loop else range(2):
             take_a_step(model, loop)
     assert (loop.global_step, model.weight.item()) == (0, before)
+
+
+def test_protection_goes_on_without_exact_resume_if_no_epochs_are_counted(tmp_path):
+    model, loop = small_loop(lb.Protection(tmp_path))
+    with logged_messages() as messages, loop:
+        for _ in loop.batches(range(3)):
+            take_a_step(model, loop)
+    assert loop.global_step == 3
+    assert sum("goes on without ExactResume" in message for message in messages) == 1
 
 
 def test_the_loader_may_not_be_in_the_state_too():

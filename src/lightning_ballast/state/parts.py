@@ -1,13 +1,15 @@
 """The training state is a set of named parts, each of which says how it is copied and put back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_ballast.strategy import ShardedModel
+from lightning_ballast.shardwise.copies import Copies
+from lightning_ballast.strategy import Adapter, ShardedModel
+from lightning_ballast.strategy.fingerprints import Fingerprints
 
 
 class StateView(NamedTuple):
@@ -96,6 +98,20 @@ class Weights(Rewindable):
     @override
     def replicated_tensors(self) -> list[str]:
         return [name for name, shard in self._shards.items() if shard.layout.replicated]
+
+
+def mark_parameters(adapter: Adapter, *, with_frozen: bool = True) -> Callable[[], None]:
+    """Copies them to the host, and returns a function that puts back those that have changed. All ranks call both."""
+    parameters = {name: shard for name, shard in adapter.weights.items() if shard.parameter is not None}
+    weights = Weights(adapter, {name for name, shard in parameters.items() if with_frozen or shard.trainable})
+    copies, fingerprints = Copies(weights.large_tensors()), Fingerprints(weights.large_tensors, on_host=True)
+
+    def put_back() -> None:
+        with adapter.edit_weights():
+            now = weights.large_tensors()
+            copies.put_back({name: now[name] for name in fingerprints.changed(now)})
+
+    return put_back
 
 
 def kinds_of(tensors: Collection[Tensor]) -> list[list[Any]]:

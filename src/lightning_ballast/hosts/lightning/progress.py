@@ -24,10 +24,8 @@ from lightning_ballast.hosts.lightning.logged_values import LoggedValues
 from lightning_ballast.hosts.lightning.packages import is_users, overrides
 from lightning_ballast.hosts.lightning.savers import ranks_by_a_metric
 from lightning_ballast.hosts.lightning.setup import engine_of
-from lightning_ballast.shardwise.copies import Copies
-from lightning_ballast.state import Weights
+from lightning_ballast.state.parts import mark_parameters
 from lightning_ballast.strategy import Adapter
-from lightning_ballast.strategy.fingerprints import Fingerprints
 
 
 class TrainerResuming(Resuming):
@@ -260,13 +258,9 @@ def _keeping_parameters(trainer: Any, adapter: Adapter) -> Iterator[None]:
         return
     # A module that leaves frozen ones out of its checkpoints may rely on those hooks to fill them.
     saves_all = type(module).state_dict is nn.Module.state_dict and not overrides(module, "on_save_checkpoint")
-    parameters = {name: shard for name, shard in adapter.weights.items() if shard.parameter is not None}
-    weights = Weights(adapter, {name for name, shard in parameters.items() if saves_all or shard.trainable})
-    copies, fingerprints = Copies(weights.large_tensors()), Fingerprints(weights.large_tensors, on_host=True)
+    put_back = mark_parameters(adapter, with_frozen=saves_all)
     yield
-    with adapter.edit_weights():
-        now = weights.large_tensors()
-        copies.put_back({name: now[name] for name in fingerprints.changed(now)})
+    put_back()
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from lightning_ballast.hosts.plain.host import LoopHost
 from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
 from lightning_ballast.hosts.plain.skipping import LoopSkipping
 from lightning_ballast.hosts.plain.stepping import Stepping
+from lightning_ballast.state.parts import mark_parameters
 from lightning_ballast.strategy.versions import require
 
 
@@ -39,7 +40,8 @@ class Epochs:
         self._device: Any = None
         self._limit: float = 0
         self._has_run_out = self._has_even_ranks = self._is_open = self._must_restore = self._has_failed = False
-        self._undo_repeated_code: Callable[[], None] | None = None
+        self._put_backs: list[Callable[[], None]] = []
+        """They undo the user's code that a restart runs a second time."""
         self._untouched: list[Any] = []
         """The batch that the user holds, until a step begins or the next is fetched."""
         self.gives_between_steps = False
@@ -56,7 +58,10 @@ class Epochs:
         host, place = self._host, self._place
         self._fetching.check_caller()
         self._loaders.batches_in_a_step = self._loaders.batches_in_a_step or accumulate or 1
+        self._undo_repeated_code()
         if host.step >= host.max_steps:
+            if host.step == host.run_start["step"]:
+                self._expect_repeated_code()
             return
         self._begin_call(loader, limit)
         while (epoch := place.epoch) < limit:
@@ -115,8 +120,6 @@ class Epochs:
         if place.epoch + place.is_inside_epoch > limit:
             self._expect_repeated_code()
         elif loader is not self._loader:
-            if not place.is_inside_epoch:
-                self._undo()
             self._use(loader, keeps_its_position=bool(saved_as))
 
     def _use(self, loader: Any, *, keeps_its_position: bool) -> None:
@@ -151,7 +154,7 @@ class Epochs:
         self._is_open = place.is_inside_epoch = True
         self._measure()
         if resumes:
-            self._undo()
+            self._undo_repeated_code()
             self._restore_running_state()
         if place.resumer is None:
             self._loaders.start_reading([False])
@@ -234,13 +237,12 @@ class Epochs:
             self._place.resumer.restore_running_state()
 
     def _expect_repeated_code(self) -> None:
-        """The user's code that follows has run before the restart too, and must not step a scheduler twice."""
-        self._undo_repeated_code = self._undo_repeated_code or user_state.mark(self._state, self._host.optimizers)
+        """The user's code that follows has run before the restart too, and must change nothing twice."""
+        self._put_backs = [user_state.mark(self._state, self._host.optimizers), mark_parameters(self._run.adapter)]
 
-    def _undo(self) -> None:
-        undo, self._undo_repeated_code = self._undo_repeated_code, None
-        if undo is not None:
-            undo()
+    def _undo_repeated_code(self) -> None:
+        while self._put_backs:
+            self._put_backs.pop()()
 
     def _measure(self) -> float:
         length = sized_len(self._loaders.read)

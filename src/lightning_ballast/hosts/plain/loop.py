@@ -185,7 +185,7 @@ class Loop:
         """Gives each epoch's number and its batches, for a script that validates or steps a scheduler between epochs.
 
         Your code before an epoch's batches runs again when a run resumes inside that epoch. What it then does to
-        `state` and to the learning rates is undone.
+        the parameters, the learning rates and `state` is undone.
 
         Args:
             loader: The training data.
