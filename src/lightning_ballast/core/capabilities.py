@@ -260,7 +260,11 @@ class Accumulation(Capability):
     """The number of batches in a step."""
 
     purpose = "to set how many batches make a step"
+    divides_the_loss: ClassVar[bool]
+    """Whether the host divides each batch's loss by that number."""
     is_planned = False
+    real_samples: Callable[[], int | None] | None = None
+    """A feature that deals out the samples sets it. It tells how many of the running batch's are no fillers."""
 
     @abstractmethod
     def planned_by(self, planner: Planner) -> AbstractContextManager[None]: ...

@@ -86,8 +86,8 @@ class Weighing(Phases):
 
     always_measures = True
 
-    def weigh(self, batch: "Batch") -> LossWeight:
-        """Comes just before the training step, on all ranks."""
+    def weigh(self, data: Any) -> LossWeight:
+        """Comes just before the user's code gets the batch, on all ranks."""
         raise NotImplementedError
 
 
@@ -168,10 +168,8 @@ class Batch:
     """This rank's true loss of each backward so far, if some callback `judges`."""
     samples: Callable[[], list[Any] | None] | None = None
     """If some feature knows the dataset indices of this rank's batch, this gives them, also in a later batch."""
-    real_samples: int | None = field(default=None, kw_only=True)
-    """How many samples it has, if some feature knows. It is 0 if they only fill this rank up."""
     weight: LossWeight | None = field(default=None, kw_only=True)
-    """What its loss counts for in the step, with `GlobalBatch`."""
+    """With `GlobalBatch`, what the loss of its backward counts for in the step."""
     faults: list[Fault] = field(default_factory=list)
     """What the callbacks that withheld a step have found out about it."""
     investigate: Callable[[], None] | None = None
@@ -253,12 +251,10 @@ class Step:
 
     def correct_by(self, factor: Tensor) -> None:
         """The core's own: corrects what has been measured now, and the gradients when they are next used."""
-        self._owed = factor
-        if self.packed is not None:
-            self.correction, square = factor, factor.square()
-            for key, total in (self.totals | self.vectors).items():
-                if key.startswith(SQUARES):
-                    total.mul_(square)
+        self.correction = self._owed = factor
+        for key, total in (self.totals | self.vectors).items():
+            if key.startswith(SQUARES):
+                total.mul_(factor.square())
 
     @cached_property
     def _gradients(self) -> Gradients:

@@ -26,8 +26,9 @@ from torch.optim import Optimizer
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.phases import ITEMS, LOSS, SQUARES, Batch, LossPart, Phases, Step, Verdict, Weighing
+from lightning_ballast.core.weights import LossWeight
 from lightning_ballast.errors import BallastError, ConfigurationError, UnsupportedError
-from lightning_ballast.shardwise.gradients import squared_norm
+from lightning_ballast.shardwise.gradients import multiply_, squared_norm
 from lightning_ballast.state import ForwardState, Tallies
 from lightning_ballast.strategy import Adapter, Group
 from lightning_ballast.strategy.nan_checks import NanWaiver
@@ -102,12 +103,13 @@ class TrainingSteps:
         self._enter("forward")
         return batch
 
-    def weigh_batch(self, *, begins_step: bool) -> None:
-        """A host with the capability `Accumulation` calls it before the training step, and uses `weighted`."""
-        if self._weighing is not None:
-            if begins_step:  # An epoch may have ended in the middle of the last one, whose gradients are dropped.
-                self._loss = _StepLoss()
-            self._batch.weight = self._weighing.weigh(self._batch)
+    def weigh(self, data: Any) -> LossWeight | None:
+        """Returns what a host with `Accumulation` sets as `Batch.weight`, before that batch's backward."""
+        return None if self._weighing is None else self._weighing.weigh(data)
+
+    def forget_losses(self) -> None:
+        """Call it where the host drops the gradients, since an epoch may have ended in the middle of a step."""
+        self._loss = _StepLoss()
 
     def weighted(self, loss: Tensor) -> AbstractContextManager[Tensor]:
         """The block for the engine's backward. It gives the loss to run that on."""
@@ -345,11 +347,15 @@ class _Verdicts:
         return max([Verdict.APPLY, *[judge(step) for judge in self._judges]])
 
     def _measure(self, steps: list[Step]) -> None:
-        step, group = steps[0], self._group  # A run that weighs its losses has one optimizer.
+        """Weighted gradients are corrected after the all-reduce that brings the count, unless that is too late."""
+        step, group = steps[0], self._group
         if (items := step.local_items) is None or (weight := step.loss_parts[-1].weight) is None:
             self._sum_up(steps)
-        elif self._counts_first:
-            step.correct_by(weight.correction(group.sum_(items.clone()), group.size))
+        elif self._counts_first or len(step.host.optimizers) > 1:
+            if step.leads:
+                step.adapter.note_scaled_gradients(factor := weight.correction(group.sum_(items.clone()), group.size))
+                for optimizer in step.host.optimizers:
+                    multiply_(step.adapter.gradients(optimizer), factor)
             self._sum_up(steps)
         else:
             self._sum_up(steps)

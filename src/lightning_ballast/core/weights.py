@@ -31,7 +31,7 @@ class LossWeight:
     """Whether there are none, or None if only the device knows."""
     usual_items: float
     """A constant near `items`, the same throughout a step. It keeps 16-bit gradients in their range."""
-    accumulation: int
+    divisor: int
     """What the host divides each loss by."""
 
     @property
@@ -56,7 +56,7 @@ class LossWeight:
         The engine has averaged over the data-parallel ranks, and each tensor-parallel rank has counted the same
         items. Together that makes all `ranks`.
         """
-        return (ranks * self.accumulation * self.usual_items / total).where(total != 0, 1)
+        return (ranks * self.divisor * self.usual_items / total).where(total != 0, 1)
 
 
 class _Muting:

@@ -9,6 +9,8 @@ from tests.support.models import VOCABULARY, Block, Sharding
 from tests.support.running import assert_close, fit, from_all_ranks, full_weights
 
 SIZE, LENGTH, IGNORED = 12, 7, -100
+SGD = {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.01}
+"""Adam would hide a wrong scale."""
 
 
 def texts(count, empty=()):
@@ -49,8 +51,7 @@ def loss_of(net, batch, mean):
 
 
 def optimizer_of(net):
-    """Adam would hide a wrong scale."""
-    return torch.optim.SGD(net.parameters(), 0.1, momentum=0.5, weight_decay=0.01)
+    return torch.optim.SGD(net.parameters(), **SGD)
 
 
 class Language(Sharding):

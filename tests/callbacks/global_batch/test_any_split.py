@@ -45,8 +45,10 @@ def test_the_step_is_that_of_the_whole_global_batch(engine):
     assert min(plain.norms) < 0.7 < max(plain.norms)
     plain.check(trainer)
     assert metrics["grad_norm"] == pytest.approx(plain.norms, abs=1e-5)
-    assert metrics["step_loss"] == pytest.approx(plain.losses, abs=1e-5)
-    assert metrics["step_items"] == [sum((rows[id_]["labels"][1:] >= 0).sum().item() for id_ in ids) for ids in steps]
+    assert metrics["global_batch/loss"] == pytest.approx(plain.losses, abs=1e-5)
+    assert metrics["global_batch/items"] == [
+        sum((rows[id_]["labels"][1:] >= 0).sum().item() for id_ in ids) for ids in steps
+    ]
     assert model.accumulation_at_first == (6 if engine in ("single", "tp") else 3)
     assert (callbacks[-1].num_skipped, trainer.accumulate_grad_batches, leftovers(trainer)) == (0, 1, [])
 
@@ -154,7 +156,7 @@ def test_the_rollbacks_experiments_see_the_true_loss(engine, tmp_path):
     callbacks = [by_tokens(), rollback, at("on_train_batch_start", spoil)]
     train(engine, model, callbacks, max_epochs=45, logger=metrics, default_root_dir=tmp_path)
     (figures,) = (each["experiment"] for each in incidents(tmp_path) if each["kind"] == "rollback")
-    assert figures["known_before"] in [pytest.approx(loss, abs=1e-5) for loss in metrics["step_loss"]]
+    assert figures["known_before"] in [pytest.approx(loss, abs=1e-5) for loss in metrics["global_batch/loss"]]
     # Each step has all the samples, so a mean over all items is the same however they fall into batches.
     assert figures["known_restored"] == pytest.approx(figures["suspect_restored"], abs=1e-5)
 
@@ -165,6 +167,20 @@ def test_large_counts_do_not_overflow_float16(engine):
     weight = lb.GlobalBatch(SIZE, weight=lambda batch: 1e5 * lb.rules.LabelCount(shift=1)(batch))
     trainer = train(engine, model, [weight], loss_scale=1024)
     Plain(rows, steps_of(model)).check(trainer, 3e-3)
+
+
+@on_devices("cpu", "cuda")
+def test_an_empty_batch_does_not_spoil_the_epochs_logged_mean():
+    class Logging(Language):
+        def training_step(self, batch, index):
+            self.log("loss", loss := super().training_step(batch, index), on_epoch=True, batch_size=2)
+            losses.append(loss.item())
+            return loss
+
+    losses = []
+    trainer = train("single", Logging(texts(12, empty=(0, 1, 6, 7))), [by_tokens()], max_epochs=2)
+    assert torch.tensor(losses[6:]).isnan().sum() == 2
+    assert_close(trainer.callback_metrics["loss_epoch"], torch.tensor(losses[6:]).nanmean())
 
 
 def test_full_batches_of_samples_change_no_bit():

@@ -89,12 +89,6 @@ def test_a_wrong_argument_is_named(options, words):
         train("single", Language(texts(24)), [lb.GlobalBatch(SIZE, **options)])
 
 
-def test_a_loop_refuses_it_by_name():
-    model = torch.nn.Linear(1, 1)
-    with pytest.raises(lb.UnsupportedError, match="cannot run GlobalBatch, which needs to set how many batches"):
-        lb.Loop(model, torch.optim.SGD(model.parameters()), [lb.GlobalBatch(4)]).__enter__()
-
-
 def test_the_tuner_may_try_any_batch_size_and_its_result_is_checked(tmp_path):
     options = {"limit_val_batches": 0, "default_root_dir": tmp_path}
     trainer, model = make_trainer("single", [lb.GlobalBatch(SIZE)], **options), Language(texts(24), 5)

@@ -42,11 +42,12 @@ class CountingSamples(Weighing):
         """The tensor-parallel ranks, which all count the same items."""
 
     @override
-    def weigh(self, batch: Batch) -> LossWeight:
-        group, split, samples = self._group, self._split, batch.real_samples
+    def weigh(self, data: Any) -> LossWeight:
+        group, split, accumulation = self._group, self._split, self._accumulation
+        samples = None if accumulation.real_samples is None else accumulation.real_samples()
         if samples is None and split.epoch is not None:
-            samples = split.epoch.real_samples(self._accumulation.place_in_the_pass)
-        count = 0 if samples == 0 else self._count(batch.data, samples)
+            samples = split.epoch.real_samples(accumulation.place_in_the_pass)
+        count = 0 if samples == 0 else self._count(data, samples)
         if isinstance(count, Tensor) and count.device.type == group.device.type:
             items = count.detach().reshape(()).to(group.device, group.statistics_dtype)
             items = items.where(items >= 0, math.nan)  # All ranks then learn of a negative count from the sum.
@@ -55,13 +56,14 @@ class CountingSamples(Weighing):
             number, is_empty = float(count) if count >= 0 else math.nan, bool(count == 0)
             items = torch.full((), number, dtype=group.statistics_dtype, device=group.device)
         self._counts.accumulation = split.accumulation
-        return LossWeight(items, is_empty, self._usual_items(items), split.accumulation)
+        divisor = split.accumulation if accumulation.divides_the_loss else 1
+        return LossWeight(items, is_empty, self._usual_items(items), divisor)
 
     @override
     def record(self, batch: Batch) -> None:
-        for step in batch.applied:
+        for step in batch.applied[:1]:
             loss, items = step.totals[LOSS], step.totals[ITEMS]
-            self._host.log_step({"step_loss": loss / items, "step_items": items / self._copies})
+            self._host.log_step({"global_batch/loss": loss / items, "global_batch/items": items / self._copies})
 
     def _count(self, data: Any, samples: int | None) -> Any:
         return samples or _length_of(data, self._split.micro_batch)
@@ -92,6 +94,8 @@ class CountingItems(CountingSamples):
     @override
     def after_update(self, step: Step) -> None:
         counts, per_sample = self._counts, step.numbers[ITEMS] / (self._copies * self._split.size)
+        if not step.leads:
+            return
         if per_sample == 0:
             self._empty_step, counts.empty_steps = step.number, counts.empty_steps + 1
         elif math.isfinite(per_sample) and counts.items_per_sample is not None:

@@ -22,8 +22,8 @@ _NAMED_WEIGHTS = {"labels": 0, "causal_labels": 1}
 class GlobalBatch(SavedCallback):
     """Gives each step the gradient of the mean loss over `size` samples, however ranks and micro-batches share them.
 
-    It sets the accumulation from the loader's batch size and the number of data-parallel ranks. Your `training_step`
-    returns the mean over its own micro-batch, as ever. It logs `step_loss` and `step_items`.
+    It sets the accumulation from the loader's batch size and the number of data-parallel ranks. Each loss is still the
+    mean over its own micro-batch. It logs `global_batch/loss` and `global_batch/items`.
 
     Args:
         size: The samples in a step, over all ranks.
@@ -44,7 +44,7 @@ class GlobalBatch(SavedCallback):
     """
 
     checkpoint_key = "ballast.GlobalBatch"
-    needs = (Accumulation, Batches)
+    needs = (Accumulation,)
     holds_back_updates = True
 
     def __init__(
@@ -72,7 +72,7 @@ class GlobalBatch(SavedCallback):
                 "GlobalBatch does not support manual optimization, where the module decides which batches make a step. "
                 "Use automatic optimization, or remove the callback."
             )
-        if "training_step" in run.use(Batches).fetched_by_hand():
+        if (batches := run.find(Batches)) is not None and "training_step" in batches.fetched_by_hand():
             raise UnsupportedError(
                 "`training_step` fetches its own batches from `dataloader_iter`, so GlobalBatch cannot count them. "
                 "Take `batch` instead, or remove the callback."

@@ -131,6 +131,7 @@ class Driver:
             }
             if self._accumulation.is_planned:
                 step[patches.ENGINE_BACKWARD] = self._around_backward
+                self.run.cleanup.enter_context(self._logged.leaving_out_empty_batches(lambda: self._batch))
             self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
             self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
             self._mend_accumulation()
@@ -227,7 +228,9 @@ class Driver:
         if (batch := self._batch) is None:
             return training_step(*args, **kwargs)
         if self._accumulation.is_planned:
-            self.run.steps.weigh_batch(begins_step=self.host.batch_index % self.trainer.accumulate_grad_batches == 0)
+            if self.host.batch_index % self.trainer.accumulate_grad_batches == 0:
+                self.run.steps.forget_losses()
+            batch.weight = self.run.steps.weigh(batch.data)
         unseen_steps = self._unseen_steps
         unseen_steps.begin_training_step()
         try:

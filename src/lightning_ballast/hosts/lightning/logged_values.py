@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_ballast.core import Batch
 from lightning_ballast.devices import moved_to
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.state import Tally
@@ -125,6 +126,23 @@ class LoggedValues(Tally):
                 values = torch.stack([each["values"][state] for each in alike])
                 own = values[0] if is_own else _share(values, settings["reduce_fx"], shares)
                 setattr(item, state, moved_to(device, own))
+
+    def leaving_out_empty_batches(self, running: Callable[[], Batch | None]) -> AbstractContextManager[None]:
+        """Keeps what a batch with no items logs from the epoch's means, which its NaN would spoil."""
+        results = self._loop._results
+
+        def log(stock: Callable[..., None], fx: str, name: str, *args: Any, **kwargs: Any) -> None:
+            before = dict(vars(results[key])) if (key := f"{fx}.{name}") in results else {}
+            stock(fx, name, *args, **kwargs)
+            weight, item = (batch := running()) and batch.weight, results.get(key)
+            if not weight or weight.is_empty is False or item is None:
+                return
+            if item.is_tensor and item.meta.on_epoch and item.meta.is_mean_reduction:
+                has_items = weight.items != 0 if weight.is_empty is None else torch.tensor(False)
+                for state in _SUMS if weight.is_empty or item.value.device == has_items.device else ():
+                    setattr(item, state, torch.where(has_items, getattr(item, state), before.get(state, 0)))
+
+        return patches.subscribed(self._trainer, {patches.LOGGED_VALUE: torch.compiler.disable(log)})
 
     def adopting_new_settings(self) -> AbstractContextManager[None]:
         """Gives a restored sum the settings with which it is next logged.

@@ -23,6 +23,8 @@ from lightning_ballast.hosts.lightning.setup import check_nodes
 class TrainerAccumulation(Accumulation):
     """Sets `accumulate_grad_batches` before the optimizers are made, and again whenever the loaders are."""
 
+    divides_the_loss = True
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
         self._fit: Any = trainer.fit_loop

@@ -16,6 +16,7 @@ from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.plain import user_state
 from lightning_ballast.hosts.plain.fetching import Fetching
 from lightning_ballast.hosts.plain.host import LoopHost
+from lightning_ballast.hosts.plain.planning import Accumulate, LoopAccumulation
 from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
 from lightning_ballast.hosts.plain.skipping import LoopSkipping
 from lightning_ballast.hosts.plain.stepping import Stepping
@@ -36,6 +37,7 @@ class Epochs:
         self._run, self._host, self._state, self._stepping, self._fetching = run, host, state, stepping, fetching
         self._place, self._loaders = run.use(LoopResuming), run.use(LoopLoaders)
         self._skipping = run.use(LoopSkipping)
+        self._accumulation = run.use(LoopAccumulation)
         self._loader: Any = None
         self._device: Any = None
         self._limit: float = 0
@@ -47,17 +49,19 @@ class Epochs:
         self.gives_between_steps = False
         """Whether the user is amid a batch that was fetched between two steps. It may serve several steps."""
 
-    def flat(self, loader: Any, limit: float, accumulate: int | None) -> Iterator[Any]:
+    def flat(self, loader: Any, limit: float, accumulate: Accumulate) -> Iterator[Any]:
         for _, batches in self.nested(loader, limit, accumulate, is_flat=True):
             yield from batches
 
     def nested(
-        self, loader: Any, limit: float, accumulate: int | None, *, is_flat: bool = False
+        self, loader: Any, limit: float, accumulate: Accumulate, *, is_flat: bool = False
     ) -> Iterator[tuple[int, Iterator[Any]]]:
         """Gives each epoch with its batches. Unless it `is_flat`, the user's code runs at each one's start and end."""
         host, place = self._host, self._place
         self._fetching.check_caller()
-        self._loaders.batches_in_a_step = self._loaders.batches_in_a_step or accumulate or 1
+        self._accumulation.check(accumulate)
+        if accumulate != "auto":
+            self._loaders.batches_in_a_step = self._loaders.batches_in_a_step or accumulate or 1
         self._undo_repeated_code()
         if host.step >= host.max_steps:
             if host.step == host.run_start["step"]:
@@ -68,7 +72,8 @@ class Epochs:
             if not self._is_open:
                 self._begin_epoch(runs_users_code=not is_flat)
             batches = self._batches(epoch)
-            yield epoch, batches if accumulate is None else _in_groups(batches, accumulate)
+            size = self._accumulation.planned if accumulate == "auto" else accumulate
+            yield epoch, batches if size is None else _in_groups(batches, size)
             self._fetching.check_caller()
             if host.step >= host.max_steps or self._limit != limit:
                 return
@@ -124,6 +129,8 @@ class Epochs:
 
     def _use(self, loader: Any, *, keeps_its_position: bool) -> None:
         place, resumer, is_first = self._place, self._place.resumer, self._loader is None
+        if self._accumulation.is_planned:
+            self._loaders.batches_in_a_step = self._accumulation.plan(loader)
         goes_on = is_first and resumer is not None and resumer.saved_progress() is not None
         self._must_restore |= goes_on
         self._loader = loader
@@ -193,6 +200,7 @@ class Epochs:
                 if host.step >= host.max_steps:  # The data is longer than its length.
                     return
                 self._run.steps.see_data(batch)
+                self._accumulation.fetched = self._run.steps.weigh(batch)
                 self._untouched = [] if host.in_step else [batch]
                 self._fetching.is_position_known, self.gives_between_steps = True, not host.in_step
                 yield batch
@@ -206,6 +214,8 @@ class Epochs:
                 f"The training data has raised an exception in epoch {host.epoch}, and cannot be read on. Catch that "
                 "in the dataset, or resume from a checkpoint."
             )
+        if self._place.batches >= self._accumulation.most_batches:
+            raise StopIteration
         self._has_failed = True
         # Inside a step, `name_the_samples` comes for any exception.
         batch = next(loaders.iterator) if host.in_step else loaders.around_a_batch(next, loaders.iterator)
@@ -246,7 +256,7 @@ class Epochs:
 
     def _measure(self) -> float:
         length = sized_len(self._loaders.read)
-        self._host.epoch_length = math.inf if length is None else length
+        self._host.epoch_length = min(math.inf if length is None else length, self._accumulation.most_batches)
         return self._host.epoch_length
 
     def _tell_the_samplers(self) -> None:

@@ -12,7 +12,17 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_ballast.classes import is_a
-from lightning_ballast.core import Capability, Event, Loaders, Restarting, Resuming, Run, SavedFeature, Saving
+from lightning_ballast.core import (
+    Accumulation,
+    Capability,
+    Event,
+    Loaders,
+    Restarting,
+    Resuming,
+    Run,
+    SavedFeature,
+    Saving,
+)
 from lightning_ballast.core.activity import Activity
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError, UnsupportedError
@@ -26,7 +36,7 @@ from lightning_ballast.strategy.versions.of_torch import check_torch
 
 MetricSink = Callable[[dict[str, float], int], None]
 
-_CAPABILITIES = (Loaders, Restarting, Resuming, Saving, Stopping)
+_CAPABILITIES = (Accumulation, Loaders, Restarting, Resuming, Saving, Stopping)
 _METHODS = {Event.CAST: "hand_over", Event.SAVE: "run_save"}
 _UNKNOWN_WRAPPERS = {
     "DeepSpeedEngine": "DeepSpeed runs the backward and the step by itself. Use a Trainer with DeepSpeedStrategy.",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
@@ -28,6 +28,7 @@ from lightning_ballast.hosts.plain import saving, user_state
 from lightning_ballast.hosts.plain.epochs import Epochs
 from lightning_ballast.hosts.plain.fetching import Fetching
 from lightning_ballast.hosts.plain.host import LoopHost, MetricSink, check_fabric, checked_callbacks, checked_optimizers
+from lightning_ballast.hosts.plain.planning import Accumulate, LoopAccumulation
 from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
 from lightning_ballast.hosts.plain.skipping import LoopSkipping
 from lightning_ballast.hosts.plain.stepping import Stepping
@@ -152,7 +153,11 @@ class Loop:
             self._end_run(error)
 
     def batches(
-        self, loader: Iterable[Any], *, epochs: arguments.Count | None = None, accumulate: arguments.Count | None = None
+        self,
+        loader: Iterable[Any],
+        *,
+        epochs: arguments.Count | None = None,
+        accumulate: arguments.Count | str | None = None,
     ) -> Iterator[Any]:
         """Gives the batches of your training data, and so tells the loop where a step's work begins.
 
@@ -165,7 +170,7 @@ class Loop:
                 resumed run goes on in its epoch, and with `ExactResume` at its next batch. With None there is one
                 pass, whose position the loop does not keep.
             accumulate: With `epochs`, each item is then an iterator over so many batches, for one step. An epoch's last
-                may have fewer.
+                may have fewer. With `GlobalBatch`, give "auto".
 
         Raises:
             Preempted: `Preemption` has saved a checkpoint, on all ranks.
@@ -180,7 +185,7 @@ class Loop:
         return self._lazily("batches", lambda: self._epochs.flat(loader, *counts))
 
     def epochs(
-        self, loader: Iterable[Any], epochs: arguments.Count, *, accumulate: arguments.Count | None = None
+        self, loader: Iterable[Any], epochs: arguments.Count, *, accumulate: arguments.Count | str | None = None
     ) -> Iterator[tuple[int, Iterator[Any]]]:
         """Gives each epoch's number and its batches, for a script that validates or steps a scheduler between epochs.
 
@@ -313,7 +318,8 @@ class Loop:
         place.go_to(place.resumable_progress())
         loaders = LoopLoaders(host, place)
         skipping = LoopSkipping(host, place, loaders)
-        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), place, loaders, skipping
+        data = place, loaders, LoopAccumulation(host)
+        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), *data, skipping
         run.notes.configured_rates = [self._configured_rates]
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
@@ -374,8 +380,9 @@ class Loop:
                 raise ConfigurationError(message)
 
 
-def _checked_counts(epochs: arguments.Count, accumulate: arguments.Count | None) -> tuple[float, int | None]:
+def _checked_counts(epochs: arguments.Count, accumulate: arguments.Count | str | None) -> tuple[float, Accumulate]:
+    is_a_count = accumulate not in (None, "auto")
     return (
         math.inf if epochs == math.inf else arguments.whole_number("epochs", epochs, at_least=1),
-        None if accumulate is None else arguments.whole_number("accumulate", accumulate, at_least=1),
+        arguments.whole_number("accumulate", accumulate, at_least=1) if is_a_count else cast(Accumulate, accumulate),
     )

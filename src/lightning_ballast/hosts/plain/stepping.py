@@ -15,6 +15,7 @@ from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.core.unseen_steps import trains_the_model
 from lightning_ballast.errors import BallastError, ConfigurationError
 from lightning_ballast.hosts.plain.host import LoopHost
+from lightning_ballast.hosts.plain.planning import LoopAccumulation
 from lightning_ballast.shardwise.gradients import divide_
 from lightning_ballast.signals import uninterrupted
 from lightning_ballast.strategy.optimizers import with_wrapped
@@ -27,7 +28,7 @@ class Stepping:
     def __init__(self, run: Run, host: LoopHost, given_optimizers: Sequence[Optimizer], fabric: Any) -> None:
         """The `given_optimizers` are the host's, with Fabric's wrappers."""
         self._run, self._host, self._given_optimizers, self._fabric = run, host, given_optimizers, fabric
-        self._backwards = 0
+        self._backwards, self._accumulation = 0, run.use(LoopAccumulation)
         self._is_updating = self._has_just_stepped = False
         self._watched_calls = run.cleanup.enter_context(ExitStack())
         run.cleanup.callback(register_optimizer_step_pre_hook(self._refuse_unannounced_step).remove)
@@ -39,7 +40,7 @@ class Stepping:
             self._watched_calls.close()
             afterwards.callback(self.watch_for_evaluations)
             afterwards.callback(host.activity.enter, "between steps")
-            batch = steps.begin_batch()
+            batch = self._batch = steps.begin_batch()
             with self._inside_a_step():
                 yield
                 if self._has_gradients():
@@ -56,11 +57,13 @@ class Stepping:
 
     def backward(self, loss: Tensor) -> None:
         steps, scaler = self._run.steps, self._host.scaler
+        self._batch.weight = self._accumulation.take_weight()
         steps.begin_backward(loss)
-        if self._fabric is not None:
-            self._fabric.backward(loss)
-        else:
-            (loss if scaler is None else scaler.scale(loss)).backward()
+        with steps.weighted(loss) as weighted:
+            if self._fabric is not None:
+                self._fabric.backward(weighted)
+            else:
+                (weighted if scaler is None else scaler.scale(weighted)).backward()
         steps.end_backward()
         self._host.activity.enter("forward")  # Another micro-batch may follow.
         self._backwards += 1
@@ -129,7 +132,7 @@ class Stepping:
         adapter = self._run.adapter
         for optimizer in self._host.optimizers:
             adapter.unscale(optimizer)
-            if self._backwards > 1:
+            if self._backwards > 1 and not self._accumulation.is_planned:  # Otherwise the core does that.
                 divide_(adapter.gradients(optimizer), self._backwards)
 
     def _step_optimizer(self, given: Optimizer, optimizer: Optimizer) -> None:
