@@ -9,12 +9,14 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import lightning_ballast as lb
 from tests.callbacks.global_batch import language
 from tests.callbacks.global_batch.language import SIZE, Language, Plain, steps_of, texts, train
+from tests.jobs.test_cost import Reads
 from tests.support import standin
 from tests.support.devices import on_devices
 from tests.support.running import (
     Metrics,
     assert_close,
     at,
+    collectives_so_far,
     from_all_ranks,
     full_weights,
     incidents,
@@ -181,6 +183,25 @@ def test_an_empty_batch_does_not_spoil_the_epochs_logged_mean():
     trainer = train("single", Logging(texts(12, empty=(0, 1, 6, 7))), [by_tokens()], max_epochs=2)
     assert torch.tensor(losses[6:]).isnan().sum() == 2
     assert_close(trainer.callback_metrics["loss_epoch"], torch.tensor(losses[6:]).nanmean())
+
+
+@on_engines("ddp", "fsdp2", "zero2")
+def test_it_adds_no_collective_and_no_read_to_a_step(engine):
+    def count(*callbacks):
+        reads, collectives = Reads(), []
+
+        def switch(trainer, _):
+            if trainer.fit_loop.epoch_loop.batch_idx in (6, 9):
+                collectives.append(collectives_so_far())
+                reads.__enter__() if len(collectives) == 1 else reads.__exit__(None, None, None)
+
+        look = at("on_train_batch_start", switch)
+        train(engine, Language(texts(48)), [look, *callbacks], accumulate_grad_batches=3)
+        return collectives[1] - collectives[0], sum(reads.seen[name] for name in ("tolist", "item", "__float__", "cpu"))
+
+    clipped = count(lb.GradientClip(1), lb.NonFiniteGuard())
+    assert count(by_tokens(), lb.GradientClip(1), lb.NonFiniteGuard()) == clipped
+    assert count(by_tokens()) == count(lb.GlobalBatch(SIZE)) == clipped
 
 
 def test_full_batches_of_samples_change_no_bit():

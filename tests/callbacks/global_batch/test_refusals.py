@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler
 from lightning.pytorch.tuner import Tuner
+from torch.optim import LBFGS
 from torch.utils.data import DataLoader
 
 import lightning_ballast as lb
@@ -60,6 +61,7 @@ class Fetching(Language):
             "has changed `trainer.accumulate_grad_batches` to 2",
         ),
         (lambda: changed(automatic_optimization=False), [], {}, "does not support manual optimization"),
+        (lambda: changed(configure_optimizers=lambda: LBFGS([torch.zeros(1, requires_grad=True)])), [], {}, "L-BFGS"),
         (lambda: Fetching(texts(24)), [], {}, "fetches its own batches"),
         (lambda: changed(batch_size=None), [], {}, "a DataLoader, has no batch size.*`micro_batch_size`"),
         (lambda: changed(train_dataloader=lambda: [DataLoader(texts(4), 2)] * 2), [], {}, "several training loaders"),

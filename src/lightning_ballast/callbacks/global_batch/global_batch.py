@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from torch.optim import LBFGS
 from typing_extensions import override
 
 from lightning_ballast import arguments
@@ -36,7 +37,7 @@ class GlobalBatch(SavedCallback):
 
     Raises:
         ConfigurationError: The numbers do not divide, or something else sets the accumulation too.
-        UnsupportedError: The module optimizes manually, or fetches its own batches.
+        UnsupportedError: The module optimizes manually, fetches its own batches, or uses L-BFGS.
 
     Examples:
         >>> GlobalBatch(512, weight="causal_labels").weight
@@ -85,6 +86,11 @@ class GlobalBatch(SavedCallback):
     def start(self, run: Run) -> Phases | None:
         if not run.host.trains:
             return None
+        if any(isinstance(optimizer, LBFGS) for optimizer in run.host.optimizers):
+            raise UnsupportedError(
+                "L-BFGS runs a step's last batch again and again, and goes by that batch's own loss, so GlobalBatch "
+                "cannot serve it. Use another optimizer, or remove the callback."
+            )
         if self not in run.loaded and run.host.step == 0:
             self._counts = Counts()
         split = run.prepared[self]
