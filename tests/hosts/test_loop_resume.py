@@ -1,6 +1,7 @@
 """`ExactResume` in a loop with no Trainer."""
 
 import math
+import multiprocessing
 import os
 import signal
 from functools import partial
@@ -311,6 +312,29 @@ def test_without_exact_resume_the_sampler_is_told_the_epoch_and_a_loader_in_the_
     orders = [torch.randperm(4, generator=torch.Generator().manual_seed(epoch)).tolist() for epoch in range(3)]
     expected = [(epoch, number, row) for epoch, order in enumerate(orders) for number, row in enumerate(order)]
     assert train(None, 6) + train(tmp_path, 8) + train(tmp_path, None) == expected
+
+
+@pytest.mark.parametrize("callbacks", [list, lambda: [lb.ExactResume()]], ids=["alone", "with-exact-resume"])
+def test_no_worker_outlives_a_loop_that_was_left_in_mid_epoch(callbacks):
+    others, (_, loop) = set(multiprocessing.active_children()), small_loop(*callbacks())
+    with loop:
+        next(loop.batches(DataLoader(range(9), num_workers=1), epochs=1))
+        assert len(set(multiprocessing.active_children()) - others) == 1
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_steps_between_two_calls_are_not_undone_after_a_restart(tmp_path):
+    with small_loop()[1] as loop:
+        list(loop.batches([1], epochs=2))
+        loop.save(tmp_path)
+    model, loop = small_loop()
+    with loop:
+        loop.load(tmp_path)
+        assert not list(loop.batches([1], epochs=1))
+        before = model.bias.item()
+        take_a_step(model, loop)
+        assert list(loop.batches([1], epochs=3)) == [1]
+    assert model.bias.item() == pytest.approx(before - 0.1)
 
 
 def test_data_that_is_longer_than_its_length_is_read_to_its_end():

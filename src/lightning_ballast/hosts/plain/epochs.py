@@ -48,6 +48,7 @@ class Epochs:
         """The batch that the user holds, until a step begins or the next is fetched."""
         self.gives_between_steps = False
         """Whether the user is amid a batch that was fetched between two steps. It may serve several steps."""
+        run.cleanup.callback(self._let_go)
 
     def flat(self, loader: Any, limit: float, accumulate: Accumulate) -> Iterator[Any]:
         for _, batches in self.nested(loader, limit, accumulate, is_flat=True):
@@ -84,7 +85,8 @@ class Epochs:
                 self._stepping.pass_the_safe_point()
 
     def note_a_step(self) -> None:
-        """Call it when a step begins."""
+        """Call it when a step begins. An undoing that came later would take that step back too."""
+        self._undo_repeated_code()
         self._untouched.clear()
 
     def name_the_samples(self, error: Exception) -> None:
@@ -253,6 +255,10 @@ class Epochs:
     def _undo_repeated_code(self) -> None:
         while self._put_backs:
             self._put_backs.pop()()
+
+    def _let_go(self) -> None:
+        """The user's `Loop` outlives the run, and must keep neither a loader's workers nor the copies alive."""
+        self._loaders.iterator, self._untouched, self._put_backs = iter(()), [], []
 
     def _measure(self) -> float:
         length = sized_len(self._loaders.read)
