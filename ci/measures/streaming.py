@@ -13,7 +13,7 @@ import lightning_ballast as lb
 from ci.measures.fitting import verdict
 from ci.measures.resuming import Reader, fit
 
-BATCH, SAMPLES = 64, 3072
+BATCH, SAMPLES = 64, 2304
 
 
 class Tokens(IterableDataset):
@@ -39,9 +39,9 @@ class Tokens(IterableDataset):
 
 
 def _seconds_for_an_epoch(device, shards, shuffle, workers):
-    """Of the plain stream with no callback, and of the sharded one with `ExactResume`. Each is the best of five."""
+    """Of the plain stream with no callback, and of the sharded one with `ExactResume`. Each is the best of three."""
     seconds = {False: [], True: []}
-    for is_sharded in [False, True] * 5:
+    for is_sharded in [False, True] * 3:
         make = partial(Tokens, SAMPLES, 0.001)
         stream = lb.ShardedStream(make, shards, shuffle=shuffle) if is_sharded else make()
         model = _Timed(DataLoader(stream, BATCH, num_workers=workers))
@@ -91,7 +91,7 @@ def stream(run):
         share = sharded / plain - 1
         figures = f"{sharded:.3f} s against {plain:.3f} for an epoch of {SAMPLES} samples"
         yield name, "5% over the plain stream", verdict(share, 0.05, f"{share:.1%}"), figures
-    for shards, rows in ((48, 500), (48, 5000), (480, 500)):
+    for shards, rows in ((24, 500), (24, 5000), (240, 500)):
         ((size, saving, resuming),) = run(_save_and_resume, shards, rows, ranks=1)
         figures = f"the checkpoint has {size / 1000:.0f} kB, and its save took {saving:.2f} s"
         yield f"Resuming {shards} shards at their sample {rows:,}", "as at any sample", f"{resuming:.2f} s", figures

@@ -87,6 +87,8 @@ class OwnShards:
         taken, numbers = [], self._numbers
         for _ in range(samples):
             while not (queue := self._queues[numbers[self._turn]]):
+                if numbers[self._turn] in self.lengths:
+                    self._rounds.needs_repeats.fill_(True)
                 self._take_a_round()
             sample, self.marks[self._turn] = queue.popleft()
             taken.append(sample)
@@ -104,8 +106,8 @@ class OwnShards:
         self.close(keeps_workers=not start.row)
         rounds.start, workers = start, min(loader.num_workers, len(self._numbers))
         if self._workers is None and workers:
-            rounds.seed_and_epoch.share_memory_()
-            rounds.progress.share_memory_()
+            for shared in (rounds.seed_and_epoch, rounds.needs_repeats, rounds.progress):
+                shared.share_memory_()
             names = ("timeout", "multiprocessing_context", "persistent_workers")
             ahead = (loader.prefetch_factor or 1) * (loader.batch_size or 1) * workers
             self._workers = DataLoader(
@@ -119,6 +121,7 @@ class OwnShards:
                 **{name: getattr(loader, name) for name in names},
             )
         rounds.seed_and_epoch.copy_(torch.tensor([seed, epoch], device="cpu"))
+        rounds.needs_repeats.fill_(False)
         reader = rounds.read(self._numbers, self._show_progress) if self._workers is None else self._workers
         self._iterator = iter(reader)
 
@@ -160,6 +163,8 @@ class _Rounds(IterableDataset[Any]):
         self.start, self._numbers, self._start_worker = Start(), numbers, loader.worker_init_fn
         self.seed_and_epoch = torch.zeros(2, dtype=torch.int64, device="cpu")
         """Persistent workers find those of each later pass here."""
+        self.needs_repeats = torch.zeros((), dtype=torch.bool, device="cpu")
+        """Until it is set, no shard starts again, since workers would fill its buffer for nothing at an epoch's end."""
         self.progress = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def start_worker(self, number: int) -> None:
@@ -193,8 +198,9 @@ class _Rounds(IterableDataset[Any]):
         for number in count(1) if None not in ways else ():
             watched = outer if number.bit_count() == 1 else {}  # A look takes a while, so it comes ever less often.
             before = _fingerprints(watched)
+            repeats = bool(self.needs_repeats)
             with by_itself():
-                columns = [_column(shard, sent) for shard in shards]
+                columns = [_column(shard, sent, repeats=repeats) for shard in shards]
             if drawn := [name for name, now in _fingerprints(watched).items() if now != before[name]]:
                 raise ConfigurationError(
                     f"The shards draw from the random generator `{drawn[0]}`, which was made outside `make`, so their "
@@ -204,9 +210,9 @@ class _Rounds(IterableDataset[Any]):
             yield columns
 
 
-def _column(shard: Shard, sent: dict[int, Any]) -> _Column:
+def _column(shard: Shard, sent: dict[int, Any], *, repeats: bool) -> _Column:
     pieces = []
-    for samples, mark in shard.read(CHUNK):
+    for samples, mark in shard.read(CHUNK) if repeats or shard.length is None else ():
         is_known = mark.recent is not None and mark.recent is sent.get(shard.number)
         pieces.append(Piece(samples, mark._replace(recent=_AS_BEFORE) if is_known else mark))
         sent[shard.number] = mark.recent
