@@ -14,7 +14,6 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
-from lightning_ballast.core.activity import SECTIONS
 from lightning_ballast.locations import Location, entries
 
 FOLDER = "ballast_attempts"
@@ -105,8 +104,7 @@ class Attempt:
     @property
     def crashed_step(self) -> int | None:
         """The step in which it has crashed, if that is known for sure. The fetch of its data is a part of a step."""
-        is_in_a_step = self.first_step is not None and self.activity in SECTIONS
-        return self.step if self.has_crashed and self.is_exact and is_in_a_step else None
+        return self.running_step if self.has_crashed and self.is_exact and self.first_step is not None else None
 
     def ended_by(self, ending: Ending) -> "Attempt":
         """Adds what another rank or thread has found. Rank 0 may have fallen silent long before."""

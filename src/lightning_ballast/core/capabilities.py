@@ -87,6 +87,9 @@ class Restarting(Capability):
         """Inside the block, the host loads what any engine wrote, and makes no save that the user has not asked for."""
         return nullcontext()
 
+    def hand_back_the_checkpoints(self) -> None:
+        """Has the host make its own saves again, before the end of that block."""
+
     def note_a_restart(self) -> None:
         """Tells the host, in `prepare`, that the job has run before, so that it does not refuse what that has left."""
 

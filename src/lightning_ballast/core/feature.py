@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import LBFGS
 from typing_extensions import override
 
@@ -21,6 +21,7 @@ from lightning_ballast.core.attempts import Attempt
 from lightning_ballast.core.capabilities import Batches, Capability, Event
 from lightning_ballast.core.clock import RunningClock, running_clock
 from lightning_ballast.core.doubt import Doubt
+from lightning_ballast.core.flags import FrozenFlags
 from lightning_ballast.core.generators import Seeds
 from lightning_ballast.core.host import Host
 from lightning_ballast.core.incidents import Curves
@@ -32,12 +33,11 @@ from lightning_ballast.core.step import TrainingSteps
 from lightning_ballast.core.unseen_steps import ForeignOptimizers
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.locations import Location
-from lightning_ballast.patching import Around, set_requires_grad
+from lightning_ballast.patching import Around
 from lightning_ballast.shardwise import shipping
 from lightning_ballast.state import Tallies
 from lightning_ballast.strategy import Adapter, Group, ShardedModel
 from lightning_ballast.strategy.nan_checks import NanWaiver
-from lightning_ballast.strategy.versions.of_torch import show_flags_to_compiled_code
 
 _Capability = TypeVar("_Capability", bound=Capability)
 _Result = TypeVar("_Result")
@@ -487,40 +487,6 @@ class Run:
             feature.step_history = self.adapter.updates.step_history()
         if self.adapter.updates.spares_by_itself:
             self.notes.step_history = self.adapter.updates.step_history()
-
-
-class FrozenFlags:
-    """The `requires_grad` flags that a run has switched off, and will switch on again."""
-
-    def __init__(self) -> None:
-        self.switched_off: dict[str, Tensor] = {}
-        """The parameters by name. What the user had frozen already is not among them."""
-
-    def freeze_only(self, adapter: Adapter, frozen: frozenset[str]) -> None:
-        """Freezes these, and thaws all else that it has switched off. Call it between steps, on all ranks."""
-        flags = {name: True for name in self.switched_off if name not in frozen}
-        flags |= {name: False for name in frozen if adapter.weights[name].trainable}
-        for name, flag in flags.items():
-            if flag:
-                del self.switched_off[name]
-            else:
-                self.switched_off[name] = adapter.parameters[name]
-        adapter.set_trainable(flags)
-
-    def reassert(self) -> list[str]:
-        """Switches off what other code has switched on again, and returns its names. The engine never knew of it."""
-        switched_on = [name for name, parameter in self.switched_off.items() if parameter.requires_grad]
-        for name in switched_on:
-            set_requires_grad(self.switched_off[name], False)
-        return switched_on
-
-    def restore(self) -> None:
-        """Switches all flags on again. It leaves the engine alone, so it needs no other rank."""
-        for parameter in self.switched_off.values():
-            set_requires_grad(parameter, True)
-        if self.switched_off:
-            show_flags_to_compiled_code()
-        self.switched_off = {}
 
 
 class LastModel:

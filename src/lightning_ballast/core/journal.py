@@ -117,9 +117,11 @@ class Journal:
             yield
         finally:
             self._frozen = False
+            self.move_on()
 
     def _catch_up(self) -> None:
         for rows in self.logs.values():
+            rows.files = {"unknown": 0}  # No such file is ever found, so a restart would go by the rows.
             with self._tolerating():
                 rows.files = rows.measure()
             if sum(map(len, rows.latest)) > _CHUNK_SIZE:
@@ -150,7 +152,7 @@ class Journal:
 class Logs(Capability):
     """The files of the host's loggers."""
 
-    purpose = "to continue the files of its loggers"
+    purpose = "to reach the loggers' files"
 
     @abstractmethod
     def continuing(

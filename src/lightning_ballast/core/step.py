@@ -145,7 +145,7 @@ class TrainingSteps:
             self._was_applied = self._adapter.watch_step(optimizer)
             step.local_loss = self._loss.take(mean=not host.steps_by_hand)
             step.loss_parts, step.local_items = self._loss.parts, self._loss.items
-            step.verdict = self._verdicts.decide(step)
+            step.verdict = self._decide(step)
             if step.verdict is Verdict.APPLY:
                 self._waiver.switch(on=False)  # It is too late to skip the step.
                 self._seeds.enter("update", step.number)  # What an update draws must be the same on each replica.
@@ -248,6 +248,15 @@ class TrainingSteps:
         if self._judged:
             self._forward_state.put_back()
             self._tallies.put_back()
+
+    def _decide(self, step: Step) -> Verdict:
+        try:
+            return self._verdicts.decide(step)
+        except UnsupportedError as error:  # The step cannot be measured, as when the model has gained a parameter.
+            if not self._judged:
+                raise
+            self._adapter.updates.cannot_withhold(str(error))
+        return self._verdicts.decide(step)
 
     def _scale_rates(self, step: Step) -> None:
         """Applies the factors, sorted so that not even the rounding depends on the order of the features."""

@@ -107,6 +107,18 @@ def test_a_restart_from_the_users_own_saver_keeps_the_rows_that_came_after_its_s
     assert logged(tmp_path / "crashed") == logged(tmp_path / "whole")
 
 
+def test_a_preemption_stays_in_the_log(tmp_path):
+    def preempt(job, _):
+        if job.global_step == 5:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(lb.Preempted):
+        run(tmp_path, "csv", fault=preempt, max_epochs=1)
+    run(tmp_path, "csv", max_epochs=1)
+    assert logged(tmp_path)["incidents/preemption"] == [(6, 1)]
+    assert [step for step, _ in logged(tmp_path)["loss_step"]] == list(range(12))
+
+
 @pytest.mark.parametrize("kind", ["default", "csv"])
 def test_a_validation_that_is_begun_again_is_logged_once(kind, tmp_path):
     def preempt(trainer, _):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 import re
 import threading
 from pathlib import Path
@@ -9,11 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from loguru import logger
 from torch import nn
 
 import lightning_ballast as lb
+from lightning_ballast.callbacks.checkpoints import interval
 from lightning_ballast.callbacks.watchdog import watchdog
 from tests.callbacks.checkpoints.running import crash, saved_steps
 from tests.callbacks.protection.jobs import BATCH, Job, network, plain_weights, raising_at, start
@@ -110,6 +113,13 @@ def test_an_unknown_part_is_refused_with_the_known_ones(without):
         lb.Protection("run", without=without)
 
 
+def test_a_global_batch_is_brought_and_is_never_left_out(tmp_path):
+    trainer = start(Job(), [lb.Protection(tmp_path / "a", global_batch=3 * BATCH)])
+    assert_close(full_weights(trainer), plain_weights(accumulation=3))
+    with pytest.raises(lb.UnsupportedError, match="GlobalBatch does not support manual"):
+        start(PastLightning(), [lb.Protection(tmp_path / "b", global_batch=BATCH)])
+
+
 def test_two_are_refused(tmp_path):
     with pytest.raises(lb.ConfigurationError, match="two of `Protection`"):
         start(Job(), [lb.Protection(tmp_path / "a"), lb.Protection(tmp_path / "b")])
@@ -179,6 +189,25 @@ class OddState(Job):
         pass
 
 
+class Growing(Job):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 3:
+            self.extra = nn.Parameter(torch.ones(1))
+            self.trainer.optimizers[0].add_param_group({"params": [self.extra]})
+
+    def loss(self, x):
+        return super().loss(x * getattr(self, "extra", 1))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+class ManyGenerators(Job):
+    def __init__(self):
+        super().__init__()
+        self.generators = [random.Random(seed) for seed in range(5001)]
+
+
 JUDGES = "NonFiniteGuard, SpikeRollback"
 
 
@@ -194,6 +223,8 @@ JUDGES = "NonFiniteGuard, SpikeRollback"
         (PastLightning, f"goes on without {JUDGES}. SGD.step() was called past Lightning"),
         (ByHand, f"goes on without {JUDGES}. net.0.gain"),
         (SparseWeight, "goes on without SpikeRollback. SpikeRollback cannot copy extra."),
+        (Growing, "SpikeRollback. extra joined the model after training had started"),
+        (ManyGenerators, "goes on without ExactResume. model.generators has 5001 entries"),
         (OddState, "goes on without ExactResume. A module's extra state holds a re.RegexFlag"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -223,6 +254,20 @@ def test_a_part_that_is_left_out_saves_no_stale_state(tmp_path):
     assert (
         stored_in(lb.latest_checkpoint(tmp_path)) == stored_in(tmp_path / "later") == STORED - {"ballast.ExactResume"}
     )
+
+
+class Renaming(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        super().save_checkpoint(checkpoint, f"{path}.mine")
+
+
+def test_if_it_cannot_save_lightning_saves_as_it_would_have(tmp_path, monkeypatch):
+    monkeypatch.setattr(interval.Interval, "is_over", lambda *_: True)
+    options = {"plugins": [Renaming()], "enable_checkpointing": True, "default_root_dir": tmp_path}
+    with logged_messages() as messages:
+        start(Job(), [lb.Protection(tmp_path / "run")], **options)
+    assert any("goes on without Checkpoints. No restart could go on" in each for each in messages)
+    assert [each.name for each in (tmp_path / "checkpoints").iterdir()] == ["epoch=0-step=12.ckpt.mine"]
 
 
 def test_outside_the_main_thread_only_preemption_is_missing(tmp_path):

@@ -86,7 +86,7 @@ class Checkpoints(SavedCallback):
         run.cleanup.callback(recorder.close)
         recorder.begin()
         start = Start(run, folder, self._history, last_number)
-        saver = Saver(run, settings, start, heartbeat)
+        saver = Saver(run, self, settings, start, heartbeat)
         run.cleanup.callback(saver.close)
         run.cleanup.callback(recorder.note_an_error)
         restarting.starter, stopping.errand, run.saves.keeper = start, saver, saver.save_now
@@ -98,6 +98,7 @@ class Checkpoints(SavedCallback):
             ending.start.check_model()
             ending.saver.start()
             ending.recorder.start()
+            run.cleanup.callback(_stop_saving, run)
         return ending
 
     @override
@@ -156,6 +157,12 @@ class _Ending(Phases):
         self.start.end(has_trained=has_trained)
         if (newest := self.saver.newest or self.start.continued) is not None:
             self.run.use(Restarting).note_the_last(str(newest))
+
+
+def _stop_saving(run: Run) -> None:
+    """Comes at the run's end, or when it goes on without this callback."""
+    run.use(Stopping).errand = run.saves.keeper = None
+    run.use(Restarting).hand_back_the_checkpoints()
 
 
 def _steps(name: str, value: arguments.Count | None) -> int | None:

@@ -8,7 +8,7 @@ from lightning_ballast import log, names
 from lightning_ballast.callbacks.checkpoints import series
 from lightning_ballast.callbacks.checkpoints.interval import Interval
 from lightning_ballast.callbacks.checkpoints.starting import Start
-from lightning_ballast.core import PendingSave, Run, SaveOutcome, Saving
+from lightning_ballast.core import Feature, PendingSave, Run, SaveOutcome, Saving
 from lightning_ballast.core.heartbeat import Heartbeat
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.stopping import Requests, Stopping
@@ -30,9 +30,9 @@ class Settings:
 class Saver:
     """One run's saves. It is an `Errand` of the safe points, and all ranks call it together."""
 
-    def __init__(self, run: Run, settings: Settings, start: Start, heartbeat: Heartbeat) -> None:
+    def __init__(self, run: Run, owner: Feature, settings: Settings, start: Start, heartbeat: Heartbeat) -> None:
         self._run, self._host, self._settings, self._heartbeat = run, run.host, settings, heartbeat
-        self._start, self._number, self._failures = start, start.last_number, 0
+        self._owner, self._start, self._number, self._failures = owner, start, start.last_number, 0
         self._pending: tuple[series.Member, PendingSave] | None = None
         self._interval, self._told_seconds = Interval(time.monotonic()), 0.0
         self._first_step = self._tried_step = self._saved_step = 0
@@ -76,7 +76,8 @@ class Saver:
         is_the_last = host.step == host.max_steps or host.epoch == host.max_epochs  # The end saves anyway.
         may_save = self._run.doubt.reason is None and not is_the_last
         if (is_due or is_scheduled) and may_save and not self._run.use(Stopping).is_in_a_trial:
-            self._begin()
+            with self._run.tolerating(self._owner):
+                self._begin()
 
     def before_stopping(self, requests: Requests) -> None:
         if self._run.use(Stopping).is_in_a_trial:

@@ -1,7 +1,9 @@
 """Skips a step that crashes the job, and ends the restarts when that does not help."""
 
 import json
+import math
 import sys
+import sysconfig
 import time
 import zlib
 from contextlib import suppress
@@ -11,8 +13,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_ballast import log, names
-from lightning_ballast.callbacks.protection.crashes import SAME_AGE, Crashes
+from lightning_ballast import names
+from lightning_ballast.callbacks.protection.crashes import SAME_AGE, Crashes, has_lost_a_worker
 from lightning_ballast.core import Batch, Phases, Restarting, Run, processes
 from lightning_ballast.core.activity import ACTIVITIES
 from lightning_ballast.core.attempts import Attempt
@@ -56,7 +58,7 @@ class CrashSkipping(LightningHooks):
         crashes = Crashes.of([each for each in run.earlier_attempts if each.number >= since])
         if crashes.in_a_loop:
             self._give_up(run, crashes.in_a_loop)
-        if not (crashes.to_skip or crashes.kills):
+        if not (crashes.to_skip or crashes.kills or crashes.dead_workers):
             return None
         run.use(Skipping).skipper = skipper = _Skipper(run, crashes)
         return skipper
@@ -96,7 +98,7 @@ class _Skipper(Phases):
 
     def __init__(self, run: Run, crashes: Crashes) -> None:
         self._run, self._host, self._to_skip, self._kills = run, run.host, crashes.to_skip, crashes.kills
-        self._count = 0
+        self._suspects, self._count = {*crashes.to_skip, *crashes.dead_workers}, 0
         self._crash: Attempt | None = None
         run.host.activity.subscribers.append(self._note_activity)
 
@@ -106,13 +108,15 @@ class _Skipper(Phases):
         self._crash = crash = self._to_skip.pop(self._host.logged_step, None)
         if crash is None:
             return False
-        # A store that was down may be back. To load the samples once more shows that, and can do no harm.
-        if crash.cause == "exception" and crash.activity == "data":
-            has_loaded = self._run.use(Skipping).can_load_the_next_step()
-            if not self._host.group.any([not has_loaded])[0]:
-                log.info(f"The data of step {self._host.step} has crashed the job before, but now it loads.")
-                return False
-        return True
+        if not (has_lost_a_worker(crash) or (crash.cause, crash.activity) == ("exception", "data")):
+            return True
+        # A skip helps only if it leaves the samples unloaded, and a store that was down may be back.
+        data = (skipping := self._run.use(Skipping)).passable_data
+        helps = data is not None and (has_lost_a_worker(crash) or not data.can_load(skipping.batches_of_the_next_step))
+        return self._host.group.any([helps])[0]
+
+    def steps_from_a_crash(self) -> float:
+        return min((abs(self._host.logged_step - step) for step in self._suspects), default=math.inf)
 
     def note_a_skip(self, step: int, batches: list[SkippedBatch]) -> None:
         host, crash = self._host, self._crash
@@ -179,11 +183,10 @@ def _next_number(run: Run) -> int:
 
 def _set_up(run: Run) -> dict[str, int]:
     """The number of ranks, and a checksum of each file of the user's own code that has been imported."""
-    found = {"ranks": run.host.group.size}
+    found, library = {"ranks": run.host.group.size}, sysconfig.get_path("stdlib")
     for module in list(sys.modules.values()):
-        with suppress(OSError, TypeError):
-            file = vars(module).get("__file__") or ""
-            is_installed = file.startswith((sys.prefix, sys.base_prefix)) or "-packages" in file
-            if file.endswith(".py") and not is_installed:
+        with suppress(OSError, AttributeError):
+            file = object.__getattribute__(module, "__file__")  # An ordinary look would load a lazy module.
+            if file.endswith(".py") and not file.startswith(library) and "-packages" not in file:
                 found[file] = zlib.crc32(Path(file).read_bytes())
     return found

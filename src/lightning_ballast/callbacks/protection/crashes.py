@@ -10,8 +10,6 @@ MOST_CRASHES = 6
 """With no progress. That is two for each of three steps, and is enough to go back from three bad checkpoints."""
 SAME_AGE = 1.5
 """In seconds. Two jobs that are killed at the same age have met a timer."""
-_DEAD_WORKER = "DataLoader worker (pid"
-"""A worker reads ahead, so the step in which its death shows is not the one that has caused it."""
 
 
 @dataclass
@@ -20,6 +18,8 @@ class Crashes:
 
     to_skip: dict[int, Attempt] = field(default_factory=dict)
     """Each step that crashes the job, with its last crash."""
+    dead_workers: set[int] = field(default_factory=set)
+    """The steps in which a loader's worker was found dead. It reads ahead, so a later step may have killed it."""
     unpassed: list[Attempt] = field(default_factory=list)
     """The crashes since which no start has got any further."""
 
@@ -57,14 +57,19 @@ class Crashes:
         ):
             self.unpassed.append(attempt)
             step = _culprit(attempt)
+            if has_lost_a_worker(attempt):
+                self.dead_workers.add(attempt.step if step is None else step)
             if step is not None and _are_no_accident([each for each in self.unpassed if _culprit(each) == step]):
                 self.to_skip[step] = attempt
 
 
+def has_lost_a_worker(crash: Attempt) -> bool:
+    return "DataLoader worker (pid" in crash.message
+
+
 def _culprit(crash: Attempt) -> int | None:
     """The step that may have caused it. Ballast's own errors have remedies of their own, or none."""
-    is_known = crash.is_exact and not crash.is_refusal and _DEAD_WORKER not in crash.message
-    return crash.running_step if is_known else None
+    return None if crash.is_refusal else crash.crashed_step
 
 
 def _are_no_accident(crashes: Sequence[Attempt]) -> bool:

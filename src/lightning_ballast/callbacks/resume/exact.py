@@ -55,7 +55,7 @@ class ExactResume(SavedCallback):
         run.cleanup.enter_context(serving_streams(run))
         if not run.host.trains:
             return None
-        resumable = ResumableRun(run, self.seed, self.strict, lambda: self._saved_for(run), self._keep)
+        resumable = ResumableRun(run, self, self.seed, self.strict, lambda: self._saved_for(run), self._keep)
         run.cleanup.callback(self._keep_after_failure, run, resumable)
         return resumable
 

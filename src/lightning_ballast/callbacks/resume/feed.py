@@ -1,5 +1,6 @@
 """What a loop reads in place of a training loader: the same batches, from any position on."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,10 @@ class Setting:
     """It gives the model's modules and the data module, which a loader may refer to, as by its `collate_fn`."""
     show_progress: Callable[[], None] = lambda: None
     """It tells a watchdog that a long read is no hang."""
+    is_left_out: bool = False
+    """Whether `ExactResume` has been left out of a run whose loop reads the feeds already."""
+    steps_from_a_crash: Callable[[], float] = lambda: math.inf
+    """How far the running step is from one whose samples may crash the job."""
 
 
 class Place(NamedTuple):

@@ -89,7 +89,7 @@ class IndexedFeed(Feed):
         """It is False for the rest of a pass that an earlier run has read out of order."""
         self._first_uses, self._last_worker = FirstUses(), 0
         """The latter has loaded the batch before the expected position."""
-        self._handed_out = _HandedOut()
+        self._handed_out, self._due = _HandedOut(), deque[Place]()
         self._iterator: Iterator[Any] | None = None
         self._make_reader()
         is_followed = order.size is None
@@ -250,7 +250,7 @@ class IndexedFeed(Feed):
         way = super().resume(trusts_state=trusts_state)
         dataset = self.loader.dataset
         saved = None if may_be_used_up(dataset) or ignores_its_index(dataset) else self._last_samples
-        if way not in ("proven", "past its state") or saved is None:
+        if way not in ("proven", "past its state") or saved is None or self._is_near_a_crash():
             return way
         # The workers are asked for batches ahead, so all loads that may be needed are ordered at once.
         self._to_check.extend([saved, saved, None, saved])
@@ -279,6 +279,33 @@ class IndexedFeed(Feed):
         loads = self._loads_of(self._last_samples, 1)
         return bool(loads) and changed.isdisjoint(loads[0].checksums())
 
+    def can_load(self, batches: int) -> bool:
+        """Loads so many batches ahead. The first that fails is passed over."""
+        try:
+            self.look_ahead(batches)
+        except Exception:  # Each dataset has errors of its own.
+            if len(self._due) != 1:  # The sampler has failed, or it is not known which batch has.
+                raise
+            ready = list(self._ready)
+            self._drop_batches()
+            self._ready.extend(ready)
+            self._leave_unloaded(self._due.pop())
+            return False
+        return True
+
+    def pass_over(self) -> None:
+        """Has the next fetch give None, and load nothing, unless its batch is on its way already."""
+        if not (self._ready or self._due) and (place := self._next_place()):
+            self._leave_unloaded(place)
+
+    def _leave_unloaded(self, place: Place) -> None:
+        self._owed.pop(place.position.offset, None)
+        self._ready.append((None, place._replace(owed=tuple(self._owed.items()))))
+
+    def _is_near_a_crash(self) -> bool:
+        """There the workers load no batch before its step. A sample that kills one then shows in its own step."""
+        return self.setting.steps_from_a_crash() <= 1 + self._reader.num_workers * (self._reader.prefetch_factor or 0)
+
     def _loads_of(self, saved: _Samples, number: int) -> list[Excerpt]:
         """Waits for so many of the loads that `_to_check` has ordered. Other batches stay to be taken."""
         self._batches, loads = self._batches or self._read(), list[Any]()
@@ -300,6 +327,7 @@ class IndexedFeed(Feed):
         super()._forget_the_pass()
         self._last_samples, self._changed_fields, self._owed, self._began_in_order = None, set(), {}, True
         self._to_check.clear()
+        self._due.clear()
 
     @override
     def _samples_in(self, batch: Any, place: Place) -> Iterator[Any]:
@@ -310,6 +338,7 @@ class IndexedFeed(Feed):
         if self._settings != self._settings_now():
             self._make_reader()
         self._seeded.begin_pass()
+        self._seeded.seeds_held_generators = not self.setting.is_left_out
         reader, checked = self._reader, self._to_check[0] if self._to_check else None
         replay = self._first_uses.replay(
             self.cursor.position,
@@ -317,7 +346,8 @@ class IndexedFeed(Feed):
             outlive_a_pass=reader.persistent_workers or not reader.num_workers,
             but=checked.seed if checked else None,
         )
-        self._handed_out.rest = chain(replay, self._in_turns(self._hand_out(due := deque[Place]())))
+        due = self._due = deque[Place]()
+        self._handed_out.rest = chain(replay, self._in_turns(self._hand_out(due)))
         self._reader.generator.manual_seed(self._seed(self.cursor.position, "workers", self.setting.share))
         self._iterator = iter(self._reader)
         for seed, batch, first_used_in in self._iterator:
@@ -346,6 +376,8 @@ class IndexedFeed(Feed):
             if self._to_check and (saved := self._to_check.popleft()):
                 # In another worker, it could be a first use.
                 yield self._last_worker if self._first_uses else None, Request(saved.indices, saved.seed)
+            elif due and self._is_near_a_crash():
+                yield None, Request()
             elif place := self._next_place():
                 due.append(place)
                 yield self._worker_of(place.position), Request(place.indices, place.seed)

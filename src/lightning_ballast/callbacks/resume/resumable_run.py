@@ -15,8 +15,9 @@ from lightning_ballast.callbacks.resume.randomness import RunRandomness
 from lightning_ballast.callbacks.resume.running_samples import Samples, indices_of
 from lightning_ballast.callbacks.resume.stream_workers import ValidationWorkers
 from lightning_ballast.callbacks.resume.training_data import TrainingData
-from lightning_ballast.core import Batch, Batches, Event, Loaders, Phases, Progress, Resuming, Run
+from lightning_ballast.core import Batch, Batches, Event, Feature, Loaders, Phases, Progress, Resuming, Run
 from lightning_ballast.core.generators import derive
+from lightning_ballast.core.skipping import Skipping
 from lightning_ballast.errors import BallastError, UnsupportedError, add_note
 from lightning_ballast.state import with_extra_state
 
@@ -27,6 +28,7 @@ class ResumableRun(Phases):
     def __init__(
         self,
         run: Run,
+        owner: Feature,
         seed: int | None,
         strict: bool,
         find_saved: Callable[[], dict[str, Any] | None],
@@ -38,7 +40,7 @@ class ResumableRun(Phases):
                 "them a step has used. Take `batch` instead, or remove the callback."
             )
         self._run, self._host, self.group = run, run.host, run.host.group
-        self._strict, self._find_saved, self._at_the_end = strict, find_saved, at_the_end
+        self._owner, self._strict, self._find_saved, self._at_the_end = owner, strict, find_saved, at_the_end
         self._randomness = RunRandomness(run, seed, self._sources)
         self._saved: dict[str, Any] | None = None
         self._is_accumulating = self._has_warned_of_state = False
@@ -51,6 +53,8 @@ class ResumableRun(Phases):
         run.cleanup.enter_context(self._resuming.led_by(self, run.features[0]))
         run.cleanup.enter_context(self._loaders.around_each_batch(self._naming_the_samples))
         run.subscribe(Event.CAST, self._before_transfer)
+        self._skipping = run.use(Skipping)
+        self._skipping.find_data = lambda: self._data
 
     @cached_property
     def _setting(self) -> Setting:
@@ -61,6 +65,7 @@ class ResumableRun(Phases):
             loaders.may_share_out,
             outsiders=lambda: [*host.module.modules(), loaders.other_data()[1]],
             show_progress=partial(host.activity.enter, "data"),
+            steps_from_a_crash=self._skipping.steps_from_a_crash,
         )
 
     @cached_property
@@ -127,8 +132,7 @@ class ResumableRun(Phases):
             self._is_accumulating &= not progress.is_last_batch
         if not (self._is_accumulating or self._resuming.has_unstepped_batches):
             self._step_samples.clear()
-            self._bookmark.move_to(progress, self._data.mark(progress), before_resets=moment != "next batch")
-            self._randomness.mark(moment)
+            self._mark(moment, progress)
         if moment == "validation":
             self._run.seeds.enter(moment, progress.epoch, progress.batches * self._setting.shares + self._setting.share)
             first_seed = derive(self._setting.seed, moment, self._setting.share)
@@ -154,6 +158,13 @@ class ResumableRun(Phases):
     @override
     def end_training(self) -> None:
         self._at_the_end()
+
+    def _mark(self, moment: str, progress: Progress) -> None:
+        if self._owner not in self._run.left_out:
+            with self._run.tolerating(self._owner):
+                self._bookmark.move_to(progress, self._data.mark(progress), before_resets=moment != "next batch")
+                self._randomness.mark(moment)
+        self._setting.is_left_out = self._owner in self._run.left_out
 
     def _naming_the_samples(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The order is the same after each restart, so a bad sample fails again until someone knows which it is."""

@@ -50,6 +50,7 @@ class SeededBatches(Dataset[Any]):
         self.used: set[int] = set()
         """The ids of the datasets, parts and `collate_fn` that have had their first use."""
         self._is_first_use = False
+        self.seeds_held_generators = True
 
     def begin_pass(self) -> None:
         """The dataset may have been given other transforms since the last one."""
@@ -155,7 +156,7 @@ class SeededBatches(Dataset[Any]):
         A table or a split that it draws is then the same in each worker, rank and resume.
         """
         was_in_use, self._in_use[id(owner)] = id(owner) in self._in_use, owner
-        if not owner.offsets or (was_in_use and len(owner.offsets) > _MOST_GENERATORS):
+        if not (self.seeds_held_generators and owner.offsets) or (was_in_use and len(owner.offsets) > _MOST_GENERATORS):
             return
         if is_first_use := owner.may_set_itself_up and id(owner.source) not in self.used:
             self.used.add(id(owner.source))

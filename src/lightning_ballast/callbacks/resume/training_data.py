@@ -102,6 +102,19 @@ class TrainingData:
         places = [None if feed.has_ended and not is_ahead else feed.latest[0 if is_ahead else 1] for feed in self.feeds]
         return [Samples(number, place) for number, place in enumerate(places)]
 
+    @property
+    def can_pass_over(self) -> bool:
+        """A stream has no other way to its next batch, and a loop that reads ahead would fetch another step's."""
+        return all(isinstance(feed, IndexedFeed) for feed in self.feeds) and not self._loaders.has_prefetched
+
+    def can_load(self, batches: int) -> bool:
+        return all(feed.can_load(batches) for feed in self.feeds if isinstance(feed, IndexedFeed))
+
+    def pass_over(self) -> None:
+        for feed in self.feeds:
+            if isinstance(feed, IndexedFeed):
+                feed.pass_over()
+
     def failed_read(self) -> str:
         """What was being read when an exception came, if it came from a loader."""
         for number, feed in enumerate(self.feeds):

@@ -22,6 +22,7 @@ from lightning_ballast.classes import is_a, is_exactly
 from lightning_ballast.core import Run
 from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.core.journal import Journal, Logs, Rows
+from lightning_ballast.errors import Preempted
 from lightning_ballast.files import read_if_there, write_whole
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.locations import Location, RangeReader, entries, exists, files_below, locate
@@ -35,7 +36,7 @@ _CONSEQUENCE = "The log may have a gap, or show some steps twice."
 class TrainerLogs(Logs):
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer: Any = trainer
-        self._host = run.host
+        self._run, self._host = run, run.host
 
     @override
     @contextmanager
@@ -78,7 +79,7 @@ class TrainerLogs(Logs):
             blocks.enter_context(patches.subscribed(self._trainer, {patches.STAGE: go_back_first}))
             blocks.enter_context(_dividing_the_rows(self._trainer, journal))
             yield folders
-        if not self._trainer.interrupted:
+        if self._run.error is None or isinstance(self._run.error, Preempted):
             journal.add_to_the_last_save()
 
     @override
@@ -233,7 +234,12 @@ class _EventFiles(_LogFiles):
             type(self.logger).log_metrics(self.logger, metrics, step)
 
     def _own(self) -> dict[str, Location]:
-        return {name: file for name, file in files_below(self.folder) if name.endswith(f".{self.mark}")}
+        """`add_scalars` writes into subfolders, and `ModelCheckpoint` may have one there too."""
+        found: dict[str, Location] = {}
+        for entry, is_folder in entries(self.folder).items():
+            inside = files_below(entry) if is_folder and entry.name != "checkpoints" else ()
+            found |= {entry.name: entry} | {f"{entry.name}/{name}": file for name, file in inside}
+        return {name: file for name, file in found.items() if name.endswith(f".{self.mark}")}
 
 
 def _log_and_keep(rows: Rows, log: Callable[..., None], metrics: Any = None, step: Any = None, **named: Any) -> None:

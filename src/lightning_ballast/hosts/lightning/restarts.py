@@ -29,6 +29,7 @@ class TrainerRestarting(Restarting):
         self._delayed_load: Callable[[], None] | None = None
         self._is_in_a_finder = False
         self._without_a_resumer: ExitStack | None = None
+        self._resting_savers = ExitStack()
 
     @override
     @contextmanager
@@ -47,8 +48,9 @@ class TrainerRestarting(Restarting):
                 blocks.enter_context(patches.subscribed(trainer, subscribers))
                 if trainer._checkpoint_connector._user_managed:  # The load would put its own choice there for good.
                     blocks.callback(setattr, trainer, "ckpt_path", trainer.ckpt_path)
+                blocks.enter_context(self._resting_savers)
                 for saver in self._default_savers():
-                    blocks.callback(setattr, saver, "save_top_k", saver.save_top_k)
+                    self._resting_savers.callback(setattr, saver, "save_top_k", saver.save_top_k)
                     saver.save_top_k, saver.best_model_path = 0, ""
             yield
 
@@ -60,6 +62,10 @@ class TrainerRestarting(Restarting):
         blocks.enter_context(loading_from_any_engine(self._trainer, self._run))
         if self.is_for_real:
             blocks.enter_context(patches.subscribed(self._trainer, {patches.FIT: self._after_an_ended_epoch}))
+
+    @override
+    def hand_back_the_checkpoints(self) -> None:
+        self._resting_savers.close()
 
     @override
     def note_a_restart(self) -> None:

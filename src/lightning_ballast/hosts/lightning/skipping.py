@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
-from lightning_ballast.core import Loaders, Run
+from lightning_ballast.core import Run
 from lightning_ballast.core.skipping import SkippedBatch, Skipping
 from lightning_ballast.hosts.lightning import patches
 
@@ -16,6 +16,7 @@ class TrainerSkipping(Skipping):
     """Under manual optimization, a step is one batch to it, and `global_step` stays where it is."""
 
     def __init__(self, trainer: Trainer, run: Run) -> None:
+        super().__init__()
         self._trainer: Any = trainer
         self._loop: Any = trainer.fit_loop.epoch_loop
         self._run = run
@@ -26,10 +27,11 @@ class TrainerSkipping(Skipping):
         """Subscribes. Enter it before the features do, so that they follow a skipped batch like any other."""
         return patches.subscribed(self._trainer, {patches.BATCH: self._run_or_skip})
 
+    @property
     @override
-    def can_load_the_next_step(self) -> bool:
+    def batches_of_the_next_step(self) -> int:
         left = self._trainer.num_training_batches - self._loop.batch_progress.current.ready
-        return self.data is not None and self.data.can_load(min(self._trainer.accumulate_grad_batches, left))
+        return min(self._trainer.accumulate_grad_batches, left)
 
     def _run_or_skip(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         if (skipper := self.skipper) is None:
@@ -48,16 +50,13 @@ class TrainerSkipping(Skipping):
 
     def _pass_over_a_batch(self, fetcher: Any) -> SkippedBatch:
         progress = self._loop.batch_progress
-        # If Lightning reads one batch ahead, the next fetch is that of a batch which may have to run.
-        if self.data is not None and not self._run.use(Loaders).has_prefetched:
-            self.data.pass_over()
-        next(fetcher)
+        skipped = self.drop_a_batch(fetcher.__next__, progress.current.ready)
         progress.is_last_batch = fetcher.done
         progress.increment_ready()
         progress.increment_started()
         progress.increment_processed()
         progress.increment_completed()
-        return self.describe_the_last_fetch(self._loop.batch_idx)
+        return skipped
 
     def _count_a_step(self) -> None:
         """Moves `global_step` and the schedulers on, as a step does that is withheld for a NaN."""

@@ -14,37 +14,33 @@ class LoopSkipping(Skipping):
     """It can skip a step whose first batch is fetched before `loop.step()`."""
 
     def __init__(self, host: LoopHost, place: LoopResuming, loaders: LoopLoaders) -> None:
+        super().__init__()
         self._host, self._place, self._loaders = host, place, loaders
         self._is_due = False
         """It stays set if a stream has ended instead, since the next epoch then begins with that step."""
 
+    @property
     @override
-    def can_load_the_next_step(self) -> bool:
-        return self.data is not None and self.data.can_load(self._batches_of_the_next_step())
+    def batches_of_the_next_step(self) -> int:
+        return int(min(self._loaders.accumulation, self._host.epoch_length - self._place.batches))
 
     def skip_if_due(self, fetch: Callable[[], Any]) -> bool:
         """Tells whether it has. Call it before each fetch. It lets the `StopIteration` of `fetch` through."""
         host, skipper = self._host, self.skipper
         if skipper is None or host.in_step or self._place.has_unstepped_batches:
             return False
-        if not (count := self._batches_of_the_next_step()):
+        if not (count := self.batches_of_the_next_step):
             return False
         self._is_due = self._is_due or skipper.skips_the_next_step()
         skipped: list[SkippedBatch] = []
         try:
             while self._is_due and len(skipped) < count:
-                if self.data is not None:
-                    self.data.pass_over()
-                fetch()
-                skipped.append(self.describe_the_last_fetch(host.batch_index))
+                skipped.append(self.drop_a_batch(fetch, host.step if host.epoch is None else self._place.batches))
         except StopIteration:
             self._count_a_step(skipped)
             raise
         self._count_a_step(skipped)
         return bool(skipped)
-
-    def _batches_of_the_next_step(self) -> int:
-        return int(min(self._loaders.accumulation, self._host.epoch_length - self._place.batches))
 
     def _count_a_step(self, skipped: list[SkippedBatch]) -> None:
         if skipped and self.skipper is not None:
