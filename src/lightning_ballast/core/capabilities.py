@@ -252,8 +252,11 @@ class Planner(Protocol):
     saved_accumulation: Callable[[], int | None]
     """Gives that of the run whose place in the epoch the host itself has loaded, if there is one."""
 
-    def plan(self, loaders: Sequence[Any], *, is_a_trial: bool) -> int:
-        """Returns the accumulation for these training loaders. In a trial it need not be exact."""
+    def plan(self, loaders: Sequence[Any]) -> int:
+        """Returns the accumulation for these training loaders, which may be only the first of several."""
+
+    def check(self, loaders: Sequence[Any]) -> None:
+        """Refuses the last plan unless it is exact. Call it on all ranks, with the loaders that the run will read."""
 
     def reading(self, loaders: Sequence[Any]) -> AbstractContextManager[int | None]:
         """The block inside which the host reads those loaders. It gives the most batches of an epoch, or None."""

@@ -229,6 +229,18 @@ def test_streams_and_loaders_with_no_batch_size():
         Plain(rows, steps, language.mean_of_samples).check(trainer)
 
 
+def test_several_loaders_of_which_the_first_is_short():
+    class Both(Language):
+        def train_dataloader(self):
+            return [DataLoader(self.rows[:2], 1, drop_last=True), DataLoader(self.rows[2:], 5)]
+
+        def on_before_batch_transfer(self, batch, _):
+            return {key: torch.cat([part[key] for part in batch]) for key in batch[0]}
+
+    trainer = train("single", Both(rows := texts(22)), [by_tokens(micro_batch_size=6)])
+    Plain(rows, [range(12), [0, 1, *range(12, 22)]]).check(trainer)
+
+
 def test_the_accumulation_follows_a_reloaded_loader():
     model = Language(rows := texts(27))
     grow = at("on_train_epoch_end", lambda _, module: setattr(module, "batch_size", 6))

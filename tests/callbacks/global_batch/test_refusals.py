@@ -23,6 +23,12 @@ def test_numbers_that_do_not_divide_are_refused_with_those_that_would(engine):
 
 
 @on_engines("ddp")
+def test_ranks_with_other_batch_sizes_are_refused_and_do_not_hang(engine):
+    with pytest.raises(lb.ConfigurationError, match=r"the batch sizes \[2, 3\]"):
+        train(engine, Language(texts(24), 2 + rank()), [lb.GlobalBatch(12)])
+
+
+@on_engines("ddp")
 def test_a_negative_count_on_one_rank_is_refused_on_all(engine):
     with pytest.raises(lb.ConfigurationError, match="step 0, `weight` has given a count that is negative"):
         train(engine, Language(texts(24)), [lb.GlobalBatch(12, weight=lambda _: 5 - 6 * rank())])

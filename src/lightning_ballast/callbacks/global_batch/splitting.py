@@ -1,7 +1,7 @@
 """How a global batch is split into the ranks' micro-batches, also at the end of an epoch."""
 
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from math import isqrt
 from typing import Any
 
@@ -25,42 +25,37 @@ class Split:
         self.micro_batch, self.accumulation = micro_batch_size or 1, 1
         self.epoch: Epoch | None = None
 
-    def plan(self, loaders: Sequence[Any], *, is_a_trial: bool) -> int:
-        size, shares = self.size, self._host.data_share[1]
-        self.micro_batch = self._micro_batch_of(loaders)
-        if not is_a_trial:
-            _check_division(size, self.micro_batch, shares)
-        self.accumulation = max(size // (self.micro_batch * shares), 1)
-        return self.accumulation
-
-    @contextmanager
-    def reading(self, loaders: Sequence[Any]) -> Iterator[int | None]:
-        self.epoch = epoch = Epoch.of(loaders[0]) if len(loaders) == 1 else None
-        if epoch is None:
-            yield None
-            return
-        if (most := epoch.most_batches(self.accumulation)) == 0:
-            raise ConfigurationError(
-                f"The training data has fewer samples than a global batch of {self.size}, and `drop_last=True` "
-                "drops them all. Use a smaller global batch, or `drop_last=False`."
-            )
-        with epoch.without_a_mixed_batch():
-            yield most
-
-    def _micro_batch_of(self, loaders: Sequence[Any]) -> int:
-        given, own = self._given, _batch_size_of(loaders[0]) if len(loaders) == 1 else None
-        if given and own and given != own:
-            raise ConfigurationError(
-                f"`micro_batch_size` is {given}, but the training loader has a batch size of {own}. Remove it."
-            )
-        if (size := given or own) is None:
+    def plan(self, loaders: Sequence[Any]) -> int:
+        if (size := self._given or (_batch_size_of(loaders[0]) if len(loaders) == 1 else None)) is None:
             cause = f"The training loader, a {type(loaders[0]).__name__}, has no batch size"
             raise ConfigurationError(
                 f"{cause if len(loaders) == 1 else 'There are several training loaders'}, so GlobalBatch cannot tell "
                 "how many batches make a step. Say how many samples each counts for, with `micro_batch_size`. With "
                 "`micro_batch_size=1`, the size is a number of batches."
             )
-        return size
+        self.micro_batch, self.accumulation = size, max(self.size // (size * self._host.data_share[1]), 1)
+        return self.accumulation
+
+    @contextmanager
+    def reading(self, loaders: Sequence[Any]) -> Iterator[int | None]:
+        self.epoch = epoch = Epoch.of(loaders[0]) if len(loaders) == 1 else None
+        with nullcontext() if epoch is None else epoch.without_a_mixed_batch():
+            yield (epoch and epoch.most_batches(self.accumulation)) or None
+
+    def check(self, loaders: Sequence[Any]) -> None:
+        own = (_batch_size_of(loaders[0]) if len(loaders) == 1 else None) or self.micro_batch
+        if len(sizes := sorted(set(self._host.group.gather_objects(own)))) > 1:
+            raise ConfigurationError(f"The ranks have the batch sizes {sizes}, but GlobalBatch needs one for all.")
+        if own != self.micro_batch:
+            raise ConfigurationError(
+                f"`micro_batch_size` is {self._given}, but the training loader has a batch size of {own}. Remove it."
+            )
+        _check_division(self.size, own, self._host.data_share[1])
+        if self.epoch is not None and self.epoch.most_batches(self.accumulation) == 0:
+            raise ConfigurationError(
+                f"The training data has fewer samples than a global batch of {self.size}, and `drop_last=True` "
+                "drops them all. Use a smaller global batch, or `drop_last=False`."
+            )
 
 
 class Epoch:

@@ -66,13 +66,16 @@ class TrainerAccumulation(Accumulation):
         return any(is_a(each, kind) for each in self._trainer.callbacks)
 
     def _plan(self, loaders: Sequence[Any]) -> None:
-        self._loaders, self._planned = loaders, self._planner.plan(loaders, is_a_trial=self._may_be_tuned)
-        if self._given not in (1, self._planned) and not self._may_be_tuned:
+        self._loaders, self._planned = loaders, self._planner.plan(loaders)
+        self._trainer.accumulate_grad_batches = self._planned
+
+    def _check(self) -> None:
+        self._planner.check(self._loaders or [])
+        if self._given not in (1, self._planned):
             raise ConfigurationError(
                 f"The Trainer has `accumulate_grad_batches={self._given}`, but GlobalBatch needs {self._planned} with "
                 "this loader and these ranks. Remove `accumulate_grad_batches`."
             )
-        self._trainer.accumulate_grad_batches = self._planned
 
     def _before_the_optimizers(self, set_up: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A schedule may be computed from the accumulation, and DeepSpeed reads it as it starts.
@@ -118,6 +121,8 @@ class TrainerAccumulation(Accumulation):
                 stock()
         finally:
             trainer.limit_train_batches = limit
+        if loaders and not self._may_be_tuned:
+            self._check()
 
     def _around_fit(self, run: Callable[[], None]) -> None:
         """Lightning has saved its place in the epoch as a number of batches, which may have had another size."""
@@ -140,7 +145,7 @@ class TrainerAccumulation(Accumulation):
         self._pass_began_at = self._fit.epoch_loop.batch_progress.current.ready if begins_anew else 0
         if self._may_be_tuned and self._trainer.callbacks:  # The search takes the callbacks out while it runs.
             self._may_be_tuned = False
-            self._plan(self._loaders or [])
+            self._check()
 
     def _check_unchanged(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (now := self._trainer.accumulate_grad_batches) != self._planned:

@@ -53,8 +53,9 @@ class LoopAccumulation(Accumulation):
 
     def plan(self, loader: Any) -> int:
         self._reading.close()
-        self.planned = self._planner.plan([loader], is_a_trial=False)
+        self.planned = self._planner.plan([loader])
         self.most_batches = self._reading.enter_context(self._planner.reading([loader])) or math.inf
+        self._planner.check([loader])
         return self.planned
 
     def take_weight(self) -> LossWeight | None:
