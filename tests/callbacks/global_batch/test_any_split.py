@@ -56,7 +56,7 @@ def test_the_step_is_that_of_the_whole_global_batch(engine):
 
 
 @on_engines("ddp", ranks=3)
-@pytest.mark.parametrize("resumable", [False])
+@pytest.mark.parametrize("resumable", [False, True])
 def test_a_filler_counts_for_nothing_wherever_it_lies(engine, resumable):
     for count, batch_size in ((13, 2), (16, 2), (17, 4), (19, 2), (14, 1)):
         model = Language(rows := texts(count), batch_size, language.mean_of_samples)

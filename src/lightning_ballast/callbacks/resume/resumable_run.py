@@ -15,7 +15,18 @@ from lightning_ballast.callbacks.resume.randomness import RunRandomness
 from lightning_ballast.callbacks.resume.running_samples import Samples, indices_of
 from lightning_ballast.callbacks.resume.stream_workers import ValidationWorkers
 from lightning_ballast.callbacks.resume.training_data import TrainingData
-from lightning_ballast.core import Batch, Batches, Event, Feature, Loaders, Phases, Progress, Resuming, Run
+from lightning_ballast.core import (
+    Accumulation,
+    Batch,
+    Batches,
+    Event,
+    Feature,
+    Loaders,
+    Phases,
+    Progress,
+    Resuming,
+    Run,
+)
 from lightning_ballast.core.generators import derive
 from lightning_ballast.core.skipping import Skipping
 from lightning_ballast.errors import BallastError, UnsupportedError, add_note
@@ -47,12 +58,13 @@ class ResumableRun(Phases):
         self._step_samples: dict[int, list[Samples]] = {}
         """By the number of the batch."""
         self._loaders, self._resuming = run.use(Loaders), run.use(Resuming)
-        run.cleanup.enter_context(self._loaders.replaced(lambda *loader: self._data.make_feed(*loader), is_indexed))
+        run.cleanup.enter_context(self._loaders.replaced(self._make_feed, is_indexed))
         run.cleanup.callback(self._close_data)
         self._validation_workers, self._validating = ValidationWorkers(), run.cleanup.enter_context(ExitStack())
         run.cleanup.enter_context(self._resuming.led_by(self, run.features[0]))
         run.cleanup.enter_context(self._loaders.around_each_batch(self._naming_the_samples))
         run.subscribe(Event.CAST, self._before_transfer)
+        run.use(Accumulation).real_samples = self._real_samples
         self._skipping = run.use(Skipping)
         self._skipping.find_data = lambda: self._data
 
@@ -205,6 +217,16 @@ class ResumableRun(Phases):
             self._step_samples[number] = self._data.running_samples()
             self._run.seeds.enter("batch", epoch, number * self._setting.shares + self._setting.share)
         return cast(batch)
+
+    def _make_feed(self, given: Any, prepared: Any, number: int) -> Any:
+        if self._run.use(Accumulation).is_planned:  # It follows from the loader.
+            self._setting.accumulation, self._setting.omits_fillers = self._loaders.accumulation, True
+        return self._data.make_feed(given, prepared, number)
+
+    def _real_samples(self) -> int | None:
+        feeds = self._data.feeds
+        place = self._data.running_samples()[0].place if len(feeds) == 1 else None
+        return None if place is None else feeds[0].real_samples(place)
 
     def _sources(self) -> tuple[list[Any], Any, Any]:
         return [feed.loader for feed in self._data.feeds], *self._loaders.other_data()
