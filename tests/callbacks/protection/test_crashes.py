@@ -16,6 +16,7 @@ from lightning_ballast.callbacks.protection import crash_skipping
 from lightning_ballast.callbacks.protection.crashes import Crashes
 from lightning_ballast.core import processes
 from lightning_ballast.core.attempts import Attempt
+from lightning_ballast.testing import RankFailure
 from tests.callbacks.checkpoints.running import Crash, as_in_a_new_process, crash, saved_steps
 from tests.callbacks.protection.jobs import (
     BATCH,
@@ -27,8 +28,9 @@ from tests.callbacks.protection.jobs import (
     raising_on,
     start,
 )
+from tests.support.plugin import on_ranks
 from tests.support.programs import run_module
-from tests.support.running import assert_close, at, full_weights, incidents, logged_messages, on_engines
+from tests.support.running import assert_close, at, full_weights, incidents, logged_messages, on_engines, rank
 
 
 def run(folder, job, *others, every=2, **options):
@@ -83,6 +85,24 @@ def test_a_sample_that_kills_a_worker_costs_its_own_step_and_no_other(tmp_path, 
     trainer = run(tmp_path, Job(data_fault=die, num_workers=2))
     assert skips(tmp_path) == [(7, [14, 15])]
     assert_close(full_weights(trainer), plain_weights(skipped=[7]))
+
+
+def run_with_a_fault_on_rank_1(folder, fault):
+    def die(_, indices):
+        if 15 in indices and rank() == 1:
+            signal.raise_signal(signal.SIGKILL)
+
+    job = Job(die) if fault == "kill" else Job(data_fault=raising_on(15, on_rank=1))
+    return full_weights(run(folder, job, engine="ddp"))
+
+
+@pytest.mark.parametrize("fault", ["exception", pytest.param("kill", marks=pytest.mark.exhaustive)])
+def test_all_ranks_skip_what_has_crashed_one(fault, tmp_path):
+    for _ in range(2):
+        with pytest.raises(RankFailure):
+            on_ranks(2, run_with_a_fault_on_rank_1, tmp_path, fault)
+    assert_close(on_ranks(2, run_with_a_fault_on_rank_1, tmp_path, fault)[0], plain_weights(skipped=[7]))
+    assert (incidents(tmp_path)[-1]["cause"], skips(tmp_path)) == (fault, [(7, [14, 15] * 2)])
 
 
 def test_a_later_restart_skips_it_again_and_the_result_is_the_same(tmp_path):

@@ -16,6 +16,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import lightning_ballast as lb
 from lightning_ballast.core import journal
+from lightning_ballast.files import write_whole
+from lightning_ballast.locations import files_below, locate
 from tests.callbacks.checkpoints.running import Crash, as_in_a_new_process, crash
 from tests.callbacks.protection.jobs import Job, raising_at, start
 from tests.support.programs import run_module
@@ -142,6 +144,17 @@ def test_a_machine_that_lacks_the_log_gets_it_from_the_store(kind, tmp_path):
     assert logged(tmp_path / "machine") == logged(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])
+def test_a_log_in_a_store_is_cut_back_too(kind, tmp_path, monkeypatch):
+    monkeypatch.setitem(LOGGERS, "in a store", lambda _: kind(f"memory://{tmp_path.name}"))
+    monkeypatch.chdir(tmp_path)
+    crash(run, tmp_path, "in a store", fault=raising_at(8), max_epochs=1)
+    run(tmp_path, "in a store", max_epochs=1)
+    for name, file in files_below(locate(f"memory://{tmp_path.name}")):
+        write_whole(tmp_path / "copy" / name, file.read_bytes())
+    assert [step for step, _ in logged(tmp_path / "copy")["loss_step"]] == list(range(12))
+
+
 def test_images_stay_and_other_runs_files_are_left_alone(tmp_path):
     def draw(trainer, _):
         trainer.logger.experiment.add_image("picture", torch.zeros(1, 2, 2), trainer.global_step)
@@ -153,6 +166,9 @@ def test_images_stay_and_other_runs_files_are_left_alone(tmp_path):
     run(tmp_path, kind, at("on_train_batch_end", draw))
     assert [step for step, _ in logged(tmp_path)["picture"]] == list(range(1, 25))
     assert logged(tmp_path)["other"] == [(100, 1)]
+    (aside,) = tmp_path.rglob("before-restart/*")
+    events = LegacyEventFileLoader(str(aside)).Load()
+    assert [event.step for event in events for value in event.summary.value if value.tag == "picture"] == [6, 7, 8]
 
 
 def test_what_comes_before_and_after_fit_stays_when_the_run_is_extended(tmp_path):

@@ -51,10 +51,7 @@ class Crashes:
             return any(step not in skipped for step in range(max(crash.step, first_step), attempt.step))
 
         self.unpassed = [each for each in self.unpassed if not has_passed(each)]
-        # A job that is killed after a signal has only run out of time for its save.
-        if attempt.has_crashed and not (
-            attempt.cause == "kill" and attempt.was_signalled and not attempt.has_an_incident
-        ):
+        if attempt.has_crashed and not _is_a_preemption(attempt):
             self.unpassed.append(attempt)
             step = _culprit(attempt)
             if has_lost_a_worker(attempt):
@@ -65,6 +62,11 @@ class Crashes:
 
 def has_lost_a_worker(crash: Attempt) -> bool:
     return "DataLoader worker (pid" in crash.message
+
+
+def _is_a_preemption(crash: Attempt) -> bool:
+    """Whether it was killed after a signal. A launcher signals after a rank's death too, but that has an incident."""
+    return crash.cause == "kill" and crash.was_signalled and not crash.has_an_incident
 
 
 def _culprit(crash: Attempt) -> int | None:

@@ -8,6 +8,7 @@ import csv
 import io
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -23,11 +24,11 @@ from lightning_ballast.core import Run
 from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.core.journal import Journal, Logs, Rows
 from lightning_ballast.errors import Preempted
-from lightning_ballast.files import read_if_there, write_whole
+from lightning_ballast.files import read_if_there, write_whole, writing
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.locations import Location, RangeReader, entries, exists, files_below, locate
 
-_DEFAULT_FOLDER = "logs"
+_DEFAULT_FOLDER, _SET_ASIDE = "logs", "before-restart"
 _EMPTY_EVENT_FILE = 128
 """The header alone has fewer bytes."""
 _CONSEQUENCE = "The log may have a gap, or show some steps twice."
@@ -116,7 +117,7 @@ class TrainerLogs(Logs):
         with keeping_records(self._host, _CONSEQUENCE):
             if group.rank == 0:
                 files.reopen()
-                if stray != files.folder and isinstance(stray, Path):
+                if stray != files.folder:
                     _remove_if_unused(stray)
 
 
@@ -192,7 +193,7 @@ class _CsvFiles(_LogFiles):
         writer = self.logger.experiment
         writer.metrics, writer.metrics_keys = [], []
         if exists(file := locate(writer.metrics_file_path)):
-            file.replace(file.parent / f"{file.name}.before-restart")  # type: ignore[arg-type]
+            file.replace(file.parent / f"{file.name}.{_SET_ASIDE}")  # type: ignore[arg-type]
         for metrics, step in read_rows():
             type(writer).log_metrics(writer, metrics, step)
         writer.save()
@@ -224,20 +225,29 @@ class _EventFiles(_LogFiles):
         found = {name: RangeReader(file).size for name, file in self._earlier.items()}
         are_whole = all(found.get(name, -1) >= size for name, size in sizes.items())
         for name, file in self._earlier.items():
-            if not (are_whole and name in sizes):
-                file.unlink()
-            elif found[name] > sizes[name] and isinstance(file, Path):
-                os.truncate(file, sizes[name])
-            elif found[name] > sizes[name]:
-                write_whole(file, bytes(RangeReader(file).read(0, sizes[name])))
+            if found[name] > (size := sizes.get(name, 0) * are_whole):
+                self._cut(file, size)
         for metrics, step in () if are_whole else read_rows():  # They may have stayed on another machine.
             type(self.logger).log_metrics(self.logger, metrics, step)
+
+    def _cut(self, file: Location, size: int) -> None:
+        """Sets the rest aside, under a name that TensorBoard passes over. The user may have gone far back."""
+        aside = self.folder / _SET_ASIDE / f"{file.name.replace('tfevents', 'cut')}.from-byte-{size}.bin"
+        with file.open("rb") as source, writing(aside) as draft, draft.open("wb") as rest:
+            source.seek(size)
+            shutil.copyfileobj(source, rest)
+        if not size:
+            file.unlink()
+        elif isinstance(file, Path):
+            os.truncate(file, size)
+        else:
+            file.write_bytes(file.read_bytes(0, size))
 
     def _own(self) -> dict[str, Location]:
         """`add_scalars` writes into subfolders, and `ModelCheckpoint` may have one there too."""
         found: dict[str, Location] = {}
         for entry, is_folder in entries(self.folder).items():
-            inside = files_below(entry) if is_folder and entry.name != "checkpoints" else ()
+            inside = files_below(entry) if is_folder and entry.name not in ("checkpoints", _SET_ASIDE) else ()
             found |= {entry.name: entry} | {f"{entry.name}/{name}": file for name, file in inside}
         return {name: file for name, file in found.items() if name.endswith(f".{self.mark}")}
 
@@ -294,11 +304,12 @@ def _is_the_default(logger: Any, trainer: Any) -> bool:
     return is_alone and is_exactly(logger, kind) and place == (trainer.default_root_dir, "lightning_logs", None, int)
 
 
-def _remove_if_unused(folder: Path) -> None:
+def _remove_if_unused(folder: Location) -> None:
     """Removes the version that the logger has just opened, unless something has been written there."""
     for file in folder.glob(f"events.out.tfevents.*.{os.getpid()}.*"):
-        if file.stat().st_size < _EMPTY_EVENT_FILE:
+        if RangeReader(file).size < _EMPTY_EVENT_FILE:
             file.unlink()
-    with suppress(OSError):
-        folder.rmdir()
-        folder.parent.rmdir()
+    if isinstance(folder, Path):
+        with suppress(OSError):
+            folder.rmdir()
+            folder.parent.rmdir()
