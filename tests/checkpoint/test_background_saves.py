@@ -1,6 +1,7 @@
 """A save in the background holds the state of its own step, in the engine's format, or fails on all ranks."""
 
 import errno
+import gc
 import os
 import threading
 from contextlib import contextmanager
@@ -311,6 +312,7 @@ def test_the_host_memory_is_given_back_when_the_run_ends(tmp_path):
     def blocks():
         return Path("/proc/self/maps").read_text().count("/dev/zero")
 
+    gc.collect()  # The traceback of an earlier test's failed save may still hold a block.
     before, during, saver = blocks(), [], Saver({step: tmp_path / f"{step}.ckpt" for step in (1, 2)})
     look = at("on_train_batch_end", lambda *_: during.append(blocks()))
     fit("single", Net(2), [lb.EMA(0.5), *saver.in_a_trainer(), look])
