@@ -160,9 +160,12 @@ class Logs(Capability):
     ) -> AbstractContextManager[list[str]]:
         """Has the loggers go on where the run's earlier starts have logged, and gives their folders.
 
-        Once the checkpoint is loaded, their files are put back to the state that `loaded` returns. Enter it on all
-        ranks, in `prepare`.
+        Enter it on all ranks, in `prepare`.
         """
+
+    @abstractmethod
+    def go_back(self) -> None:
+        """Puts their files back to the state that `loaded` returns. Only the first call counts."""
 
     @abstractmethod
     def adding_to(self, journal: Journal) -> AbstractContextManager[None]:

@@ -9,6 +9,8 @@ from collections import defaultdict
 
 import pytest
 import torch
+from lightning.fabric import Fabric
+from lightning.fabric import loggers as fabric_loggers
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -19,7 +21,7 @@ from lightning_ballast.core import journal
 from lightning_ballast.files import write_whole
 from lightning_ballast.locations import files_below, locate
 from tests.callbacks.checkpoints.running import Crash, as_in_a_new_process, crash
-from tests.callbacks.protection.jobs import Job, raising_at, start
+from tests.callbacks.protection.jobs import Job, network, optimizer_and_scheduler, raising_at, start
 from tests.support.programs import run_module
 from tests.support.running import at, from_all_ranks, logged_messages, make_trainer, on_engines
 
@@ -153,6 +155,28 @@ def test_a_log_in_a_store_is_cut_back_too(kind, tmp_path, monkeypatch):
     for name, file in files_below(locate(f"memory://{tmp_path.name}")):
         write_whole(tmp_path / "copy" / name, file.read_bytes())
     assert [step for step, _ in logged(tmp_path / "copy")["loss_step"]] == list(range(12))
+
+
+@pytest.mark.parametrize("kind", ["CSVLogger", "TensorBoardLogger"])
+def test_fabrics_loggers_go_on_too(kind, tmp_path):
+    def train(crash_at=None):
+        fabric = Fabric(accelerator="cpu", loggers=getattr(fabric_loggers, kind)(tmp_path / "own"))
+        model, optimizer = fabric.setup(net := network(), optimizer_and_scheduler(net)[0])
+        callbacks = [lb.Protection(tmp_path / "run"), lb.Checkpoints(tmp_path / "run", every_n_steps=5)]
+        try:
+            with lb.Loop(model, optimizer, callbacks, fabric=fabric) as loop:
+                for _, x in loop.batches(Job().train_dataloader(), epochs=1):
+                    if loop.global_step == crash_at:
+                        raise Crash
+                    with loop.step():
+                        loop.backward(loss := model(x).square().mean())
+                    fabric.log("loss", loss, step=loop.global_step)
+        finally:
+            fabric.logger.finalize("success")
+
+    crash(train, 8)
+    train()
+    assert [step for step, _ in logged(tmp_path)["loss"]] == list(range(1, 13))
 
 
 def test_images_stay_and_other_runs_files_are_left_alone(tmp_path):

@@ -330,6 +330,13 @@ def test_a_copy_has_the_arguments_and_the_id(duplicate, tmp_path):
     assert lb.Protection(tmp_path).run_id == run_id != lb.Protection(tmp_path / "other").run_id
 
 
+def test_the_trainers_callbacks_can_be_copied_in_mid_run(tmp_path):
+    copies = []
+    keep = at("on_train_epoch_end", lambda trainer, _: copies.extend(copy.deepcopy(trainer.callbacks)))
+    start(Job(), [lb.Protection(tmp_path / "run"), keep], logger=True, default_root_dir=tmp_path)
+    assert {"ContinuousLog", "CrashSkipping", "ExactResume"} <= {type(each).__name__ for each in copies}
+
+
 @pytest.mark.parametrize("build", [from_lightning_cli, from_hydra])
 @pytest.mark.parametrize("without", ["BlackBox", "[BlackBox]"])
 def test_it_is_one_entry_of_a_config(build, without, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ class ContinuousLog(SavedCallback):
     needs = (Logs,)
 
     def __init__(self, run_id: RunId) -> None:
-        self._id = run_id
+        self.run_id = run_id
         self._journal: Journal | None = None
         self._loaded: dict[str, Any] | None = None
 
@@ -31,9 +31,9 @@ class ContinuousLog(SavedCallback):
             run.cleanup.enter_context(logs.adding_to(self._journal))
         if not run.use(Restarting).is_for_real:
             return []
-        run_id, self._loaded = self._id.keep(run), None
+        run_id, self._loaded = self.run_id.keep(run), None
         if self._journal is None or self._journal.run_id != run_id:
-            self._journal = Journal(self._id.folder.absolute(), run_id)
+            self._journal = Journal(self.run_id.folder.absolute(), run_id)
         return run.cleanup.enter_context(logs.continuing(self._journal, lambda: self._loaded))
 
     @override
@@ -43,6 +43,7 @@ class ContinuousLog(SavedCallback):
     @override
     def start(self, run: Run) -> None:
         if folders := run.prepared[self]:
+            run.use(Logs).go_back()
             log.info(f"Log: {', '.join(folders)}")
 
     @override

@@ -39,7 +39,7 @@ class CrashSkipping(LightningHooks):
     needs = (Skipping,)
 
     def __init__(self, folder: Location) -> None:
-        self._folder = folder
+        self.folder = folder
 
     @override
     def why_idle(self, run: Run) -> str | None:
@@ -67,14 +67,14 @@ class CrashSkipping(LightningHooks):
         """The number of the first start with this code and these ranks. What crashed before may be mended."""
         now, since = _set_up(run), _next_number(run)
         with suppress(ValueError, KeyError, TypeError, AttributeError):
-            before = json.loads(read_if_there(self._folder / FILE))
+            before = json.loads(read_if_there(self.folder / FILE))
             if all(now.get(name, value) == value for name, value in before["set_up"].items()):
                 now, since = before["set_up"] | now, min(int(before["since"]), since)
         self._write(now, since)
         return since
 
     def _write(self, set_up: dict[str, int], since: int) -> None:
-        write_whole(self._folder / FILE, json.dumps({"since": since, "set_up": set_up}).encode())
+        write_whole(self.folder / FILE, json.dumps({"since": since, "set_up": set_up}).encode())
 
     def _give_up(self, run: Run, crashes: list[Attempt]) -> None:
         """The next start is someone's own decision, so it begins with no suspicion, and skips nothing."""

@@ -4,19 +4,13 @@ Lightning begins a new version at each start. With a fixed version, `CSVLogger` 
 `TensorBoardLogger` shows the steps since the checkpoint twice. No hook comes before a logger has opened its folder.
 """
 
-import csv
-import io
-import os
-import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lightning_ballast.classes import is_a, is_exactly
@@ -24,20 +18,27 @@ from lightning_ballast.core import Run
 from lightning_ballast.core.incidents import keeping_records
 from lightning_ballast.core.journal import Journal, Logs, Rows
 from lightning_ballast.errors import Preempted
-from lightning_ballast.files import read_if_there, write_whole, writing
 from lightning_ballast.hosts.lightning import patches
-from lightning_ballast.locations import Location, RangeReader, entries, exists, files_below, locate
+from lightning_ballast.hosts.lightning.log_files import CsvFiles, EventFiles, LogFiles, remove_if_unused
+from lightning_ballast.locations import Location, exists
 
-_DEFAULT_FOLDER, _SET_ASIDE = "logs", "before-restart"
-_EMPTY_EVENT_FILE = 128
-"""The header alone has fewer bytes."""
+_DEFAULT_FOLDER = "logs"
 _CONSEQUENCE = "The log may have a gap, or show some steps twice."
 
 
-class TrainerLogs(Logs):
-    def __init__(self, trainer: Trainer, run: Run) -> None:
-        self._trainer: Any = trainer
-        self._run, self._host = run, run.host
+class LightningLogs(Logs):
+    """`Logs` for Lightning's loggers, which Fabric has too."""
+
+    def __init__(self, owner: Any, run: Run) -> None:
+        """`owner` is the Trainer or the Fabric, or None for a `Loop` that has no loggers."""
+        self._owner, self._run, self._host = owner, run, run.host
+        self._go_back: Callable[[], None] | None = None
+
+    @override
+    def go_back(self) -> None:
+        go_back, self._go_back = self._go_back, None
+        if go_back is not None:
+            go_back()
 
     @override
     @contextmanager
@@ -59,7 +60,7 @@ class TrainerLogs(Logs):
             else:
                 early.append(partial(add, name, log, *args, **kwargs))
 
-        def go_back_first(run_stage: Callable[[], Any]) -> Any:
+        def go_back() -> None:
             nonlocal early
             if is_new or self._host.resumed_from is not None or self._host.step == 0:
                 journal.go_back_to(loaded())
@@ -70,15 +71,14 @@ class TrainerLogs(Logs):
             # What the set-up logs is in the log since the first start.
             for log in () if any(rows.chunks or rows.latest for rows in journal.logs.values()) else waiting:
                 log()
-            return run_stage()
 
+        self._go_back = go_back
         with ExitStack() as blocks:
             for name, each in files.items():
                 journal.logs[name].measure = each.sizes
-                blocks.enter_context(each.followed_by(self._trainer, partial(add, name)))
+                blocks.enter_context(each.followed_by(self._owner, partial(add, name)))
                 each.log_again()
-            blocks.enter_context(patches.subscribed(self._trainer, {patches.STAGE: go_back_first}))
-            blocks.enter_context(_dividing_the_rows(self._trainer, journal))
+            blocks.enter_context(self._following_the_loop(journal))
             yield folders
         if self._run.error is None or isinstance(self._run.error, Preempted):
             journal.add_to_the_last_save()
@@ -90,24 +90,22 @@ class TrainerLogs(Logs):
             for name, each in self._files(journal).items():
                 with keeping_records(self._host, _CONSEQUENCE):
                     if name in journal.logs and exists(each.folder / each.mark):
-                        blocks.enter_context(
-                            each.followed_by(self._trainer, partial(_log_and_keep, journal.logs[name]))
-                        )
+                        blocks.enter_context(each.followed_by(self._owner, partial(_log_and_keep, journal.logs[name])))
             yield
         journal.add_to_the_last_save()
 
-    def _files(self, journal: Journal) -> dict[str, "_LogFiles"]:
-        found: dict[str, _LogFiles] = {}
-        for name, kind in (("CSVLogger", _CsvFiles), ("TensorBoardLogger", _EventFiles)):
-            loggers = [each for each in self._trainer.loggers if is_a(each, name)]
+    def _files(self, journal: Journal) -> dict[str, LogFiles]:
+        found: dict[str, LogFiles] = {}
+        for name, kind in (("CSVLogger", CsvFiles), ("TensorBoardLogger", EventFiles)):
+            loggers = [each for each in getattr(self._owner, "loggers", ()) if is_a(each, name)]
             found |= {f"{name} {index}": kind(each, f"ballast-{journal.run_id}") for index, each in enumerate(loggers)}
         return found
 
-    def _settle(self, files: "_LogFiles", run_folder: Location) -> None:
+    def _settle(self, files: LogFiles, run_folder: Location) -> None:
         """Points the logger at the folder in which the run's log lies. Call it on all ranks."""
         logger, group, version = files.logger, self._host.group, None
         stray = files.folder
-        if isinstance(run_folder, Path) and isinstance(stray, Path) and _is_the_default(logger, self._trainer):
+        if isinstance(run_folder, Path) and isinstance(stray, Path) and self._is_the_default(logger):
             logger._root_dir = logger._save_dir = str(run_folder)
             logger._name, logger._version = "", _DEFAULT_FOLDER
         with keeping_records(self._host, _CONSEQUENCE):
@@ -118,138 +116,41 @@ class TrainerLogs(Logs):
             if group.rank == 0:
                 files.reopen()
                 if stray != files.folder:
-                    _remove_if_unused(stray)
+                    remove_if_unused(stray)
+
+    def _is_the_default(self, logger: Any) -> bool:
+        return False
+
+    def _following_the_loop(self, journal: Journal) -> AbstractContextManager[None]:
+        """Tells the journal when work begins that a run from the last save would do again."""
+
+        def note(activity: str) -> None:
+            if activity == "backward":
+                journal.move_on()
+                journal.moment = str(self._host.step)
+
+        self._host.activity.subscribers.append(note)
+        return nullcontext()
 
 
-class _LogFiles:
-    """The files of one logger. Only rank 0 touches them."""
-
-    def __init__(self, logger: Any, mark: str) -> None:
-        self.logger, self.mark = logger, mark
-        """The name of an empty file, which shows that a folder has this run's log."""
-
-    @property
-    def folder(self) -> Location:
-        return locate(self.logger.log_dir)
-
-    def find_version(self) -> int | str:
-        """The version in which the run has logged before, or else the logger's own. A name is the user's choice."""
-        own = self.logger.version
-        if isinstance(own, int) and not exists(self.folder / self.mark):
-            root, inner = locate(self.logger.root_dir), getattr(self.logger, "sub_dir", None)
-            for each in entries(root.expanduser() if isinstance(root, Path) else root):
-                named = re.fullmatch(r"version_([0-9]+)", each.name)
-                if named and exists((each / inner if inner else each) / self.mark):
-                    return int(named[1])
-        return own
-
-    def reopen(self) -> None:
-        """Has the logger write to its `folder` from now on, and changes no file there."""
-        if not exists(self.folder / self.mark):
-            write_whole(self.folder / self.mark, b"")
-
-    def followed_by(self, trainer: Trainer, subscriber: Callable[..., None]) -> AbstractContextManager[None]:
-        raise NotImplementedError
-
-    def log_again(self) -> None:
-        """Logs once more what `put_back` would lose of the time before the run, such as a first validation."""
-
-    def sizes(self) -> dict[str, int]:
-        return {}
-
-    def put_back(self, sizes: dict[str, int], read_rows: Callable[[], Iterator[tuple[Any, Any]]]) -> None:
-        """Makes the files what they were when they had these sizes and these rows."""
-        raise NotImplementedError
-
-
-class _CsvFiles(_LogFiles):
-    """Its file is written anew from the journal, since Lightning may have deleted it, or a kill have cut it short."""
-
-    _earlier_rows: Sequence[dict[str, str]] = ()
+class TrainerLogs(LightningLogs):
+    @override
+    def _is_the_default(self, logger: Any) -> bool:
+        """Whether it is the logger that Lightning adds by itself, or one that cannot be told from that."""
+        kind = "TensorBoardLogger" if find_spec("tensorboard") or find_spec("tensorboardX") else "CSVLogger"
+        place = getattr(logger, "save_dir", None), logger.name, getattr(logger, "sub_dir", None), type(logger.version)
+        usual = self._owner.default_root_dir, "lightning_logs", None, int
+        return len(self._owner.loggers) == 1 and is_exactly(logger, kind) and place == usual
 
     @override
-    def reopen(self) -> None:
-        writer = self.logger.experiment  # A new one would delete the file at once.
-        writer.save()
-        if not exists(self.folder / self.mark):
-            self._earlier_rows = list(
-                csv.DictReader(io.StringIO(read_if_there(locate(writer.metrics_file_path)).decode()))
-            )
-        super().reopen()
-        writer.log_dir = self.logger.log_dir
-        writer.metrics_file_path = str(self.folder / writer.NAME_METRICS_FILE)
+    @contextmanager
+    def _following_the_loop(self, journal: Journal) -> Iterator[None]:
+        def go_back_first(run_stage: Callable[[], Any]) -> Any:  # A `fit` with nothing left to do never starts.
+            self.go_back()
+            return run_stage()
 
-    @override
-    def followed_by(self, trainer: Trainer, subscriber: Callable[..., None]) -> AbstractContextManager[None]:
-        return patches.subscribed(trainer, {patches.CSV_ROW: subscriber}, only=self.logger.experiment)
-
-    @override
-    def log_again(self) -> None:
-        for row in self._earlier_rows:
-            self.logger.experiment.log_metrics({name: text for name, text in row.items() if text}, row["step"])
-
-    @override
-    def put_back(self, sizes: dict[str, int], read_rows: Callable[[], Iterator[tuple[Any, Any]]]) -> None:
-        writer = self.logger.experiment
-        writer.metrics, writer.metrics_keys = [], []
-        if exists(file := locate(writer.metrics_file_path)):
-            file.replace(file.parent / f"{file.name}.{_SET_ASIDE}")  # type: ignore[arg-type]
-        for metrics, step in read_rows():
-            type(writer).log_metrics(writer, metrics, step)
-        writer.save()
-
-
-class _EventFiles(_LogFiles):
-    """Its files are cut back, which also keeps images and histograms. The run's own have its mark in their names."""
-
-    @override
-    def reopen(self) -> None:
-        super().reopen()
-        logger = self.logger
-        logger.experiment.close()
-        suffix = logger._kwargs.get("filename_suffix", "").partition(".ballast-")[0]
-        logger._experiment, logger._kwargs = None, logger._kwargs | {"filename_suffix": f"{suffix}.{self.mark}"}
-        self._earlier = self._own()
-
-    @override
-    def followed_by(self, trainer: Trainer, subscriber: Callable[..., None]) -> AbstractContextManager[None]:
-        return patches.subscribed(trainer, {patches.TENSORBOARD_ROW: subscriber}, only=self.logger)
-
-    @override
-    def sizes(self) -> dict[str, int]:
-        self.logger.experiment.flush()
-        return {name: RangeReader(file).size for name, file in self._own().items()}
-
-    @override
-    def put_back(self, sizes: dict[str, int], read_rows: Callable[[], Iterator[tuple[Any, Any]]]) -> None:
-        found = {name: RangeReader(file).size for name, file in self._earlier.items()}
-        are_whole = all(found.get(name, -1) >= size for name, size in sizes.items())
-        for name, file in self._earlier.items():
-            if found[name] > (size := sizes.get(name, 0) * are_whole):
-                self._cut(file, size)
-        for metrics, step in () if are_whole else read_rows():  # They may have stayed on another machine.
-            type(self.logger).log_metrics(self.logger, metrics, step)
-
-    def _cut(self, file: Location, size: int) -> None:
-        """Sets the rest aside, under a name that TensorBoard passes over. The user may have gone far back."""
-        aside = self.folder / _SET_ASIDE / f"{file.name.replace('tfevents', 'cut')}.from-byte-{size}.bin"
-        with file.open("rb") as source, writing(aside) as draft, draft.open("wb") as rest:
-            source.seek(size)
-            shutil.copyfileobj(source, rest)
-        if not size:
-            file.unlink()
-        elif isinstance(file, Path):
-            os.truncate(file, size)
-        else:
-            file.write_bytes(file.read_bytes(0, size))
-
-    def _own(self) -> dict[str, Location]:
-        """`add_scalars` writes into subfolders, and `ModelCheckpoint` may have one there too."""
-        found: dict[str, Location] = {}
-        for entry, is_folder in entries(self.folder).items():
-            inside = files_below(entry) if is_folder and entry.name not in ("checkpoints", _SET_ASIDE) else ()
-            found |= {entry.name: entry} | {f"{entry.name}/{name}": file for name, file in inside}
-        return {name: file for name, file in found.items() if name.endswith(f".{self.mark}")}
+        with patches.subscribed(self._owner, {patches.STAGE: go_back_first}), _dividing_the_rows(self._owner, journal):
+            yield
 
 
 def _log_and_keep(rows: Rows, log: Callable[..., None], metrics: Any = None, step: Any = None, **named: Any) -> None:
@@ -294,22 +195,3 @@ def _dividing_the_rows(trainer: Any, journal: Journal) -> AbstractContextManager
         patches.EVALUATION_END_HOOKS: end_validation,
     }
     return patches.subscribed(trainer, subscribers)
-
-
-def _is_the_default(logger: Any, trainer: Any) -> bool:
-    """Whether it is the logger that Lightning adds by itself, or one that cannot be told from that."""
-    kind = "TensorBoardLogger" if find_spec("tensorboard") or find_spec("tensorboardX") else "CSVLogger"
-    place = logger.save_dir, logger.name, getattr(logger, "sub_dir", None), type(logger.version)
-    is_alone = len(trainer.loggers) == 1
-    return is_alone and is_exactly(logger, kind) and place == (trainer.default_root_dir, "lightning_logs", None, int)
-
-
-def _remove_if_unused(folder: Location) -> None:
-    """Removes the version that the logger has just opened, unless something has been written there."""
-    for file in folder.glob(f"events.out.tfevents.*.{os.getpid()}.*"):
-        if RangeReader(file).size < _EMPTY_EVENT_FILE:
-            file.unlink()
-    if isinstance(folder, Path):
-        with suppress(OSError):
-            folder.rmdir()
-            folder.parent.rmdir()

@@ -23,6 +23,7 @@ from lightning_ballast.core.saves import Saves
 from lightning_ballast.core.stopping import Stopping
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.hosts.lightning import LightningHooks
+from lightning_ballast.hosts.lightning.logs import LightningLogs
 from lightning_ballast.hosts.lightning.safe_points import LightningStopping
 from lightning_ballast.hosts.plain import saving, user_state
 from lightning_ballast.hosts.plain.epochs import Epochs
@@ -317,9 +318,9 @@ class Loop:
         place, host.activity = self._place, Activity()
         place.go_to(place.resumable_progress())
         loaders = LoopLoaders(host, place)
-        skipping = LoopSkipping(host, place, loaders)
+        services = LoopSkipping(host, place, loaders), LightningLogs(fabric, run)
         data = place, loaders, LoopAccumulation(host)
-        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), *data, skipping
+        host.capabilities = Saving(self.save, background.start), stopping, Restarting(), *data, *services
         run.notes.configured_rates = [self._configured_rates]
         try:
             run.cleanup.enter_context(log.as_rank(self._host.group.rank))
