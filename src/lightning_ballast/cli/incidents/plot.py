@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_ballast import names
 from lightning_ballast.cli import figures
-from lightning_ballast.cli.incidents.reading import Incident, LoggedRun, Point
+from lightning_ballast.cli.incidents.history import Incident, LoggedRun, Point
 from lightning_ballast.cli.printing import plain_text
 from lightning_ballast.core.incidents import STEPS_AROUND
 from lightning_ballast.errors import StorageError

@@ -4,13 +4,21 @@ import io
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 from datetime import datetime, timezone
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_ballast import names
+from lightning_ballast.cli.incidents.history import (
+    History,
+    Incident,
+    LoggedRun,
+    Point,
+    as_number,
+    has_fields,
+    leaves,
+    start_of,
+)
 from lightning_ballast.cli.incidents.timeline import Span, lay_out
 from lightning_ballast.cli.printing import plain_text
 from lightning_ballast.core import attempts
@@ -22,97 +30,6 @@ from lightning_ballast.redaction import is_redacted, redacted, with_secrets_of
 
 _DEPTH = 4
 """How far below the given folder a logger's may lie, as in `lightning_logs/version_3`."""
-_WITHHELD = ("skip", "overflow", "spike_skip", "rollback", "crash_skip")
-
-
-@dataclass(frozen=True)
-class Incident:
-    """One line of the incident file. A field that an older release did not write is None or empty."""
-
-    fields: dict[str, Any]
-    time: str
-    step: int
-    kind: str
-
-    @property
-    def seconds(self) -> float | None:
-        """Its time as `time.time` gave it, to half a second."""
-        with suppress(ValueError, OverflowError):
-            return datetime.fromisoformat(self.time).timestamp() + 0.5
-        return None
-
-    def number(self, name: str) -> float | None:
-        return _number(self.fields.get(name))
-
-    def items(self, name: str) -> list[Any]:
-        return _leaves(self.fields.get(name))
-
-    @cached_property
-    def module(self) -> str:
-        """The likeliest origin. Where a bad loss has spoiled all gradients, they name no one."""
-        has_a_bad_loss = any(isinstance(loss, str) for loss in self.items("losses"))
-        is_about_weights = self.kind == "replica_mismatch"
-        suspects = self.items("parameters") if is_about_weights else [] if has_a_bad_loss else self.items("modules")
-        return str(next(iter(self.items("module") + suspects), ""))
-
-    @cached_property
-    def ranks(self) -> list[Any]:
-        """Those that stand out. Neither a rank that was told to stop does, nor the only one.
-
-        A loss that is gathered from all ranks is bad on all, and then the rank where it began stands out.
-        """
-        ranks, world_size = self.items("ranks"), _start_of(self.fields).get("world_size")
-        if world_size == 1 or self.kind == "preemption":
-            return []
-        return self.items("rank") if len(ranks) == world_size and self.fields.get("stage") else ranks
-
-    @property
-    def lost_steps(self) -> range:
-        if isinstance(first := self.fields.get("restore_point"), int):
-            return range(first, self.step + ("loss" in self.fields))  # Without a loss, it has come between two steps.
-        return range(self.step, self.step + (self.kind in _WITHHELD))
-
-
-class Point(NamedTuple):
-    """One step of a curve."""
-
-    step: int
-    optimizer: int
-    loss: float
-    norm: float
-
-
-@dataclass
-class LoggedRun:
-    """What was written between two restarts."""
-
-    first_step: int | None
-    incidents: list[Incident] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)
-    span: Span | None = None
-    """Its attempt, if `Checkpoints` has kept a record."""
-
-    @property
-    def time(self) -> str:
-        if self.span is None:
-            return self.incidents[0].time
-        return datetime.fromtimestamp(self.span.attempt.began, timezone.utc).isoformat(timespec="microseconds")
-
-    @cached_property
-    def withheld(self) -> int:
-        """How many of its attempt's steps were skipped or rolled back. One that a restart has redone is left out."""
-        lost: list[range] = []
-        kept = range(0) if self.span is None else self.span.kept
-        ranges = (incident.lost_steps for incident in self.incidents if incident.lost_steps.stop <= kept.stop)
-        return min(sum(newly_lost(lost, range(max(each.start, kept.start), each.stop)) for each in ranges), len(kept))
-
-
-@dataclass
-class History:
-    """The runs in their order, and what could not be read."""
-
-    runs: list[LoggedRun] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
 
 
 def read_history(place: Location) -> History:
@@ -137,10 +54,8 @@ def read_run(folder: Location) -> History:
         files = [] if is_file(folder) else _find(folder)
         records = [record.parent for kind, record in files if kind == attempts.FOLDER]
         if folder in records:  # Other runs may lie below it.
-            files, records = (
-                [each for each in files if each[0] != attempts.FOLDER or each[1].parent == folder],
-                [folder],
-            )
+            files = [(kind, file) for kind, file in files if kind != attempts.FOLDER or file.parent == folder]
+            records = [folder]
         if len(records) > 1:
             found = names.listed(map(str, records), 3)
             raise StorageError(plain_text(f"{folder} holds {len(records)} runs: {found}. Give the folder of one."))
@@ -149,21 +64,6 @@ def read_run(folder: Location) -> History:
         return History(runs, history.problems)
     cause = " ".join(history.problems) or "Give the folder of a `Protection` or a `Checkpoints` that has run."
     raise StorageError(plain_text(f"There is no record of a run in {folder}. {cause}"))
-
-
-def newly_lost(lost: list[range], steps: range) -> int:
-    """Counts the steps that are not yet in `lost`, and adds them.
-
-    A rollback also covers steps that were skipped before it. `lost` holds ranges in order.
-    """
-    count = len(steps)
-    while steps and lost and lost[-1].stop > steps.start:
-        earlier = lost.pop()
-        count -= len(range(max(earlier.start, steps.start), min(earlier.stop, steps.stop)))
-        steps = range(min(earlier.start, steps.start), max(earlier.stop, steps.stop))
-    if steps:
-        lost.append(steps)
-    return count
 
 
 @contextmanager
@@ -233,9 +133,9 @@ def _add_incidents(runs: dict[Any, LoggedRun], files: list[tuple[str, Location]]
         for line in _lines(file, problems, time=str, step=int, kind=str):
             restarts, latest = restarts + (line["step"] < latest), line["step"]
             run = runs.setdefault(_run_of(line) or (file.parent, restarts), LoggedRun(None))
-            run.first_step = _start_of(line).get("step") if run.first_step is None else run.first_step
+            run.first_step = start_of(line).get("step") if run.first_step is None else run.first_step
             # All of a long file is in memory at once, and only the first of these many names is shown.
-            line |= {name: _leaves(line.get(name))[:1] for name in ("modules", "parameters")}
+            line |= {name: leaves(line.get(name))[:1] for name in ("modules", "parameters")}
             line |= dict.fromkeys(("message", "stack", "stacks"))
             run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
     for file in (file for kind, file in files if kind == CURVES):
@@ -254,7 +154,7 @@ def _add_the_kill(run: LoggedRun) -> None:
 
 
 def _run_of(line: dict[str, Any]) -> str | None:
-    return line["run_start"]["job"] if _has(line.get("run_start"), job=str) else _start_of(line).get("time")
+    return line["run_start"]["job"] if has_fields(line.get("run_start"), job=str) else start_of(line).get("time")
 
 
 def _find(folder: Location) -> list[tuple[str, Location]]:
@@ -273,10 +173,6 @@ def _files(folder: Location, depth: int, *kinds: str) -> Iterator[tuple[str, Loc
             yield from _files(entry, depth - 1, *kinds)
 
 
-def _start_of(line: dict[str, Any]) -> dict[str, Any]:
-    return line["run_start"] if _has(line.get("run_start"), time=str, step=int) else {}
-
-
 def _lines(file: Location, problems: list[str], **kinds: type) -> Iterator[dict[str, Any]]:
     damaged = []
     for number, data in enumerate(io.BytesIO(file.read_bytes()), 1):
@@ -285,7 +181,7 @@ def _lines(file: Location, problems: list[str], **kinds: type) -> Iterator[dict[
             line = json.loads(text)
         except (ValueError, RecursionError):
             line = None
-        if _has(line, **kinds):
+        if has_fields(line, **kinds):
             yield line
         elif text.strip():
             damaged.append(str(number))
@@ -293,26 +189,8 @@ def _lines(file: Location, problems: list[str], **kinds: type) -> Iterator[dict[
         problems.append(f"In {file}, line {names.listed(damaged)} is cut short or is not Ballast's, and is left out.")
 
 
-def _leaves(value: Any) -> list[Any]:
-    """The values inside nested lists and dicts, without the nulls."""
-    if not isinstance(value, list | dict):
-        return [] if value is None else [value]
-    members = list(value.values() if isinstance(value, dict) else value)
-    is_flat = {type(member) for member in members} <= {int, float, str}
-    return members if is_flat else [leaf for member in members for leaf in _leaves(member)]
-
-
-def _has(value: Any, **kinds: type) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(name), kind) for name, kind in kinds.items())
-
-
 def _point(values: Any) -> Point | None:
     match values:
-        case [int(step), int(optimizer), loss, norm] if (size := _number(norm)) is not None:
-            return Point(step, optimizer, math.nan if (value := _number(loss)) is None else value, size)
+        case [int(step), int(optimizer), loss, norm] if (size := as_number(norm)) is not None:
+            return Point(step, optimizer, math.nan if (value := as_number(loss)) is None else value, size)
     return None
-
-
-def _number(value: Any) -> float | None:
-    """Returns the value as a number, if it is one. One that is not finite stands in the file as a string."""
-    return float(value) if isinstance(value, int | float) or value in ("nan", "inf", "-inf") else None

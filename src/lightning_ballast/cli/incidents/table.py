@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from lightning_ballast import names
-from lightning_ballast.cli.incidents.reading import Incident, LoggedRun, newly_lost
+from lightning_ballast.cli.incidents.history import Incident, LoggedRun, newly_lost
 from lightning_ballast.cli.printing import aligned, counted, plain_text
 
 _HEADER = ("time (UTC)", "step", "epoch", "batch", "kind", "lost", "ranks", "module", "second run")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from lightning_ballast.cli.incidents.reading import LoggedRun
+from lightning_ballast.cli.incidents.history import LoggedRun
 from lightning_ballast.cli.incidents.timeline import Span
 from lightning_ballast.cli.report.advice import advice_for
 from lightning_ballast.core.activity import SECTIONS

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ballast.cli import figures
-from lightning_ballast.cli.incidents.reading import LoggedRun
+from lightning_ballast.cli.incidents.history import LoggedRun
 from lightning_ballast.cli.incidents.timeline import Span
 from lightning_ballast.cli.printing import plain_text
 from lightning_ballast.cli.report.account import PARTS, Report
