@@ -30,7 +30,7 @@ def plain_perplexities(tmp_path_factory):
     """Live and averaged, from a plain loop with no dropout over the batches that one undisturbed process gets."""
     batches, text = [], read_text(None)
     listener = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch.cpu()))
-    quietly(train, {}, (job_on("single", tmp_path_factory.mktemp("order")), None, listener))
+    quietly(train, {}, (job_on("single", tmp_path_factory.mktemp("order")), listener))
     torch.manual_seed(0)
     model, windows = ByteTransformer(text, dropout=0), split(text)[1]
     optimizer, threshold = model.configure_optimizers(), plain.adaptive()
@@ -57,9 +57,9 @@ def plain_perplexities(tmp_path_factory):
 @on_engines(*usually(ENGINES, "single", "fsdp2", "zero2"))  # The installed command runs DDP and FSDP1.
 def test_perplexity_after_a_resume_is_the_plain_loops_on_every_engine(engine, tmp_path, plain_perplexities):
     job = job_on(engine, tmp_path, dropout=0)
-    checkpoint = train_until_preempted(job, STEPS // 2)
-    result = train(job, checkpoint)
-    assert (Path(checkpoint).name, len(result.losses)) == (f"preempted-step={STEPS // 2}.ckpt", STEPS // 2)
+    train_until_preempted(job, STEPS // 2)
+    result = train(job)
+    assert len(result.losses) == STEPS // 2
     assert (result.live, result.averaged) == pytest.approx(plain_perplexities, rel=1e-5)
 
 
@@ -103,6 +103,7 @@ def test_a_wheel_and_a_git_url_install_a_command_that_runs_anywhere_without_deep
     live, averaged = re.findall(r"Validation perplexity, \w+: +([\d.]+), and undisturbed ([\d.]+)", run.stdout)
     assert [float(live[0]), float(averaged[0])] == pytest.approx([float(live[1]), float(averaged[1])], rel=1e-5)
     assert float(re.search(r"weights end (\S+) of their norm", run.stdout)[1]) < 1e-5
+    assert re.search(r"has finished at step 6, after .* and 1 restart\..* preemption +3 +0 ", run.stdout, re.DOTALL)
     assert not list(elsewhere.iterdir())
 
 
@@ -116,6 +117,7 @@ def test_under_faults_the_protected_run_ends_near_the_clean_one(tmp_path, capfd)
     assert "after 3 skips and 1 rollback" in printed
     assert re.search(r"194 .* rollback +\d+ +1 +blocks\.\d\.mlp", printed)
     assert len(re.findall(r" skip +1 +1 +embed +same", printed)) == 3
+    assert re.search(r"skipped or rolled back .* \d+\n.*Incidents: 3 skip, 1 rollback", printed, re.DOTALL)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -14,12 +14,16 @@ import torch
 
 from lightning_ballast import arguments
 from lightning_ballast.callbacks.averaging.loading import load_averaged
+from lightning_ballast.checkpoint.latest import latest_checkpoint
 from lightning_ballast.cli import figures
 from lightning_ballast.cli.demo.faults import FEWEST_STEPS, corruption_step, draw, nan_steps
 from lightning_ballast.cli.demo.job import Job, keep_quiet, train, train_until_preempted
 from lightning_ballast.cli.demo.model import GLOBAL_BATCH, Windows, read_text, split
 from lightning_ballast.cli.incidents import table
-from lightning_ballast.cli.incidents.reading import read_history
+from lightning_ballast.cli.incidents.reading import read_history, read_run
+from lightning_ballast.cli.printing import counted
+from lightning_ballast.cli.report.account import Report, account_for
+from lightning_ballast.cli.report.text import lines
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.testing import ENGINES, Workers
 from lightning_ballast.testing.engines import check_can_run
@@ -85,31 +89,33 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _preempt_and_move(first: _Cluster, second: _Cluster, job: Job) -> None:
-    def variant(title: str) -> Job:
-        return replace(job, folder=job.folder / title, title=f"{title:<11}")
-
+    calm, troubled = job.folder / "undisturbed", job.folder / "preempted"
     epoch, stop = len(Windows(split(job.text)[0])) // GLOBAL_BATCH, job.steps // 2
     stop -= stop % epoch == 0
     with first.started() as workers:
-        undisturbed = workers.run(train, variant("undisturbed"))[0]
-        checkpoint = workers.run(train_until_preempted, variant("preempted"), stop)[0]
+        undisturbed = workers.run(train, replace(job, folder=calm, title="undisturbed"))[0]
+        workers.run(train_until_preempted, replace(job, folder=troubled, title="preempted  "), stop)
     print(
         f"SIGTERM reached rank {first.ranks - 1} in step {stop}, {stop % epoch} steps into an epoch of {epoch:,}. "
         f"The run goes on with {second}.",
         flush=True,
     )
     with second.started() as workers:
-        resumed = workers.run(train, replace(variant("resumed"), engine=second.engine), checkpoint)[0]
+        resumed = workers.run(train, replace(job, folder=troubled, title="resumed    ", engine=second.engine))[0]
     print(f"Steps clipped:                   {resumed.clipped:.1%}")
-    print(f"Steps skipped, and rollbacks:    {resumed.skips}, {resumed.rollbacks}")
     print(f"Validation perplexity, live:     {resumed.live:.4f}, and undisturbed {undisturbed.live:.4f}")
     print(f"Validation perplexity, averaged: {resumed.averaged:.4f}, and undisturbed {undisturbed.averaged:.4f}")
-    distance = _relative_distance(resumed.checkpoint, undisturbed.checkpoint)
+    distance = _relative_distance(troubled, calm)
     print(f"The averaged weights end {distance:.1e} of their norm away from the undisturbed run's.")
+    _show(account_for(read_run(troubled).runs), "preempted")
 
 
-def _relative_distance(checkpoint: str, reference: str) -> float:
-    weights, expected = load_averaged(checkpoint), load_averaged(reference)
+def _show(report: Report, run: str) -> None:
+    print(f"\nThis is what `ballast report` says of the {run} run.\n", *lines(report), sep="\n")
+
+
+def _relative_distance(folder: Path, reference: Path) -> float:
+    weights, expected = (load_averaged(str(latest_checkpoint(each))) for each in (folder, reference))
     found, wanted = (torch.cat([each[name].flatten() for name in expected]).double() for each in (weights, expected))
     return float((found - wanted).norm() / wanted.norm())
 
@@ -126,12 +132,14 @@ def _compare_under_faults(workers: Workers, job: Job, picture: Path) -> None:
     print(f"steps {nans}. The protected run has found:\n")
     print(*table.lines(read_history(job.folder / "protected").runs), "", sep="\n")
     validation = {name: math.log(ranks[0].averaged) for name, ranks in runs.items()}
-    for name, (result, *_) in runs.items():
+    report = account_for(read_run(job.folder / "protected").runs)
+    for name in runs:
         line = f"Validation loss, {name + ':':<13}{validation[name]:.4f}"
         if name != "clean" and math.isfinite(validation[name]):
             line += f" ({validation[name] / validation['clean'] - 1:+.1%})"
         if name == "protected":
-            line += f", after {result.skips} skips and {result.rollbacks} rollback{'s' * (result.rollbacks != 1)}"
+            counts = (counted(report.incidents.get(kind, 0), kind) for kind in ("skip", "rollback"))
+            line += f", after {' and '.join(counts)}"
         print(line)
     curves = {
         name: [fmean(step) for step in zip(*(rank.losses for rank in ranks), strict=True)]
@@ -139,6 +147,7 @@ def _compare_under_faults(workers: Workers, job: Job, picture: Path) -> None:
     }
     draw(picture, curves, validation)
     print(f"The loss curves are in {picture}.")
+    _show(report, "protected")
 
 
 def _clusters(options: argparse.Namespace) -> tuple[_Cluster, _Cluster]:

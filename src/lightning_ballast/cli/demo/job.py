@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,9 @@ from tqdm import tqdm
 from typing_extensions import override
 
 from lightning_ballast.callbacks.averaging.ema import EMA
-from lightning_ballast.callbacks.blackbox.blackbox import BlackBox
 from lightning_ballast.callbacks.clipping import GradientClip
 from lightning_ballast.callbacks.preemption import Preemption
-from lightning_ballast.callbacks.recovery.guard import NonFiniteGuard
+from lightning_ballast.callbacks.protection.protection import Protection
 from lightning_ballast.callbacks.recovery.rollback import SpikeRollback
 from lightning_ballast.callbacks.resume.exact import ExactResume
 from lightning_ballast.cli.demo.faults import Faults
@@ -49,23 +49,24 @@ class Job:
 class Result:
     """How one run has ended. `live` and `averaged` are validation perplexities."""
 
-    checkpoint: str
     clipped: float
     live: float
     averaged: float
-    skips: int
-    rollbacks: int
     losses: list[float]
     """This rank's."""
 
 
-def train(job: Job, resume_from: str | None = None, *more: Callback) -> Result:
+def train(job: Job, *more: Callback) -> Result:
+    """Trains to the end. A protected job goes on from wherever the run in its folder has come to."""
     torch.manual_seed(job.seed)
     ema, bar = EMA(WarmupDecay(0.98), after_fit="live"), _StepBar(job.steps, job.title)
-    # The default interval would cost a large part of so short a run.
-    guard, rollback = NonFiniteGuard(), SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
-    callbacks = [ema, GradientClip("adaptive"), ExactResume(job.seed), scores := _Scoring(ema), bar, *more]
-    callbacks += [guard, rollback, BlackBox(max_recordings=0)] * job.protected + [Faults(job.steps)] * job.faults
+    callbacks = [ema, GradientClip("adaptive"), scores := _Scoring(ema), bar, *more, *[Faults(job.steps)] * job.faults]
+    if job.protected:
+        # A rollback by the default interval would cost much of so short a run. And no SLURM job must be requeued.
+        rollback = SpikeRollback(snapshot_every=min(max(job.steps // 20, 1), 100))
+        callbacks += [Protection(job.folder), rollback, Preemption(requeue=False)]
+    else:
+        callbacks.append(ExactResume())  # It gives the same batches and the same dropout.
     trainer = engine_trainer(
         job.engine,
         units=[Block],
@@ -75,20 +76,15 @@ def train(job: Job, resume_from: str | None = None, *more: Callback) -> Result:
         default_root_dir=job.folder,
         timeout=300,
     )
-    trainer.fit(ByteTransformer(job.text, job.micro_batch, job.dropout), ckpt_path=resume_from)
-    trainer.save_checkpoint(path := job.folder / "last.ckpt")
+    trainer.fit(ByteTransformer(job.text, job.micro_batch, job.dropout))
     clipped = float(trainer.callback_metrics["grad_clip_fraction"])
-    return Result(
-        str(path), clipped, scores.live, scores.averaged, guard.num_skipped, rollback.num_rollbacks, bar.losses
-    )
+    return Result(clipped, scores.live, scores.averaged, bar.losses)
 
 
-def train_until_preempted(job: Job, step: int) -> str:
-    """Returns the checkpoint that the signal has caused, which holds that many steps."""
-    try:
-        return train(job, None, Preemption(job.folder, requeue=False), _Sigterm(step - 1)).checkpoint
-    except Preempted as preempted:
-        return preempted.checkpoint
+def train_until_preempted(job: Job, step: int) -> None:
+    """Trains until a signal stops the job with that many steps."""
+    with suppress(Preempted):
+        train(job, _Sigterm(step - 1))
 
 
 def keep_quiet() -> None:
