@@ -15,6 +15,7 @@ import lightning_ballast as lb
 from ci.measures import fitting, memory, models
 from ci.measures.compiled_optimizers import compiled_optimizers
 from ci.measures.damage import checkpoint_kills, fuzz
+from ci.measures.goodput import goodput
 from ci.measures.slurm import slurm
 from ci.measures.spikes import real_divergence, spike_zoo, two_sources
 from ci.measures.survival import store_traffic, survival
@@ -161,7 +162,7 @@ def posthoc(folder):
 
 if __name__ == "__main__":
     jobs = kills, survival, slurm, store_traffic, soak, checkpoint_memory, posthoc, compiled_optimizers
-    jobs += spike_zoo, real_divergence, two_sources, checkpoint_kills, fuzz
+    jobs += spike_zoo, real_divergence, two_sources, checkpoint_kills, fuzz, goodput
     parts = {job.__name__.replace("_", "-"): job for job in jobs}
     if unknown := sorted(set(sys.argv[1:]) - parts.keys()):
         sys.exit(f"There is no part {unknown[0]!r}. Choose from: {' '.join(parts)}")

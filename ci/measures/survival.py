@@ -13,36 +13,35 @@ from tests.support.watching import simulate
 STOPS = [("preemption", 7), ("hang", 13), ("hang", 19)]
 
 
-def torchrun(engine, folder, scenario):
-    """Returns the seconds that it took."""
+def torchrun(folder, job, *, restarts=3, timeout=600):
+    """Returns the seconds that it took, and its standard error."""
     folder.mkdir(parents=True)
-    launch = (
-        "--nproc-per-node 2 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    )
-    command = [sys.executable, "-m", "torch.distributed.run", *launch.split()]
+    launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), f"--max-restarts={restarts}"]
     start = time.monotonic()
-    job = subprocess.run(
-        [*command, *launched_job.command(engine, folder, scenario)],
+    ended = subprocess.run(
+        [*command, *job],
         env=programs.environment() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=timeout,
         check=False,
     )
-    assert job.returncode == 0, job.stderr[-8000:]
-    assert scenario != "survival" or "exitcode: -9" in job.stderr, "No rank was killed."
-    return time.monotonic() - start
+    assert ended.returncode == 0, ended.stderr[-8000:]
+    return time.monotonic() - start, ended.stderr
 
 
 def survival(folder):
     for engine in ("ddp", "fsdp2", "zero3"):
         whole, troubled = folder / engine / "whole", folder / engine / "troubled"
-        seconds = [torchrun(engine, whole, "healthy"), torchrun(engine, troubled, "survival")]
+        undisturbed, _ = torchrun(whole, launched_job.command(engine, whole, "healthy"))
+        seconds, errors = torchrun(troubled, launched_job.command(engine, troubled, "survival"))
+        assert "exitcode: -9" in errors, "No rank was killed."
         assert not launched_job.stops(whole)
         # The killed rank gets an incident too, unless torchrun ends its peer first.
         assert launched_job.stops(troubled) in (STOPS[:2], STOPS), launched_job.stops(troubled)
         assert_same(launched_job.result(troubled), launched_job.result(whole), 0)
-        print(f"{engine}: equal to the bit, in {seconds[1]:.0f} s against {seconds[0]:.0f} s", flush=True)
+        print(f"{engine}: equal to the bit, in {seconds:.0f} s against {undisturbed:.0f} s", flush=True)
 
 
 def store_traffic(folder):
