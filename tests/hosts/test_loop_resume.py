@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_ballast as lb
 from lightning_ballast.testing import RankFailure
+from tests.callbacks.checkpoints.running import as_in_a_new_process
 from tests.hosts.scripts import (
     FORMS,
     Noisy,
@@ -136,6 +137,7 @@ def test_ranks_keep_their_own_data_even_if_their_epochs_differ_in_length(engine,
 def protected(engine, folder, *kills):
     """Each of `kills` is a step, a rank and a signal."""
     script = Script(engine, [lb.Protection(folder), lb.Checkpoints(folder, every_n_steps=2)])
+    as_in_a_new_process()
     torch.manual_seed(3)
 
     def after_a_step():
@@ -160,7 +162,7 @@ def test_a_script_survives_a_signal_and_a_kill_and_does_no_more_once_it_has_fini
     last = on_ranks(2, protected, engine, tmp_path / "hit")
     for (weights, history), (expected, everything) in zip(last, whole, strict=True):
         assert_close(weights, expected, 0)
-        assert 0 < len(history) < 6 and history == everything[-len(history) :]
+        assert 0 < len(history) < len(everything) and history == everything[-len(history) :]
     weights, history = on_ranks(2, protected, engine, tmp_path / "hit")[0]
     assert_close(weights, whole[0][0], 0)
     assert history == []

@@ -1,6 +1,6 @@
 """What the rest of Ballast may ask of an engine, and the answers for one device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -92,6 +92,16 @@ class Adapter(ShardedModel):
 
     def finish_reduction(self) -> None:
         """Reduces the gradients that the engine has overlooked. Call it after each backward."""
+
+    def keep_reduction_order(self, saved: Sequence[str] = ()) -> None:
+        """Follows the order in which the engine sums the gradients, if it learns that from its first backward.
+
+        Given a `saved` one, the engine sums in that order from the start. Call it on all ranks, between steps.
+        """
+
+    def reduction_order(self) -> list[str]:
+        """That order, for a checkpoint."""
+        return []
 
     def at_boundary(self) -> bool:
         """Whether the engine will really step with the gradients that it has now."""

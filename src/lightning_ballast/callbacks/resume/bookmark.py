@@ -44,6 +44,8 @@ class Bookmark:
         self._forward_state, self._metrics = ForwardState(adapter), RunningMetrics(adapter.module, resuming.user_state)
         self._unsaved = UnsavedChanges(adapter.module)
         self._kept: dict[str, Any] = {}
+        self._adapter = adapter
+        adapter.keep_reduction_order()
 
     def move_to(self, progress: Progress, export_data: Callable[[], dict[str, Any]], *, before_resets: bool) -> None:
         """`export_data` gives the positions that the loaders have now."""
@@ -76,6 +78,7 @@ class Bookmark:
                 if flag != first
             },
             "extra_states": pack(self._forward_state.extra_states, "A module's extra state"),
+            "reduction_order": self._adapter.reduction_order() if self._host.group.rank == 0 else [],
             "live_buffers": {name: int(checksum(value)) for name, value in lives.items()},
         }
 
@@ -93,6 +96,7 @@ class Bookmark:
         if "unsaved" in own:
             self._unsaved.load(own["unsaved"], group.device)
         if is_own:
+            self._adapter.keep_reduction_order(ranks[0].get("reduction_order", ()))
             self._metrics.restore([own["metrics"]], group.device)
             self._logged.restore([own["logged"]], is_own=True)
             return

@@ -1,6 +1,6 @@
 """DDP: its reducer knows the parameters that were trainable when it was built, and waits for a gradient of each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from lightning_ballast import log, names
 from lightning_ballast.errors import UnsupportedError
 from lightning_ballast.patching import intercepted
 from lightning_ballast.strategy.adapter import Adapter
+from lightning_ballast.strategy.adapters.ddp_buckets import BucketOrder
 from lightning_ballast.strategy.model import Setup
 from lightning_ballast.strategy.usage import Deadlock, Usage
 from lightning_ballast.strategy.versions import require
@@ -32,6 +33,7 @@ class DDPAdapter(Adapter):
         require(wrapper.reducer, "_get_zeros_like_grad_buckets")
         self.wrapper = wrapper
         self._reduced: list[str] | None = None
+        self._bucket_order: BucketOrder | None = None
         self._has_told_of_a_thaw = False
         self._trainable_at_first = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
         ignored = wrapper.parameters_to_ignore
@@ -71,11 +73,23 @@ class DDPAdapter(Adapter):
         _ = self._left_out  # Asking the reducer takes memory for all gradients, which is free now.
 
     @override
+    def keep_reduction_order(self, saved: Sequence[str] = ()) -> None:
+        if self.group.size > 2 and not self.sparse():  # Two numbers have the same sum in either order.
+            self._bucket_order = self._bucket_order or BucketOrder()
+            self._bucket_order.follow(self.wrapper, {name: self.parameters[name] for name in self.reduced()}, saved)
+
+    @override
+    def reduction_order(self) -> list[str]:
+        return [] if self._bucket_order is None else self._bucket_order.names
+
+    @override
     def finish_reduction(self) -> None:
         """Reduces the gradients of parameters that were thawed by hand, which would let the replicas drift apart.
 
         A new reducer would overlap this with the backward, but would fail if a thawed parameter is never used.
         """
+        if self._bucket_order is not None:
+            self._bucket_order.after_backward()
         thawed = {name: parameter for name, parameter in self._left_out.items() if parameter.requires_grad}
         if not thawed or not self.wrapper.require_backward_grad_sync:
             return
@@ -130,6 +144,8 @@ class DDPAdapter(Adapter):
         vars(self).pop("_left_out", None)
         for hook, state in () if self.wrapper._comm_hooks else hooks:  # These are the user's own.
             self.wrapper.register_comm_hook(state, hook)
+        if self._bucket_order is not None:
+            self.keep_reduction_order()
 
     def _rebuild_in_place(self) -> nn.Module:
         """Gives the wrapper a new reducer, as DDP's own unpickling does. A plain loop holds on to its wrapper."""
@@ -154,6 +170,8 @@ class DDPAdapter(Adapter):
     def end_run(self) -> None:
         super().end_run()
         self.wrapper = None
+        if self._bucket_order is not None:
+            self._bucket_order.close()
 
     def _communicates_with(self, kind: type) -> bool:
         configured = self.setup.ddp_comm_state
