@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Uniform, VonMises
+from torch.distributions import ContinuousBernoulli, Distribution, Uniform, VonMises
 from torch.utils.weak import TensorWeakRef
 
 from lightning_ballast.strategy.shard import local_values
@@ -120,6 +120,7 @@ class _Patches:
             (Distribution, "__init__", _validating),
             (Distribution, "_validate_sample", _validating),
             (Uniform, "__init__", _validating),  # In torch 2.6 it compares its bounds by itself.
+            (ContinuousBernoulli, "__init__", _validating_before_it_clamps),
             (VonMises, "sample", _sampling_angles),
         ):
             self._methods.callback(setattr, owner, method, stock := vars(owner)[method])
@@ -232,6 +233,21 @@ def _validating(stock: Callable[..., None]) -> Callable[..., None]:
             if (waiver := _current()) is None or not _is_spoiled(self, samples):
                 raise
             waiver.note(True)
+
+    return validate
+
+
+def _validating_before_it_clamps(stock: Callable[..., None]) -> Callable[..., None]:
+    """Given `validate_args`, even False, this class checks `probs` by itself, and raises before it is whole."""
+
+    def validate(self: Distribution, *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(self, *args, **kwargs)
+        except ValueError:
+            if (waiver := _current()) is None or not _is_spoiled(self, []):
+                raise
+            waiver.note(True)
+            stock(self, *args[:3], **kwargs | {"validate_args": None})
 
     return validate
 

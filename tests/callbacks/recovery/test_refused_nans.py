@@ -44,6 +44,7 @@ CALLS = {
     "a bound": lambda p: d.Uniform(p - 1, 2.0).log_prob(torch.ones(3)),
     "Categorical": lambda p: (policy := d.Categorical(logits=p)).log_prob(policy.sample()),
     "Bernoulli": lambda p: d.Bernoulli(p).sample((2,)),
+    "ContinuousBernoulli": lambda p: d.ContinuousBernoulli(p, validate_args=True).rsample(),
     "Beta": lambda p: d.Beta(p, p).rsample(),
     "Binomial": lambda p: d.Binomial(p.round() + 3, 0.3).sample(),
     "NegativeBinomial": lambda p: d.NegativeBinomial(p + 1, p / 2).sample(),
