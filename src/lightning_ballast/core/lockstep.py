@@ -1,14 +1,14 @@
-"""Keeps the ranks of a sharded model together while the user's code runs a second time."""
+"""Keeps the ranks together while the user's code runs a second time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Literal
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Literal, get_args
 
-from lightning_ballast.graphs import has_compiled_code
-from lightning_ballast.strategy import Adapter
+from lightning_ballast.strategy import Group
+from lightning_ballast.strategy.collective_hooks import before_each_collective
 
-_Place = Literal["forward", "backward", "end", "failure"]
-_PLACES: tuple[_Place, ...] = ("forward", "backward", "end", "failure")
+_Place = Literal["collective", "backward", "end", "failure"]
 
 
 class _PartedError(Exception):
@@ -16,37 +16,46 @@ class _PartedError(Exception):
 
 
 class Lockstep:
-    """Has the ranks meet before each wait for the weights, so that none waits for one that has left.
+    """Has the ranks meet before each collective, so that none enters one that another will never reach.
 
-    A rank leaves when its `training_step` raises, or gives no loss. All of them then raise.
+    A rank leaves when its forward or its backward raises, or when it gives no loss. All of them then raise.
     """
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._is_kept, self._parting = adapter, False, ""
+    def __init__(self, group: Group) -> None:
+        self._group, self._is_meeting, self._parting = group, False, ""
 
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Enter it on all ranks."""
-        units = self._adapter.units() if self._adapter.group.size > 1 else []
-        self._is_kept, self._parting = bool(units), ""
-        with ExitStack() as hooks:
-            hooks.callback(setattr, self, "_is_kept", False)
-            # A compiled graph could take the hook in, and would then run it in training too.
-            for unit in () if has_compiled_code() else units:
-                hooks.enter_context(unit.outer.register_forward_pre_hook(lambda *_: self.meet("forward"), prepend=True))
-            try:
+        self._parting = ""
+        if self._group.size == 1:
+            yield
+            return
+        try:
+            with before_each_collective(partial(self.meet, "collective")):
                 yield
-            except Exception as error:
-                with suppress(_PartedError):
-                    self.meet("failure", f"{type(error).__name__}: {error}")
-                raise
-            self.meet("end")
+        except Exception as error:
+            with suppress(_PartedError):
+                self.meet("failure", f"{type(error).__name__}: {error}")
+            raise
+        self.meet("end")
 
     def meet(self, place: _Place, failure: str = "") -> None:
         """Raises unless all ranks are at this place. Once they have parted, it no longer communicates."""
-        group = self._adapter.group
-        if self._is_kept and not self._parting and sum(group.any([each == place for each in _PLACES])) > 1:
-            failures = [f"rank {rank} met {each}" for rank, each in enumerate(group.gather_objects(failure)) if each]
-            self._parting = failures[0] if failures else "only some ranks have given a loss"
+        if self._is_meeting:  # This is the meeting's own collective.
+            return
+        if not self._parting:
+            self._is_meeting = True
+            try:
+                self._parting = self._disagreement(place, failure)
+            finally:
+                self._is_meeting = False
         if self._parting:
             raise _PartedError(self._parting)
+
+    def _disagreement(self, place: _Place, failure: str) -> str:
+        if sum(self._group.any([each == place for each in get_args(_Place)])) == 1:
+            return ""
+        failures = self._group.gather_objects(failure)
+        told = (f"rank {rank} met {each}" for rank, each in enumerate(failures) if each)
+        return next(told, "only some ranks have given a loss, or have reached a collective")

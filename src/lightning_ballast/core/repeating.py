@@ -29,19 +29,17 @@ _MOST_BYTES = 1 << 30
 
 
 class Repeater:
-    """Takes captured batches through the forward and the backward. All ranks use it together, between two steps.
+    """Takes captured batches through `training_step` again. All ranks use it together, between two steps.
 
-        with repeater.keeping_weights(), repeater.leaving_no_trace():
-            losses = repeater.run(capture, 1.0)
-
-    The backward runs even where only the loss is wanted, since a sharded engine expects one after each forward.
+    with repeater.keeping_weights(), repeater.leaving_no_trace():
+        losses = repeater.run(capture, 1.0)
     """
 
     def __init__(self, run: Run) -> None:
         adapter = self._adapter = run.adapter
         self._host, self.reruns = run.host, run.use(Reruns)
         self.randomness = Randomness(run.host.module, adapter.group.device)
-        self._lockstep = Lockstep(adapter)
+        self._lockstep = Lockstep(adapter.group)
         frozen = (shard for shard in adapter.weights.values() if not shard.trainable)
         self._frozen_at_first = Fingerprints.sampling(frozen)
 
@@ -80,20 +78,35 @@ class Repeater:
 
     def run(self, capture: Capture, factor: float, see_gradient: Callable[[Any], None] = lambda _: None) -> list[float]:
         """Runs one batch, and returns the loss of each backward. No gradient stays on a parameter."""
+
+        def differentiate(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            with nullcontext(loss) if capture.weight is None else capture.weight.weighted(loss) as weighted:
+                (weighted * factor).backward(*args, **kwargs)
+
+        return self._run(capture, differentiate, see_gradient)
+
+    def forward(self, capture: Capture) -> list[float]:
+        """Gives the same losses as `run`, with no backward."""
+        return self._run(capture, lambda *_, **__: None, lambda _: None)
+
+    def _run(
+        self, capture: Capture, differentiate: Callable[..., None], see_gradient: Callable[[Any], None]
+    ) -> list[float]:
         losses, weight = [], capture.weight
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             value = loss.detach().float().sum()
             losses.append((value if weight is None else weight.counted(value)).item())
             self._lockstep.meet("backward")
-            with nullcontext(loss) if weight is None else weight.weighted(loss) as weighted:
-                (weighted * factor).backward(*args, **kwargs)
+            differentiate(loss, *args, **kwargs)
 
         self.randomness.set_state(capture.randomness)
+        # Even a forward needs gradients: a penalty may take one, and compiled code would be compiled again without.
         with torch.enable_grad(), around_every_backward(partial(self._taking_gradients, see_gradient)):
             output = self.reruns.training_step(copied(capture.arguments), capture.counters, backward)
             if (loss := self.reruns.loss_of(output)) is not None:
                 backward(loss)
+        self._lockstep.meet("end")
         return losses
 
     def _taking_gradients(

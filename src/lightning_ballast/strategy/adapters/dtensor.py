@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -30,8 +31,10 @@ class DTensorAdapter(Adapter):
         for unit in self._units:
             require(unit, "_get_fsdp_state")
             require(unit._get_fsdp_state(), "_training_state", "_register_pre_backward_hook")
+            require(unit._get_fsdp_state(), "_state_ctx", "_modules_to_run_forward")
         for _, parameters in self._parameter_sets():
             require(parameters, "fsdp_params", "_all_gather_result", "_to_sharded", "_init_mp_dtypes")
+            require(parameters, "_training_state", "_post_forward_indices", "comm_ctx")
             for member in parameters.fsdp_params:
                 require(member, "sharded_param")
                 require_declared(type(member), "_unsharded_param", "_sharded_post_forward_param")
@@ -57,6 +60,15 @@ class DTensorAdapter(Adapter):
         return _FSDP2Usage(self, members) if members else Usage(self)
 
     @override
+    @contextmanager
+    def rerunning(self) -> Iterator[None]:
+        with super().rerunning():
+            try:
+                yield
+            finally:
+                self._abandon_pass()
+
+    @override
     def units(self) -> list[Unit]:
         if self._units:
             return [Unit(unit, unit, gather_for_backward=partial(_gather_for_backward, unit)) for unit in self._units]
@@ -73,6 +85,17 @@ class DTensorAdapter(Adapter):
             return super()._locate(fetch)
         require(tensor, "_local_tensor", "_spec")
         return _layout_of(tensor, self.group), lambda: fetch()._local_tensor  # type: ignore[attr-defined]
+
+    def _abandon_pass(self) -> None:
+        """Does FSDP's bookkeeping for the end of a backward, wherever the last forward or backward has stopped."""
+        for state in (unit._get_fsdp_state() for unit in self._units):
+            state._training_state = type(state._training_state).IDLE
+            state._modules_to_run_forward.clear()
+            state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+        for _, parameters in self._parameter_sets():
+            parameters._training_state = type(parameters._training_state).IDLE
+            parameters._post_forward_indices.clear()
+            getattr(parameters.comm_ctx, "post_forward_order", []).clear()  # It appears at the first forward.
 
     @override
     def _drop_gathered(self) -> None:

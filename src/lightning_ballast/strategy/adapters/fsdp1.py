@@ -1,6 +1,7 @@
 """FSDP1: each unit flattens its parameters into one tensor, and each rank holds a range of that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,7 +34,7 @@ class FSDP1Adapter(Adapter):
 
     def __init__(self, setup: Setup, units: list[Any]) -> None:
         super().__init__(setup)
-        require(units[0], "_handle", "_use_orig_params", "_device_handle")
+        require(units[0], "_handle", "_use_orig_params", "_device_handle", "_is_root", "_exec_order_data")
         require_declared(FlatParameter, "_local_shard", "_full_param_padded", "_full_prec_full_param_padded")
         self._all_units = units
         self._units: list[Any] = [unit for unit in units if unit._handle is not None]
@@ -72,6 +73,15 @@ class FSDP1Adapter(Adapter):
         return _FSDP1Usage(self, {handle: [self._name_of(p) for p in handle.flat_param._params] for handle in handles})
 
     @override
+    @contextmanager
+    def rerunning(self) -> Iterator[None]:
+        with super().rerunning():
+            try:
+                yield
+            finally:
+                self._abandon_pass()
+
+    @override
     def units(self) -> list[Unit]:
         return [
             Unit(unit, unit.module, gather_for_backward=partial(_gather_for_backward, unit)) for unit in self._all_units
@@ -102,6 +112,21 @@ class FSDP1Adapter(Adapter):
         if id(parameter) not in self._positions:
             return parameter, None
         return self._positions[id(parameter)][0]._handle.flat_param, "_local_shard"
+
+    def _abandon_pass(self) -> None:
+        """Does FSDP's bookkeeping for the end of a backward, wherever the last forward or backward has stopped."""
+        for root in self._all_units:
+            if root._is_root:
+                root._post_backward_callback_queued = False
+                root._exec_order_data.next_iter()
+        for handle in (unit._handle for unit in self._units):
+            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+            handle._post_forward_index = None
+            flat = handle.flat_param
+            flat.grad, flat._post_backward_called = None, False
+            vars(flat).pop("_saved_grad_shard", None)  # The next step's gradient would be added to it.
+            if (hook := vars(flat).pop("_post_backward_hook_state", None)) is not None:
+                hook[-1].remove()
 
     @override
     def _drop_gathered(self) -> None:

@@ -1,9 +1,11 @@
 """ZeRO-3: every parameter is cut into equal, padded ranges, one a rank."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -84,6 +86,7 @@ class Zero3Adapter(Zero3InferenceAdapter):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        require(self._partitioner.get_param_coordinator(), "_clean_inflight_param_registry", "_invalidate_trace")
         # DeepSpeed's own list misses a module that its parent holds twice, which would be read back as empty.
         require(self._engine, "_get_shared_params")
         patch_for_good(self._engine, "_get_shared_params", _first_names, self._engine.module)
@@ -96,6 +99,27 @@ class Zero3Adapter(Zero3InferenceAdapter):
     @override
     def watch_usage(self) -> Usage:
         return ZeroUsage(self, reduces_now=lambda: True)
+
+    @override
+    @contextmanager
+    def rerunning(self) -> Iterator[None]:
+        with super().rerunning():
+            try:
+                yield
+            except Exception:
+                self._forget_the_order_of_modules()
+                raise
+
+    def _forget_the_order_of_modules(self) -> None:
+        """The ranks have stopped at different modules, and some inside a gather that never began."""
+        coordinator = self._partitioner.get_param_coordinator()
+        coordinator._clean_inflight_param_registry()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        parameter: Any
+        for parameter in self.module.parameters():
+            if getattr(parameter, "ds_status", None) is ZeroParamStatus.INFLIGHT:
+                parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
 
     @override
     def units(self) -> list[Unit]:
