@@ -103,7 +103,8 @@ def _zoo(folder):
     for method, total in totals.items():
         print(f"{method}: {dict(total)}")
     share, worst = statistics.fmean(extra_calls.values()) / STEPS, max(extra_calls, key=extra_calls.get)
-    print(f"Steps run again in healthy runs: {share:.2%}, and at most {extra_calls[worst] / STEPS:.2%}, in {worst}")
+    most = extra_calls[worst] / STEPS
+    print(f"Forwards for each healthy step: {share:.2%}, and at most {most:.2%}, in {worst}. A step costs about three.")
 
 
 class TooFast(zoo.Steady):
@@ -192,6 +193,6 @@ def _two_sources(folder, steps=420):
     healthy = torch.tensor(losses[: run.damaged_at]).split(run.block)
     print(f"Mean losses of the blocks: {[round(each.mean().item(), 2) for each in healthy]}")
     print(f"The mean of the last 20 steps: {statistics.fmean(losses[-20:]):.2f}")
-    print(f"SpikeRollback: {counts}, and {run.extra_calls()} steps run again")
+    print(f"SpikeRollback: {counts}, and {run.extra_calls()} forwards run again")
     print(*(Path(folder) / "ballast_incidents.jsonl").read_text().splitlines() if counts["rollbacks"] else (), sep="\n")
     print(f"Six deviations would skip {sorted(rule.skipped)}. SpikeDetection ends at {first_alarm(losses, folder)}")

@@ -435,6 +435,61 @@ class WassersteinGan(Gan):
         yield -self.critic(self.net(torch.randn_like(batch[0]))).mean()
 
 
+@healthy
+class SmallerBatches(Steady):
+    """Its batches shrink to an eighth, so the weights get more restless on the same data."""
+
+    rows, noise, rate = 64, 0.3, 2e-2
+
+    def batch(self, step):
+        return self.sample(rows=8 if step >= ONSET + 30 else None)
+
+
+@healthy
+class Denoising(Steady):
+    """Like a diffusion model, it draws one level of noise for each batch, and its loss follows that."""
+
+    def loss(self, batch, step):
+        level = torch.rand(()) ** 3
+        return F.mse_loss(self.net(batch[0] + 3 * level * torch.randn_like(batch[0])), batch[1])
+
+
+@healthy
+class LateAlternation(Steady):
+    """Two tasks begin to take turns, and the first comes back just as each snapshot is taken."""
+
+    def batch(self, step):
+        return self.sample(task=int(step >= 150 and step % 100 >= 48 and step % 100 < 98))
+
+
+@healthy
+class DriftingTask(Steady):
+    """Its task turns slowly into another, and then jumps back."""
+
+    def batch(self, step):
+        x, share = torch.randn(self.rows, WIDTH), max(step % 280 - 120, 0) / 160
+        return [x, torch.tanh(x @ self.tasks[0].lerp(self.tasks[1], share)) + self.noise * torch.randn_like(x)]
+
+
+@healthy
+class AnnealedPenalty(Steady):
+    """The weight of a term grows and falls back in cycles, as that of a VAE's prior does."""
+
+    def loss(self, batch, step):
+        return super().loss(batch, step) + 2 * (step % 170) / 170 * self.net(batch[0]).square().mean()
+
+
+@healthy
+class ThawedLayer(Steady):
+    """Its first layer begins to train late, with no warm-up."""
+
+    rate = 5e-2
+
+    def loss(self, batch, step):
+        hidden = self.net[:-1](batch[0])
+        return F.mse_loss(self.net[-1](hidden if step >= ONSET + 40 else hidden.detach()), batch[1])
+
+
 @sick
 class BadRows(Steady):
     def batch(self, step):
@@ -503,3 +558,35 @@ class RateJumps(Steady):
 
     def make_scheduler(self, optimizer):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1000 if 0 <= step - ONSET - 50 < 3 else 1)
+
+
+@sick
+class Erased(Damaged):
+    def damage(self, weight):
+        weight.zero_()
+
+
+@sick
+class NoisyWeights(Steady):
+    """The damage builds up over five steps."""
+
+    def after(self, step):
+        if 0 <= step - ONSET - 70 < 5:
+            self.net[0].weight.data.add_(0.3 * torch.randn_like(self.net[0].weight))
+
+
+@sick
+class LostMoments(Steady):
+    """Adam's second moments are wiped, so its next steps are far too large."""
+
+    def after(self, step):
+        if step == ONSET + 30:
+            for state in self.made[0].state.values():
+                state["exp_avg_sq"].zero_()
+                state["exp_avg"].mul_(30)
+
+
+@sick
+class ScrambledInHarderData(Scrambled):
+    def batch(self, step):
+        return self.sample(noise=0.4 if 140 <= step < 300 else None)

@@ -139,12 +139,8 @@ class Baseline:
         return cls(level, spread, progress, losses.peak, rate, largest_weight)
 
     def margin(self, rule: Outliers) -> float:
-        """The rise of the loss that counts as damage."""
-        return max(self.progress / 4, rule.sigmas * self.spread)
-
-    def tolerance(self, rule: Outliers) -> float:
-        """The rise of the loss's level that needs no explanation."""
-        return rule.sigmas * self.spread / 3
+        """A rise of the loss that matters: it stands out from the noise, and undoes a good part of the training."""
+        return max(rule.sigmas * self.spread, self.progress / 4)
 
     @property
     def has_fallen(self) -> bool:

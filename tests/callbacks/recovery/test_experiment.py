@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 import threading
 
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from torchmetrics import MeanMetric
 
 import lightning_ballast as lb
-from lightning_ballast.callbacks.recovery import experiment
+from lightning_ballast.callbacks.recovery import stored_steps
 from lightning_ballast.hosts.lightning import adapter_for
 from tests.support.deep import seed
 from tests.support.devices import on_devices
@@ -98,7 +99,7 @@ def quick(**options):
 
 
 def plain_figures(accumulate):
-    """Step 0 is the known one, step 11 is the suspect, and the restore point lies before step 8."""
+    """The restore point lies before step 8, which is the known one, and step 11 is the suspect."""
     blocks = make_blocks()
     optimizer = torch.optim.AdamW(blocks.parameters(), lr=0.01, eps=1e-4)
 
@@ -106,7 +107,6 @@ def plain_figures(accumulate):
         batches = [2 * rows_of(step * accumulate + part) for part in range(accumulate)]
         return sum(F.mse_loss(model(x), x.sin()) / 4 for x in batches) / accumulate
 
-    before = loss(blocks, 0).item()
     for step in range(DAMAGED_AT):
         if step == 8:
             restored = copy.deepcopy(blocks)
@@ -114,9 +114,9 @@ def plain_figures(accumulate):
         loss(blocks, step).backward()
         optimizer.step()
     blocks[1].down.weight.data.mul_(FACTOR)
-    return {"known_before": before} | {
+    return {"known_before": loss(restored, 8).item()} | {
         f"{batch}_{weights}": loss(model, step).item()
-        for batch, step in (("known", 0), ("suspect", DAMAGED_AT + 1))
+        for batch, step in (("known", 8), ("suspect", DAMAGED_AT + 1))
         for weights, model in (("now", blocks), ("restored", restored))
     }
 
@@ -194,8 +194,8 @@ def test_with_manual_optimization_and_two_optimizers_on_one_backward(tmp_path):
     assert not leftovers(trainer)
 
 
-@pytest.mark.parametrize(("rerun", "extra_lines"), [(True, 3), (False, 0)])
-def test_a_step_that_writes_to_a_file_does_so_again_and_only_after_a_rise(rerun, extra_lines, tmp_path):
+@pytest.mark.parametrize(("rerun", "extra_lines"), [(True, 2), (False, 0)])
+def test_a_step_that_writes_to_a_file_does_so_again(rerun, extra_lines, tmp_path):
     class Writing(Learner):
         def training_step(self, batch, batch_idx):
             with (tmp_path / "lines").open("a") as file:
@@ -242,32 +242,77 @@ def test_agents_and_global_variables_go_back_but_not_what_another_thread_shares(
 
     fit("single", model := Remembering(), [quick()])
     assert model.agent.memory == model.agent.world.memory == AGENT.memory == list(range(CALLS)) == list(range(STEPS))
-    assert len(model.shared.memory) == STEPS + 3
+    assert len(model.shared.memory) == STEPS + 2
 
 
-@on_engines("fsdp1", "fsdp2", "zero3")
-def test_one_rank_that_leaves_a_second_run_takes_the_others_along(engine):
-    class Leaving(Learner):
-        def training_step(self, batch, batch_idx):
-            leaves = self.way if batch_idx == 0 and self.term and rank() == 1 else None
-            if leaves == "before the forward":
-                raise FileExistsError(leaves)
-            loss = super().training_step(batch, batch_idx)
-            if leaves == "after the forward":
-                raise FileExistsError(leaves)
-            return None if leaves else loss
+class Leaving(Learner):
+    """In each second run, rank 1 leaves at the place that `way` names."""
 
-    def train(way, callbacks):
+    def __init__(self, way, is_compiled):
+        super().__init__()
+        self.way, self.leaves = way, False
+        self.blocks[1].register_forward_pre_hook(self.between_the_blocks)
+        self.activation = torch.compile(torch.sin, backend="aot_eager") if is_compiled else torch.sin
+
+    def on_train_batch_start(self, *args):
+        super().on_train_batch_start(*args)
+        self.leaves = False
+
+    def on_after_backward(self):
+        self.leaves = rank() == 1
+
+    def leave(self, place):
+        if self.leaves and place == self.way:
+            raise FileExistsError(place)
+
+    def between_the_blocks(self, _, inputs):
+        self.leave("in the forward")
+        inputs[0].register_hook(lambda _: self.leave("in the backward"))
+
+    def training_step(self, batch, batch_idx):
+        self.leave("before the forward")
+        batch["x"] = self.activation(batch["x"])
+        loss = super().training_step(batch, batch_idx)
+        self.leave("before a collective of its own")
+        torch.distributed.all_reduce(torch.ones(1))
+        if self.leaves and self.way == "only some ranks":
+            return None
+        return loss * (math.nan if batch_idx in (1, 6) else 1)
+
+
+def check_leaving(engine, way, is_compiled=False):
+    """`BlackBox` runs the two bad steps again, with their backward, and `SpikeRollback` a forward after the rise."""
+
+    def train(*callbacks):
         seed(0)
-        (model := Leaving()).way = way
-        return full_weights(fit(engine, model, callbacks))
+        trainer = fit(engine, Leaving(way, is_compiled), [lb.NonFiniteGuard(), *callbacks])
+        return full_weights(trainer), local_moments(trainer)
 
-    torch.compiler.reset()  # With an earlier test's compiled code, the ranks would not meet before each forward.
-    expected = train(None, [])
-    for way in ("before the forward", "after the forward", "only some ranks"):
-        with logged_messages() as messages:
-            assert_same(train(way, [quick()]), expected, 0)
-        assert rank() or any("cannot run a step" in each and way in each for each in messages)
+    with logged_messages() as messages:
+        assert_same(train(quick(), lb.BlackBox(max_recordings=0)), train(), 0)
+    if not rank():
+        assert any(way in each for each in messages if "was skipped" in each)
+        assert any("cannot run a step" in each and way in each for each in messages) == (way != "in the backward")
+
+
+@pytest.mark.every_engine
+@on_engines("fsdp1", "fsdp2", "zero3")
+def test_one_rank_that_raises_in_a_second_backward_takes_the_others_along(engine):
+    check_leaving(engine, "in the backward")
+
+
+@on_engines("fsdp1-grad-op", "fsdp1-no-shard", "fsdp2-children", "zero3-offload-all")
+def test_other_ways_of_sharding_bear_a_forward_with_no_backward_and_a_rank_that_leaves(engine, tmp_path):
+    check(engine, tmp_path)
+    check_leaving(engine, "in the backward")
+
+
+@pytest.mark.parametrize(
+    "way", ["before the forward", "in the forward", "before a collective of its own", "only some ranks"]
+)
+@on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero3")
+def test_one_rank_that_leaves_a_second_forward_takes_the_others_along(engine, way):
+    check_leaving(engine, way, is_compiled=way == "in the forward")
 
 
 class DrawsFromAnIterator(Learner):
@@ -315,7 +360,7 @@ class FetchesItsBatches(Learner):
     ],
 )
 def test_a_step_that_cannot_run_again_needs_overwhelming_evidence(kind, most_bytes, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr(experiment, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(stored_steps, "MOST_BYTES", most_bytes)
     with logged_messages() as messages:
         fit("single", kind(), [quick(), damaging()], default_root_dir=tmp_path)
     (rollback,) = [each for each in incidents(tmp_path) if each["kind"] == "rollback"]

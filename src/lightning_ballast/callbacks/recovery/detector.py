@@ -33,7 +33,7 @@ class Detector:
     history: History = field(default_factory=History)
     baseline: Baseline | None = None
     cleared: float | None = None
-    """A loss up to this raises no suspicion, since the weights have lately been found sound at such a one."""
+    """The weights have lately been found sound at this loss, so a suspicion needs a margin above it."""
     suspects: int = 0
     """The steps in a row whose loss has raised a suspicion."""
     skipped_in_a_row: int = 0
@@ -56,6 +56,17 @@ class Detector:
     def warm_baseline(self, rule: Outliers) -> Baseline | None:
         """The baseline, once there are enough steps to judge by."""
         return self.baseline if len(self.history.losses.values) >= rule.warmup_steps else None
+
+    def has_risen(self, rule: Outliers) -> bool:
+        """Whether the loss's level is above the restore point's by more than the noise."""
+        baseline = self.warm_baseline(rule)
+        return baseline is not None and self.history.losses.level > baseline.level + baseline.spread
+
+    def keeps_rising(self, rule: Outliers) -> bool:
+        """Whether it is above the window's too."""
+        return (
+            self.baseline is not None and self.has_risen(rule) and self.history.losses.is_rising(self.baseline.spread)
+        )
 
     def rebase(self, rule: Outliers, largest_weight: float, *, may_rise: bool) -> None:
         """Makes the present the baseline. Unless its level `may_rise`, small rises add up until they are examined."""
@@ -107,8 +118,8 @@ class Detector:
             losses, norms = history.losses.extended(rule, readings.loss), history.norms.extended(rule, readings.norm)
             spare_skips = min(history.spare_skips + 1 / _STEPS_FOR_A_SKIP, _MOST_SPARE_SKIPS)
             self.history = History(losses, norms, history.frozen, spare_skips)
-            if self.cleared is not None:  # Batches that were only skipped must not hide a later blow-up.
-                self.cleared = min(self.cleared, rule.severe_ratio * losses.peak)
+            if self.cleared is not None:  # Batches that were skipped, or are long past, must not hide later damage.
+                self.cleared = min(self.cleared, max(losses.values, default=self.cleared))
 
     def _is_on_the_beat(self, step: int) -> bool:
         """Whether an extreme step repeats the last interval, as a penalty on every k-th step does."""

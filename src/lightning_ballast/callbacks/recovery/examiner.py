@@ -1,40 +1,39 @@
-"""Decides whether the weights are at fault: statistics raise the suspicion, and an experiment settles it."""
+"""Decides whether the weights are at fault: statistics raise the suspicion, and an experiment settles it.
+
+The experiment asks whether the restore point's weights do better than today's on every batch that is at hand. Harder
+data fails that on the known batch, a new task on the suspect one, and forgetting on the batch from before the rise.
+
+- A snapshot becomes the restore point unless they do better by more than the noise.
+- A loss that has risen by a margin causes a rollback if they do better by half of that margin.
+- Where a higher loss need not mean worse weights, as for a policy or a player, the rise must also be sudden.
+- Where no experiment can be made, only what no change of the data would explain causes a rollback.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ballast import log
+from lightning_ballast.callbacks.recovery.budget import STEPS_FOR_A_FORWARD, Budget
 from lightning_ballast.callbacks.recovery.detector import Detector
 from lightning_ballast.callbacks.recovery.experiment import Experiments, Figures
 from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
+from lightning_ballast.callbacks.recovery.stored_steps import StoredStep
 from lightning_ballast.core import Batch, Run, Step, Verdict
 from lightning_ballast.rules.spikes import Baseline, Outliers, severity
+from lightning_ballast.state.snapshot import Snapshot
 from lightning_ballast.strategy import Adapter
 
-_KNOWN_EVERY = 17
-"""The steps between two known steps. It is prime, so that it does not keep meeting a penalty on every k-th step."""
-_STEPS_FOR_A_PASS = 200
-"""After each step that was run again, routine experiments rest for this long. That keeps their cost under 1%."""
 _RAISED_RATE = 1.5
 """At this many times the restore point's rate, the schedule explains a setback, and a rollback would not help."""
 _BLOW_UP = 5
 _LARGEST = "ballast/largest_weights"
-
-
-class _Weights(Enum):
-    """How today's weights compare with the restore point's."""
-
-    SOUND = auto()
-    WORSE = auto()
-    """They may well recover. They go on training, but do not become the restore point."""
-    DAMAGED = auto()
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,14 @@ class Evidence:
 
     words: str
     figures: Figures | None = None
+
+
+@dataclass
+class _Candidate:
+    """What is known of the pending snapshot."""
+
+    first_step: StoredStep | None = None
+    is_sound: bool | None = None
 
 
 class Examiner:
@@ -56,26 +63,26 @@ class Examiner:
         rule: Outliers,
         *,
         patience: int,
+        snapshot_every: int,
         reruns: bool,
     ) -> None:
         self._run, self._points, self._detectors, self._rule = run, points, detectors, rule
-        self._patience = max(patience, 1)
+        self._patience, self._snapshot_every = max(patience, 1), snapshot_every
         self._experiments = Experiments(run) if reruns and Experiments.are_possible(run) else None
         self._leaders: set[int] = set()
         """The optimizers that have a loss of their own."""
         self._losses: dict[int, float] = {}
         """Those of the running step, by optimizer."""
         self._evidence: dict[int, Evidence] = {}
-        """It causes a rollback if that optimizer's next loss is high too."""
-        self._questioned: int | None = None
-        """The optimizer whose loss keeps the pending snapshot waiting for an experiment."""
-        self._is_snapshot_sound = self._are_getting_worse = False
+        """It causes a rollback at that optimizer's next step."""
+        self._candidate = _Candidate()
+        self._followed: WeakSet[Snapshot] = WeakSet()
+        """The snapshots whose first step has been stored."""
+        self._kept_step: int | None = None
+        """The last restore point of which the log has said that it stays."""
         self._begins_step = True
         self._largest_weight = 0.0
-        """As it was last measured, for the next baseline."""
-        self._known_age = _KNOWN_EVERY
-        self._rest = 0
-        """The steps until the next experiment on a snapshot. One that needs it sooner is dropped."""
+        """As it was before the latest snapshot, for the next baseline."""
 
     @property
     def has_a_suspicion(self) -> bool:
@@ -87,19 +94,20 @@ class Examiner:
 
     def begin_batch(self, batch: Batch) -> None:
         if self._begins_step:
+            suspects = 0
             for detector in self._detectors.values():
+                suspects = max(suspects, detector.suspects)
                 if detector.baseline is None and detector.history.losses.top is not None:
                     detector.rebase(self._rule, _largest_weight(self._run.adapter), may_rise=True)
+            if self._experiments is not None:
+                stores = suspects + 1 >= self._patience or self._points().newest not in self._followed
+                self._experiments.steps.begin_step(stores=stores)
         if self._experiments is not None:
-            if self._begins_step:
-                suspects = max((detector.suspects for detector in self._detectors.values()), default=0)
-                is_due = suspects + 1 >= self._patience or self._questioned is not None
-                self._experiments.begin_step(stores=is_due or self._known_age + 1 >= _KNOWN_EVERY)
-            self._experiments.begin_batch(batch)
+            self._experiments.steps.begin_batch(batch)
 
     def measure(self, step: Step) -> dict[str, Tensor]:
-        """Sends each rank's largest weight with the step's own all-reduce, if a new baseline may follow."""
-        if not self._points().may_advance(snapshot_is_due=step.batch.precedes_a_snapshot):
+        """Sends each rank's largest weight with the step's own all-reduce, if a snapshot follows."""
+        if not step.batch.precedes_a_snapshot:
             return {}
         group = step.adapter.group
         by_rank = torch.zeros(group.size, device=group.device)
@@ -120,7 +128,7 @@ class Examiner:
             return None
         self._losses[index], is_suspect = loss, self._is_suspect(index, loss)
         detector.suspects = detector.suspects + 1 if is_suspect else 0
-        return evidence if is_suspect else None
+        return evidence if evidence and (evidence.figures or is_suspect) else None
 
     def review(self, batch: Batch) -> None:
         """Makes the experiment that is due after this batch, if any. Call it on all ranks."""
@@ -128,169 +136,166 @@ class Examiner:
         if batch.accumulates:
             return
         losses, self._losses = self._losses, {}
-        suspects = [index for index in losses if self._detectors[index].suspects >= self._patience]
-        if suspects:
-            self._examine_a_rise({index: losses[index] for index in suspects})
-        elif batch.applied and batch.verdict is Verdict.APPLY and losses and not self.has_a_suspicion:
-            self._known_age, self._rest = self._known_age + 1, max(self._rest - 1, 0)
-            if self._experiments:
-                self._experiments.note_an_ordinary_step()
-            if self._questioned in losses:
-                self._examine_a_snapshot(self._questioned, losses[self._questioned])
-            elif self._known_age >= _KNOWN_EVERY and self._experiments and self._experiments.latest:
-                self._experiments.keep_as_known()
-                self._known_age = 0
+        if self._experiments is not None:
+            self._experiments.budget.steps += 1
+        is_applied = batch.applied and batch.verdict is Verdict.APPLY
+        if suspects := {index: losses[index] for index in losses if self._detectors[index].suspects >= self._patience}:
+            self._examine_a_rise(suspects)
+        elif self._experiments and losses and is_applied and not self.has_a_suspicion:
+            self._follow_an_ordinary_step(self._experiments, *next(iter(losses.items())))
 
     def vouches_for_the_snapshot(self) -> bool | None:
         """Whether the pending snapshot is no worse than the restore point, or None if that is not known yet."""
-        if self.has_a_suspicion or self._questioned is not None:
+        candidate, experiments, has_risen = self._candidate, self._experiments, self._has_risen
+        if self.has_a_suspicion:
             return None
-        is_examined, self._is_snapshot_sound = self._is_snapshot_sound, False
-        if not is_examined and (risen := self._risen()) is not None:
-            if self._experiments is not None:
-                self._questioned = None if self._rest else risen
-                return False if self._rest else None
-            if not (is_examined := self._has_settled(risen)):
-                return False
+        if candidate.is_sound is None and experiments and self._needs_the_experiment(experiments):
+            if candidate.first_step is None:
+                return None
+            candidate.is_sound = False  # There was no budget for it, and later weights would not speak for it.
+        self._candidate = _Candidate()
+        if not (self._has_settled if candidate.is_sound is None else candidate.is_sound):
+            return False
+        if experiments and candidate.first_step:
+            experiments.steps.known = candidate.first_step
         for detector in self._detectors.values():
             is_free = self._is_a_game or detector.warm_baseline(self._rule) is None
-            detector.rebase(self._rule, self._largest_weight, may_rise=is_examined or is_free)
-            if not self._rest:
-                detector.cleared = None
+            detector.rebase(self._rule, self._largest_weight, may_rise=has_risen or is_free)
         return True
 
     def close(self) -> None:
+        self._candidate = _Candidate()
         if self._experiments is not None:
-            self._experiments.close()
+            self._experiments.steps.close()
 
     def note_rollback(self) -> None:
-        self._losses, self._evidence, self._questioned, self._is_snapshot_sound = {}, {}, None, False
-        self._known_age, self._rest = _KNOWN_EVERY, 0
+        self._losses, self._evidence, self._candidate = {}, {}, _Candidate()
+        if self._experiments is not None:
+            self._experiments.budget = Budget()  # It is for healthy runs, and this one may soon need it again.
 
     @property
     def _is_a_game(self) -> bool:
         """Whether several losses train the model. One player's may then rise because the other has learnt."""
         return len(self._leaders) > 1
 
+    @property
+    def _has_risen(self) -> bool:
+        return not self._is_a_game and any(detector.has_risen(self._rule) for detector in self._detectors.values())
+
+    @property
+    def _has_settled(self) -> bool:
+        """Stands in for the experiment on a snapshot. A divergence goes on rising, and harder data does not."""
+        return self._is_a_game or not any(detector.keeps_rising(self._rule) for detector in self._detectors.values())
+
+    def _can_compare(self, experiments: Experiments) -> bool:
+        are_warm = any(detector.warm_baseline(self._rule) for detector in self._detectors.values())
+        return experiments.steps.known is not None and are_warm and not self._is_a_game
+
+    def _needs_the_experiment(self, experiments: Experiments) -> bool:
+        """Where snapshots come faster than experiments are paid for, the losses vouch for those in between."""
+        is_paid_for = experiments.budget.allows_a_snapshot or self._snapshot_every >= STEPS_FOR_A_FORWARD
+        return self._can_compare(experiments) and (is_paid_for or self._has_risen)
+
+    def _measures_the_weights(self, baseline: Baseline) -> bool:
+        """Whether a higher loss on the same data means worse weights."""
+        return baseline.has_fallen and not self._is_a_game
+
     def _is_suspect(self, index: int, loss: float) -> bool:
-        detector, rule = self._detectors[index], self._rule
-        baseline, cleared = detector.warm_baseline(rule), detector.cleared
-        if baseline is None or loss <= baseline.level + baseline.margin(rule) or loss <= severity(cleared):
+        detector = self._detectors[index]
+        baseline = detector.warm_baseline(self._rule)
+        if baseline is None or loss <= baseline.level + baseline.margin(self._rule):
             return False
-        # Data that keeps getting harder must not cost an experiment at each turn, so that is left to the snapshots.
-        is_near = cleared is not None and loss <= rule.severe_ratio * abs(cleared) and not self._are_getting_worse
-        if is_near and self._experiments and loss <= detector.history.losses.limit(rule, rule.min_loss_spread):
-            return False
-        return loss > baseline.level + self._margin(index, baseline)
+        return loss > max(baseline.level, severity(detector.cleared)) + self._margin(index, baseline)
 
     def _margin(self, index: int, baseline: Baseline) -> float:
-        """The rise of this optimizer's loss that counts as damage. A raised learning rate widens it."""
+        """The baseline's margin. It grows with the loss's level, in a game, and at a raised learning rate."""
         detector, rule = self._detectors[index], self._rule
-        losses = detector.history.losses
-        margin = max(baseline.margin(rule), rule.sigmas * max(losses.ripple, losses.peak / 100))
+        margin = max(baseline.margin(rule), rule.sigmas * rule.min_loss_spread * abs(detector.history.losses.level))
         if self._is_a_game:
             return max(margin, rule.severe_ratio * baseline.peak)
         detector.top_rate = max(detector.top_rate, learning_rate(self._run.host.optimizers[index]))
-        return 4 * margin if detector.top_rate > _RAISED_RATE * baseline.rate else margin
+        return max(margin, 4 * baseline.margin(rule)) if detector.top_rate > _RAISED_RATE * baseline.rate else margin
 
-    def _risen(self) -> int | None:
-        """The first optimizer whose loss has a higher level than at the restore point."""
-        if self._is_a_game:
-            return None
-        for index, detector in self._detectors.items():
-            baseline = detector.warm_baseline(self._rule)
-            if baseline and detector.history.losses.level > baseline.level + baseline.tolerance(self._rule):
-                return index
-        return None
+    def _follow_an_ordinary_step(self, experiments: Experiments, index: int, loss: float) -> None:
+        steps, points, detector = experiments.steps, self._points(), self._detectors[index]
+        baseline = detector.baseline
+        # A step that is well above the last few may be the start of a rise.
+        if (
+            baseline is None
+            or not self._measures_the_weights(baseline)
+            or loss <= detector.history.losses.level + baseline.margin(self._rule) / 2
+        ):
+            steps.keep_as_previous()
+        if steps.latest is not None and points.newest not in self._followed:
+            self._followed.add(points.newest)
+            if points.pending is None:
+                steps.known = steps.latest
+            else:
+                self._candidate.first_step = steps.latest
+        is_waiting = self._candidate.first_step is not None and self._candidate.is_sound is None
+        if is_waiting and baseline and experiments.budget.allows_a_snapshot and self._can_compare(experiments):
+            self._examine_a_snapshot(index, loss, baseline)
 
-    def _has_settled(self, index: int) -> bool:
-        """Stands in for the experiment on a snapshot. A divergence goes on rising, and harder data does not."""
-        detector = self._detectors[index]
-        assert detector.baseline is not None
-        return not detector.history.losses.is_rising(detector.baseline.tolerance(self._rule))
+    def _examine_a_snapshot(self, index: int, loss: float, baseline: Baseline) -> None:
+        # Losses within the noise would add up from snapshot to snapshot, so once that shows, none is forgiven.
+        bar = 0.0 if self._has_risen else baseline.spread
+        figures = self._compare(self._candidate.first_step, loss, baseline, bar, with_previous=False)
+        self._candidate.is_sound = self._has_settled if figures is None else figures.gain <= bar
+        if figures is not None and self._shows_damage(index, loss, baseline, figures):
+            self._evidence[index] = Evidence(str(figures), figures)
+        elif figures and not self._candidate.is_sound and self._kept_step != self._points().confirmed.step:
+            self._kept_step = self._points().confirmed.step
+            log.info(f"Step {self._run.host.step}: the restore point stays, since a newer snapshot is worse. {figures}")
 
     def _examine_a_rise(self, losses: dict[int, float]) -> None:
         index, loss = next(iter(losses.items()))
-        weights, figures = self._compare(index, loss, is_routine=False)
-        evidence = self._evidence_of(index, loss, weights, figures)
+        baseline = self._detectors[index].baseline
+        assert baseline is not None
+        suspect = self._experiments.steps.latest if self._experiments else None
+        figures = self._compare(suspect, loss, baseline, self._margin(index, baseline) / 2, with_previous=True)
+        if figures is None:
+            evidence = self._overwhelming_evidence(loss, baseline)
+        elif self._shows_damage(index, loss, baseline, figures):
+            evidence = Evidence(str(figures), figures)
+        else:
+            evidence = None
+            log.info(f"Step {self._run.host.step}: the loss has risen, but calls for no rollback. {figures}")
         for each, own_loss in losses.items():
             detector = self._detectors[each]
-            assert detector.baseline is not None
-            if evidence is not None:
+            if evidence is None:
+                detector.cleared, detector.suspects = own_loss, 0
+            else:
                 self._evidence[each], detector.cleared = evidence, None
-                continue
-            # Weights that are worse already are looked at again soon, and harder data only if it gets harder still.
-            margin = detector.baseline.margin(self._rule)
-            headroom = margin / 4 if weights is _Weights.WORSE else max(margin / 2, abs(own_loss) / 4)
-            detector.cleared, detector.suspects = own_loss + headroom, 0
 
-    def _examine_a_snapshot(self, index: int, loss: float) -> None:
-        weights, figures = self._compare(index, loss, is_routine=True)
-        self._questioned = None
-        self._is_snapshot_sound = self._has_settled(index) if weights is None else weights is _Weights.SOUND
-        if not self._is_snapshot_sound:
-            self._points().discard()
-        if (evidence := self._evidence_of(index, loss, weights, figures)) is not None:
-            self._evidence[index], self._detectors[index].cleared = evidence, None
-
-    def _compare(self, index: int, loss: float, *, is_routine: bool) -> tuple[_Weights | None, Figures | None]:
-        """Makes the experiment. Both results are None where none can be made."""
-        experiments, rule, baseline = self._experiments, self._rule, self._detectors[index].baseline
-        if experiments is None or baseline is None:
-            return None, None
-        margin, tolerance = self._margin(index, baseline), baseline.tolerance(rule)
-
-        def is_sound(figures: Figures) -> bool:
-            if figures.suspect_restored is not None:
-                return severity(figures.suspect_now) - figures.suspect_restored <= tolerance / 4
-            before, now = figures.known_before, figures.known_now
-            # A known step that was high itself may hide a drift, unless an experiment has just found none.
-            is_telling = now <= baseline.level + margin / 2 or (self._rest > 0 and not self._are_getting_worse)
-            return not is_routine and is_telling and now <= before + max(tolerance, rule.min_loss_spread * abs(before))
-
+    def _compare(
+        self, suspect: StoredStep | None, loss: float, baseline: Baseline, bar: float, *, with_previous: bool
+    ) -> Figures | None:
+        if self._experiments is None:
+            return None
         # A teacher or a target network stays as it is, unless the loss is extreme. It defines the task.
-        shards, is_extreme = self._run.adapter.weights, loss > rule.severe_ratio * baseline.peak
+        shards, is_extreme = self._run.adapter.weights, loss > self._rule.severe_ratio * baseline.peak
         names = shards.keys() if is_extreme else {name for name in self._run.optimized() if shards[name].trainable}
-        passes, restored = experiments.passes, partial(self._points().showing, names)
-        figures = experiments.run(restored, is_sound=is_sound)
-        weights = _Weights.SOUND if figures is None or figures.gain <= tolerance / 4 else _Weights.WORSE
-        if figures is not None and self._shows_damage(figures, baseline, margin):
-            # Weights that do well on what they have just trained on have only forgotten the rest.
-            gain = math.inf if is_routine else experiments.gain_on_the_last_ordinary_step(restored)
-            is_damage = is_extreme if gain is None else gain > margin / 4
-            if is_damage:
-                weights = _Weights.DAMAGED
-        self._rest += _STEPS_FOR_A_PASS * (experiments.passes - passes)
-        if figures is None:
-            return None, None
-        self._are_getting_worse = weights is not _Weights.SOUND and baseline.has_fallen
-        if weights is not _Weights.DAMAGED:
-            log.info(f"Step {self._run.host.step}: the loss has risen, but calls for no rollback. {figures}")
-        return weights, figures
+        return self._experiments.run(suspect, partial(self._points().showing, names), bar, with_previous=with_previous)
 
-    def _shows_damage(self, figures: Figures, baseline: Baseline, margin: float) -> bool:
-        """Whether the restore point's weights do far better on both steps, and nothing harmless explains that."""
-        if figures.known_restored is None or figures.gain <= margin:
+    def _shows_damage(self, index: int, loss: float, baseline: Baseline, figures: Figures) -> bool:
+        losses, ratio = self._detectors[index].history.losses, self._rule.severe_ratio
+        if figures.known_restored is None or figures.has_a_new_term:
             return False
-        rise = severity(figures.known_now) - figures.known_before
-        is_recovering = rise < -margin / 4
-        # If the loss has got a new term, the restore point's weights do not bring the old figure back either.
-        has_a_new_term = figures.known_restored - figures.known_before > max(margin, rise / 4)
-        if is_recovering or has_a_new_term:
+        if figures.gain <= (margin := self._margin(index, baseline)) / 2:
             return False
-        # A gradual rise tells only of a loss that training lowers, which that of a policy or a player need not be.
-        is_sudden = rise > 2 * margin and figures.known_before - figures.known_restored < max(margin, rise / 10)
-        is_absurd = severity(figures.suspect_now) > self._rule.severe_ratio**3 * baseline.peak
-        return (baseline.has_fallen and not self._is_a_game) or is_sudden or is_absurd
+        if self._measures_the_weights(baseline):
+            # Without the batch from before the rise, it may be forgetting. That is not extreme, and does not last.
+            has_lasted = min(losses.values) > baseline.level + margin / 2
+            return figures.previous_now is not None or has_lasted or loss > ratio * baseline.peak
+        if figures.previous_before is None:
+            is_sudden = loss > ratio * losses.peak
+        else:
+            is_sudden = severity(figures.previous_now) - figures.previous_before > margin
+        return is_sudden or loss > ratio**3 * baseline.peak
 
-    def _evidence_of(
-        self, index: int, loss: float, weights: _Weights | None, figures: Figures | None
-    ) -> Evidence | None:
-        """Without an experiment, only what no change of the data would explain is evidence."""
-        if weights is not None:
-            return Evidence(str(figures), figures) if weights is _Weights.DAMAGED else None
-        baseline, ratio = self._detectors[index].baseline, self._rule.severe_ratio
-        if baseline is None or loss <= ratio * baseline.peak:
+    def _overwhelming_evidence(self, loss: float, baseline: Baseline) -> Evidence | None:
+        ratio = self._rule.severe_ratio
+        if loss <= ratio * baseline.peak:
             return None
         if (largest := _largest_weight(self._run.adapter)) > _BLOW_UP * baseline.largest_weight > 0:
             return Evidence(f"The largest weight has grown from {baseline.largest_weight:.4g} to {largest:.4g}.")

@@ -99,12 +99,16 @@ class RestorePoints:
         self._host, self._spare = host, make_store()
         self._share: Share | None = None
         self.confirmed = self._take(coverage.everything(), make_store(), host.step)
-        self._pending: Snapshot | None = None
+        self.pending: Snapshot | None = None
         self._additions: list[Snapshot] = []
         """Copies of what has joined the coverage since the restore point was taken."""
         self._additions_before_pending = self._healthy_steps = self._steps = 0
         self.has_moved_on = False
         """Whether a step has been applied since the start, or since the last rollback."""
+
+    @property
+    def newest(self) -> Snapshot:
+        return self.pending or self.confirmed
 
     def before_update(self, step: Step) -> None:
         self._add(self._coverage.about_to_change(step))
@@ -121,21 +125,11 @@ class RestorePoints:
             self._add(self._coverage.found_changed())
         confirmed = self._confirm(is_sound)
         # One that is still pending is not overwritten, or a long confirmation would never end.
-        if not snapshot_is_due or self._pending is not None:
+        if not snapshot_is_due or self.pending is not None:
             return confirmed
-        self._pending = self._take_if_it_fits(self._coverage.everything(), self._spare, step)
+        self.pending = self._take_if_it_fits(self._coverage.everything(), self._spare, step)
         self._healthy_steps, self._additions_before_pending = 0, len(self._additions)
         return self._confirm(is_sound) or confirmed
-
-    def may_advance(self, *, snapshot_is_due: bool) -> bool:
-        """Whether the coming `advance` may ask about a snapshot."""
-        if self._pending is None:
-            return snapshot_is_due and not self._confirm_steps
-        return self._healthy_steps + 1 >= self._confirm_steps
-
-    def discard(self) -> None:
-        """Drops the pending snapshot."""
-        self._pending = None
 
     @contextmanager
     def showing(self, weights: Collection[str]) -> Iterator[None]:
@@ -159,7 +153,7 @@ class RestorePoints:
         return self._share.nbytes
 
     def go_back(self) -> None:
-        self._pending, self.has_moved_on = None, False
+        self.pending, self.has_moved_on = None, False
         with uninterrupted():
             for snapshot in (self.confirmed, *self._additions):
                 snapshot.restore()
@@ -179,12 +173,12 @@ class RestorePoints:
             self._additions.append(addition)
 
     def _confirm(self, is_sound: Callable[[], bool | None]) -> bool:
-        if self._pending is None or self._healthy_steps < self._confirm_steps or (sound := is_sound()) is None:
+        if self.pending is None or self._healthy_steps < self._confirm_steps or (sound := is_sound()) is None:
             return False
         if not sound:
-            self.discard()
+            self.pending = None
             return False
-        self._spare, self.confirmed, self._pending = self.confirmed.store, self._pending, None
+        self._spare, self.confirmed, self.pending = self.confirmed.store, self.pending, None
         for _ in range(self._additions_before_pending):
             self._additions.pop(0).store.close()
         return True

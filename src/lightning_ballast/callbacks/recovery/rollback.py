@@ -30,8 +30,8 @@ from lightning_ballast.state.snapshot import FileStore, MemoryStore
 class SpikeRollback(SavedCallback):
     """Skips an extreme batch, and has all ranks restore a recent snapshot when the weights have gone bad.
 
-    When the loss has risen, it runs two recent batches again, with today's weights and with the snapshot's. Only if
-    the snapshot's do far better on both are the weights at fault.
+    When the loss has risen, it runs a few batches again, with today's weights and with the restore point's. Only if
+    those do far better on all are the weights at fault. Each new snapshot has to pass the same experiment.
 
     Weights, buffers, the optimizers' state, averages and clip histories are rewound. `global_step`, the data, the
     schedulers and the loss scale are not.
@@ -186,7 +186,13 @@ class _RollingBack(Phases, Rewindable):
         guards = [feature for feature in run.features if isinstance(feature, NonFiniteGuard)]
         self._guards_limit = max((guard.non_finite_limit for guard in guards), default=0)
         self._examiner = owner.outliers and Examiner(
-            run, lambda: self.points, owner._detectors, owner.outliers, patience=owner.patience, reruns=owner.rerun
+            run,
+            lambda: self.points,
+            owner._detectors,
+            owner.outliers,
+            patience=owner.patience,
+            snapshot_every=owner.snapshot_every,
+            reruns=owner.rerun,
         )
         self._judged: dict[int, Readings] = {}
         """What each optimizer's history gets if its step is applied."""
