@@ -4,7 +4,7 @@ The experiment asks whether the restore point's weights do better than today's o
 data fails that on the known batch, a new task on the suspect one, and forgetting on the batch from before the rise.
 
 - A snapshot becomes the restore point unless they do better by more than the noise.
-- A loss that has risen by a margin causes a rollback if they do better by half of that margin.
+- A loss that has risen by a margin causes a rollback if they do better by that margin.
 - Where a higher loss need not mean worse weights, as for a policy or a player, the rise must also be sudden.
 - Where no experiment can be made, only what no change of the data would explain causes a rollback.
 """
@@ -214,7 +214,9 @@ class Examiner:
         if self._is_a_game:
             return max(margin, rule.severe_ratio * baseline.peak)
         detector.top_rate = max(detector.top_rate, learning_rate(self._run.host.optimizers[index]))
-        return max(margin, 4 * baseline.margin(rule)) if detector.top_rate > _RAISED_RATE * baseline.rate else margin
+        # At a raised rate, even the loss of the untrained model, which is four margins up, is only a setback.
+        is_raised = detector.top_rate > _RAISED_RATE * baseline.rate
+        return max(margin, 8 * baseline.margin(rule)) if is_raised else margin
 
     def _follow_an_ordinary_step(self, experiments: Experiments, index: int, loss: float) -> None:
         steps, points, detector = experiments.steps, self._points(), self._detectors[index]
@@ -252,7 +254,8 @@ class Examiner:
         baseline = self._detectors[index].baseline
         assert baseline is not None
         suspect = self._experiments.steps.latest if self._experiments else None
-        figures = self._compare(suspect, loss, baseline, self._margin(index, baseline) / 2, with_previous=True)
+        margin = self._margin(index, baseline)
+        figures = self._compare(suspect, loss, baseline, margin, with_previous=True)
         if figures is None:
             evidence = self._overwhelming_evidence(loss, baseline)
         elif self._shows_damage(index, loss, baseline, figures):
@@ -260,10 +263,12 @@ class Examiner:
         else:
             evidence = None
             log.info(f"Step {self._run.host.step}: the loss has risen, but calls for no rollback. {figures}")
+        # What the weights have lost so far counts toward the next suspicion, and only the rest is put down to the data.
+        lost = figures.gain if figures and 0 < figures.gain <= margin else 0.0
         for each, own_loss in losses.items():
             detector = self._detectors[each]
             if evidence is None:
-                detector.cleared, detector.suspects = own_loss, 0
+                detector.cleared, detector.suspects = own_loss - lost, 0
             else:
                 self._evidence[each], detector.cleared = evidence, None
 
@@ -281,7 +286,7 @@ class Examiner:
         losses, ratio = self._detectors[index].history.losses, self._rule.severe_ratio
         if figures.known_restored is None or figures.has_a_new_term:
             return False
-        if figures.gain <= (margin := self._margin(index, baseline)) / 2:
+        if figures.gain <= (margin := self._margin(index, baseline)):
             return False
         if self._measures_the_weights(baseline):
             # Without the batch from before the rise, it may be forgetting. That is not extreme, and does not last.

@@ -33,13 +33,13 @@ class Figures:
 
     @property
     def gain(self) -> float:
-        """How much better the restore point's weights do, on the batch on which they gain least."""
-        pairs = (
-            (self.known_now, self.known_before if self.known_restored is None else self.known_restored),
-            (self.suspect_now, self.suspect_restored),
-            (self.previous_now, self.previous_restored),
-        )
-        return min(severity(now) - old if math.isfinite(old) else -math.inf for now, old in pairs if old is not None)
+        """How much better the restore point's weights do, on the batch on which they gain least.
+
+        The previous batch need only show half as much, since it is there to rule out forgetting.
+        """
+        known = _gain(self.known_now, self.known_before if self.known_restored is None else self.known_restored)
+        suspect = _gain(self.suspect_now, self.suspect_restored)
+        return min(known, suspect, 2 * _gain(self.previous_now, self.previous_restored))
 
     @property
     def has_a_new_term(self) -> bool:
@@ -61,6 +61,13 @@ class Figures:
         if self.previous_restored is not None:
             words += f". The batch from before the rise gives {self.previous_now:.4g} and {self.previous_restored:.4g}"
         return f"{words}."
+
+
+def _gain(now: float | None, restored: float | None) -> float:
+    """A batch that has not been tried sets no bound, and old weights that are not finite gain nothing."""
+    if restored is None:
+        return math.inf
+    return severity(now) - restored if math.isfinite(restored) else -math.inf
 
 
 class _CannotRunError(Exception):
