@@ -137,7 +137,9 @@ def check(engine, folder, make_model=Learner, accumulate=1, tolerance=1e-4, **op
     *skips, rollback = incidents(folder / "True")
     assert [(each["kind"], each["step"]) for each in skips] == [("spike_skip", 10), ("spike_skip", 11)]
     assert (rollback["kind"], rollback["step"], rollback["restore_point"]) == ("rollback", 12, 8)
-    assert rollback["experiment"] == pytest.approx(plain_figures(accumulate), rel=tolerance)
+    # Where the engine casts the batch, the step writes to a copy, and so the previous batch is tried too.
+    figures = {name: value for name, value in rollback["experiment"].items() if not name.startswith("previous")}
+    assert figures == pytest.approx(plain_figures(accumulate), rel=tolerance)
     assert "A known batch has gone from" in rollback["message"]
     if trainer.is_global_zero:
         (cleared,) = [message for message in messages if "calls for no rollback" in message]
@@ -286,10 +288,10 @@ def check_leaving(engine, way, is_compiled=False):
     def train(*callbacks):
         seed(0)
         trainer = fit(engine, Leaving(way, is_compiled), [lb.NonFiniteGuard(), *callbacks])
-        return full_weights(trainer), local_moments(trainer)
+        return [full_weights(trainer), local_moments(trainer)]
 
     with logged_messages() as messages:
-        assert_same(train(quick(), lb.BlackBox(max_recordings=0)), train(), 0)
+        assert_same(train(quick(), lb.BlackBox(max_recordings=0)), train(quick(rerun=False)), 0)
     if not rank():
         assert any(way in each for each in messages if "was skipped" in each)
         assert any("cannot run a step" in each and way in each for each in messages) == (way != "in the backward")

@@ -127,6 +127,11 @@ class FSDP1Adapter(Adapter):
             vars(flat).pop("_saved_grad_shard", None)  # The next step's gradient would be added to it.
             if (hook := vars(flat).pop("_post_backward_hook_state", None)) is not None:
                 hook[-1].remove()
+            if hasattr(
+                flat, "_local_shard"
+            ):  # A unit that stays whole for its backward still shows the forward's views.
+                handle._training_state = HandleTrainingState.IDLE
+                handle.reshard(False)
 
     @override
     def _drop_gathered(self) -> None:
