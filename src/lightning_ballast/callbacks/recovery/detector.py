@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from lightning_ballast.checkpoint.state import check_fields
 from lightning_ballast.core import Readings, Verdict
-from lightning_ballast.rules.spikes import HEADROOM, Baseline, Outliers, Series
+from lightning_ballast.rules.spikes import HEADROOM, Baseline, Outliers, Series, severity
 
 _MOST_SPARE_SKIPS = 3.0
 _STEPS_FOR_A_SKIP = 200
@@ -56,6 +56,10 @@ class Detector:
     def warm_baseline(self, rule: Outliers) -> Baseline | None:
         """The baseline, once there are enough steps to judge by."""
         return self.baseline if len(self.history.losses.values) >= rule.warmup_steps else None
+
+    def is_high(self, loss: float, by: float) -> bool:
+        """Whether a loss is that much above the restore point's, and above what has been put down to the data."""
+        return self.baseline is not None and loss > max(self.baseline.level, severity(self.cleared)) + by
 
     def has_risen(self, rule: Outliers) -> bool:
         """Whether the loss's level is above the restore point's by more than the noise."""

@@ -4,7 +4,7 @@ The experiment asks whether the restore point's weights do better than today's o
 data fails that on the known batch, a new task on the suspect one, and forgetting on the batch from before the rise.
 
 - A snapshot becomes the restore point unless they do better by more than the noise.
-- A loss that has risen by a margin causes a rollback if they do better by that margin.
+- A loss that stays a margin up, or jumps by two, causes a rollback if they do better by a margin.
 - Where a higher loss need not mean worse weights, as for a policy or a player, the rise must also be sudden.
 - Where no experiment can be made, only what no change of the data would explain causes a rollback.
 """
@@ -201,11 +201,14 @@ class Examiner:
         return baseline.has_fallen and not self._is_a_game
 
     def _is_suspect(self, index: int, loss: float) -> bool:
+        """A mild setback, as after a batch of one row, heals by itself. So one margin must last, and two need not."""
         detector = self._detectors[index]
         baseline = detector.warm_baseline(self._rule)
-        if baseline is None or loss <= baseline.level + baseline.margin(self._rule):
+        if baseline is None or not detector.is_high(loss, baseline.margin(self._rule)):
             return False
-        return loss > max(baseline.level, severity(detector.cleared)) + self._margin(index, baseline)
+        margin = self._margin(index, baseline)
+        is_far = detector.is_high(loss, 2 * margin) or loss > self._rule.severe_ratio * baseline.peak
+        return detector.is_high(loss if is_far else min(loss, detector.history.losses.level), margin)
 
     def _margin(self, index: int, baseline: Baseline) -> float:
         """The baseline's margin. It grows with the loss's level, in a game, and at a raised learning rate."""
@@ -221,13 +224,12 @@ class Examiner:
     def _follow_an_ordinary_step(self, experiments: Experiments, index: int, loss: float) -> None:
         steps, points, detector = experiments.steps, self._points(), self._detectors[index]
         baseline = detector.baseline
-        # A step that is well above the last few may be the start of a rise.
-        if (
-            baseline is None
-            or not self._measures_the_weights(baseline)
-            or loss <= detector.history.losses.level + baseline.margin(self._rule) / 2
-        ):
+        if baseline is None or not self._measures_the_weights(baseline):
             steps.keep_as_previous()
+        else:  # A step that is high, or well above the last few, may be the start of a rise.
+            margin = baseline.margin(self._rule)
+            if not detector.is_high(loss, margin) and loss <= detector.history.losses.level + margin / 2:
+                steps.keep_as_previous()
         if steps.latest is not None and points.newest not in self._followed:
             self._followed.add(points.newest)
             if points.pending is None:
