@@ -15,8 +15,8 @@ import lightning_ballast as lb
 from ci.measures import models
 from ci.measures.fitting import fit, verdict
 from ci.measures.meter import now
-from lightning_ballast.callbacks import clipping
 from lightning_ballast.callbacks.recovery.restore_points import RestorePoints
+from lightning_ballast.core import phases
 from lightning_ballast.patching import intercepted
 from lightning_ballast.shardwise import gradients
 
@@ -95,7 +95,7 @@ def _accounts(device, callbacks):
             (torch.linalg, "vector_norm", "kernels"),
         ):
             patches.enter_context(intercepted(owner, name, ledger.booking(account)))
-        patches.enter_context(intercepted(clipping, "multiply_", _always_multiply))
+        patches.enter_context(intercepted(phases, "multiply_", _always_multiply))
         fit("single", device, model, callbacks)
     # Whoever first reads a gradient pays for its Python object, so the optimizer's listing counts in each run's host.
     sums = {"host": ("host", "lists"), "AdamW": ("update", "lists"), "update": ("update",), "kernels": ("kernels",)}
