@@ -88,7 +88,7 @@ class ShardedStream(IterableDataset[Any]):
         rank, ranks = share or (0, 1)
         own = range(rank, self.shards, ranks)[slice(worker.id, None, worker.num_workers) if worker else slice(None)]
         reading = Reading(self.make, self.shards, self.shuffle, seed)
-        return _in_turn([Shard(reading, number) for number in own])
+        yield from _in_turn([Shard(reading, number) for number in own])
 
     def _job(self) -> _Job:
         job = _running_jobs[-1]() if _running_jobs else _Job(collective_log.ranks())
