@@ -214,6 +214,8 @@ class Step:
     """False if another optimizer steps first on the same backward. The two then share their verdict."""
     rate_factors: list[tuple[dict[str, Any], float]] = field(default_factory=list, init=False)
     """What `scale_rate` has been asked for."""
+    uncorrected: LossWeight | None = field(default=None, init=False)
+    """The core's own: the last batch's weight, if the gradients wait for the count from the step's all-reduce."""
     correction: Tensor | None = field(default=None, init=False)
     """With `GlobalBatch`, the factor between the gradients that `measure` has seen and the true ones."""
     _owed: Tensor | None = field(default=None, init=False)

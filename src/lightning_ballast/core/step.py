@@ -132,6 +132,17 @@ class TrainingSteps:
         self._adapter.finish_reduction()
         self._enter(self._callers_activity)
 
+    def correct_gradients(self) -> None:
+        """Makes weighted gradients the true ones, for code that cannot wait for the count in the step's all-reduce."""
+        if weights := self._loss.take_uncorrected():
+            adapter, group = self._adapter, self._adapter.group
+            with torch.no_grad():
+                adapter.watcher.expire()
+                total = group.sum_(torch.stack([weight.items for weight in weights]).sum())
+                adapter.note_scaled_gradients(factor := weights[-1].correction(total, group.size))
+                for optimizer in self._host.optimizers:
+                    multiply_(adapter.gradients(optimizer), factor)
+
     def begin_update(self, optimizer: Optimizer) -> None:
         """Measures and judges a step. Call it when the gradients are reduced and the engine will really step."""
         self._enter("optimizer")
@@ -145,6 +156,10 @@ class TrainingSteps:
             self._was_applied = self._adapter.watch_step(optimizer)
             step.local_loss = self._loss.take(mean=not host.steps_by_hand)
             step.loss_parts, step.local_items = self._loss.parts, self._loss.items
+            if self._weighing is not None:
+                if self._verdicts.needs_true_gradients or len(host.optimizers) > 1:
+                    self.correct_gradients()
+                step.uncorrected = next(reversed(self._loss.take_uncorrected()), None)
             step.verdict = self._decide(step)
             if step.verdict is Verdict.APPLY:
                 self._waiver.switch(on=False)  # It is too late to skip the step.
@@ -299,7 +314,7 @@ class _Verdicts:
         self._measures, self._judges = by_phase["measure"], by_phase["judge"]
         self.judged = any(feature.judges for feature in features)
         self._reads_norm = self.judged or any(feature.reads_norm for feature in features)
-        self._counts_first = any(
+        self.needs_true_gradients = any(
             feature.needs_true_gradients and type(feature).measure is not Phases.measure for feature in features
         )
         self._leader: Step | None = None
@@ -356,19 +371,9 @@ class _Verdicts:
         return max([Verdict.APPLY, *[judge(step) for judge in self._judges]])
 
     def _measure(self, steps: list[Step]) -> None:
-        """Weighted gradients are corrected after the all-reduce that brings the count, unless that is too late."""
-        step, group = steps[0], self._group
-        if (items := step.local_items) is None or (weight := step.loss_parts[-1].weight) is None:
-            self._sum_up(steps)
-        elif self._counts_first or len(step.host.optimizers) > 1:
-            if step.leads:
-                step.adapter.note_scaled_gradients(factor := weight.correction(group.sum_(items.clone()), group.size))
-                for optimizer in step.host.optimizers:
-                    multiply_(step.adapter.gradients(optimizer), factor)
-            self._sum_up(steps)
-        else:
-            self._sum_up(steps)
-            step.correct_by(weight.correction(step.totals[ITEMS], group.size))
+        self._sum_up(steps)
+        if (weight := (step := steps[0]).uncorrected) is not None:
+            step.correct_by(weight.correction(step.totals[ITEMS], self._group.size))
 
     def _sum_up(self, steps: list[Step]) -> None:
         """Packs all that the features need from the other ranks into one all-reduce."""
@@ -412,6 +417,7 @@ class _StepLoss:
 
     def __init__(self) -> None:
         self._waiting: list[LossPart] = []
+        self._uncorrected: list[LossWeight] = []
         self._last: Tensor | None = None
         self.parts: list[LossPart] = []
         """What the last result of `take` is made of."""
@@ -420,6 +426,13 @@ class _StepLoss:
 
     def add(self, part: LossPart) -> None:
         self._waiting.append(part)
+        if part.weight is not None:
+            self._uncorrected.append(part.weight)
+
+    def take_uncorrected(self) -> list[LossWeight]:
+        """The weights that the gradients are still to be corrected for. The caller does that."""
+        weights, self._uncorrected = self._uncorrected, []
+        return weights
 
     def take(self, *, mean: bool) -> Tensor | None:
         """The mean of the micro-batches, or the sum of a manual step's terms. Optimizers may share one backward."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from torch.optim import LBFGS
 from typing_extensions import override
@@ -52,7 +52,7 @@ class GlobalBatch(SavedCallback):
         self,
         size: arguments.Count,
         *,
-        weight: str | LabelCount | Callable[[Any], Any] | None = None,
+        weight: Literal["labels", "causal_labels"] | LabelCount | Callable[[Any], Any] | None = None,
         micro_batch_size: arguments.Count | None = None,
     ) -> None:
         self.size = arguments.whole_number("size", size, at_least=1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from lightning_ballast.hosts.lightning.host import TrainerHost, announcing
 from lightning_ballast.hosts.lightning.last import finding_preemptions
 from lightning_ballast.hosts.lightning.loading import checking_loads, mending_hybrid_loads, noticing_edits
 from lightning_ballast.hosts.lightning.logs import TrainerLogs
-from lightning_ballast.hosts.lightning.packages import overrides
+from lightning_ballast.hosts.lightning.packages import is_users, overrides
 from lightning_ballast.hosts.lightning.planning import TrainerAccumulation
 from lightning_ballast.hosts.lightning.progress import TrainerResuming
 from lightning_ballast.hosts.lightning.restarts import TrainerRestarting
@@ -73,7 +74,7 @@ class Driver:
         self._signals: HeldSignals | None = None
         """They are held from a batch's first update to its end, where all state belongs together again."""
         self._freezes = any(feature.freezes for feature in features)
-        self._has_gradients = self._has_mended_accumulation = False
+        self._has_gradients = self._has_mended_accumulation = self._corrects_first = False
 
     def setup(self) -> None:
         """Subscribes to Lightning's methods, and prepares the features. A later subscriber runs around an earlier."""
@@ -131,6 +132,7 @@ class Driver:
             }
             if self._accumulation.is_planned:
                 step[patches.ENGINE_BACKWARD] = self._around_backward
+                self._corrects_first = self._has_earlier_step_hooks()
                 self.run.cleanup.enter_context(self._logged.leaving_out_empty_batches(lambda: self._batch))
             self.run.cleanup.enter_context(patches.subscribed(self.trainer, step))
             self.run.cleanup.enter_context(zeroing_as_ddp(self.trainer, self.run))
@@ -210,6 +212,11 @@ class Driver:
             self._has_mended_accumulation = True
             self.run.cleanup.enter_context(accumulating_as_ddp(self.trainer, self.run))
 
+    def _has_earlier_step_hooks(self) -> bool:
+        """Whether a callback of the user's sees the gradients before the leader does, on any rank."""
+        earlier = takewhile(lambda each: each is not self.leader, self.trainer.callbacks)  # type: ignore[attr-defined]
+        return self.host.group.any([any(is_users(each.on_before_optimizer_step) for each in earlier)])[0]
+
     def _release_signals(self) -> None:
         signals, self._signals = self._signals, None
         if signals is not None:
@@ -249,6 +256,8 @@ class Driver:
             backward(weighted, *args, **kwargs)
 
     def _before_the_weights_change(self, call_hooks: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._corrects_first and self.run.adapter.at_boundary():
+            self.run.steps.correct_gradients()
         call_hooks(*args, **kwargs)
         self.run.doubt.is_half_changed |= self._is_updating
 

@@ -195,6 +195,12 @@ BATCH = Patch(
     "No hook comes around a batch. Before 2.5, a resume after an epoch's last batch trains one more.",
     needs=("_num_ready_batches_reached", "_should_check_val_fx"),
 )
+VALIDATION_DUE = Patch(
+    "epoch loop",
+    "_should_check_val_fx",
+    "It counts micro-batches, whose number depends on how a global batch is split.",
+    needs=("_accumulated_batches_reached",),
+)
 BEFORE_FETCH = Patch("epoch loop", "_on_before_fetch", "No hook marks the start of a batch's fetch.")
 AFTER_FETCH = Patch("epoch loop", "_on_after_fetch", "No hook marks the end of a batch's fetch.")
 AFTER_BATCH = Patch("epoch loop", "on_advance_end", "No hook comes after a batch's validation and its schedulers.")
@@ -396,7 +402,8 @@ WRITES = [
     Write("TensorBoardLogger", ("_root_dir", "_name", "_version", "_experiment", "_kwargs"), _ONE_LOG),
     Write("Trainer", ("callbacks",), "Savers that rank by a metric go first, so a periodic one knows of their choice."),
     Write("Trainer", ("accumulate_grad_batches",), "It follows from the global batch, for the length of a run."),
-    Write("Trainer", ("limit_train_batches",), "While the loaders are set up, it drops a short global batch."),
+    Write("Trainer", ("limit_train_batches",), "While the loaders are set up, it is made to fit the global batch."),
+    Write("Trainer", ("val_check_batch",), "For a moment, it stands for an interval in steps."),
     Write("DeepSpeedStrategy", ("config",), "It has copied the accumulation before that was known."),
     Write("Trainer", ("should_stop",), "An ended run stays ended. It is off for a moment, to ask what would happen."),
     Write("stock ModelCheckpoint", ("_last_global_step_saved",), "It must not save a bad state after an exception."),
@@ -467,7 +474,7 @@ READS = {
         *("_signal_connector", "_active_loop"),
     ),
     "LightningModule": ("_current_fx_name", "_on_before_batch_transfer"),
-    "fit loop": ("_data_source",),
+    "fit loop": ("_data_source", "_skip_backward"),
     "epoch loop": ("_results",),
     "evaluation loop": ("_results", "_combined_loader"),
     "accelerator connector": ("_cluster_environment_flag",),

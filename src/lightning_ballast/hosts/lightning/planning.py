@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 from typing_extensions import override
@@ -15,7 +17,7 @@ from lightning_ballast.core import Accumulation
 from lightning_ballast.core.capabilities import Planner
 from lightning_ballast.core.generators import putting_generators_back
 from lightning_ballast.errors import ConfigurationError
-from lightning_ballast.hosts.lightning import patches
+from lightning_ballast.hosts.lightning import patches, whole_steps
 from lightning_ballast.hosts.lightning.data import training_loaders
 from lightning_ballast.hosts.lightning.setup import check_nodes
 
@@ -29,6 +31,8 @@ class TrainerAccumulation(Accumulation):
         self._trainer: Any = trainer
         self._fit: Any = trainer.fit_loop
         self._given = self._planned = trainer.accumulate_grad_batches
+        self._counts_steps = self._given == 1
+        """Whether the Trainer's numbers of batches stand for steps. With its own accumulation, they fit one split."""
         self._loaders: Sequence[Any] | None = None
         self._reading, self._afterwards = ExitStack(), ExitStack()
         self._pass_began_at = 0
@@ -49,6 +53,11 @@ class TrainerAccumulation(Accumulation):
             raise ConfigurationError(
                 "GlobalBatch and GradientAccumulationScheduler would both set the accumulation. Remove one of them."
             )
+        if self._fit._combined_loader is not None:
+            raise ConfigurationError(
+                "`trainer.estimated_stepping_batches` was read before GlobalBatch could set the accumulation, so it "
+                "was wrong. Read it in `configure_optimizers`."
+            )
         subscribers: patches.Subscribers = {
             patches.STRATEGY_SETUP: self._before_the_optimizers,
             patches.DEEPSPEED_START: self._start_deepspeed,
@@ -57,6 +66,8 @@ class TrainerAccumulation(Accumulation):
             patches.EPOCH_START: self._start_epoch,
             patches.OPTIMIZATION: self._check_unchanged,
         }
+        if self._counts_steps:
+            subscribers[patches.VALIDATION_DUE] = partial(whole_steps.is_validation_due, trainer)
         self.is_planned = True
         self._afterwards.callback(setattr, trainer, "accumulate_grad_batches", self._given)
         with self._afterwards, self._reading, patches.subscribed(trainer, subscribers):
@@ -74,8 +85,11 @@ class TrainerAccumulation(Accumulation):
         if self._given not in (1, self._planned):
             raise ConfigurationError(
                 f"The Trainer has `accumulate_grad_batches={self._given}`, but GlobalBatch needs {self._planned} with "
-                "this loader and these ranks. Remove `accumulate_grad_batches`."
+                "this loader and these ranks. Remove `accumulate_grad_batches`, and give `val_check_interval` and "
+                "`limit_train_batches` in steps."
             )
+        if self._counts_steps:
+            whole_steps.check_validation_interval(self._trainer)
 
     def _before_the_optimizers(self, set_up: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A schedule may be computed from the accumulation, and DeepSpeed reads it as it starts.
@@ -105,15 +119,17 @@ class TrainerAccumulation(Accumulation):
         trainer, loaders = self._trainer, list[Any]()
         limit = trainer.limit_train_batches
 
-        def prepare(stock_prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def prepare(stock_prepare: Callable[..., Any], given: Any, *args: Any, **kwargs: Any) -> Any:
             self._reading.close()
-            loaders.append(loader := stock_prepare(*args, **kwargs))
-            self._plan(loaders)
+            loaders.append(given)
+            self._plan(loaders)  # It comes first, since `ExactResume` goes on with a loader that Lightning refuses.
+            trainer.limit_train_batches = self._in_batches(limit, None)
+            loaders[-1] = loader = stock_prepare(given, *args, **kwargs)
             most = self._reading.enter_context(self._planner.reading(loaders))
-            if most is None:
-                trainer.limit_train_batches = limit
-            elif (limit if isinstance(limit, int) else limit * len(loader)) > most:
-                trainer.limit_train_batches = most
+            if len(loaders) == 1:
+                wanted = self._in_batches(limit, most or sized_len(loader))
+                is_too_many = most and (wanted if isinstance(wanted, int) else wanted * len(loader)) > most
+                trainer.limit_train_batches = most if is_too_many else wanted
             return loader
 
         try:
@@ -123,6 +139,9 @@ class TrainerAccumulation(Accumulation):
             trainer.limit_train_batches = limit
         if loaders and not self._may_be_tuned:
             self._check()
+
+    def _in_batches(self, limit: float, length: int | None) -> float:
+        return whole_steps.limit_in_batches(limit, self._planned, length) if self._counts_steps else limit
 
     def _around_fit(self, run: Callable[[], None]) -> None:
         """Lightning has saved its place in the epoch as a number of batches, which may have had another size."""
@@ -148,7 +167,8 @@ class TrainerAccumulation(Accumulation):
             self._check()
 
     def _check_unchanged(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (now := self._trainer.accumulate_grad_batches) != self._planned:
+        """`StochasticWeightAveraging` may change it for its last epoch, which has no backward."""
+        if (now := self._trainer.accumulate_grad_batches) != self._planned and not self._fit._skip_backward:
             raise ConfigurationError(
                 f"Something has changed `trainer.accumulate_grad_batches` to {now}, but GlobalBatch needs "
                 f"{self._planned}. Leave the accumulation to it, or remove it."
