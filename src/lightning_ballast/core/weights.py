@@ -79,8 +79,7 @@ class _Muting:
         """Goes on to the next nodes only now, since only a gradient tells how large a node's tensors are."""
         size = min((each.numel() for each in gradients if each is not None), default=0)
         if size == 1 and isinstance(node, BackwardCFunction) and not self._is_known:
-            # Compiled code, or a fused loss, takes its mean inside.
-            self._hooks.enter_context(node.register_hook(lambda outgoing, _: self._muted(outgoing)))
+            self._hooks.enter_context(node.register_hook(partial(self._after_a_custom_function, node, levels)))
             return gradients
         if size > _MOST_ELEMENTS and not self._is_known:
             return gradients
@@ -88,6 +87,13 @@ class _Muting:
             for following, _ in node.next_functions:
                 self.hook(following, levels)
         return self._muted(gradients)
+
+    def _after_a_custom_function(self, node: Any, levels: float, outgoing: _Gradients, _: _Gradients) -> _Gradients:
+        """Compiled code or a fused loss takes the mean inside. An engine's wrapper only passes the loss on."""
+        for (following, _index), gradient in zip(node.next_functions, outgoing, strict=True):
+            if gradient is not None and gradient.numel() == 1:
+                self.hook(following, levels)
+        return self._muted(outgoing)
 
     def _muted(self, gradients: _Gradients) -> _Gradients:
         return tuple(None if each is None else self._zeroed_if_empty(each) for each in gradients)

@@ -69,8 +69,11 @@ class Language(Sharding):
         self.batches.setdefault((self.current_epoch, self.global_step), []).extend(batch["id"].tolist())
         return batch
 
+    def forward(self, tokens):
+        return self.net(tokens)
+
     def training_step(self, batch, _):
-        loss = loss_of(self.net, batch, self.mean)
+        loss = loss_of(self, batch, self.mean)
         for id_, factor in self.faults.items():
             loss = loss * torch.where((batch["id"] == id_).any(), factor, 1.0)
         return loss

@@ -295,6 +295,22 @@ class Fused(torch.autograd.Function):
         return gradient * context.gradient, None
 
 
+class Passing(torch.autograd.Function):
+    """ZeRO-3 puts such a node behind the loss."""
+
+    @staticmethod
+    def forward(_, loss):
+        return loss.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient
+
+
+def wrapped_mean(logits, labels):
+    return Passing.apply(language.masked_mean(logits, labels))
+
+
 @on_devices("cuda")
 def test_a_count_on_the_device_makes_the_host_wait_no_further():
     def run(mean, *callbacks):
@@ -306,7 +322,7 @@ def test_a_count_on_the_device_makes_the_host_wait_no_further():
 
     _, guarded = run(language.cross_entropy, lb.NonFiniteGuard())
     plain = Plain(texts(36, empty=(0, 1, 26, 27)), [range(start, start + 12) for start in (0, 12, 24)], max_norm=0.7)
-    for mean in (language.cross_entropy, language.masked_mean, language.normalized_mask, Fused.apply):
+    for mean in (language.cross_entropy, language.masked_mean, language.normalized_mask, Fused.apply, wrapped_mean):
         trainer, weighted = run(mean, by_tokens(), lb.NonFiniteGuard("raise"), lb.GradientClip(0.7))
         plain.check(trainer)
         assert weighted == guarded
@@ -314,8 +330,10 @@ def test_a_count_on_the_device_makes_the_host_wait_no_further():
 
 
 @on_devices("cuda")
-@on_engines("ddp", "fsdp2", "zero3")
+@pytest.mark.every_engine
+@on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero2", "zero3")
 def test_on_a_card_for_each_rank(engine):
+    """Only the device knows which batches are empty, and each engine puts other nodes around the loss."""
     model = Language(rows := texts(29, HALF))
     trainer = train(engine, model, [by_tokens(), lb.ExactResume(0), lb.GradientClip(0.7)])
     assert from_all_ranks(trainer.strategy.root_device.type) == ["cuda"] * 2
