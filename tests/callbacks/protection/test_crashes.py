@@ -42,7 +42,6 @@ def skips(folder):
     return [(each["step"], each["samples"]) for each in incidents(folder) if each["kind"] == "crash_skip"]
 
 
-@pytest.mark.every_engine
 @on_engines()
 def test_the_third_start_skips_the_step_and_names_its_samples(engine, tmp_path):
     options = {"engine": engine, "accumulate_grad_batches": 2}

@@ -68,7 +68,13 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("kind", LOGGERS)
+def further(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.exhaustive) for kind in kinds]
+
+
+@pytest.mark.parametrize(
+    "kind", ["default", "csv of a fixed version", *further("csv", "tensorboard", "tensorboard of a fixed version")]
+)
 def test_crashes_before_and_after_a_checkpoint_leave_no_trace(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_CHUNK_SIZE", 1000)
     run(tmp_path / "whole", kind)
@@ -91,7 +97,7 @@ def test_it_holds_on_several_ranks(engine, tmp_path):
     assert [step for step, _ in logged(tmp_path)["loss_step"]] == list(range(12))
 
 
-@pytest.mark.parametrize("kind", ["default", "csv"])
+@pytest.mark.parametrize("kind", ["csv", *further("default")])
 @pytest.mark.parametrize(
     ("saving", "step"),
     [
@@ -123,7 +129,7 @@ def test_a_preemption_stays_in_the_log(tmp_path):
     assert [step for step, _ in logged(tmp_path)["loss_step"]] == list(range(12))
 
 
-@pytest.mark.parametrize("kind", ["default", "csv"])
+@pytest.mark.parametrize("kind", ["default", *further("csv")])
 def test_a_validation_that_is_begun_again_is_logged_once(kind, tmp_path):
     def preempt(trainer, _):
         if trainer.global_step == 8:
@@ -136,7 +142,7 @@ def test_a_validation_that_is_begun_again_is_logged_once(kind, tmp_path):
     assert logged(tmp_path / "stopped") == logged(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("kind", ["default", "csv"])
+@pytest.mark.parametrize("kind", ["default", *further("csv")])
 def test_a_machine_that_lacks_the_log_gets_it_from_the_store(kind, tmp_path):
     url = f"memory://{tmp_path.name}"
     run(tmp_path / "whole", kind)

@@ -370,6 +370,7 @@ def test_a_job_goes_on_from_its_lightning_checkpoints(way, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_runs_under_ddp_spawn(tmp_path):
     code, said = run_module("tests.callbacks.protection.jobs", tmp_path, "none", -1, "ddp_spawn")
     assert (code, said.count("Ballast protects"), "ReplicaCheck, ContinuousLog" in said) == (0, 1, True), said
