@@ -225,16 +225,31 @@ def test_settings_that_do_not_fit_are_refused_with_nothing_changed(engine, model
     assert sum(not parameter.requires_grad for parameter in model.parameters()) == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"schedule": {TOP: 1}, "unit": "epoch"}, "does not see epochs"),
-        ({"thawing": ThawOnPlateau(TOP, "loss")}, "no validation.*freezer.observe"),
-    ],
-)
-def test_what_a_loop_cannot_follow_is_refused(options, message):
-    with pytest.raises(lb.UnsupportedError, match=message), Job("single", [lb.LayerFreezer(**options)]).loop:
+def test_a_loop_refuses_a_monitor():
+    loop = Job("single", [lb.LayerFreezer(thawing=ThawOnPlateau(TOP, "loss"))]).loop
+    with pytest.raises(lb.UnsupportedError, match=r"no validation.*freezer.observe"), loop:
         pass
+
+
+def test_a_loop_follows_the_epochs_that_it_counts(tmp_path):
+    def changes(start=None, epochs=None, **options):
+        model, changed = nn.Linear(1, 1), []
+        callbacks = [lb.LayerFreezer({"bias": [1, 1]}, unit="epoch"), *[lb.ExactResume()] * bool(epochs)]
+        with lb.Loop(
+            model, torch.optim.SGD(model.parameters(), 0.1), callbacks, log_folder=tmp_path, **options
+        ) as loop:
+            loop.load(start)
+            for x in loop.batches(list(torch.ones(2, 1)), epochs=epochs):
+                before = model.bias.item()
+                with loop.step():
+                    loop.backward(model(x).sum())
+                changed.append(model.bias.item() != before)
+            loop.save(tmp_path / "saved")
+        return changed
+
+    assert changes(epochs=3, max_steps=3) + changes(tmp_path / "saved", 3) == [True, True, False, False, True, True]
+    with pytest.raises(lb.ConfigurationError, match="counts its epochs"):
+        changes()
 
 
 @pytest.mark.parametrize(

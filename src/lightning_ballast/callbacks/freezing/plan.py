@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from lightning_ballast import log, names
 from lightning_ballast.callbacks.freezing.parts import ModelParts, Part
 from lightning_ballast.core import Host, Run
-from lightning_ballast.errors import ConfigurationError, UnsupportedError
+from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.rules.freezing import WHOLE_RUN, ThawGradually, ThawOnPlateau, Window, merged
 from lightning_ballast.strategy import ShardedModel
 
@@ -111,14 +111,14 @@ class ScheduleClock:
 
     def __init__(self, host: Host, unit: str) -> None:
         self._host, self._unit = host, unit
-        if unit == "epoch" and host.epoch is None:
-            raise UnsupportedError(
-                "`lb.Loop` does not see epochs, so it cannot follow `unit='epoch'`. Use `unit='fraction'` with the "
-                "loop's `max_steps`, or the window 'manual' with `freezer.thaw(name)`."
-            )
 
     def now(self) -> float:
         """Returns the moment. Call it in a batch: before the first, the length of an epoch may not be known."""
+        if self._unit == "epoch" and self._host.epoch is None:
+            raise ConfigurationError(
+                "`unit='epoch'` needs a `Loop` that counts its epochs. Take the batches from "
+                "`loop.batches(loader, epochs=n)` or `loop.epochs(loader, n)`."
+            )
         if self._unit != "fraction":
             return self.span()[0]
         if (fraction := self._host.fraction_done) is None:
