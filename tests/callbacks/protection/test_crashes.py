@@ -25,6 +25,7 @@ from tests.callbacks.protection.jobs import (
     network,
     optimizer_and_scheduler,
     plain_weights,
+    raising_at,
     raising_on,
     start,
 )
@@ -124,6 +125,14 @@ def test_data_that_loads_again_costs_no_step(tmp_path):
     assert_close(full_weights(run(tmp_path, Job())), plain_weights())
 
 
+@pytest.mark.parametrize("goes_bad_at", [0, 5])
+def test_a_machine_on_which_no_step_runs_costs_none(goes_bad_at, tmp_path):
+    crash(run, tmp_path, Job(raising_at(goes_bad_at)), every=3)
+    for _ in range(3):
+        crash(run, tmp_path, Job(raising_on(*range(24))), every=3)
+    assert_close(full_weights(run(tmp_path, Job(), every=3)), plain_weights())
+
+
 def test_a_crash_after_the_update_costs_no_step(tmp_path):
     def fail(trainer, _):
         if trainer.global_step == 5:
@@ -139,7 +148,7 @@ def test_crashes_from_before_an_edit_do_not_count(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "users_model", module := ModuleType("users_model"))
     module.__file__ = str(code)
     for _ in range(2):
-        crash(run, tmp_path / "run", Job(raising_on(0)))
+        crash(run, tmp_path / "run", Job(raising_on(2)))
     code.write_text("mended")
     assert_close(full_weights(run(tmp_path / "run", Job())), plain_weights())
 
@@ -263,6 +272,25 @@ def test_a_loop_does_not_give_the_batches_of_that_step(options, lost, steps, tmp
     assert any("goes on without ExactResume" in each for each in messages) == ("epochs" not in options)
 
 
+def test_a_loop_skips_as_many_batches_as_the_running_call_has_in_a_step(tmp_path):
+    def train():
+        as_in_a_new_process()
+        optimizer, _ = optimizer_and_scheduler(model := network())
+        with lb.Loop(model, optimizer, [lb.Protection(tmp_path)]) as loop:
+            for epochs, accumulate in ((1, 1), (2, 3)):
+                for batches in loop.batches(DataLoader(Samples(), 4), epochs=epochs, accumulate=accumulate):
+                    with loop.step():
+                        for indices, x in batches:
+                            if loop.epoch == 1:
+                                raising_on(23)(indices.tolist())
+                            loop.backward(model(x).mean())
+
+    for _ in range(2):
+        crash(train)
+    train()
+    assert skips(tmp_path) == [(7, list(range(12, 24)))]
+
+
 KILL = Attempt("job", 1, 0.0, 0.0, 1, elapsed=100.0, first_step=0, step=7, running_step=7, is_exact=True)
 LATER = replace(KILL, elapsed=200.0)
 RAISED = replace(KILL, cause="exception", error="KeyError")
@@ -274,9 +302,9 @@ RAISED = replace(KILL, cause="exception", error="KeyError")
         ([KILL, LATER], [7]),
         ([replace(KILL, cause="hang")] * 2, [7]),
         ([RAISED, replace(KILL, cause="preemption", step=3), replace(KILL, step=5, running_step=5), RAISED], [7]),
-        ([replace(each, first_step=7) for each in (KILL, LATER, KILL)], [7]),
+        ([replace(KILL, is_exact=False, step=5), *(replace(each, first_step=7) for each in (KILL, LATER, KILL))], [7]),
         ([replace(each, was_signalled=True, has_an_incident=True) for each in (KILL, LATER)], [7]),
-        ([replace(each, first_step=7) for each in (KILL, LATER)], []),
+        ([replace(each, first_step=7) for each in (KILL, LATER, KILL)], []),
         ([replace(each, was_signalled=True) for each in (KILL, LATER)], []),
         ([replace(each, is_exact=False) for each in (KILL, LATER)], []),
         ([KILL] * 9, []),
@@ -290,11 +318,11 @@ RAISED = replace(KILL, cause="exception", error="KeyError")
             "kills",
             "hangs",
             "unrelated stops between",
-            "three in a first step",
+            "first steps after a kill in a store",
             "a dead peer, then the launcher's signal",
         ),
         *(
-            "two in a first step",
+            "only first steps",
             "kills after a signal",
             "unsure of the step",
             "a timer",

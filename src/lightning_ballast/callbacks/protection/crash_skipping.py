@@ -14,7 +14,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_ballast import names
-from lightning_ballast.callbacks.protection.crashes import SAME_AGE, Crashes, has_lost_a_worker
+from lightning_ballast.callbacks.protection.crashes import SAME_AGE, Crashes, has_failed_to_load, has_lost_a_worker
 from lightning_ballast.core import Batch, Phases, Restarting, Run, processes
 from lightning_ballast.core.activity import ACTIVITIES
 from lightning_ballast.core.attempts import Attempt
@@ -108,7 +108,7 @@ class _Skipper(Phases):
         self._crash = crash = self._to_skip.pop(self._host.logged_step, None)
         if crash is None:
             return False
-        if not (has_lost_a_worker(crash) or (crash.cause, crash.activity) == ("exception", "data")):
+        if not (has_lost_a_worker(crash) or has_failed_to_load(crash)):
             return True
         # A skip helps only if it leaves the samples unloaded, and a store that was down may be back.
         data = (skipping := self._run.use(Skipping)).passable_data

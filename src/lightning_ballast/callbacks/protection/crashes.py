@@ -56,8 +56,23 @@ class Crashes:
             step = _culprit(attempt)
             if has_lost_a_worker(attempt):
                 self.dead_workers.add(attempt.step if step is None else step)
-            if step is not None and _are_no_accident([each for each in self.unpassed if _culprit(each) == step]):
+            alike = [each for each in self.unpassed if _culprit(each) == step]
+            if (
+                step is not None
+                and _are_no_accident(alike)
+                and (has_failed_to_load(attempt) or self._ran_until(attempt))
+            ):
                 self.to_skip[step] = attempt
+
+    def _ran_until(self, crash: Attempt) -> bool:
+        """Whether a start has come to that step from an earlier one. A bad node or setting fails at any first step."""
+        ran = (each for each in self.unpassed if each.first_step is not None and each.first_step < crash.step)
+        return any(each.step == crash.step if each.is_exact else each.step <= crash.step for each in ran)
+
+
+def has_failed_to_load(crash: Attempt) -> bool:
+    """Whether the data has raised, which the next start can check before it skips."""
+    return (crash.cause, crash.activity) == ("exception", "data") and not has_lost_a_worker(crash)
 
 
 def has_lost_a_worker(crash: Attempt) -> bool:

@@ -74,6 +74,7 @@ class Epochs:
                 self._begin_epoch(runs_users_code=not is_flat)
             batches = self._batches(epoch)
             size = self._accumulation.planned if accumulate == "auto" else accumulate
+            self._skipping.batches_in_a_step = size or 1
             yield epoch, batches if size is None else _in_groups(batches, size)
             self._fetching.check_caller()
             if host.step >= host.max_steps or self._limit != limit:

@@ -318,7 +318,7 @@ class Loop:
         place, host.activity = self._place, Activity()
         place.go_to(place.resumable_progress())
         loaders = LoopLoaders(host, place)
-        services = LoopSkipping(host, place, loaders), LightningLogs(fabric, run)
+        services = LoopSkipping(host, place), LightningLogs(fabric, run)
         data = place, loaders, LoopAccumulation(host)
         host.capabilities = Saving(self.save, background.start), stopping, Restarting(), *data, *services
         run.notes.configured_rates = [self._configured_rates]

@@ -7,22 +7,24 @@ from typing_extensions import override
 
 from lightning_ballast.core.skipping import SkippedBatch, Skipping
 from lightning_ballast.hosts.plain.host import LoopHost
-from lightning_ballast.hosts.plain.resuming import LoopLoaders, LoopResuming
+from lightning_ballast.hosts.plain.resuming import LoopResuming
 
 
 class LoopSkipping(Skipping):
     """It can skip a step whose first batch is fetched before `loop.step()`."""
 
-    def __init__(self, host: LoopHost, place: LoopResuming, loaders: LoopLoaders) -> None:
+    def __init__(self, host: LoopHost, place: LoopResuming) -> None:
         super().__init__()
-        self._host, self._place, self._loaders = host, place, loaders
+        self._host, self._place = host, place
+        self.batches_in_a_step = 1
+        """As the running call groups them."""
         self._is_due = False
         """It stays set if a stream has ended instead, since the next epoch then begins with that step."""
 
     @property
     @override
     def batches_of_the_next_step(self) -> int:
-        return int(min(self._loaders.accumulation, self._host.epoch_length - self._place.batches))
+        return int(min(self.batches_in_a_step, self._host.epoch_length - self._place.batches))
 
     def skip_if_due(self, fetch: Callable[[], Any]) -> bool:
         """Tells whether it has. Call it before each fetch. It lets the `StopIteration` of `fetch` through."""
