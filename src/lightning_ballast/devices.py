@@ -1,5 +1,6 @@
 """What differs between devices."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -24,6 +25,15 @@ def moved_to(device: torch.device | str, tensor: Tensor, *, copy: bool = False) 
     if tensor.dtype is torch.float64:
         tensor = tensor.to(widest_float(torch.device(device)))
     return tensor.to(device, copy=copy)
+
+
+def read_later(tensor: Tensor) -> Callable[[], Any]:
+    """Starts `tolist`. On a GPU, a call of the result waits for none of the work that is queued after this."""
+    if not tensor.is_cuda:
+        return tensor.cpu().tolist
+    on_the_host = tensor.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(tensor.device).record_event()
+    return lambda: arrived.synchronize() or on_the_host.tolist()
 
 
 def as_current(device: torch.device) -> AbstractContextManager[Any]:

@@ -72,9 +72,7 @@ class Group:
         """`gather` of a host tensor. Only a call of the result, which gives lists, waits for the device."""
         if self.device.type != "cuda":
             return self.gather(tensor).tolist
-        gathered = self.gather(tensor.pin_memory()).to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(self.device).record_event()
-        return lambda: arrived.synchronize() or gathered.tolist()
+        return devices.read_later(self.gather(tensor.pin_memory()))
 
     def gather_objects(self, small: Any) -> list[Any]:
         gathered = [small] * self.size

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import lightning_ballast as lb
@@ -186,7 +187,7 @@ def test_an_empty_batch_does_not_spoil_the_epochs_logged_mean():
 
 
 @on_engines("ddp", "fsdp2", "zero2")
-def test_it_adds_no_collective_and_no_read_to_a_step(engine):
+def test_it_adds_no_collective_and_reads_only_each_batchs_count(engine):
     def count(*callbacks):
         reads, collectives = Reads(), []
 
@@ -199,9 +200,10 @@ def test_it_adds_no_collective_and_no_read_to_a_step(engine):
         train(engine, Language(texts(48)), [look, *callbacks], accumulate_grad_batches=3)
         return collectives[1] - collectives[0], sum(reads.seen[name] for name in ("tolist", "item", "__float__", "cpu"))
 
-    clipped = count(lb.GradientClip(1), lb.NonFiniteGuard())
-    assert count(by_tokens(), lb.GradientClip(1), lb.NonFiniteGuard()) == clipped
-    assert count(by_tokens()) == count(lb.GlobalBatch(SIZE)) == clipped
+    collectives, reads = count(lb.GradientClip(1), lb.NonFiniteGuard())
+    assert count(lb.GlobalBatch(SIZE)) == (collectives, reads)
+    assert count(by_tokens()) == (collectives, reads + 3)
+    assert count(by_tokens(), lb.GradientClip(1), lb.NonFiniteGuard()) == (collectives, reads + 3)
 
 
 def test_full_batches_of_samples_change_no_bit():
@@ -311,8 +313,15 @@ def wrapped_mean(logits, labels):
     return Passing.apply(language.masked_mean(logits, labels))
 
 
+def early_mean(logits, labels):
+    """The division lies far from the loss."""
+    mask = labels != language.IGNORED
+    terms = -logits.log_softmax(1) * (mask / mask.sum())[:, None]
+    return (terms * F.one_hot(labels.clamp(min=0), logits.size(1))).sum(1).flip(0).sum()
+
+
 @on_devices("cuda")
-def test_a_count_on_the_device_makes_the_host_wait_no_further():
+def test_a_count_on_the_device_is_exact_for_any_loss_and_is_awaited_once():
     def run(mean, *callbacks):
         model, counts = Language(texts(36, empty=(0, 1, 26, 27)), mean=mean), []
         note = at("on_train_batch_start", lambda *_: counts.append(waits.total()))
@@ -322,10 +331,11 @@ def test_a_count_on_the_device_makes_the_host_wait_no_further():
 
     _, guarded = run(language.cross_entropy, lb.NonFiniteGuard())
     plain = Plain(texts(36, empty=(0, 1, 26, 27)), [range(start, start + 12) for start in (0, 12, 24)], max_norm=0.7)
-    for mean in (language.cross_entropy, language.masked_mean, language.normalized_mask, Fused.apply, wrapped_mean):
+    means = (language.cross_entropy, language.masked_mean, language.normalized_mask, early_mean)
+    for mean in (*means, Fused.apply, wrapped_mean):
         trainer, weighted = run(mean, by_tokens(), lb.NonFiniteGuard("raise"), lb.GradientClip(0.7))
         plain.check(trainer)
-        assert weighted == guarded
+        assert weighted == guarded + 6
     assert run(language.mean_of_samples, lb.GlobalBatch(SIZE))[1] == run(language.mean_of_samples)[1]
 
 

@@ -22,6 +22,9 @@ class Validating(Language):
     def val_dataloader(self):
         return DataLoader(self.rows[:2], 2)
 
+    def on_before_batch_transfer(self, batch, index):
+        return super().on_before_batch_transfer(batch, index) if self.trainer.training else batch
+
     def validation_step(self, *_):
         self.validated_at.append(self.global_step)
 
@@ -54,7 +57,7 @@ def test_the_trainer_counts_whole_global_batches(options, drop_last):
         assert_close(split_weights, weights)
 
 
-@on_engines("ddp", "zero2")
+@on_engines("single", "ddp", "zero2")
 @pytest.mark.parametrize(("every_n_epoch", "expected"), [(1, [3, 7]), (None, [3, 6])])
 def test_a_resume_with_another_split_validates_at_the_same_steps(engine, every_n_epoch, expected, tmp_path):
     options = {"limit_val_batches": 1, "val_check_interval": 3, "check_val_every_n_epoch": every_n_epoch}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_ballast.core import Accumulation, Batch, Run, Step, Verdict
 from lightning_ballast.core.incidents import report_incident
 from lightning_ballast.core.phases import ITEMS, LOSS, Weighing
 from lightning_ballast.core.weights import LossWeight
+from lightning_ballast.devices import read_later
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy.batches import batch_length
 
@@ -48,16 +50,16 @@ class CountingSamples(Weighing):
         if samples is None and split.epoch is not None:
             samples = split.epoch.real_samples(accumulation.place_in_the_pass)
         count = 0 if samples == 0 else self._count(data, samples)
-        if isinstance(count, Tensor) and count.device.type == group.device.type:
+        if isinstance(count, Tensor) and not count.is_cpu:
             items = count.detach().reshape(()).to(group.device, group.statistics_dtype)
+            read = read_later(items)
             items = items.where(items >= 0, math.nan)  # All ranks then learn of a negative count from the sum.
-            is_empty = bool(items == 0) if items.is_cpu else None
         else:
-            number, is_empty = float(count) if count >= 0 else math.nan, bool(count == 0)
+            read = partial(float, number := float(count) if count >= 0 else math.nan)
             items = torch.full((), number, dtype=group.statistics_dtype, device=group.device)
         self._counts.accumulation = split.accumulation
         divisor = split.accumulation if accumulation.divides_the_loss else 1
-        return LossWeight(items, is_empty, self._usual_items(items), divisor)
+        return LossWeight(items, read, self._usual_items(items), divisor)
 
     @override
     def record(self, batch: Batch) -> None:

@@ -135,12 +135,10 @@ class LoggedValues(Tally):
             before = dict(vars(results[key])) if (key := f"{fx}.{name}") in results else {}
             stock(fx, name, *args, **kwargs)
             weight, item = (batch := running()) and batch.weight, results.get(key)
-            if not weight or weight.is_empty is False or item is None:
-                return
-            if item.is_tensor and item.meta.on_epoch and item.meta.is_mean_reduction:
-                has_items = weight.items != 0 if weight.is_empty is None else torch.tensor(False)
-                for state in _SUMS if weight.is_empty or item.value.device == has_items.device else ():
-                    setattr(item, state, torch.where(has_items, getattr(item, state), before.get(state, 0)))
+            is_a_mean = item is not None and item.is_tensor and item.meta.on_epoch and item.meta.is_mean_reduction
+            if is_a_mean and weight and weight.is_empty:
+                for state in _SUMS:
+                    setattr(item, state, before.get(state, torch.zeros_like(getattr(item, state))))
 
         return patches.subscribed(self._trainer, {patches.LOGGED_VALUE: torch.compiler.disable(log)})
 
