@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pytest
@@ -119,7 +119,56 @@ class CachedSplit(SplitInADict):
         return {"row": self.drawn[index], "noise": self.generator.random()}
 
 
+class Splitter:
+    def __init__(self, generator):
+        self.generator, self.drawn = generator, None
+
+    def split(self):
+        return draw_once(self)
+
+
+def draw_once(splitter):
+    if splitter.drawn is None:
+        splitter.drawn = splitter.generator.permutation(100)
+    return splitter.drawn
+
+
+def in_a_closure(generator):
+    drawn = None
+
+    def split():
+        nonlocal drawn
+        drawn = generator.permutation(100) if drawn is None else drawn
+        return drawn
+
+    return split
+
+
+def in_a_slot(generator):
+    kept = {"split": None}
+
+    def split():
+        kept["split"] = generator.permutation(100) if kept["split"] is None else kept["split"]
+        return kept["split"]
+
+    return split
+
+
+class SplitElsewhere(Table):
+    def __init__(self, make):
+        super().__init__(range(8))
+        self.generator = np.random.default_rng(0)
+        self.split = make(self.generator)
+
+    def __getitem__(self, index):
+        return {"row": self.split()[index], "noise": self.generator.random()}
+
+
 SPLITS = {
+    "helper": (partial(SplitElsewhere, lambda generator: Splitter(generator).split), {}, [6]),
+    "closure": (partial(SplitElsewhere, in_a_closure), {}, [6]),
+    "slot": (partial(SplitElsewhere, in_a_slot), {}, [6]),
+    "cache": (partial(SplitElsewhere, lambda generator: cache(partial(generator.permutation, 100))), {}, [6]),
     "attribute": (Split, {}, (1, 4, 6)),
     "dict": (SplitInADict, {}, [6]),
     "cached": (CachedSplit, {}, [6]),

@@ -4,22 +4,11 @@ A run that never stops loads each sample once, so those batches cannot be seeded
 loads them again, each in its own worker, and so leaves its new processes as the former ones were.
 """
 
-import dis
-import inspect
-from collections import deque
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
 from itertools import chain, zip_longest
-from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset
-
 from lightning_ballast.callbacks.resume.cursor import Position
-from lightning_ballast.core.generators import is_users_code
-from lightning_ballast.core.held_generators import HeldGenerators
-
-_LOADING_METHODS = ("__getitem__", "__getitems__", "__call__", "forward")
 
 
 class Request(NamedTuple):
@@ -74,35 +63,6 @@ class FirstUses:
             for worker in range(processes)
         ]
         return chain.from_iterable(zip_longest(*queues, fillvalue=Request()))
-
-
-def may_set_itself_up(source: Any, held: HeldGenerators) -> bool:
-    """Whether loading may leave something behind in a source. No load can show that in time, so its code tells."""
-    for part in (source, *held.searched_objects()):
-        kind: type = type(part)
-        stores, names = _loading_code(kind, is_dataset=part is source or isinstance(part, Dataset))
-        named = (getattr(part, "__dict__", {}).get(name) for name in names)
-        if stores or any(isinstance(each, dict | list | set | deque) and not each for each in named):
-            return True
-    return False
-
-
-@lru_cache(maxsize=1024)
-def _loading_code(kind: type, *, is_dataset: bool) -> tuple[bool, set[str]]:
-    """Whether it sets an attribute, and the names that it uses. A library's transforms set some for each sample."""
-    names, left = set[str](), set(_LOADING_METHODS)
-    while left:
-        names.add(name := left.pop())
-        for member in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
-            if isinstance(member, cached_property) or hasattr(type(member), "cache_info"):
-                return True, names
-            function = member.fget if isinstance(member, property) else member
-            code = getattr(inspect.unwrap(function), "__code__", None) if type(function) is FunctionType else None
-            if code is not None and (is_dataset or is_users_code(code)):
-                if any(each.opname in ("STORE_ATTR", "STORE_GLOBAL") for each in dis.get_instructions(code)):
-                    return True, names
-                left |= set(code.co_names) - names
-    return not names.isdisjoint({"setattr", "vars", "__dict__"}), names
 
 
 def _when(position: Position) -> tuple[int, int, int]:

@@ -352,6 +352,8 @@ class IndexedFeed(Feed):
         self._iterator = iter(self._reader)
         for seed, batch, first_used_in in self._iterator:
             if seed is None:
+                if not due:  # A resume may have many batches to load again.
+                    self.setting.show_progress()
                 continue
             place = self._place_of(seed, due)
             if first_used_in is not None and place.indices is not None:

@@ -2,13 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
-from lightning_ballast.callbacks.resume.first_uses import Request, may_set_itself_up
+from lightning_ballast.callbacks.resume.first_uses import Request
+from lightning_ballast.callbacks.resume.setting_up import may_set_itself_up
 from lightning_ballast.core.generators import (
     derive,
     fingerprint,
@@ -48,7 +50,7 @@ class SeededBatches(Dataset[Any]):
         self._borrowed: dict[int, tuple[Any, Any]] = {}
         """The generators that have been seeded, each with the state that it had before."""
         self.used: set[int] = set()
-        """The ids of the datasets, parts and `collate_fn` that have had their first use."""
+        """The ids of the datasets, parts, `collate_fn` and generators that have had their first use."""
         self._is_first_use = False
         self.seeds_held_generators = True
 
@@ -73,8 +75,7 @@ class SeededBatches(Dataset[Any]):
     def _load_once(self, indices: Any, seed: int) -> tuple[Any, int | None]:
         self._in_use, self._is_first_use = {}, False
         try:
-            owners = self._owner(self._dataset, "dataset"), self._owner(self._collate_fn, "collate_fn")
-            with seeding_new_generators(seed) if any(each.may_set_itself_up for each in owners) else nullcontext():
+            with seeding_new_generators(seed):
                 batch = self._load(indices, seed)
             made = [id(owner.source) for owner in self._in_use.values() if self._has_made_a_generator(owner)]
         finally:
@@ -153,16 +154,18 @@ class SeededBatches(Dataset[Any]):
     def _seed_held(self, owner: "_Owner", seed: int) -> None:
         """A first use finds the generators as the user has left them.
 
-        A table or a split that it draws is then the same in each worker, rank and resume.
+        A table or a split that it draws is then the same in each worker, rank and resume. A generator that several
+        parts share is found so only once, or all their first samples would get the same numbers.
         """
         was_in_use, self._in_use[id(owner)] = id(owner) in self._in_use, owner
         if not (self.seeds_held_generators and owner.offsets) or (was_in_use and len(owner.offsets) > _MOST_GENERATORS):
             return
-        if is_first_use := owner.may_set_itself_up and id(owner.source) not in self.used:
+        if is_first_use := id(owner.source) not in self.used and owner.may_set_itself_up:
             self.used.add(id(owner.source))
             self._is_first_use = True
         for path, generator in owner.held.by_name().items():
-            if path in owner.offsets and is_first_use:
+            if path in owner.offsets and is_first_use and id(generator) not in self.used:
+                self.used.add(id(generator))
                 set_state_of(generator, self._borrow(generator))
             elif path in owner.offsets:
                 self._borrow(generator)
@@ -203,7 +206,10 @@ class _Owner:
         self.offsets: dict[str, int] = {}
         """What is added to a sample's seed for each of them."""
         self.search()
-        self.may_set_itself_up = may_set_itself_up(source, self.held)
+
+    @cached_property
+    def may_set_itself_up(self) -> bool:
+        return may_set_itself_up(self.source, self.held)
 
     def search(self) -> None:
         self.held = HeldGenerators({self._name: self.source})

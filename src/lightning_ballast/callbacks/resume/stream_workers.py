@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lightning_ballast.callbacks.resume.first_uses import may_set_itself_up
+from lightning_ballast.callbacks.resume.setting_up import may_set_itself_up
 from lightning_ballast.core.generators import (
     GLOBAL_GENERATORS,
     derive,
