@@ -234,6 +234,8 @@ class Run:
         """The tensors that the user's hooks have changed while the checkpoint was loaded."""
         self.restored_step_history: dict[str, Any] | None = None
         """The one that `Restore` has fitted to this engine. It replaces those in the features' states."""
+        self.saved_keys: list[str] | None = None
+        """Those of the weights in the checkpoint, before any hook of the user's has added to them."""
         self.unsaved_of_a_loop: list[dict[str, Any]] = []
         """Each rank's buffers with `persistent=False`, if a Trainer goes on from a `Loop`'s checkpoint."""
         self._waiving = ExitStack()

@@ -100,10 +100,10 @@ class Weights(Rewindable):
         return [name for name, shard in self._shards.items() if shard.layout.replicated]
 
 
-def mark_parameters(adapter: Adapter, *, with_frozen: bool = True) -> Callable[[], None]:
+def mark_parameters(adapter: Adapter, only: Collection[str] | None = None) -> Callable[[], None]:
     """Copies them to the host, and returns a function that puts back those that have changed. All ranks call both."""
-    parameters = {name: shard for name, shard in adapter.weights.items() if shard.parameter is not None}
-    weights = Weights(adapter, {name for name, shard in parameters.items() if with_frozen or shard.trainable})
+    parameters = {name for name, shard in adapter.weights.items() if shard.parameter is not None}
+    weights = Weights(adapter, parameters if only is None else parameters.intersection(only))
     copies, fingerprints = Copies(weights.large_tensors()), Fingerprints(weights.large_tensors, on_host=True)
 
     def put_back() -> None:

@@ -279,20 +279,23 @@ def test_what_a_hook_writes_to_the_weights_at_an_epochs_start_is_not_written_twi
     assert_goes_on_to_the_bit(run(engine, Job(), [shrinking()], checkpoints(tmp_path)[0], max_epochs=1), whole)
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
 @pytest.mark.parametrize("is_saved", [True, False])
-def test_a_teacher_that_such_a_hook_updates_is_kept_unless_no_checkpoint_holds_it(is_saved, tmp_path):
+def test_a_teacher_that_such_a_hook_updates_is_kept_unless_no_checkpoint_holds_it(is_saved, is_frozen, tmp_path):
     class Teaching(Job):
         def __init__(self):
             super().__init__()
-            self.teacher, self.strict_loading = torch.nn.Parameter(torch.zeros(()), requires_grad=False), False
+            self.teacher = torch.nn.Parameter(torch.zeros(()), requires_grad=not is_frozen)
 
         def on_train_epoch_start(self):
-            self.teacher += 1
+            self.teacher.data += 1
 
-    class LeavingItOut(Teaching):
         def on_save_checkpoint(self, checkpoint):
-            del checkpoint["state_dict"]["teacher"]
+            if not is_saved:
+                del checkpoint["state_dict"]["teacher"]
 
-    kind = Teaching if is_saved else LeavingItOut
-    run("single", kind(), [saving(tmp_path, "on_train_batch_end")], max_steps=1)
-    assert run("single", kind(), [], checkpoints(tmp_path)[0], max_steps=2).model.teacher == 1
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"].setdefault("teacher", self.teacher)
+
+    run("single", Teaching(), [saving(tmp_path, "on_train_batch_end")], max_steps=1)
+    assert run("single", Teaching(), [], checkpoints(tmp_path)[0], max_steps=2).model.teacher == 1

@@ -97,6 +97,7 @@ class _CrossEngineLoad:
             saved = read_checkpoint(path)
         except NotResumableError:
             return None
+        self._run.saved_keys = saved.keys
         if not is_refused and self._is_native(saved):
             return None
         check_whole(saved)

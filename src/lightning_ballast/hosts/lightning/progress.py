@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import nn
 from typing_extensions import override
 
 from lightning_ballast.classes import is_a
@@ -24,8 +23,8 @@ from lightning_ballast.hosts.lightning.logged_values import LoggedValues
 from lightning_ballast.hosts.lightning.packages import is_users, overrides
 from lightning_ballast.hosts.lightning.savers import ranks_by_a_metric
 from lightning_ballast.hosts.lightning.setup import engine_of
+from lightning_ballast.names import clean
 from lightning_ballast.state.parts import mark_parameters
-from lightning_ballast.strategy import Adapter
 
 
 class TrainerResuming(Resuming):
@@ -156,7 +155,7 @@ class TrainerResuming(Resuming):
             self._resuming = None
             call_hooks()
             return
-        with _keeping_schedules(self._trainer), _keeping_parameters(self._trainer, self._run.adapter):
+        with _keeping_schedules(self._trainer), _keeping_parameters(self._trainer, self._run):
             call_hooks()
         self._resumer.restore_running_state()
 
@@ -250,17 +249,26 @@ def _keeping_schedules(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_parameters(trainer: Any, adapter: Adapter) -> Iterator[None]:
+def _keeping_parameters(trainer: Any, run: Run) -> Iterator[None]:
     """Undoes what the user's hooks of an epoch's start write to them, as when they update a teacher."""
     module = trainer.lightning_module
     if not any(is_users(each.on_train_epoch_start) for each in (module, *trainer.callbacks)):
         yield
         return
-    # A module that leaves frozen ones out of its checkpoints may rely on those hooks to fill them.
-    saves_all = type(module).state_dict is nn.Module.state_dict and not overrides(module, "on_save_checkpoint")
-    put_back = mark_parameters(adapter, with_frozen=saves_all)
+    put_back = mark_parameters(run.adapter, _restored_parameters(run))
     yield
     put_back()
+
+
+def _restored_parameters(run: Run) -> list[str]:
+    """A module that leaves some out of its checkpoints may rely on its hooks to fill those."""
+    weights, name_map = run.adapter.weights, run.adapter.name_map
+    if run.host.resumed_from is None:
+        return list(weights)
+    saved = {clean(key) for key in run.saved_keys or ()}
+    found = [name for name in weights if name_map.find(name, saved)]
+    # The user's own code may have stored them elsewhere, or under other names.
+    return found or [name for name, shard in weights.items() if shard.trainable]
 
 
 @contextmanager
