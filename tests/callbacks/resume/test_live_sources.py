@@ -179,6 +179,43 @@ def test_so_is_all_that_a_state_has_led_to(engine, loader, kind, tmp_path):
     assert (len(model.seen) >= 24, len(restarts), model.validations) == (True, 1, [model.global_step])
 
 
+@pytest.mark.parametrize("limit", [4, 20])
+@pytest.mark.parametrize("loader", [DataLoader, stateful])
+def test_also_at_the_end_of_a_limited_epoch(loader, limit, tmp_path):
+    rows = filled_queue()
+
+    def make(_):
+        return loader(WithAStateThatRewindsNothing(rows), 1)
+
+    saver = saving_after([limit], tmp_path)
+    trained = rows_of(read("single", make, lb.ExactResume(), saver, max_epochs=1, limit_train_batches=limit))
+    trained += rows_of(resume("single", make, tmp_path, limit, limit_train_batches=limit)[0])
+    assert trained == [*range(2 * limit)]
+
+
+class SamplingFromAServer:
+    def __init__(self, rows):
+        self.fetch = lambda: rows.get_nowait()
+
+    def __len__(self):
+        return 35
+
+    def __iter__(self):
+        return (self.fetch() for _ in range(35))
+
+
+def test_and_all_that_a_sampler_has_taken_from_it(tmp_path):
+    rows = filled_queue()
+
+    def make(_):
+        return DataLoader(sources.Table(range(200)), 3, sampler=SamplingFromAServer(rows))
+
+    trained = rows_of(read("single", make, lb.ExactResume(), saving_after([2], tmp_path), max_epochs=1))
+    model, restarts = resume("single", make, tmp_path, 2, max_epochs=1)
+    assert trained + rows_of(model) == [*range(200 - rows.qsize())]
+    assert (len(restarts), model.validations) == (1, [model.global_step])
+
+
 def test_and_all_that_persistent_workers_have_loaded_ahead(tmp_path):
     taken = multiprocessing.get_context("fork").Value("i")
 

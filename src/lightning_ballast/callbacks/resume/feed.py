@@ -175,6 +175,10 @@ class Feed(ABC):
         """How many samples the batch at that place has, if that is known. It is 0 if they only fill this rank up."""
         return None
 
+    def batches_more(self, items: int) -> int:
+        """By how many batches a pass grows with so many more of the cursor's items."""
+        return items
+
     def answers_for_its_layout(self) -> bool:
         """Whether the expected state serves on any number of ranks and workers."""
         return False

@@ -193,6 +193,12 @@ class IndexedFeed(Feed):
         return len(place.indices) if self.loader.batch_sampler is not None and type(place.indices) is list else None
 
     @override
+    def batches_more(self, items: int) -> int:
+        if self.order.length is None:
+            return items // self.items_in_a_batch
+        return self._batches_from(-items) - len(self)
+
+    @override
     def batches_done(self) -> int:
         at = self.place.position
         if self.order.length is None:

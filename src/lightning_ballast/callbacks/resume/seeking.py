@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils._pytree import tree_flatten
 
 from lightning_ballast import log
-from lightning_ballast.callbacks.resume.checksums import Excerpt, changed_fields
+from lightning_ballast.callbacks.resume.checksums import Excerpt, changed_fields, have_the_same_ids
 from lightning_ballast.callbacks.resume.cursor import HEAD_OF_AN_ORDER, NO_HEAD, Position, Snapshot, passes_up_to
 from lightning_ballast.callbacks.resume.rewinding import RewindingCursor
 from lightning_ballast.core.generators import fingerprint, state_of
@@ -35,6 +35,8 @@ class SeekingCursor(RewindingCursor):
         With a `scale`, an item of the saved run is so many of this one, and only the source's state can lead there.
         """
         self._begin_trials()
+        if self.source.may_skip:  # A sampler of the user's may be live too.
+            self._tried = []
         if (way := self._seek(trusts_state, scale)) is not None:
             self._tried = None
         return way
@@ -68,10 +70,12 @@ class SeekingCursor(RewindingCursor):
             pass
         elif source.keeper is not None and latest["state"] is not None:
             # The state of an unfinished pass would make the next one go on inside it, so that pass is read again.
-            if latest["has_ended"] or not self._ends_as_before(saved, latest["offset"]):
+            is_at_its_end = not latest["has_ended"] and self._ends_as_before(saved, latest["offset"])
+            if not self._has_used_up_batches(saved, latest):
+                self._tried = None
+            if not is_at_its_end:
                 self._take_back(saved)
                 self._carry_over(latest["state"])
-            self._tried = None
         elif not (self._is_order or source.is_iterator):
             self._may_be_behind = True
         elif not self._replay(passes):
@@ -185,6 +189,16 @@ class SeekingCursor(RewindingCursor):
                 self._skip(end - self.position.offset)
                 return True
         return False
+
+    def _has_used_up_batches(self, saved: Position, latest: Snapshot) -> bool:
+        """Whether the way to a pass's end has met other ids than before, and meets others again on a second try."""
+        if not (self._tried and saved.has_ids) or have_the_same_ids(self.position.checksum, latest["checksum"]):
+            return False
+        self._take_back(saved)
+        first = self._tried or []
+        self._ends_as_before(saved, latest["offset"])
+        again = (self._tried or [])[len(first) :]
+        return bool(again) and not have_the_same_ids(self._checksum(first[:1], 0), self._checksum(again[:1], 0))
 
     def _begins_alike_twice(self, saved: Position) -> bool:
         """It leaves the source open at the start of the pass."""

@@ -276,17 +276,17 @@ class TrainingData:
             self._restart(epoch, failed)
 
     def _end_trials(self) -> None:
-        """What a check has read from a stream that never gave a batch twice is trained on, since it may be live."""
+        """What a check has read from a source that never gave an item twice is trained on, since it may be live."""
         self._has_trials, length = False, self._host.epoch_length
         with self._host.group.failing_together():
             own = [len(feed.cursor.unseen()) for feed in self.feeds]
         everywhere = self._host.group.gather_objects(own)
         for number, feed in enumerate(self.feeds):
             feed.cursor.end_trials(unseen := min(each[number] for each in everywhere))
-            if unseen:
-                log.info(f"Training loader {number} begins with {unseen} more batches, which a check has read from it.")
-            if unseen and length_of(feed) == length:
-                self._late_checks.append(Surplus(feed, int(length), unseen))
+            if more := unseen and feed.batches_more(unseen):
+                log.info(f"Training loader {number} begins with {more} more batches, which a check has read from it.")
+            if more and length_of(feed) == length:
+                self._late_checks.append(Surplus(feed, int(length), more))
 
     def _can_be_checked(self, feed: Feed, ways: set[str], *, has_jumped: bool) -> bool:
         """Plans the check that a position still needs, if the rest of the epoch has room for it."""
