@@ -27,7 +27,7 @@ _FIRST_ENTRIES = 32
 def may_set_itself_up(source: Any, held: HeldGenerators) -> bool:
     """Follows the names in the loading code through all that a source holds, until one leads to a place to keep things.
 
-    Of a library's code only that of datasets counts, since its transforms set attributes for each sample.
+    Of a library's code only what its datasets assign or cache counts. Its transforms set attributes for each sample.
     """
     parts = [source, *held.searched_objects()]
     kinds, attributes = set(map(type, parts)), [getattr(part, "__dict__", {}) for part in parts]
@@ -40,15 +40,15 @@ def may_set_itself_up(source: Any, held: HeldGenerators) -> bool:
     names, new_names, followed = set[str](), set(_LOADING_METHODS), set[FunctionType]()
     while new_names or reached:
         reached += _named(new_names, namespaces)
-        if any(map(_has_room, reached)):
+        users = {each for each in _functions_in(reached) if is_users_code(each.__code__)} - followed
+        functions = users.union(_functions_in(_named(new_names, of_datasets))) - followed
+        if any(map(_is_a_cache, reached)) or any(_assigns(each.__code__) for each in functions):
             return True
-        functions = {each for each in _functions_in(reached) if is_users_code(each.__code__)}
-        functions = functions.union(_functions_in(_named(new_names, of_datasets))) - followed
-        if any(_assigns(each.__code__) for each in functions):
+        reached = [value for each in users for value in _outer_values(each)]
+        if any(map(_has_room, reached + _named(_names_in(users), namespaces))):
             return True
         names, followed = names | new_names, followed | functions
-        new_names = {name for each in functions for name in _names_in(each.__code__)} - names
-        reached = [value for each in functions if is_users_code(each.__code__) for value in _outer_values(each)]
+        new_names = _names_in(functions) - names
     return not names.isdisjoint({"setattr", "vars", "__dict__"})
 
 
@@ -56,13 +56,16 @@ def _named(names: set[str], namespaces: list[Any]) -> list[Any]:
     return [namespace[name] for namespace in namespaces for name in namespace.keys() & names]
 
 
+def _is_a_cache(value: Any) -> bool:
+    return issubclass(type(value), cached_property) or hasattr(type(value), "cache_info")
+
+
 def _has_room(value: Any) -> bool:
-    """Whether it is a cache, an empty container, or a dict in which a value is still missing."""
+    """Whether it is an empty container, or a dict in which a value is still missing."""
     kind: type = type(value)
     if issubclass(kind, dict) and any(each is None for each in islice(dict.values(value), _FIRST_ENTRIES)):
         return True
-    is_empty = issubclass(kind, dict | list | set | deque) and not value
-    return is_empty or issubclass(kind, cached_property) or hasattr(kind, "cache_info")
+    return issubclass(kind, dict | list | set | deque) and not value
 
 
 def _functions_in(values: Iterable[Any]) -> Iterator[FunctionType]:
@@ -78,7 +81,7 @@ def _functions_in(values: Iterable[Any]) -> Iterator[FunctionType]:
 
 def _outer_values(function: FunctionType) -> Iterator[Any]:
     """The globals that it names, and its closure."""
-    yield from _named(_names_in(function.__code__), [function.__globals__])
+    yield from _named(_names_in([function]), [function.__globals__])
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents
@@ -95,8 +98,8 @@ def _assigns(code: CodeType) -> bool:
     )
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return {name for inner in _with_inner_code(code) for name in inner.co_names}
+def _names_in(functions: Iterable[FunctionType]) -> set[str]:
+    return {name for each in functions for code in _with_inner_code(each.__code__) for name in code.co_names}
 
 
 def _with_inner_code(code: CodeType) -> list[CodeType]:
