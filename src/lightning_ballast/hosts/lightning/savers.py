@@ -48,13 +48,13 @@ class _Removals:
     """The checkpoints that the savers have replaced. Only the step after a save shows whether its weights are good."""
 
     def __init__(self, trainer: Any, run: Run) -> None:
-        self._trainer, self._doubt = trainer, run.doubt
-        self._can_wait = run.host.trains and run.saves.is_judged and bool(savers_of(trainer))
+        self._trainer, self._doubt, self._saves = trainer, run.doubt, run.saves
+        self._can_wait = run.host.trains and bool(savers_of(trainer))
         self._waiting: dict[str, Callable[[Any], None]] = {}
         self._last_save: Mark | None = None
 
     def add(self, stock: Callable[[Any], None], filepath: Any) -> None:
-        if self._can_wait:
+        if self._can_wait and self._saves.is_judged:
             self._waiting[str(filepath)], self._last_save = stock, self._doubt.mark_a_save()
         else:
             remove_checkpoint(self._trainer, stock, filepath)
