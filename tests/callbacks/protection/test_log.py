@@ -214,6 +214,23 @@ def test_what_comes_before_and_after_fit_stays_when_the_run_is_extended(tmp_path
     assert ([step for step, _ in after["loss_step"]], len(after["result"])) == (list(range(24)), 1)
 
 
+@pytest.mark.parametrize("kind", ["default", "csv"])
+def test_a_validation_before_fit_does_not_cost_a_saver_its_best_checkpoints(kind, tmp_path):
+    def train(fault=None):
+        as_in_a_new_process()
+        saver = ModelCheckpoint(monitor="step", mode="min", every_n_train_steps=2)
+        callbacks = [lb.Protection(tmp_path / "run"), lb.Checkpoints(tmp_path / "run", every_n_steps=5), saver]
+        options = {"logger": LOGGERS[kind](tmp_path / "own"), "default_root_dir": tmp_path}
+        trainer = make_trainer("single", callbacks, enable_checkpointing=True, **options)
+        trainer.validate(job := Job(fault), verbose=False)
+        trainer.fit(job)
+        return saver.best_model_path
+
+    crash(train, raising_at(7))
+    assert train().endswith("step=2.ckpt")
+    assert len(list(tmp_path.rglob("epoch=*.ckpt"))) == 1
+
+
 def test_a_log_that_cannot_be_kept_does_not_end_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_CHUNK_SIZE", 100)
     (tmp_path / "run").mkdir()

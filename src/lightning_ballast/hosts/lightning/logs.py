@@ -20,7 +20,8 @@ from lightning_ballast.core.journal import Journal, Logs, Rows
 from lightning_ballast.errors import Preempted
 from lightning_ballast.hosts.lightning import patches
 from lightning_ballast.hosts.lightning.log_files import CsvFiles, EventFiles, LogFiles, remove_if_unused
-from lightning_ballast.locations import Location, exists
+from lightning_ballast.hosts.lightning.savers import savers_of
+from lightning_ballast.locations import Location, exists, locate
 
 _DEFAULT_FOLDER = "logs"
 _CONSEQUENCE = "The log may have a gap, or show some steps twice."
@@ -134,6 +135,16 @@ class LightningLogs(Logs):
 
 
 class TrainerLogs(LightningLogs):
+    @override
+    def _settle(self, files: LogFiles, run_folder: Location) -> None:
+        """Takes the savers along to which an evaluation before `fit` has given a folder in the new version."""
+        version = files.folder.parent if getattr(files.logger, "sub_dir", None) else files.folder
+        super()._settle(files, run_folder)
+        for saver in savers_of(self._owner) if files.logger is self._owner.logger else ():
+            is_unused = not (saver.best_model_path or saver.last_model_path)
+            if is_unused and saver.dirpath is not None and locate(saver.dirpath) == version / "checkpoints":
+                saver.dirpath = None  # Its `setup` comes next, and asks the logger again.
+
     @override
     def _is_the_default(self, logger: Any) -> bool:
         """Whether it is the logger that Lightning adds by itself, or one that cannot be told from that."""
