@@ -136,6 +136,16 @@ def test_a_hang_is_timed_from_its_last_progress(tmp_path, capsys):
     assert 2 <= found["seconds"]["hangs"] < found["wall_seconds"]
 
 
+def test_a_rank_that_the_watchdog_has_found_dead_is_a_kill_in_both_commands(tmp_path, capsys):
+    ending = attempts.Ending("kill", 10, "backward", [1], "Rank 1 is dead.", 60.0)
+    attempts.ending_of(leave(tmp_path, 1)).write_text(json.dumps(asdict(ending)))
+    line = {"time": "1970-01-01T00:02:40+00:00", "step": 10, "kind": "hang", "cause": "dead", "ranks": [1]}
+    (tmp_path / "ballast_incidents.jsonl").write_text(json.dumps(line | {"run_start": {"job": f"{1:032x}"}}))
+    found = report(capsys, tmp_path)
+    assert (found["last_stop"]["cause"], found["incidents"]) == ("kill", {"crash": 1})
+    assert " 10 crash 1\n" in command(capsys, "incidents", tmp_path)[1]
+
+
 @on_engines("ddp", "fsdp2", "zero2")
 def test_an_exception_is_one_incident_with_its_rank(engine, tmp_path):
     def fail(trainer, _):  # Rank 0 meets no collective after it, and raises only once rank 1 has spoken.

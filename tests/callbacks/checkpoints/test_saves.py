@@ -103,7 +103,28 @@ def test_a_saver_of_the_best_score_works_beside_it(engine, tmp_path):
     ("cost", "write", "seconds"), [(0.001, 0.01, 60), (0.5, 3, 120), (0.5, 400, 800), (20, 30, 2500)]
 )
 def test_the_interval_is_youngs_within_its_bounds(cost, write, seconds):
-    assert interval.seconds_between_saves(cost, write) == pytest.approx(seconds)
+    assert interval.seconds_between_saves(cost, write, trained=86_400) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("cost", [0.001, 0.1, 5])
+def test_a_young_run_has_little_at_risk_and_a_long_one_hardly_more_saves(cost):
+    times = [interval.seconds_between_saves(0, 0, trained=0)]
+    while times[-1] < 30 * 86_400:
+        times.append(times[-1] + interval.seconds_between_saves(cost, cost, trained=times[-1]))
+    for before, after in itertools.pairwise(time for time in times if time < 600):
+        assert 125 * cost - 1e-6 < after - before < max(125 * cost, 5, before / 5) + 1e-6
+    assert times[0] == 5
+    assert len(times) < 30 * 24 * 60 + 30
+
+
+def test_a_write_that_slows_only_a_few_steps_has_its_cost():
+    timer, now = interval.Interval(0), 0
+    for step, took in enumerate([1] * 20 + [1, 1.5, 1, 1, 1.5]):
+        if step == 20:
+            timer.begin_write(now)
+        timer.note_step(now := now + took)
+    timer.end_write(0, 6)
+    assert timer.seconds == pytest.approx(125)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +132,8 @@ def test_the_interval_is_youngs_within_its_bounds(cost, write, seconds):
     [
         ("kill", 100, [1, 10, 120]),
         ("hang", 100, [1, 10, 120]),
-        ("preemption", 100, [60, 120, 120]),
-        ("exception", 1, [60, 120, 120]),
+        ("preemption", 100, [20, 62.5, 120]),
+        ("exception", 1, [5, 62.5, 120]),
     ],
 )
 def test_a_job_that_has_crashed_saves_at_its_own_best_interval_until_that_is_long_ago(cause, trained, waits):
@@ -152,7 +173,7 @@ def test_by_the_clock_rank_0_decides_and_an_ordinary_step_has_no_further_collect
         counts = []
         count = at("on_train_batch_start", lambda *_: counts.append(collectives_so_far()))
         trainer = make_trainer(engine, [*callbacks, *(kind() for kind in others), count], limit_val_batches=0)
-        clock = mock.Mock(monotonic=lambda: trainer.global_step * (100 if rank() else 7))
+        clock = mock.Mock(monotonic=lambda: trainer.global_step * (100 if rank() else 0.6))
         with mock.patch.object(saver, "time", clock):
             trainer.fit(Ramp(12))
         return counts[5] - counts[4]

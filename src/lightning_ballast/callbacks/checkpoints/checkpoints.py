@@ -34,7 +34,7 @@ class Checkpoints(SavedCallback):
     Args:
         folder: A path or URL that all ranks see, and that belongs to this run alone.
         every_n_steps: The steps between two saves. With None, it goes by the clock, and waits long enough that saves
-            cost less than 1% of the time, and at least a minute.
+            cost less than 1% of the time. Only a job that is young, or has crashed, saves more than once a minute.
         keep: How many of the newest to keep. It removes only its own, and only once a newer one is verified. While
             `NonFiniteGuard` or `SpikeRollback` may yet find the newest bad, it keeps at least two.
         keep_every_n_steps: It also saves at each multiple of this, and keeps those for good.

@@ -137,7 +137,8 @@ def _add_incidents(runs: dict[Any, LoggedRun], files: list[tuple[str, Location]]
             # All of a long file is in memory at once, and only the first of these many names is shown.
             line |= {name: leaves(line.get(name))[:1] for name in ("modules", "parameters")}
             line |= dict.fromkeys(("message", "stack", "stacks"))
-            run.incidents.append(Incident(line, line["time"], line["step"], line["kind"]))
+            is_a_kill = line["kind"] == "hang" and line.get("cause") == "dead"  # `Watchdog` has found a rank gone.
+            run.incidents.append(Incident(line, line["time"], line["step"], "crash" if is_a_kill else line["kind"]))
     for file in (file for kind, file in files if kind == CURVES):
         for line in _lines(file, problems, points=list):
             if (owner := runs.get(_run_of(line))) is not None:
