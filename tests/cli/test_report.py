@@ -136,6 +136,25 @@ def test_a_hang_is_timed_from_its_last_progress(tmp_path, capsys):
     assert 2 <= found["seconds"]["hangs"] < found["wall_seconds"]
 
 
+@pytest.mark.parametrize(
+    ("noted", "shown"), [("data", "step"), ("validation data", "validation"), ("saving", "saving")]
+)
+def test_a_kill_is_placed_no_closer_than_the_record_knows(noted, shown, tmp_path, capsys):
+    leave(tmp_path, 1, activity=noted)
+    assert report(capsys, tmp_path)["last_stop"]["activity"] == shown
+
+
+@pytest.mark.parametrize(("step", "said"), [(7, "No rank, sample or module recurs."), (8, "sample: 42 (2 times).")])
+def test_a_bad_step_that_a_restart_takes_again_is_no_recurrence(step, said, tmp_path, capsys):
+    lines = []
+    for number, each in ((1, 7), (2, step)):
+        leave(tmp_path, number)
+        line = {"time": "1970-01-01T00:02:40+00:00", "step": each, "kind": "skip", "samples": [42]}
+        lines.append(json.dumps(line | {"run_start": {"job": f"{number:032x}"}}))
+    (tmp_path / "ballast_incidents.jsonl").write_text("\n".join(lines))
+    assert said in command(capsys, "incidents", tmp_path)[1]
+
+
 def test_a_rank_that_the_watchdog_has_found_dead_is_a_kill_in_both_commands(tmp_path, capsys):
     ending = attempts.Ending("kill", 10, "backward", [1], "Rank 1 is dead.", 60.0)
     attempts.ending_of(leave(tmp_path, 1)).write_text(json.dumps(asdict(ending)))

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
+from lightning_ballast.core.activity import SECTIONS
 from lightning_ballast.locations import Location, entries
 
 FOLDER = "ballast_attempts"
@@ -105,6 +106,13 @@ class Attempt:
     def crashed_step(self) -> int | None:
         """The step in which it has crashed, if that is known for sure. The fetch of its data is a part of a step."""
         return self.running_step if self.has_crashed and self.is_exact and self.first_step is not None else None
+
+    @property
+    def phase(self) -> str:
+        """The activity in which it has ended. Of a kill, the part of a step or of a validation is not on record."""
+        if self.cause != "kill":
+            return self.activity
+        return "step" if self.activity in SECTIONS else "validation" if "validation" in self.activity else self.activity
 
     def ended_by(self, ending: Ending) -> "Attempt":
         """Adds what another rank or thread has found. Rank 0 may have fallen silent long before."""

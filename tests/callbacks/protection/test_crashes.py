@@ -4,8 +4,9 @@ import os
 import signal
 import sys
 from dataclasses import replace
-from time import monotonic
+from time import monotonic, sleep
 from types import ModuleType
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import lightning_ballast as lb
 from lightning_ballast.callbacks.protection import crash_skipping
 from lightning_ballast.callbacks.protection.crashes import Crashes
 from lightning_ballast.core import processes
-from lightning_ballast.core.attempts import Attempt
+from lightning_ballast.core.attempts import Attempt, read_attempts
 from lightning_ballast.testing import RankFailure
 from tests.callbacks.checkpoints.running import Crash, as_in_a_new_process, crash, saved_steps
 from tests.callbacks.protection.jobs import (
@@ -338,13 +339,20 @@ def test_what_counts_as_twice_in_a_row(attempts, skipped):
 
 
 def test_a_job_outwaits_the_age_at_which_the_last_was_killed_in_that_step(tmp_path, monkeypatch):
+    def note_the_account(seconds):
+        waited_in.add(list(read_attempts(tmp_path).values())[-1].activity)
+        sleep(seconds)
+
+    waited_in = set()
     crash(run, tmp_path, Job(raising_on(14)))
     monkeypatch.setattr(crash_skipping, "_SECONDS_APART", 0.2)
+    monkeypatch.setattr(crash_skipping, "time", Mock(monotonic=monotonic, sleep=note_the_account))
     monkeypatch.setattr(processes, "seconds_since_the_launch", lambda: KILL.elapsed)
     monkeypatch.setattr(Crashes, "of", lambda _: Crashes(unpassed=[KILL]))
     times = {}
     run(tmp_path, Job(lambda job, _: times.update({job.global_step: monotonic()})))
     assert times[7] - times[6] > 0.2
+    assert waited_in == {"start-up"}
 
 
 @pytest.mark.slow

@@ -228,7 +228,7 @@ class Recorder:
     def _tell_of_the_kill(self, last: Attempt) -> None:
         if not last.has_an_incident:
             log.warning(message := f"The job's last start {killed_where(last)}.")
-            self._write_incident("crash", message, step=last.step, phase=last.activity, run_start={"job": last.job})
+            self._write_incident("crash", message, step=last.step, phase=last.phase, run_start={"job": last.job})
 
     def _write_incident(self, kind: str, message: str, **details: Any) -> None:
         with keeping_records(self._host, "Incidents reach only the log until that works again."):

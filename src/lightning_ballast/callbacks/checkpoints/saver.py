@@ -148,7 +148,7 @@ class Saver:
             self._told_seconds = self._interval.seconds
             log.info(
                 f"A save stalls training for {outcome.stall_seconds:.2g} s and is written in "
-                f"{outcome.write_seconds:.2g} s, so there is one every {self._told_seconds:.0f} s."
+                f"{outcome.write_seconds:.2g} s, so the next comes after {self._told_seconds:.0f} s."
             )
 
     def _report_failure(self, member: series.Member, cause: str, rank: int | None) -> None:

@@ -158,9 +158,10 @@ class _Skipper(Phases):
         activity, ahead = self._host.activity, kill.elapsed - kill.waiting - processes.seconds_since_the_launch()
         wait = self._host.group.gather_objects(ahead + _SECONDS_APART if abs(ahead) < _SECONDS_APART else 0)[0]
         end = time.monotonic() + wait
-        while time.monotonic() < end:
-            activity.enter(activity.current)  # A watchdog must not take this for a hang.
-            time.sleep(0.05)
+        with activity.during("start-up"):  # The wait is a cost of the restart, and no part of a step.
+            while time.monotonic() < end:
+                activity.enter("start-up")  # A watchdog must not take this for a hang.
+                time.sleep(0.05)
 
 
 def _last_time(crash: Attempt) -> str:

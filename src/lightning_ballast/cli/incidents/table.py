@@ -74,14 +74,34 @@ def _recurring(runs: Sequence[LoggedRun]) -> list[str]:
         "sample": lambda incident: incident.items("samples"),
         "module": lambda incident: [incident.module] if incident.module else [],
     }
-    found = []
+    found, occasions = [], _occasions(runs)
     for subject, values_of in subjects.items():
         times: Counter[str] = Counter()
-        for run in runs:
-            # The guard and the rollback may both report one step.
-            for _, incidents in groupby(run.incidents, lambda incident: incident.step):
-                times.update(list(dict.fromkeys(str(value) for each in incidents for value in values_of(each))))
+        for incidents in occasions:
+            times.update(list(dict.fromkeys(str(value) for each in incidents for value in values_of(each))))
         counts = times.most_common()
         if repeated := [f"{value} ({count} times)" for value, count in counts if count > 1]:
             found.append(f"The same {subject}: {names.listed(repeated, _MOST_RECURRING)}.")
     return found or ["No rank, sample or module recurs."]
+
+
+def _occasions(runs: Sequence[LoggedRun]) -> list[list[Incident]]:
+    """The incidents by step, since the guard and the rollback may both report one.
+
+    A bad step that a restart has taken again is one occasion, or each of its samples would seem to recur.
+    """
+    found: list[list[Incident]] = []
+    bad_steps: dict[int, list[Incident]] = {}
+    for run in runs:
+        if run.span is None or run.span.before is None:
+            bad_steps = {}
+        for step, grouped in groupby(run.incidents, lambda incident: incident.step):
+            incidents = list(grouped)
+            is_a_bad_step = run.span is not None and any(each.lost_steps for each in incidents)
+            if is_a_bad_step and step in bad_steps:
+                bad_steps[step] += incidents
+                continue
+            found.append(incidents)
+            if is_a_bad_step:
+                bad_steps[step] = incidents
+    return found

@@ -159,7 +159,7 @@ def _stop(span: Span, seconds_lost: float | None) -> Stop:
         cause=attempt.cause,
         step=None if attempt.first_step is None else attempt.step,
         step_is_exact=attempt.is_exact or attempt.cause != "kill",
-        activity=attempt.activity,
+        activity=attempt.phase,
         ranks=attempt.ranks,
         message=redacted(attempt.message) or _KILLED_TOO_SOON * (attempt.cause == "kill" and attempt.was_signalled),
         steps_lost=span.cost,

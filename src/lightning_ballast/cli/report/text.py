@@ -7,7 +7,9 @@ from lightning_ballast import names
 from lightning_ballast.cli.printing import aligned, counted, plain_text
 from lightning_ballast.cli.report.account import PARTS, Report, Stop
 from lightning_ballast.core.activity import ACTIVITIES, SECTIONS
+from lightning_ballast.core.attempts import CRASHES
 
+_PLACES = ACTIVITIES | {"validation": "a validation"}
 _LONGEST_DETAIL = 70
 _SECONDS_WORTH_A_WORD = 10
 
@@ -79,10 +81,9 @@ def _row(number: int, stop: Stop) -> list[str]:
 
 def _detail(stop: Stop) -> str:
     """The ranks at fault, the place unless that was a step, and an exception's words."""
-    is_a_crash = stop.cause in ("exception", "hang", "kill")
     where = [names.of_ranks(stop.ranks)] if stop.ranks else []
-    if is_a_crash and stop.activity not in SECTIONS:
-        where.append(f"in {ACTIVITIES.get(stop.activity, stop.activity)}")
+    if stop.cause in CRASHES and stop.activity not in ("step", *SECTIONS):
+        where.append(f"in {_PLACES.get(stop.activity, stop.activity)}")
     words = stop.message.partition("\n")[0] if stop.cause == "exception" or not stop.ranks else ""
     words = words if len(words) <= _LONGEST_DETAIL else f"{words[: _LONGEST_DETAIL - 3]}..."
     return ": ".join(filter(None, (", ".join(where), words)))
