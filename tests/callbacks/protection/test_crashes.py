@@ -78,11 +78,13 @@ def test_a_sample_that_kills_a_worker_costs_its_own_step_and_no_other(tmp_path, 
     monkeypatch.setattr(
         torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data, "__defaults__", (0.1,)
     )
-    for _ in range(3):
+    for _ in range(4):
         try:
             run(tmp_path, Job(data_fault=die, num_workers=2))
         except RuntimeError as error:
             assert "DataLoader worker" in str(error)
+        except (ConnectionError, EOFError):  # The worker may die while it hands an earlier batch over.
+            pass
     trainer = run(tmp_path, Job(data_fault=die, num_workers=2))
     assert skips(tmp_path) == [(7, [14, 15])]
     assert_close(full_weights(trainer), plain_weights(skipped=[7]))
