@@ -4,6 +4,8 @@ import itertools
 import multiprocessing
 import pickle
 import random
+import threading
+import time
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
@@ -66,8 +68,28 @@ def test_drop_last_fills_the_last_step_up():
 
 
 def test_a_short_shard_beside_an_endless_one_is_told_of():
-    model = train("single", loader_of((10**9, 3), 2), max_steps=260)
-    assert len([each for each in model.messages if "Shard 1 is the shortest, with 3" in each]) == 1
+    model = train("single", loader_of((10**9, 600), 2), max_steps=770)
+    assert len([each for each in model.messages if "Shard 1 is the shortest, with 600" in each]) == 1
+
+
+def test_shards_that_are_all_the_same_are_told_of():
+    def crops(*_):
+        return ({"row": row} for row in torch.randint(10**6, (20,)).tolist())
+
+    def unseen(shard, _):
+        return [range(shard, shard + 1)] * 20
+
+    model = train("single", loader_of((20,) * 3, 30, kind=crops, shuffle=20))
+    assert len([each for each in model.messages if "All 3 shards of training loader 0 seem" in each]) == 1
+    loader = DataLoader(lb.ShardedStream(unseen, 3), 30, collate_fn=lambda rows: {"row": [each[0] for each in rows]})
+    assert not train("single", lambda _: loader).messages
+
+
+def test_a_resume_at_the_end_of_a_shard_does_not_take_the_shards_for_the_same(tmp_path):
+    make = loader_of((16, 20), 32)
+    whole = train("single", make, saving_after([1], tmp_path), max_epochs=1)
+    model = assert_resumes_exactly("single", make, whole, tmp_path, 1, max_epochs=1)
+    assert not [each for each in model.messages if "same samples" in each]
 
 
 def test_the_shuffle_stays_within_its_buffer_and_differs_by_shard_and_epoch():
@@ -348,6 +370,15 @@ def test_an_exception_names_its_shard():
     assert "Ballast: this has come from `make(1, 2)`." in caught.value.__notes__
 
 
+def test_fewer_files_than_shards_are_named_as_the_cause():
+    import datasets
+
+    files = datasets.Dataset.from_dict({"row": range(8)}).to_iterable_dataset(num_shards=2)
+    with pytest.raises(IndexError) as caught:
+        list(lb.ShardedStream(lambda shard, shards: files.shard(shards, shard), 3))
+    assert "fewer than 3 files" in caught.value.__notes__[-1]
+
+
 def test_a_loop_resumes_it(tmp_path):
     def run(*, saves):
         model, seen = torch.nn.Linear(1, 1), []
@@ -378,3 +409,54 @@ def test_a_worker_that_reads_forward_shows_its_progress(monkeypatch):
     with closing(rounds.OwnShards(loader, range(1), has_shown.set)) as shards:
         assert shards.open(0, 0, rounds.Start(row=50)) == ["proven"]
         assert shards.take(2) == [50, 51]
+
+
+def test_a_round_of_many_shards_shows_its_progress():
+    events = []
+
+    def make(shard, _):
+        events.append(shard)
+        return range(99)
+
+    loader = DataLoader(lb.ShardedStream(make, 3))
+    rounds.OwnShards(loader, range(3), lambda: events.append("progress")).open(0, 0, rounds.Start())
+    assert events == [0, "progress", 1, "progress", 2, "progress"]
+
+
+@pytest.mark.exhaustive
+def test_the_loaders_timeout_ends_a_stuck_worker_and_no_long_seek():
+    is_over = multiprocessing.get_context("fork").Event()
+
+    def make(*_):
+        for row in range(496):
+            time.sleep(0.008)
+            yield row
+        is_over.wait(20)
+
+    loader = DataLoader(lb.ShardedStream(make, 1), num_workers=1, timeout=3, multiprocessing_context="fork")
+    with closing(rounds.OwnShards(loader, range(1), lambda: None)) as shards:
+        assert shards.open(0, 0, rounds.Start(row=480)) == ["proven"]
+        assert shards.take(16) == list(range(480, 496))
+        with pytest.raises(RuntimeError, match="timed out after 3 seconds"):
+            shards.take(1)
+        is_over.set()
+
+
+def test_an_interrupted_seek_leaves_no_thread_that_would_keep_the_process_alive(monkeypatch):
+    monkeypatch.setattr(rounds, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    is_over, before = multiprocessing.get_context("fork").Event(), set(threading.enumerate())
+
+    def make(*_):
+        yield from range(32)
+        is_over.wait(20)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    loader = DataLoader(lb.ShardedStream(make, 1), num_workers=1, multiprocessing_context="fork")
+    with closing(rounds.OwnShards(loader, range(1), interrupt)) as shards:
+        with pytest.raises(KeyboardInterrupt):
+            shards.open(0, 0, rounds.Start(row=50))
+        left = [each for each in set(threading.enumerate()) - before if not each.daemon]
+        is_over.set()
+    assert not left

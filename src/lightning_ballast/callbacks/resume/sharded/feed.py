@@ -20,8 +20,8 @@ from lightning_ballast.callbacks.resume.sharded.stream import ShardedStream, hol
 from lightning_ballast.errors import ConfigurationError
 from lightning_ballast.strategy import Group
 
-_FIRST_LOOK_AT_REPEATS = 256
-"""From this batch on, the ranks count the repeated samples ever less often, since the epoch may never end."""
+_BATCHES_BETWEEN_COUNTS = 256
+"""The ranks count the repeated samples so often, since the run may well end before its epoch does."""
 _MANY_REPEATS = 0.05
 
 
@@ -43,7 +43,7 @@ class ShardFeed(Feed):
         self._numbers = range(setting.share, self._stream.shards, setting.shares)
         self._shards = OwnShards(self._batcher, self._numbers, setting.show_progress)
         self._collation = Collation(self._batcher)
-        self._has_opened_shards = self._has_warned = False
+        self._has_opened_shards = self._has_compared_shards = self._has_warned = False
         self.cursor = SeekingCursor(self._source(lambda _: (), may_remember=False, may_skip=False))
 
     @property
@@ -139,6 +139,8 @@ class ShardFeed(Feed):
         if not self._has_opened_shards:
             with self._group.failing_together():
                 self._open_shards(trusts_state=False)
+        if not self._has_compared_shards:
+            self._compare_shards()
         places: list[Place] = []
         for batch in self._collation.batches(self._requests(places)):
             yield batch, places.pop()
@@ -154,6 +156,18 @@ class ShardFeed(Feed):
         self._has_opened_shards = True
         return ways
 
+    def _compare_shards(self) -> None:
+        """It only warns, since a checksum may see no more of some samples than a label that they have in common."""
+        self._has_compared_shards, shards = True, self._stream.shards
+        own = {int(self._shards.beginnings.get(number, 0)) for number in self._numbers}  # One may have just ended.
+        first, *others = set().union(*self._group.gather_objects(own))
+        if shards > 1 and first and not others:
+            log.warning(
+                f"All {shards} shards of training loader {self._number} seem to give the same samples, so each would "
+                f"come {shards} times in a row. `make(shard, shards)` must pick its part of the data by `shard`. "
+                "Random numbers do not tell the shards apart, since all get the same up to their first sample."
+            )
+
     def _requests(self, places: list[Place]) -> Iterator[tuple[list[Any], int]]:
         """Gives each batch's samples and the seed of their collation, and adds the place after it to `places`."""
         at, (done, _), longest = self.place.position, self.place.shards, LongestShard(self._group)
@@ -162,7 +176,7 @@ class ShardFeed(Feed):
             samples, seed = self._shards.take(size), self._seed(at, "collation", done + share)
             at, done = replace(at, offset=at.offset + 1), done + size * shares
             places.append(Place(at, shards=(done, tuple(self._shards.marks))))
-            if at.offset >= _FIRST_LOOK_AT_REPEATS and at.offset.bit_count() == 1 and not self._has_warned:
+            if at.offset % _BATCHES_BETWEEN_COUNTS == 0 and not self._has_warned:
                 self._tell_of_repeats(done, has_ended=False)
             yield samples, seed
         self._tell_of_repeats(done, has_ended=True)

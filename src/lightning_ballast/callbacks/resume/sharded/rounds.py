@@ -1,10 +1,10 @@
 """Reads a rank's shards, in its own process or in workers. A round has one chunk of each shard."""
 
 import io
+import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, repeat
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from lightning_ballast.callbacks.resume.checksums import Checksum
 from lightning_ballast.callbacks.resume.seeking import Way
 from lightning_ballast.callbacks.resume.sharded.shard import CHUNK, Mark, Piece, Reading, Shard, by_itself
 from lightning_ballast.callbacks.resume.sharded.stream import ShardedStream
@@ -25,6 +26,8 @@ from lightning_ballast.errors import ConfigurationError
 _AS_BEFORE: dict[str, Any] = {}
 """It stands for a state that has been sent already, since one may be large."""
 _SECONDS_BETWEEN_LOOKS = 0.5
+_TIMED_OUT = "DataLoader timed out"
+"""torch's error begins so. Its iterator can go on after it."""
 
 
 @dataclass
@@ -67,9 +70,11 @@ class OwnShards:
         """Those of the last sample that each shard has given."""
         self.lengths: dict[int, int] = {}
         """Those of the shards that have ended."""
-        ways = [way for own in self._showing_progress(self._from_each_reader) for way in own]
+        self.beginnings: dict[int, Checksum] = {}
+        """For each shard, the checksum of its first block since the start."""
+        ways = [way for own in self._from_each_reader() for way in own]
         if None not in ways:
-            self._showing_progress(self._take_a_round)
+            self._take_a_round()
         if empty := [number for number, length in self.lengths.items() if not length]:
             raise ConfigurationError(
                 f"`make({empty[0]}, {self._rounds.stream.shards})` gives no sample, but each step takes its samples "
@@ -108,7 +113,6 @@ class OwnShards:
         if self._workers is None and workers:
             for shared in (rounds.seed_and_epoch, rounds.needs_repeats, rounds.progress):
                 shared.share_memory_()
-            names = ("timeout", "multiprocessing_context", "persistent_workers")
             ahead = (loader.prefetch_factor or 1) * (loader.batch_size or 1) * workers
             self._workers = DataLoader(
                 rounds,
@@ -118,17 +122,37 @@ class OwnShards:
                 worker_init_fn=rounds.start_worker,
                 generator=torch.Generator(torch.get_default_device()),
                 prefetch_factor=max(2, -(-ahead // (CHUNK * len(self._numbers)))),
-                **{name: getattr(loader, name) for name in names},
+                multiprocessing_context=loader.multiprocessing_context,
+                persistent_workers=loader.persistent_workers,
             )
         rounds.seed_and_epoch.copy_(torch.tensor([seed, epoch], device="cpu"))
         rounds.needs_repeats.fill_(False)
+        if self._iterator is not None:  # Persistent workers first finish their rounds, which may take long.
+            self._iterator._timeout = 0
         reader = rounds.read(self._numbers, self._show_progress) if self._workers is None else self._workers
         self._iterator = iter(reader)
 
     def _from_each_reader(self) -> list[Any]:
         if self._workers is None:
             return [next(self._iterator)]
-        return [pickle.loads(next(self._iterator).numpy()) for _ in range(self._workers.num_workers)]
+        return [self._from_a_worker() for _ in range(self._workers.num_workers)]
+
+    def _from_a_worker(self) -> Any:
+        """Workers may take long over a seek or a buffer. So the loader's `timeout` and a watchdog go by progress."""
+        iterator, patience = self._iterator, self._loader.timeout or math.inf
+        seen, idle = int(self._rounds.progress), 0.0
+        iterator._timeout = _SECONDS_BETWEEN_LOOKS
+        while True:
+            try:
+                return pickle.loads(next(iterator).numpy())
+            except RuntimeError as error:
+                if not str(error).startswith(_TIMED_OUT):
+                    raise
+            if seen != (seen := int(self._rounds.progress)):
+                idle = 0.0
+                self._show_progress()
+            elif (idle := idle + _SECONDS_BETWEEN_LOOKS) >= patience:
+                raise RuntimeError(f"{_TIMED_OUT} after {patience} seconds in which no shard gave {CHUNK} samples.")
 
     def _take_a_round(self) -> None:
         for shard, pieces, length in (column for own in self._from_each_reader() for column in own):
@@ -136,23 +160,12 @@ class OwnShards:
                 if mark.recent == _AS_BEFORE:
                     mark = mark._replace(recent=self._recent[shard])
                 self._recent[shard] = mark.recent
+                self.beginnings.setdefault(shard, mark.position.checksum)
                 self._queues[shard].extend(zip(samples, repeat(mark)))
                 self._rows[shard] += len(samples)
             if length is not None:
                 self.lengths[shard] = self._rows[shard] = length
         self._longest = max(self._rows.values())
-
-    def _showing_progress(self, work: Callable[[], Any]) -> Any:
-        """Passes on the workers' progress while they seek or fill their buffers, which no watchdog could see."""
-        if self._workers is None:
-            return work()
-        threads, seen = ThreadPoolExecutor(1), int(self._rounds.progress)
-        result = threads.submit(work)
-        threads.shutdown(wait=False)
-        while not wait([result], _SECONDS_BETWEEN_LOOKS).done:
-            if seen != (seen := int(self._rounds.progress)):
-                self._show_progress()
-        return result.result()
 
 
 class _Rounds(IterableDataset[Any]):

@@ -115,7 +115,6 @@ class Shard:
         if mark is None:
             while self._given < given:
                 self.read(min(CHUNK, given - self._given))
-                self._reading.show_progress()
             return "proven"
         self._begin_lap(mark.lap)
         way, block = self._lap.seek(replace(mark.position, recent=mark.recent), trusts_state=trusts_state)
@@ -139,8 +138,7 @@ class Shard:
     def _read_ahead(self, samples: int) -> None:
         while len(self._coming) < samples and (chunk := self._lap.cursor.take(1)):
             self._coming += chunk[0].samples
-            if len(self._coming) + CHUNK < samples:  # A whole buffer may take long to fill.
-                self._reading.show_progress()
+            self._reading.show_progress()  # One batch may have to wait for a buffer, or for a chunk of every shard.
 
     def _take_the_next_block(self) -> bool:
         self._read_ahead(self._lap.block_size)
@@ -225,6 +223,8 @@ class _Lap:
         except Exception as error:
             if not isinstance(error, BallastError):
                 add_note(error, f"Ballast: this has come from `make({self._shard}, {reading.shards})`.")
+            if isinstance(error, IndexError) and self._data is None:  # A Hugging Face stream's `shard` says no more.
+                add_note(error, f"If the data has fewer than {reading.shards} files, use fewer shards or more files.")
             raise
 
     def _open(self) -> Iterator[Any]:
