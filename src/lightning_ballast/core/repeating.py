@@ -1,7 +1,7 @@
 """Runs captured batches again, inside the job, and leaves no trace of that."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from lightning_ballast.core.feature import Run
 from lightning_ballast.core.generators import putting_generators_back
 from lightning_ballast.core.held_generators import HeldGenerators
 from lightning_ballast.core.lockstep import Lockstep
-from lightning_ballast.graphs import nodes_behind
+from lightning_ballast.graphs import freeing_new_graphs, nodes_behind
 from lightning_ballast.patching import set_requires_grad
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state import Rewindable, Weights
 from lightning_ballast.state.attributes import Attributes, globals_named_by
-from lightning_ballast.strategy.fingerprints import Fingerprints
+from lightning_ballast.strategy.fingerprints import Fingerprints, Glance
+from lightning_ballast.strategy.large_buffers import is_large
 from lightning_ballast.strategy.patches import around_every_backward
 from lightning_ballast.strategy.shard import is_plain
 from lightning_ballast.strategy.versions.of_torch import without_accumulation_hooks
@@ -42,6 +43,21 @@ class Repeater:
         self._lockstep = Lockstep(adapter.group)
         frozen = (shard for shard in adapter.weights.values() if not shard.trainable)
         self._frozen_at_first = Fingerprints.sampling(frozen)
+        self._leaves: set[int] = set()
+        """The ids of the running block's `Attributes.leaves`."""
+        self._constants: set[Glance] = set()
+        """A glance at each large tensor in the attributes, from before training."""
+        self._has_checked_constants = False
+
+    def note_constants(self) -> None:
+        """Call it before training. Large attributes that never change, such as a data set, are then copied only once.
+
+        A second run repeats what training has done, so it writes to nothing that training has left alone.
+        """
+        module = self._adapter.module
+        with suppress(Exception):  # A second run will meet the same error, and tell it.
+            tensors = Attributes(module, (), globals_named_by(type(module))).large_tensors().values()
+            self._constants = {Glance.at(tensor) for tensor in tensors if _is_worth_a_glance(tensor)}
 
     def keeping_weights(self) -> AbstractContextManager[None]:
         """Puts back the weights that `training_step` itself writes to inside the block, such as a teacher's."""
@@ -56,21 +72,28 @@ class Repeater:
         module = self._adapter.module
         groups = [group for optimizer in self._host.optimizers for group in optimizer.param_groups]
         parameters = (*module.parameters(), *(parameter for group in groups for parameter in group["params"]))
-        held = HeldGenerators({"module": module})
+        with self._adapter.group.failing_together():  # One rank alone may hold an object that bears no search.
+            held, variables = HeldGenerators({"module": module}), globals_named_by(type(module))
+            attributes = Attributes(module, groups, variables)
+        self._leaves = set(map(id, attributes.leaves))
         with ExitStack() as blocks:
             blocks.enter_context(putting_generators_back(self._adapter.group.device))
             blocks.callback(held.restore, held.states())
             # A call that raises between `toggle_optimizer` and its undoing would leave parameters frozen.
             blocks.callback(_set_flags, [(parameter, parameter.requires_grad) for parameter in parameters])
-            variables = globals_named_by(type(module))
             for namespace, name in variables:
                 blocks.callback(namespace.__setitem__, name, namespace[name])
-            blocks.enter_context(self._keeping(attributes := Attributes(module, groups, variables)))
+            blocks.enter_context(self._keeping(attributes, is_trusted=self._is_constant))
+            # With no gradient, an optimizer that the module keeps for itself moves nothing.
+            for leaf in attributes.leaves:
+                blocks.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
             for container, key in attributes.irreversible:
                 container[key] = _Held(key, container[key])
             blocks.enter_context(self._adapter.rerunning())
             blocks.enter_context(self._lockstep.kept())
             yield
+        self._has_checked_constants = True
 
     def factor_for(self, batches: int) -> float:
         """What a loss is multiplied by in a step of so many batches. It keeps 16-bit gradients in their range."""
@@ -87,7 +110,14 @@ class Repeater:
 
     def forward(self, capture: Capture) -> list[float]:
         """Gives the same losses as `run`, with no backward."""
-        return self._run(capture, lambda *_, **__: None, lambda _: None)
+        free = freeing_new_graphs()
+
+        def let_go(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            # A loss that is kept, as in a sum or a list, would otherwise keep all of its batch's activations.
+            if not args and not kwargs:  # With options, a backward may leave its graph for another.
+                free(loss)
+
+        return self._run(capture, let_go, lambda _: None)
 
     def _run(
         self, capture: Capture, differentiate: Callable[..., None], see_gradient: Callable[[Any], None]
@@ -112,28 +142,36 @@ class Repeater:
     def _taking_gradients(
         self, see: Callable[[Any], None], backward: Callable[..., None], roots: Any, *args: Any, **kwargs: Any
     ) -> None:
-        drops = not self._adapter.takes_every_gradient
-
-        def take(gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        def take(drops: bool, gradients: tuple[Tensor | None]) -> tuple[None] | None:
             see(gradients)
             return (None,) if drops else None
 
         with ExitStack() as hooks:
             for node in {node for root in tensors_in(roots) for node in nodes_behind(root)}:
-                if isinstance(getattr(node, "variable", None), nn.Parameter):
-                    hooks.enter_context(node.register_prehook(take))
+                leaf = getattr(node, "variable", None)
+                if isinstance(leaf, nn.Parameter) or id(leaf) in self._leaves:
+                    drops = id(leaf) in self._leaves or not self._adapter.takes_every_gradient
+                    hooks.enter_context(node.register_prehook(partial(take, drops)))
                     if drops:
                         hooks.enter_context(without_accumulation_hooks(node.variable))
             backward(roots, *args, **kwargs)
 
     @contextmanager
-    def _keeping(self, state: Rewindable, at_any_size: Collection[str] = ()) -> Iterator[None]:
-        mark, chosen, size = state.mark(), {}, 0
-        for name, tensor in sorted(state.large_tensors().items(), key=lambda each: each[1].nbytes):
-            size += tensor.nbytes
-            if name in at_any_size or size <= _MOST_BYTES:
-                chosen[name] = tensor
-        copies, fingerprints = Copies(chosen), Fingerprints(chosen.copy, on_host=True)
+    def _keeping(
+        self,
+        state: Rewindable,
+        at_any_size: Collection[str] = (),
+        is_trusted: Callable[[Tensor], bool] = lambda _: False,
+    ) -> Iterator[None]:
+        with self._adapter.group.failing_together():
+            mark, chosen, size = state.mark(), {}, 0
+            for name, tensor in sorted(state.large_tensors().items(), key=lambda each: each[1].nbytes):
+                if is_trusted(tensor):
+                    continue
+                size += tensor.nbytes
+                if name in at_any_size or size <= _MOST_BYTES:
+                    chosen[name] = tensor
+            copies, fingerprints = Copies(chosen), Fingerprints(chosen.copy, on_host=True)
         try:
             yield
         finally:
@@ -141,7 +179,19 @@ class Repeater:
             with self._adapter.edit_weights():
                 # A write to a tensor that maps a read-only file would kill the process.
                 now = state.large_tensors()
-                copies.put_back({name: now[name] for name in fingerprints.changed(now)})
+                written = {name: now[name] for name in fingerprints.changed(now)}
+                copies.put_back(written)
+            # A glance misses a write to a few rows that torch does not count, as through NumPy.
+            addresses = {tensor.data_ptr() for tensor in written.values()}
+            self._constants = {glance for glance in self._constants if glance.address not in addresses}
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return self._has_checked_constants and _is_worth_a_glance(tensor) and Glance.at(tensor) in self._constants
+
+
+def _is_worth_a_glance(tensor: Tensor) -> bool:
+    """A small one is as quickly copied, and a sample of a strided one would take a copy too."""
+    return is_large(tensor) and tensor.is_contiguous()
 
 
 def _set_flags(flags: list[tuple[Tensor, bool]]) -> None:

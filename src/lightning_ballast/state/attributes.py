@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
 from lightning_ballast.state.parts import Rewindable
@@ -41,6 +42,8 @@ class Attributes(Rewindable):
     def __init__(self, model: nn.Module, containers: Iterable[Any] = (), slots: Iterable[Slot] = ()) -> None:
         self.irreversible: list[Slot] = []
         """Where the iterators and the environments lie, which cannot be put back once they have moved on."""
+        self.leaves: list[Tensor] = []
+        """The tensors that take a gradient and are no parameters of the model, such as a learnt temperature."""
         self._containers = list(containers)
         self._tensors: list[Tensor] = []
         self._model, self._seen = model, {id(module) for module in model.modules()}
@@ -80,6 +83,8 @@ class Attributes(Rewindable):
         if isinstance(value, Tensor):
             if _holds_values(local := local_values(value)):
                 self._tensors.append(local)
+            elif type(value) is Tensor and value.requires_grad and value.is_leaf:
+                self._visit_leaf(value)
         elif isinstance(value, np.ndarray):
             with suppress(TypeError, ValueError):  # torch has no view of objects or strings, or of a reversed array.
                 self._tensors += [torch.from_numpy(value)] if value.flags.writeable else []
@@ -92,6 +97,9 @@ class Attributes(Rewindable):
         elif isinstance(value, tuple):
             for member in value[:_MOST_MEMBERS]:
                 self._visit(member, depth - 1)
+        elif isinstance(value, LRScheduler):
+            self._containers += value.optimizer.param_groups
+            self._visit(vars(value), depth)
         elif _is_a_record(value) or _is_a_helper(value):
             self._visit(vars(value), depth)
 
@@ -107,9 +115,15 @@ class Attributes(Rewindable):
         """Visits a metric or a teacher in a plain dict or list. A module around the model is the engine's."""
         if not any(part is self._model for part in module.modules()):
             self._visit_attributes(module)
-            self._tensors += [each for each in module.parameters(recurse=False) if _holds_values(each.data)]
+            for parameter in module.parameters(recurse=False):
+                self._visit_leaf(parameter)
             for child in module.children():
                 self._visit(child, _DEPTH)
+
+    def _visit_leaf(self, leaf: Tensor) -> None:
+        if _holds_values(leaf.data):
+            self._tensors.append(leaf)
+            self.leaves.append(leaf)
 
 
 def globals_named_by(kind: type) -> list[Slot]:

@@ -28,6 +28,20 @@ class Fingerprint(NamedTuple):
         return cls((tensor.shape, tensor.dtype), torch.cat([*(each.view(torch.uint8) for each in sums), rest]))
 
 
+class Glance(NamedTuple):
+    """What a quick look tells of a dense tensor. It misses a write to a few rows that torch has not counted."""
+
+    address: int
+    shape: torch.Size
+    writes: int
+    sample: int | None
+
+    @classmethod
+    def at(cls, tensor: Tensor) -> "Glance":
+        sample = _sample(tensor)
+        return cls(tensor.data_ptr(), tensor.shape, tensor._version, None if sample is None else int(checksum(sample)))
+
+
 class Fingerprints:
     """The fingerprints of some values at one moment. What is no plain dense tensor has none, and never changes."""
 

@@ -5,16 +5,20 @@ import itertools
 import math
 import random
 import threading
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
 
 import lightning_ballast as lb
 from lightning_ballast.callbacks.recovery import stored_steps
+from lightning_ballast.core import repeating
 from lightning_ballast.hosts.lightning import adapter_for
 from tests.support.deep import seed
 from tests.support.devices import on_devices
@@ -166,6 +170,13 @@ def test_on_a_device(tmp_path):
     check("single", tmp_path)
 
 
+@on_devices("cuda")
+@on_engines("ddp", "fsdp1", "fsdp2", "zero3")
+def test_on_ranks_with_cards(engine, tmp_path):
+    check(engine, tmp_path)
+    check_leaving(engine, "in the backward")
+
+
 @on_engines("single", "ddp")
 def test_with_a_compiled_model(engine, tmp_path):
     def compiled(accumulate):
@@ -247,6 +258,79 @@ def test_agents_and_global_variables_go_back_but_not_what_another_thread_shares(
     assert len(model.shared.memory) == STEPS + 2
 
 
+def test_an_optimizer_that_the_module_keeps_for_itself_takes_no_extra_step():
+    class Tempered(Learner):
+        def on_train_start(self):
+            self.temperature = torch.zeros(1, requires_grad=True)
+            self.tuner = torch.optim.Adam([self.temperature], lr=0.1)
+            self.cooling = torch.optim.lr_scheduler.ExponentialLR(self.tuner, 0.9)
+
+        def training_step(self, batch, batch_idx):
+            self.tuner.zero_grad(set_to_none=False)
+            self.temperature.exp().sum().backward()
+            self.tuner.step()
+            self.cooling.step()
+            return super().training_step(batch, batch_idx)
+
+    with logged_messages() as messages:
+        fit("single", model := Tempered(), [quick()])
+    fit("single", plain := Tempered())
+    assert any("calls for no rollback" in message for message in messages)
+    assert model.temperature.item() == plain.temperature.item()
+    assert model.tuner.state[model.temperature]["step"] == STEPS
+
+
+def test_losses_that_are_kept_do_not_keep_their_activations():
+    activations, counts = [], []
+
+    class Keeping(Learner):
+        def on_train_start(self):
+            self.losses = []
+
+        def training_step(self, batch, batch_idx):
+            counts.append(sum(not each.expired() for each in activations))
+            activations.append(StorageWeakRef((hidden := self.blocks(batch["x"].clone()).tanh()).untyped_storage()))
+            self.losses.append(loss := super().training_step(batch, batch_idx) + hidden.mean() / 100)
+            return loss
+
+    fit("single", Keeping(3), [quick()], accumulate_grad_batches=3)
+    assert len(counts) > 3 * STEPS
+    assert not any(counts)
+
+
+def test_a_large_attribute_is_copied_only_once_unless_it_changes(monkeypatch):
+    class Holding(Learner):
+        def on_train_start(self):
+            self.rows, self.visits, self.late = torch.ones(2**16), np.zeros(2**16 + 1), torch.zeros(2**16 + 2)
+
+        def training_step(self, batch, batch_idx):
+            self.visits[1] += 1
+            if batch_idx >= HARDER_FROM:
+                self.late.data.add_(1)
+            return super().training_step(batch, batch_idx)
+
+    copied, copies = [], repeating.Copies
+    monkeypatch.setattr(
+        repeating, "Copies", lambda each: copied.extend(map(torch.numel, each.values())) or copies(each)
+    )
+    fit("single", model := Holding(), [quick()])
+    assert [copied.count(2**16 + more) for more in range(3)] == [1, 2, 2]
+    assert (model.visits[1], model.late[0]) == (STEPS, STEPS - HARDER_FROM)
+
+
+@on_engines("single", "ddp", "zero2")
+def test_one_rank_that_cannot_search_its_attributes_takes_the_others_along(engine):
+    last = int(engine != "single")
+
+    class Haunted(Learner):
+        def on_train_start(self):
+            self.agent = Agent(weakref.proxy(Agent(None)) if rank() == last else None)
+
+    with logged_messages() as messages:
+        assert fit(engine, Haunted(), [quick()]).global_step == STEPS
+    assert rank() or any("cannot run a step" in each and "ReferenceError" in each for each in messages)
+
+
 class Leaving(Learner):
     """In each second run, rank 1 leaves at the place that `way` names."""
 
@@ -276,7 +360,7 @@ class Leaving(Learner):
         batch["x"] = self.activation(batch["x"])
         loss = super().training_step(batch, batch_idx)
         self.leave("before a collective of its own")
-        torch.distributed.all_reduce(torch.ones(1))
+        torch.distributed.all_reduce(torch.ones(1, device=self.device))
         if self.leaves and self.way == "only some ranks":
             return None
         return loss * (math.nan if batch_idx in (1, 6) else 1)

@@ -69,13 +69,16 @@ class StoredSteps:
         """The first ordinary step after the restore point. Its loss is what those weights make of it."""
         self.latest: StoredStep | None = None
         """The running step, if it is being stored."""
-        self._stores = False
+        self._stores = self._has_begun = False
         self._unseen: Batch | None = None
         self._running: _Call | None = None
         self._previous: _Call | None = None
         run.subscribe(Event.TRAINING_STEP, self._see)
 
     def begin_step(self, *, stores: bool) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._repeater.note_constants()
         self.latest, self._stores = None, stores
 
     def begin_batch(self, batch: Batch) -> None:

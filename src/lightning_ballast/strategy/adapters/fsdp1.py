@@ -127,9 +127,8 @@ class FSDP1Adapter(Adapter):
             vars(flat).pop("_saved_grad_shard", None)  # The next step's gradient would be added to it.
             if (hook := vars(flat).pop("_post_backward_hook_state", None)) is not None:
                 hook[-1].remove()
-            if hasattr(
-                flat, "_local_shard"
-            ):  # A unit that stays whole for its backward still shows the forward's views.
+            # A unit that stays whole for its backward still shows the forward's views.
+            if hasattr(flat, "_local_shard"):
                 handle._training_state = HandleTrainingState.IDLE
                 handle.reshard(False)
 
