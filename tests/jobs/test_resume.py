@@ -33,15 +33,16 @@ CALLBACKS = {
         lb.SpikeRollback(1000, snapshot_every=1, confirm_steps=0),
     ],
 }
-SPECIAL_CASES = {"frozen-group": lambda: [lb.EMA(0.5), lb.LayerFreezer("*.bias")]}
+SPECIAL_CASES = {"frozen-group": lambda: [lb.EMA(0.5), lb.LayerFreezer("*.bias")], "exact": lambda: [lb.ExactResume()]}
 FAULTS = {"everything": {1: NAN, 3: SPIKE, 5: NAN}}
 FORMATS = [(engine, False) for engine in ENGINES] + [(engine, True) for engine in ("fsdp1", "fsdp2", "tp")]
 STEPS, STOP = 7, 3
 
 
-def run(engine, case, folder, *, resume=False, batches=STEPS, strict_loading=True, **options):
+def run(engine, case, folder, *, resume=False, batches=STEPS, strict_loading=True, optimizer="adamw", **options):
     """What a run of 7 steps ends with. One that does not resume leaves a checkpoint of step 3 behind."""
-    model, callbacks = FaultyNet(batches, faults=FAULTS.get(case)), (CALLBACKS | SPECIAL_CASES)[case]()
+    model = FaultyNet(batches, optimizer=optimizer, faults=FAULTS.get(case))
+    callbacks = (CALLBACKS | SPECIAL_CASES)[case]()
     model.strict_loading = strict_loading
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=STOP, save_top_k=0 if resume else -1)
     options = {"max_steps": STEPS, "max_epochs": -1, "num_sanity_val_steps": 1, "val_check_interval": 1, **options}
@@ -110,6 +111,15 @@ class LateWriter(AsyncCheckpointIO):
 def test_a_checkpoint_that_is_written_in_the_background_holds_its_own_step(engine, tmp_path):
     uninterrupted = run(engine, "everything", tmp_path, plugins=[LateWriter()])
     assert_same(run(engine, "everything", tmp_path, resume=True), uninterrupted, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("engine", "sharded"), [kind for kind in FORMATS if kind[0] in ("fsdp1", "fsdp2", "tp")])
+def test_resume_with_an_optimizer_that_has_no_state(engine, sharded, tmp_path):
+    options = {"optimizer": "stateless", "sharded_checkpoint": sharded}
+    uninterrupted = run(engine, "exact", tmp_path, **options)
+    resumed = run(engine, "exact", tmp_path, resume=True, **options)
+    assert_same(resumed["weights"], uninterrupted["weights"], 0)
 
 
 @on_engines(*ZERO)

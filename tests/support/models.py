@@ -150,6 +150,8 @@ def make_optimizer(kind, module):
     groups = [{"params": others, "weight_decay": 0.1}, {"params": biases, "weight_decay": 0.0}]
     if kind == "sgd":
         return torch.optim.SGD(groups, lr=0.05, momentum=0.5)
+    if kind == "stateless":
+        return torch.optim.SGD(groups, lr=0.05)
     if kind == "dampened":
         return torch.optim.SGD(groups, lr=0.05, momentum=0.5, dampening=0.5)
     if kind == "amsgrad":
@@ -208,7 +210,7 @@ class Vector(Unit):
 
 
 def plain_sgd(parameters):
-    """A momentum too small to matter: under FSDP, Lightning cannot resume an optimizer that has no state."""
+    """It has state, as most optimizers do, but its momentum is too small to matter."""
     return torch.optim.SGD(parameters, lr=1.0, momentum=1e-30)
 
 

@@ -135,6 +135,8 @@ class _CrossEngineLoad:
             return saved.written_by == deepspeed_engine(zero, self._trainer.world_size) and (trains or stage < 3)
         if saved.kind == "one file" and not (trains and saved.contents.get("optimizer_states")):
             return True
+        if trains and engine != "plain" and _lacks_the_state_that_lightning_expects(saved):
+            return False
         is_numbered_by_torch = engine == "plain" and not saved.written_by and _counts_through_groups(saved)
         return is_numbered_by_torch or saved.written_by == engine
 
@@ -158,6 +160,13 @@ def _for_lightning(saved: SavedCheckpoint) -> dict[str, Any]:
         schedulers = [state for state in own["state"].values() if is_a_schedulers(state)]
         contents |= {"epoch": own.get("progress", {}).get("epoch", 0), "lr_schedulers": schedulers}
     return contents
+
+
+def _lacks_the_state_that_lightning_expects(saved: SavedCheckpoint) -> bool:
+    """Its sharded strategies cannot load an optimizer with none, such as plain SGD, but from ModelParallel's folder."""
+    if saved.kind == "one file":
+        return any(optimizer.get("state") == {} for optimizer in saved.contents["optimizer_states"])
+    return saved.written_by == "FSDP" and not all(optimizer.state for optimizer in saved.optimizers())
 
 
 def _counts_through_groups(saved: SavedCheckpoint) -> bool:
