@@ -11,7 +11,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.tuner import Tuner
 from loguru import logger
 from torch import nn
@@ -255,13 +254,6 @@ def test_a_part_that_is_left_out_saves_no_stale_state(tmp_path):
     assert (
         stored_in(lb.latest_checkpoint(tmp_path)) == stored_in(tmp_path / "later") == STORED - {"ballast.ExactResume"}
     )
-
-
-def test_lightning_calls_no_part_in_a_step(tmp_path):
-    start(Job(), [lb.Protection(tmp_path)], profiler=(profiler := SimpleProfiler()))
-    called = {name for name, times in profiler.recorded_durations.items() if len(times) > 10}
-    assert "[Callback]Protection.on_train_batch_end" in called
-    assert not [name for name in called if "Watchdog" in name]
 
 
 class Renaming(TorchCheckpointIO):

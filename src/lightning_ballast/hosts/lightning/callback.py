@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from typing import Any, ClassVar, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
@@ -18,15 +17,6 @@ from lightning_ballast.hosts.lightning.loading import make_contiguous
 from lightning_ballast.hosts.lightning.packages import EitherCallback
 from lightning_ballast.hosts.lightning.run_notes import add_notes
 from lightning_ballast.strategy.versions import of_torch
-
-_HOOKS_OF_A_BATCH = (
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
-)
 
 
 class LightningHooks(Feature, EitherCallback):
@@ -154,21 +144,12 @@ def _drive(members: list[LightningHooks], driver: Driver) -> None:
 
 @contextmanager
 def _listing(parts: list[LightningHooks], trainer: Any, after: LightningHooks) -> Iterator[None]:
-    """Has Lightning save and load the parts as if the user had listed them. It may be going through its old list.
-
-    A part never leads, so its hooks of a batch are idle. Lightning passes over a hook that is None, where it would
-    otherwise profile some sixty empty calls in each step.
-    """
+    """Has Lightning save and load the parts as if the user had listed them. It may be going through its old list."""
     place = next(index for index, each in enumerate(trainer.callbacks) if each is after) + 1
     trainer.callbacks = [*trainer.callbacks[:place], *parts, *trainer.callbacks[place:]]
-    idle = list(product(parts, _HOOKS_OF_A_BATCH))
-    for part, hook in idle:
-        setattr(part, hook, None)
     try:
         yield
     finally:
-        for part, hook in idle:
-            vars(part).pop(hook, None)
         trainer.callbacks = [each for each in trainer.callbacks if not any(each is part for part in parts)]
 
 
