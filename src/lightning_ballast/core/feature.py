@@ -474,6 +474,8 @@ class Run:
     def _start_updates(self, adapter: Adapter) -> None:
         adapter.check_training()
         updates = adapter.updates
+        # An average keeps the adapter after `fit`, which must not keep the run and its copies alive.
+        self.cleanup.callback(setattr, updates, "cannot_withhold", updates.cannot_withhold)
         updates.cannot_withhold = self._cannot_withhold
         judges = any(isinstance(each, Phases) and each.judges for each in self.features)
         if self._holding_back or judges or updates.spares_by_itself:
