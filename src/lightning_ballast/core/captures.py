@@ -45,7 +45,7 @@ class Randomness:
             f"{path}.{name}": value
             for path, part in names.named_modules(self._module)
             for name, value in vars(part).items()
-            if isinstance(value, generators.GENERATORS)
+            if issubclass(type(value), generators.GENERATORS)
         }
         rnns = [part for part in self._module.modules() if isinstance(part, nn.RNNBase)]
         self._has_cudnn_dropout = self._device.type == "cuda" and any(rnn.dropout for rnn in rnns)

@@ -122,7 +122,7 @@ def find_metrics(module: nn.Module, holders: Iterable[object] = ()) -> dict[int,
     """The metrics, by id, among a model's submodules, in their plain lists and dicts, and in those of the `holders`."""
     parts = [part for _, part in names.named_modules(module)]
     for value in [value for owner in (*parts, *holders) for value in _held_by(owner)]:
-        if isinstance(value, Metric | MetricCollection):
+        if issubclass(type(value), Metric | MetricCollection):  # `isinstance` raises for a dead `weakref.proxy`.
             parts += [part for _, part in names.named_modules(value)]
     return {
         id(part): MetricState(part) if isinstance(part, Metric) else _Grouping(part)
@@ -185,7 +185,7 @@ def _held_by(owner: object) -> Iterator[object]:
         if key in _MODULES_OWN:
             continue
         yield value
-        if isinstance(value, dict | list | tuple) and len(value) <= _MOST_MEMBERS:
+        if issubclass(type(value), dict | list | tuple) and len(value) <= _MOST_MEMBERS:
             yield from value.values() if isinstance(value, dict) else value
 
 

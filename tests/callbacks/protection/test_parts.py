@@ -5,6 +5,7 @@ import pickle
 import random
 import re
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -376,3 +377,10 @@ def test_it_runs_under_ddp_spawn(tmp_path):
     assert (code, said.count("Ballast protects"), "ReplicaCheck, ContinuousLog" in said) == (0, 1, True), said
     assert f"id {lb.Protection(tmp_path / 'run').run_id}" in said
     assert_close(torch.load(tmp_path / "weights.pt"), plain_weights())
+
+
+@pytest.mark.parametrize("hold", [lambda proxy: proxy, lambda proxy: [proxy]], ids=["itself", "in a list"])
+def test_a_dead_proxy_among_the_models_attributes_does_no_harm(hold, tmp_path):
+    vars(model := Job())["former_owner"] = hold(weakref.proxy(torch.nn.Identity()))
+    start(model, [lb.Protection(tmp_path)])
+    assert model.trainer.state.finished
