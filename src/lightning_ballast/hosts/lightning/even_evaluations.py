@@ -26,6 +26,9 @@ def evening_out(trainer: Any, is_uneven: Callable[[Any], bool]) -> Iterator[None
             subscribers: patches.Subscribers = {patches.EVALUATION_RESET: partial(_reset, trainer, loop, is_uneven)}
             subscribers[patches.EVALUATION_BATCH] = partial(_run_batch, trainer, loop)
             blocks.enter_context(patches.subscribed(trainer, subscribers, only=loop))
+        subscribers = {patches.PREDICTION_RESET: partial(_reset, trainer, trainer.predict_loop, is_uneven)}
+        subscribers[patches.PREDICTION_BATCH] = partial(_predict_batch, trainer, trainer.predict_loop)
+        blocks.enter_context(patches.subscribed(trainer, subscribers))
         yield
 
 
@@ -68,10 +71,25 @@ def _reset(trainer: Any, loop: Any, is_uneven: Callable[[Any], bool], reset: Cal
         combined._flattened = loaders
 
 
-def _run_batch(trainer: Any, loop: Any, run: Callable[..., None], batch: Any, number: int, *rest: Any) -> None:
+def _is_a_filler(loop: Any, number: int, loader_index: int) -> bool:
     combined = loop._combined_loader
-    loader = combined._iterator.iterables[rest[0]] if combined._mode == "sequential" else None
-    if not isinstance(loader, _Filled) or number < loader.own_batches:
+    loader = combined._iterator.iterables[loader_index] if combined._mode == "sequential" else None
+    return isinstance(loader, _Filled) and number >= loader.own_batches
+
+
+def _predict_batch(trainer: Any, loop: Any, run: Callable[..., None], batch: Any, number: int, *rest: Any) -> None:
+    """A filler goes past the batch's hooks, since a writer of predictions would store it."""
+    if not _is_a_filler(loop, number, index := rest[0]):
+        run(batch, number, *rest)
+        return
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), index)
+    batch = trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+    arguments = loop._build_kwargs(batch, number, index if loop.num_dataloaders > 1 else None)
+    trainer.strategy.predict_step(*loop._build_step_args_from_hook_kwargs(arguments, "predict_step"))
+
+
+def _run_batch(trainer: Any, loop: Any, run: Callable[..., None], batch: Any, number: int, *rest: Any) -> None:
+    if not _is_a_filler(loop, number, rest[0]):
         run(batch, number, *rest)
         return
     marks = {tally: tally.mark() for tally in find_metrics(trainer.lightning_module, trainer.callbacks).values()}

@@ -245,6 +245,13 @@ LOADER_END = Patch(
 )
 EVALUATION_END = Patch("evaluation loop", "on_run_end", "It reduces metrics too, and no hook comes before it.")
 EVALUATION_END_HOOKS = Patch("evaluation loop", "_on_evaluation_end", "No hook comes around all end hooks.")
+PREDICTION_RESET = Patch("prediction loop", "reset", "No hook can give all ranks the same number of batches.")
+PREDICTION_BATCH = Patch(
+    "prediction loop",
+    "_predict_step",
+    "No hook can keep a batch from the results.",
+    needs=("_combined_loader", "_build_kwargs", "_build_step_args_from_hook_kwargs"),
+)
 PREDICTION_START_HOOKS = Patch("prediction loop", "_on_predict_start", "No hook comes before all start hooks.")
 PREDICTION_END_HOOKS = Patch("prediction loop", "_on_predict_end", "No hook comes around all end hooks.")
 LAST_END_HOOKS = {

@@ -149,6 +149,10 @@ class Scored(Layered):
     def on_validation_epoch_end(self):
         self.log("total", self.total)
 
+    def predict_step(self, batch):
+        self.loss()
+        return batch.pop("row").tolist()
+
 
 @on_engines("ddp", "fsdp1", "fsdp2", "zero3")
 def test_a_validation_counts_each_sample_of_unequal_shards_once(engine):
@@ -159,6 +163,20 @@ def test_a_validation_counts_each_sample_of_unequal_shards_once(engine):
         mean = float(trainer.callback_metrics[f"mean/dataloader_idx_{number}"])
         assert mean == pytest.approx(sum(rows) / len(rows), rel=1e-5), mean
     assert trainer.callback_metrics["total"] == 2 * sum(rows), trainer.callback_metrics
+    assert not leftovers(trainer)
+
+
+@on_engines("ddp", "fsdp1", "fsdp2", "zero3")
+def test_each_sample_of_unequal_shards_is_predicted_once(engine):
+    rows = [10_000 * shard + row for shard, length in enumerate(UNEQUAL) for row in range(length)]
+    written, model = [], Scored(None)
+    writer = at("on_predict_batch_end", lambda *_: written.append(1))
+    trainer = make_trainer(engine, [lb.ExactResume(), writer])
+    batches = trainer.predict(model, loader_of(UNEQUAL, 4)(model))
+    by_rank = from_all_ranks(batches)
+    assert len(by_rank[0]) != len(by_rank[1])
+    assert sorted(row for own in by_rank for batch in own for row in batch) == rows
+    assert len(written) == len(batches)
     assert not leftovers(trainer)
 
 
