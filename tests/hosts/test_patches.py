@@ -27,7 +27,7 @@ def test_only_the_table_wraps_a_method_of_lightning_and_no_callback_wraps_any():
 
 def test_the_table_has_every_private_name_that_the_host_uses():
     def is_own(node):
-        return isinstance(node.value, ast.Name) and node.value.id == "self"
+        return ast.unparse(node.value) in ("self", "super()")
 
     nodes = [node for tree in HOST.values() for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     used = {node.attr for node in nodes if re.match("_[^_]", node.attr) and not is_own(node)}

@@ -340,7 +340,6 @@ def test_a_count_on_the_device_is_exact_for_any_loss_and_is_awaited_once():
 
 
 @on_devices("cuda")
-@pytest.mark.every_engine
 @on_engines("ddp", "fsdp1", "fsdp2", "tp", "zero2", "zero3")
 def test_on_a_card_for_each_rank(engine):
     """Only the device knows which batches are empty, and each engine puts other nodes around the loss."""
