@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -123,7 +123,7 @@ def find_metrics(module: nn.Module, holders: Iterable[object] = ()) -> dict[int,
     parts = [part for _, part in names.named_modules(module)]
     for value in [value for owner in (*parts, *holders) for value in _held_by(owner)]:
         if issubclass(type(value), Metric | MetricCollection):  # `isinstance` raises for a dead `weakref.proxy`.
-            parts += [part for _, part in names.named_modules(value)]
+            parts += [part for _, part in names.named_modules(cast(nn.Module, value))]
     return {
         id(part): MetricState(part) if isinstance(part, Metric) else _Grouping(part)
         for part in parts
