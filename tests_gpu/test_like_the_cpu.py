@@ -99,7 +99,8 @@ def test_the_readmes_example_finds_the_device_by_itself(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(source.replace("L.Trainer(", "L.Trainer(devices=1, "))
     assert runpy.run_path("example.py")["trainer"].strategy.root_device.type == DEVICE
-    assert all(value.isfinite().all() for value in lb.load_averaged(lb.latest_checkpoint("checkpoints")).values())
+    weights = torch.load(lb.latest_checkpoint("runs/line"), "cpu")["state_dict"]
+    assert [value.item() for value in weights.values()] == pytest.approx([3, 1], abs=0.1)
 
 
 @pytest.mark.parametrize("kept_on", [None, "cpu"])

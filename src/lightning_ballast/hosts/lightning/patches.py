@@ -105,6 +105,7 @@ def _made_later(_: Any) -> list[Any]:
 
 OWNERS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "Trainer": lambda trainer: [trainer],
+    "Trainer that has its data": _made_later,
     "LightningModule": lambda trainer: [trainer.lightning_module],
     "fit loop": lambda trainer: [trainer.fit_loop],
     "epoch loop": lambda trainer: [trainer.fit_loop.epoch_loop],
@@ -410,7 +411,7 @@ WRITES = [
     Write("Trainer", ("callbacks",), "Savers that rank by a metric go first, so a periodic one knows of their choice."),
     Write("Trainer", ("accumulate_grad_batches",), "It follows from the global batch, for the length of a run."),
     Write("Trainer", ("limit_train_batches",), "While the loaders are set up, it is made to fit the global batch."),
-    Write("Trainer", ("val_check_batch",), "For a moment, it stands for an interval in steps."),
+    Write("Trainer that has its data", ("val_check_batch",), "For a moment, it stands for an interval in steps."),
     Write("DeepSpeedStrategy", ("config",), "It has copied the accumulation before that was known."),
     Write("Trainer", ("should_stop",), "An ended run stays ended. It is off for a moment, to ask what would happen."),
     Write("stock ModelCheckpoint", ("_last_global_step_saved",), "It must not save a bad state after an exception."),
