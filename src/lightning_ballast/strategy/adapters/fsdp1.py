@@ -75,11 +75,18 @@ class FSDP1Adapter(Adapter):
     @override
     @contextmanager
     def rerunning(self) -> Iterator[None]:
+        # The parameters get their gradients back, and torch 2.6 fails if an unsharded unit then lacks its flat one.
+        whole = [unit._handle.flat_param for unit in self._units if not unit._handle.uses_sharded_strategy]
+        earlier = [(flat, flat.grad) for flat in whole]
         with super().rerunning():
+            for flat in whole:
+                flat.grad = None
             try:
                 yield
             finally:
                 self._abandon_pass()
+                for flat, gradient in earlier:
+                    flat.grad = gradient
 
     @override
     def units(self) -> list[Unit]:
