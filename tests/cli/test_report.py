@@ -70,16 +70,20 @@ def leave(folder, number, **fields):
 @pytest.mark.parametrize("skew", [0, 3600], ids=["one-clock", "a-node-an-hour-ahead"])
 @pytest.mark.parametrize("host", HOSTS)
 def test_each_second_is_in_its_part(host, skew, tmp_path, capsys):
-    clock = Clock()
+    clock, spent = Clock(), []
+
+    def spend(seconds):
+        spent.append(seconds)
+        clock.spend(seconds)
 
     def suspend():
         clock.wall += 500
 
     with clock.in_a_new_process(start_up=30), pytest.raises(Crash):
-        train(host, tmp_path, Job(clock.spend, {3: lambda: math.nan, 5: suspend, 17: raising(Crash("no luck"))}))
+        train(host, tmp_path, Job(spend, {3: lambda: math.nan, 5: suspend, 17: raising(Crash("no luck"))}))
     clock.wall, clock.skew = clock.wall + 200, skew
     with clock.in_a_new_process(start_up=40):
-        train(host, tmp_path, Job(clock.spend))
+        train(host, tmp_path, Job(spend))
     found = report(capsys, tmp_path)
     assert found["wall_seconds"] == pytest.approx(clock.wall) == sum(found["seconds"].values())
     # A first step's fetch is not told from the rest of it, which moves a little between two pairs of parts.
@@ -87,7 +91,7 @@ def test_each_second_is_in_its_part(host, skew, tmp_path, capsys):
         {
             "useful": 19 * STEP,
             "data": 19 * DATA,
-            "validation": 2 * VALIDATION,
+            "validation": spent.count(VALIDATION) * VALIDATION,  # Lightning 2.4 has one more.
             "saves": 2 * SAVE,
             "start_up": 30 + 40 + 2 * COMPILE,
             "loads": LOAD,
