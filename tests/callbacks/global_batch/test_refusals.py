@@ -100,7 +100,7 @@ def test_a_wrong_argument_is_named(options, words):
 def test_the_tuner_may_try_any_batch_size_and_its_result_is_checked(tmp_path):
     options = {"limit_val_batches": 0, "default_root_dir": tmp_path}
     trainer, model = make_trainer("single", [lb.GlobalBatch(SIZE)], **options), Language(texts(24), 5)
-    model.val_dataloader = list  # The tuner of Lightning 2.4 would validate, whatever the limit.
+    model.val_dataloader = lambda: []  # The tuner of Lightning 2.4 would validate, whatever the limit.
     Tuner(trainer).scale_batch_size(model, steps_per_trial=1, init_val=5, max_trials=1)
     assert model.batch_size in (5, 10)
     with pytest.raises(lb.ConfigurationError, match="12 cannot be made of batches of"):
