@@ -57,7 +57,12 @@ def test_the_third_start_skips_the_step_and_names_its_samples(engine, tmp_path):
 
 @pytest.mark.parametrize(
     ("sample", "options"),
-    [(11, {}), (23, {}), (8, {"num_workers": 2}), (11, {"num_workers": 2, "persistent_workers": True})],
+    [
+        (11, {}),
+        (23, {}),
+        (8, {"num_workers": 2, "multiprocessing_context": "fork"}),
+        (11, {"num_workers": 2, "persistent_workers": True}),
+    ],
     ids=["mid-epoch", "last step", "first after a checkpoint", "persistent workers"],
 )
 def test_a_sample_that_does_not_load_is_passed_over(sample, options, tmp_path):
@@ -80,12 +85,12 @@ def test_a_sample_that_kills_a_worker_costs_its_own_step_and_no_other(tmp_path, 
     )
     for _ in range(4):
         try:
-            run(tmp_path, Job(data_fault=die, num_workers=2))
+            run(tmp_path, Job(data_fault=die, num_workers=2, multiprocessing_context="fork"))
         except RuntimeError as error:
             assert "DataLoader worker" in str(error)
         except (ConnectionError, EOFError):  # The worker may die while it hands an earlier batch over.
             pass
-    trainer = run(tmp_path, Job(data_fault=die, num_workers=2))
+    trainer = run(tmp_path, Job(data_fault=die, num_workers=2, multiprocessing_context="fork"))
     assert skips(tmp_path) == [(7, [14, 15])]
     assert_close(full_weights(trainer), plain_weights(skipped=[7]))
 
