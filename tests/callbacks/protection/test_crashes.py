@@ -61,7 +61,7 @@ def test_the_third_start_skips_the_step_and_names_its_samples(engine, tmp_path):
         (11, {}),
         (23, {}),
         (8, {"num_workers": 2, "multiprocessing_context": "fork"}),
-        (11, {"num_workers": 2, "persistent_workers": True}),
+        (11, {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}),
     ],
     ids=["mid-epoch", "last step", "first after a checkpoint", "persistent workers"],
 )
