@@ -4,8 +4,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lightning_ballast import arguments
 from lightning_ballast.errors import ConfigurationError, StorageError
 from lightning_ballast.locations import is_folder
+
+
+def checked_path(given: str | None) -> Path | None:
+    """The file that `--plot` names, if any. It is refused before the command does its work."""
+    if given is None:
+        return None
+    check_can_draw(path := arguments.local_path("--plot", given), "--plot")
+    return path
 
 
 def check_can_draw(path: Path, flag: str) -> None:

@@ -19,9 +19,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    picture = None if options.plot is None else arguments.local_path("--plot", options.plot)
-    if picture is not None:
-        figures.check_can_draw(picture, "--plot")
+    picture = figures.checked_path(options.plot)
     history = read_history(arguments.location("LOG_FOLDER", options.folder))
     tell(*history.problems)
     show("\n".join(table.lines(history.runs)))

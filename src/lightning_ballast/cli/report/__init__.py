@@ -23,9 +23,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    picture = None if options.plot is None else arguments.local_path("--plot", options.plot)
-    if picture is not None:
-        figures.check_can_draw(picture, "--plot")
+    picture = figures.checked_path(options.plot)
     history = read_run(arguments.location("FOLDER", options.folder))
     tell(*history.problems)
     report = account_for(history.runs)
