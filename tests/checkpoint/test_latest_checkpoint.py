@@ -5,9 +5,10 @@ import zipfile
 
 import pytest
 import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
 
 import lightning_ballast as lb
-from tests.support.running import logged_messages
+from tests.support.running import fit, logged_messages
 
 
 def save(path, step, *, is_zip=True, **tensors):
@@ -89,8 +90,14 @@ def test_a_runs_folder_stands_for_its_newest_good_checkpoint(tmp_path, protocol)
     assert lb.save_averaged(f"{protocol}{run}", tmp_path / "model.safetensors").step == 2
     with pytest.raises(lb.ConfigurationError, match="the checkpoint itself"):
         lb.save_averaged(run, newest, force=True)
-    with pytest.raises(lb.CheckpointError, match="the folder in which a run's"):
+    with pytest.raises(lb.CheckpointError, match="Give the path of one checkpoint"):
         lb.load_averaged(f"{protocol}{tmp_path}")
+
+
+def test_a_runs_folder_as_ckpt_path_points_to_latest_checkpoint(tmp_path):
+    save(tmp_path / "step=1.ckpt", 1)
+    with pytest.raises(lb.CheckpointError, match=r"lb\.latest_checkpoint\(folder\)"):
+        fit("single", BoringModel(), [lb.ExactResume()], ckpt_path=tmp_path)
 
 
 def test_weights_only_files_are_named_if_there_is_nothing_else(tmp_path):

@@ -58,7 +58,7 @@ def test_two_runs_with_one_bad_sample(scheme, tmp_path, capsys, text_stays_text)
     assert (code, err) == (0, "")
     assert len(re.findall(r"skip 1 input same", out)) == 4
     assert "-- restart at step 10, which repeats at least 9 steps" in out
-    assert "4 incidents in 2 runs: 4 skip.\nSteps lost: at least 13." in out
+    assert "4 incidents in 2 starts: 4 skip.\nSteps lost: at least 13." in out
     assert "The same sample: 9 (4 times)" in out
     assert "The same module: input (4 times)." in out
     assert texts_of(tmp_path / "plot.svg").count("gradient norm") == 2
@@ -89,7 +89,7 @@ def test_a_file_of_the_first_release(saved, tmp_path, capsys):
         "-- restart",
         "2026-01-05 04:00:00 7 skip 1 1",
         "",
-        "4 incidents in 2 runs: 2 skip, 1 spike_skip, 1 rollback.",
+        "4 incidents in 2 starts: 2 skip, 1 spike_skip, 1 rollback.",
         "Steps lost: at least 7.",
         "The same rank: 1 (2 times).",
     ]
@@ -123,7 +123,7 @@ def test_a_restart_that_has_lost_no_step(tmp_path, capsys):
     stop = {"time": "2026-01-05T03:10:00+00:00", "kind": "preemption"}
     lines = [stop | {"step": step + 5, "run_start": {"time": f"2026-01-0{step}", "step": step}} for step in (1, 6)]
     (tmp_path / "ballast_incidents.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    assert "2 incidents in 2 runs: 2 preemption.\nNo lost step is on record." in report(capsys, tmp_path)[1]
+    assert "2 incidents in 2 starts: 2 preemption.\nNo lost step is on record." in report(capsys, tmp_path)[1]
 
 
 def test_wrong_paths(tmp_path, capsys):

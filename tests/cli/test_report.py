@@ -129,7 +129,7 @@ def test_a_kill_between_two_beats_costs_the_steps_that_it_has(host, tmp_path, ca
     assert [(each["kind"], each["step"]) for each in incidents(tmp_path)] == [("crash", 17)]
     assert [each.crashed_step for each in recorded(tmp_path)] == [17, None]
     printed = command(capsys, "incidents", tmp_path)[1]
-    assert "-- restart at step 10, which repeats 7 steps\n\n1 incident in 2 runs: 1 crash.\nSteps lost: 7." in printed
+    assert "-- restart at step 10, which repeats 7 steps\n\n1 incident in 2 starts: 1 crash.\nSteps lost: 7." in printed
 
 
 @pytest.mark.slow
@@ -331,5 +331,6 @@ def test_the_curve_of_a_month_has_the_size_of_an_hours():
 
 
 def test_a_folder_without_a_record(tmp_path, capsys):
-    assert "There is no record of a run in" in command(capsys, "report", tmp_path)[2]
+    assert "There is no record of a run in" in (refusal := command(capsys, "report", tmp_path)[2])
+    assert "Only `Checkpoints` keeps one" in refusal
     assert "does not exist" in command(capsys, "report", tmp_path / "typo")[2]

@@ -56,7 +56,7 @@ def _read_folder(path: Location) -> SavedCheckpoint:
         return _read_shards(path)
     raise UnfinishedCheckpointError(
         f"{path} has neither 'meta.pt' nor 'latest', so it is no FSDP or DeepSpeed checkpoint, or its save did "
-        "not finish. Give the path that Lightning saved to, or the folder in which a run's `*.ckpt` lie."
+        "not finish. Give the path of one checkpoint. `lb.latest_checkpoint(folder)` finds the newest of a run."
     )
 
 

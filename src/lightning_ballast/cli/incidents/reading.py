@@ -65,7 +65,8 @@ def read_run(folder: Location) -> History:
         history = _read(files) if records else History()
     if runs := [run for run in history.runs if run.span is not None]:
         return History(runs, history.problems)
-    cause = " ".join(history.problems) or "Give the folder of a `Protection` or a `Checkpoints` that has run."
+    way_out = "Only `Checkpoints` keeps one, alone or in `Protection`. Give the folder in which that has saved."
+    cause = " ".join(history.problems) or way_out
     raise StorageError(plain_text(f"There is no record of a run in {folder}. {cause}"))
 
 

@@ -32,7 +32,7 @@ def lines(runs: Sequence[LoggedRun]) -> Iterator[str]:
     incidents = [incident for run in runs for incident in run.incidents]
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in incidents).most_common())
     yield ""
-    yield plain_text(f"{counted(len(incidents), 'incident')} in {counted(len(runs), 'run')}: {kinds}.")
+    yield plain_text(f"{counted(len(incidents), 'incident')} in {counted(len(runs), 'start')}: {kinds}.")
     yield f"Steps lost: {'at least ' * (not is_exact)}{total}." if total else "No lost step is on record."
     yield from map(plain_text, _recurring(runs))
     if recordings := [path for incident in incidents for path in incident.items("recording")]:
