@@ -36,7 +36,7 @@ class NotResumableError(CheckpointError):
 
 
 class StorageError(BallastError, OSError):
-    """A checkpoint, a snapshot or an incident could not be written, or its store cannot be reached."""
+    """A checkpoint, a snapshot or an export could not be written, or its store cannot be reached."""
 
 
 class UnusedParametersError(BallastError, RuntimeError):
@@ -47,6 +47,25 @@ class BadStepError(BallastError):
     """The run has ended over a bad step. The attributes are the fields of that step's incident.
 
     Those from `module` on are None without `BlackBox`.
+
+    Attributes:
+        step: As `trainer.global_step` counts it.
+        optimizer: The index of the optimizer whose step it was.
+        epoch: None in a `Loop` that counts no epochs.
+        batch: With accumulation, the micro-batch at fault, or the step's last if that is not known.
+        ranks: Those whose loss is not finite, or makes much of a spike. If only the gradient is bad, the engine has
+            mixed the ranks' gradients by then, and it takes `BlackBox` to name one.
+        losses: The loss of each of those ranks.
+        modules: Up to 50 that carry the bad or excess gradient, with the likeliest origin first. A NaN in the forward
+            spoils all gradients alike, so only `module` tells where that began.
+        module: The first whose output or gradient was not finite. It is "input" for a bad batch, "training_step" for
+            code outside all submodules, and None for a spike.
+        stage: "input", "forward", "loss" or "backward".
+        rank: The one on which it began.
+        samples: The dataset indices of that rank's batch, if `ExactResume` reads a map-style loader. Several loaders
+            give a list each.
+        recording: The path of that batch and its random state, for `replay`.
+        reproducible: Whether a second run gave a loss within 2% of the first, and a gradient at least half as large.
     """
 
     step: int | None = None

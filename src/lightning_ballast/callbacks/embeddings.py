@@ -27,8 +27,9 @@ from lightning_ballast.strategy.versions.of_torch import writes_to_a_dict_subcla
 class EmbeddingCache(LightningHooks):
     """During a run, `pl_module.embedding_cache[name]` is what that submodule returned in this batch.
 
-    Tensors are copied, also inside tuples, lists, dicts and dataclasses, so a later layer may work in place. Compiled
-    code ignores a hook that is added later, so each call of the Trainer makes `torch.compile` trace again.
+    Tensors are copied, also inside tuples, lists, dicts and dataclasses, so a later layer may work in place. Any other
+    object is kept without a copy. Several of these callbacks share the one cache. Compiled code ignores a hook that is
+    added later, so each call of the Trainer makes `torch.compile` trace again.
 
     Args:
         module_names: Names or glob patterns of submodules.
@@ -67,6 +68,9 @@ class EmbeddingCache(LightningHooks):
 
     def gather(self, name: str) -> Any:
         """Joins the ranks' values of the module `name` along their first dimension. Call it on all ranks.
+
+        Their sizes there may differ. If each rank computes its loss from the result, the gradients are those of one
+        process on the global batch.
 
         Returns:
             The value of the global batch, through which gradients flow back.

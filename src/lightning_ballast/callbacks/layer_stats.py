@@ -23,7 +23,7 @@ class LayerStats(LightningHooks):
 
     The metrics are `layer_grad_norm/<module>`, `layer_weight_norm/<module>` and `layer_update_ratio/<module>`. They
     are those of the whole model under any sharding. The gradient is unscaled and not yet clipped, and the weights are
-    those before the update.
+    those before the update. A frozen module has only its weight norm, and quantized weights are left out.
 
     Args:
         every_n_steps: The optimizer steps between two reports. The other steps cost nothing.

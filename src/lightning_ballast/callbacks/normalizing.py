@@ -24,6 +24,9 @@ _ROUNDING = 1e-5
 class InputNormalizer(SavedCallback):
     """Gives the model scaled fields in training, validation, test and predict. The dataset's objects never change.
 
+    It scales on the device, after the batch transfer hooks and before a 16-bit run rounds the field. A resume takes
+    fitted statistics from its checkpoint, and refuses one that was trained with other fields or other fixed values.
+
     Args:
         fields: From a path in one loader's batch, such as "pos", "graph.pos" or 0, to a scale, a list with one for
             each feature, "fit", or a dict with "mean", "std" (or "scale"), "dim" and "min_std", which is the least

@@ -33,9 +33,13 @@ _ORDER = ("optimizer", "other", "data", "forward")
 class StepTimer(LightningHooks):
     """Splits each step into data wait, forward, backward, optimizer and the rest. Validation is left out.
 
+    The data wait includes the batch's transfer to the device, the backward the reduction of the gradients, and the
+    optimizer the clipping. In manual optimization, a step is one batch.
+
     In a `Loop`, the data wait and the samples are known only for batches that come from `loop.batches`, and
-    your code inside `loop.step()` counts as forward. The ranks of a tensor-parallel group count their samples once,
-    for which a `Loop` needs the last axis of a named mesh to be "tp" or "tensor_parallel".
+    your code inside `loop.step()` counts as forward. A call of the model between two steps counts as a validation.
+    The ranks of a tensor-parallel group count their samples once, for which a `Loop` needs the last axis of a named
+    mesh to be "tp" or "tensor_parallel".
 
     Args:
         every_n_steps: The steps in a lap. After each lap the ranks compare their times, and the means are logged.

@@ -28,12 +28,18 @@ _MOST_BATCHES_A_MANUAL_STEP = 100
 class UnusedParameters(LightningHooks):
     """Watches the first steps after each start, resume or thaw, reports, and removes its hooks.
 
-    Where the engine cannot go on, all ranks raise `UnusedParametersError`, whatever the action.
+    Where the engine cannot go on, all ranks raise `UnusedParametersError`, whatever the action. By default, that is
+    if some rank leaves out a parameter under DDP, and if the ranks differ in the units that they use under FSDP1, or
+    in the parameters under FSDP2 and ZeRO.
+
+    The engine fails or hangs first if only some ranks call an FSDP unit or a ZeRO-3 module, or return None from
+    `training_step`. FSDP2 and ZeRO also do if the ranks use different parameters inside a reentrant checkpoint or
+    compiled code, since neither shows its graph before the backward.
 
     Args:
         steps: How many steps to watch. In manual optimization, a step lasts until every optimizer has stepped.
         action: "warn" logs the findings, and "raise" stops the run on any. "fill" warns, and keeps DDP going without
-            `find_unused_parameters`, for which it keeps a hook on each parameter.
+            `find_unused_parameters`, for which it keeps a hook on each parameter. On other engines it only warns.
 
     Attributes:
         report: A `UsageReport`, the same on all ranks, or None until the watch is over.

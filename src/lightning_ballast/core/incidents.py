@@ -1,4 +1,8 @@
-"""The records of what goes wrong in a run: its incidents, and the curves around them."""
+"""The records of what goes wrong in a run: its incidents, and the curves around them.
+
+An incident's `count` is how many of its kind the callback has counted. For "unused_parameters" it is the number of
+parameters, for "failed_save" the failures in a row, and for "crash_loop" the crashes.
+"""
 
 import json
 import math

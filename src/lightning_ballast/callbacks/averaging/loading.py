@@ -38,7 +38,7 @@ def load_averaged(
     Args:
         path: The path or URL of a checkpoint, or of a run's folder for its newest.
         into: A module that gets these values too. It may be compiled in whole or in part. If a Trainer has run it,
-            it may be sharded, and all ranks must make this call.
+            it may be sharded, and all ranks must make this call. Each holds the whole `state_dict` in host memory.
         name: That of one `EMA` among several. By default, the one that evaluates.
         sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
         snapshots: That callback's folder, if it has moved.

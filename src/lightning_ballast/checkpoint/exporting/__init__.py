@@ -54,8 +54,11 @@ def save_averaged(
     """Does what `ballast export` does. Call it in one process.
 
     It writes the average, or the live weights if the checkpoint has none. A .safetensors file holds a tied weight
-    under each of its names. What DeepSpeed's `exclude_frozen_parameters` has left out is missing from the export too.
-    For a Hugging Face model with code of its own, pass `config` and `model_class` as objects.
+    under each of its names, and only a .ckpt keeps prefixes such as `_orig_mod`. What DeepSpeed's
+    `exclude_frozen_parameters` has left out is missing from the export too, so load that with `strict=False`.
+
+    A Hugging Face folder gets the generation config that the model had in the run, unless `config` is another folder
+    that has one. For a model with code of its own, pass `config` and `model_class` as objects.
 
     Args:
         checkpoint: The path or URL of any engine's checkpoint, or of a run's folder for its newest.
@@ -63,17 +66,18 @@ def save_averaged(
             or `adapter_config` it is a folder for `from_pretrained`.
         module: Export only this submodule, with names that start inside it.
         dtype: That of all floats. By default an average and a merge are in float32.
-        live: Write the live weights, even if there is an average.
+        live: Write the live weights, even if there is an average. Under ZeRO-1/2/3 they are the optimizer's fp32 copy.
         name: That of one `EMA` among several. By default, the one that evaluates.
         sigma_rel: Rebuild the average of this width from a `PostHocEMA`.
         snapshots: That callback's folder, if it has moved.
         max_misfit: The share by which a rebuild may weight the steps otherwise than that width does.
-        config: A transformers config, or the folder or model name that has it.
+        config: A transformers config, or the folder or model name that has it. By default, an adapter's base model.
         model_class: A class of transformers, or its name. By default, the architecture that the config names.
         adapter_config: A peft config, or the folder that has it. The export then holds the adapter alone.
-        merge: Write the base model with the adapter merged into it.
+        merge: Write the base model with the adapter merged into it. A base that the checkpoint lacks is loaded from
+            `config`, or else from the model that the adapter names.
         max_shard_size: A larger model is split into several files, with an index.
-        force: Overwrite `destination`.
+        force: Overwrite `destination`. A folder keeps its other files, such as the tokenizer's.
 
     Returns:
         The number of `tensors` that were written, their `step`, and whether they are the `live` weights.

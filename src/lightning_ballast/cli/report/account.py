@@ -29,7 +29,9 @@ PARTS = {
 
 "saves" is what training has waited for, without a write in the background. "start_up" lasts from the launch to the
 first step, and has what that step takes longer than the others. "redone" is the steps that a restart has taken again.
-"hangs" lasts from the last progress to the job's end. A start that dies before `fit` counts as "not_running".
+"hangs" lasts from the last progress to the job's end. A start that dies before `fit` counts as "not_running", as does
+the time for which the job is suspended. "other" is the ends of epochs and of training, and the user's code between two
+steps of a `Loop`.
 """
 _PART_OF = {"start-up": "start_up", FIRST_STEP: "start_up", "loading": "loads", "saving": "saves", "data": "data"}
 _PART_OF |= dict.fromkeys(("validation data", "validation", "validation end", "evaluation"), "validation")
