@@ -86,7 +86,7 @@ def test_in_16_bit_it_repairs_the_master(engine, tmp_path):
     def spoil(trainer, _):
         if rank() == 1 and trainer.global_step == 1:
             inner = trainer.strategy.model.optimizer.optimizer
-            inner.state[inner.param_groups[0]["params"][0]]["exp_avg"].add_(1)
+            next(iter(inner.state.values()))["exp_avg"].add_(1)
 
     whole = fit(engine, Net(4), [lb.ReplicaCheck(2)], precision="bf16-mixed")
     callbacks = [lb.ReplicaCheck(2), at("on_train_batch_start", spoil)]

@@ -29,6 +29,7 @@ from tests.support.killing import die, die_at_a_change
 from tests.support.looping import Job
 from tests.support.models import Ramp, filled
 from tests.support.plugin import on_ranks
+from tests.support.releases import needs_fsdp2
 from tests.support.running import assert_close, at, fit, from_all_ranks, full_weights, on_engines, rank
 
 SWAPS = [("nothing", "folder"), ("folder", "file"), ("file", "folder"), ("folder", "folder")]
@@ -222,7 +223,9 @@ def go_on(engine, folder, steps, *others, **options):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("first", "second"), [("fsdp2", "ddp"), ("ddp", "fsdp1"), ("fsdp1", "full fsdp1")])
+@pytest.mark.parametrize(
+    ("first", "second"), [pytest.param("fsdp2", "ddp", marks=needs_fsdp2), ("ddp", "fsdp1"), ("fsdp1", "full fsdp1")]
+)
 def test_last_follows_a_change_of_engine(first, second, tmp_path):
     go_on(first, tmp_path, 1)
     options = {"sharded_checkpoint": not second.startswith("full")}
@@ -230,6 +233,7 @@ def test_last_follows_a_change_of_engine(first, second, tmp_path):
     assert names_in(tmp_path) == ["last.ckpt"]
 
 
+@needs_fsdp2
 @on_engines("zero2", "zero3")
 def test_no_file_of_another_engine_stays(engine, tmp_path):
     assert [go_on(each, tmp_path, steps) for steps, each in enumerate([engine, "fsdp2", engine], 1)] == [0, 1, 2]
@@ -374,6 +378,7 @@ def save_with_a_disk_a_rank(tmp_path):
     return names_in(disk), names_in(disk / "a.ckpt")
 
 
+@needs_fsdp2
 @pytest.mark.slow
 def test_ranks_that_share_no_disk_each_publish_their_part(tmp_path):
     first, second = on_ranks(2, save_with_a_disk_a_rank, tmp_path)

@@ -32,7 +32,7 @@ from tests.support.killing import die
 from tests.support.leaving_out import usually
 from tests.support.models import make_optimizer
 from tests.support.plugin import on_ranks
-from tests.support.releases import obstacle_to
+from tests.support.releases import needs_fsdp2
 from tests.support.running import assert_close, fit, from_all_ranks, incidents, logged_messages, on_engines, rank
 from tests.support.shuffled import LOADERS, STREAMS, Rows, sample, stateful
 
@@ -180,7 +180,7 @@ def accumulate_on(engine, folder, start=None):
     return script.weights
 
 
-@pytest.mark.impossible(reason=obstacle_to("fsdp2"))
+@needs_fsdp2
 def test_another_number_of_ranks_has_the_same_samples_and_dropout(tmp_path):
     whole = on_ranks(2, accumulate_on, "ddp", tmp_path / "two")[0]
     assert_close(accumulate_on("single", None, saved_in(tmp_path / "two")[1]), whole)

@@ -23,6 +23,7 @@ import lightning_ballast as lb
 from tests.callbacks.test_step_timer import Clock, Loader
 from tests.support import plain_recovery
 from tests.support.looping import Job, shard_fully
+from tests.support.releases import needs_fsdp2
 from tests.support.running import (
     assert_close,
     collectives_so_far,
@@ -403,7 +404,7 @@ def test_an_evaluation_of_a_compiled_model_is_noticed_and_compiles_nothing_more(
     assert len(graphs) == 2  # It is still compiled.
 
 
-@pytest.mark.parametrize("names", [None, ("dp", "tp")], ids=["alone", "under-fsdp2"])
+@pytest.mark.parametrize("names", [None, pytest.param(("dp", "tp"), marks=needs_fsdp2)], ids=["alone", "under-fsdp2"])
 @on_engines("tp")
 def test_the_ranks_of_a_tensor_parallel_group_count_their_samples_once(engine, names):
     mesh, model = init_device_mesh("cpu", (1, 2) if names else (2,), mesh_dim_names=names), Small()

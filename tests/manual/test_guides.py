@@ -21,7 +21,7 @@ from lightning_ballast.cli import main
 from tests.support import ROOT
 from tests.support.models import Ramp
 from tests.support.programs import environment
-from tests.support.releases import needs, obstacle_to
+from tests.support.releases import needs, needs_fsdp2
 from tests.support.running import fit, incidents
 
 
@@ -143,7 +143,7 @@ def test_a_script_for_any_engine_resumes_in_mid_epoch(page, folder):
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.impossible(reason=obstacle_to("fsdp2"))
+@needs_fsdp2
 @on_the_scripts_for_any_engine
 def test_a_run_that_moves_ends_as_one_that_does_not(page, folder):
     train, stages = script_of(page)["train"], []

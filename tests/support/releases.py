@@ -37,6 +37,10 @@ def obstacle_to(engine):
     return None
 
 
+needs_fsdp2 = pytest.mark.impossible(reason=obstacle_to("fsdp2"))
+"""Marks a test that uses FSDP2 beside, or in place of, its `engine`."""
+
+
 def needs_package(name):
     """A mark for a test of the package with which `name` begins."""
     package = name.partition("-")[0]

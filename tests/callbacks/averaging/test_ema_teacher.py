@@ -8,7 +8,7 @@ from torch import nn
 import lightning_ballast as lb
 from tests.support.faulty import SPIKE, FaultyRamp
 from tests.support.models import TwoPlayers, Vector, filled
-from tests.support.releases import obstacle_to
+from tests.support.releases import needs_fsdp2
 from tests.support.running import (
     ENGINES,
     assert_close,
@@ -56,14 +56,13 @@ class Pupil(FaultyRamp):
 
 
 # With nothing to split, "tp" falls back to FSDP2.
-NEEDS_FSDP2 = pytest.mark.impossible(reason=obstacle_to("fsdp2"))
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("engine", "student", "teacher"),
     [
-        pytest.param(engine, student, teacher, marks=[NEEDS_FSDP2] * (engine == "tp" and student is Plain))
+        pytest.param(engine, student, teacher, marks=[needs_fsdp2] * (engine == "tp" and student is Plain))
         for engine in ENGINES
         for student, teacher in [(Vector, Vector), (Plain, Plain), (Vector, Plain)]
     ],

@@ -3,8 +3,10 @@
 import pytest
 
 from tests.callbacks.checkpoints.killing import check_kills
+from tests.support.releases import needs_fsdp2
 
 
+@needs_fsdp2
 @pytest.mark.slow
 def test_on_a_disk(tmp_path):
     check_kills("fsdp2", tmp_path, ["write", "swap"])
