@@ -103,7 +103,7 @@ class TrainingSteps:
         self._run_phase("choose_trainable", batch)
         self._run_phase("before_forward", batch)
         if self._judged and begins_step:
-            self._forward_state.take()
+            self._forward_state.take_for_a_skip()
             self._tallies.take(self._forward_state.structure)
             self._waiver.clear()
         elif self._judged:

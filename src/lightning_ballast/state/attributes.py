@@ -5,7 +5,6 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from inspect import getattr_static, isroutine, unwrap
 from types import FunctionType, ModuleType
 from typing import Any
@@ -83,13 +82,13 @@ class Attributes(Rewindable):
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
-            if _holds_values(local := local_values(value)):
+            if holds_values(local := local_values(value)):
                 self._tensors.append(local)
             elif type(value) is Tensor and value.requires_grad and value.is_leaf:
                 self._visit_leaf(value)
         elif isinstance(value, np.ndarray):
-            with suppress(TypeError, ValueError):  # torch has no view of objects or strings, or of a reversed array.
-                self._tensors += [torch.from_numpy(value)] if value.flags.writeable else []
+            if (view := view_of(value)) is not None:
+                self._tensors.append(view)
         elif isinstance(value, nn.Module):
             self._visit_hidden(value)
         elif isinstance(value, _CONTAINERS):
@@ -123,7 +122,7 @@ class Attributes(Rewindable):
                 self._visit(child, _DEPTH)
 
     def _visit_leaf(self, leaf: Tensor) -> None:
-        if _holds_values(leaf.data):
+        if holds_values(leaf.data):
             self._tensors.append(leaf)
             self.leaves.append(leaf)
 
@@ -142,10 +141,26 @@ def globals_named_by(kind: type) -> list[Slot]:
     ]
 
 
-def _holds_values(tensor: Tensor) -> bool:
-    """Whether it can be copied and written back. FSDP leaves views of weights behind whose memory it has freed."""
+def holds_values(tensor: Tensor) -> bool:
+    """Whether it can be copied and written back."""
     is_ordinary = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_inference() or tensor.is_meta)
-    return is_ordinary and not tensor.is_nested and is_plain(tensor) and tensor.untyped_storage().size() > 0
+    return is_ordinary and not tensor.is_nested and is_plain(tensor) and _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP leaves views behind whose memory it has freed. An old output of a CUDA graph or of `vmap` raises."""
+    try:
+        return tensor.untyped_storage().size() > 0 and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def view_of(array: np.ndarray) -> Tensor | None:
+    """A tensor that writes to the array. torch has none for objects or strings, or for a reversed array."""
+    try:
+        return torch.from_numpy(array) if array.flags.writeable else None
+    except (TypeError, ValueError):
+        return None
 
 
 def _is_a_record(value: Any) -> bool:
@@ -154,17 +169,23 @@ def _is_a_record(value: Any) -> bool:
     return type(attributes) is dict and not callable(value) and all(isinstance(v, _SIMPLE) for v in attributes.values())
 
 
+def is_a_helpers_class(kind: type) -> bool:
+    """Whether it is a class such as an agent's or a replay buffer's, and neither Python's nor an engine's."""
+    is_code = issubclass(kind, type | ModuleType | FunctionType)
+    return bool(kind.__dictoffset__) and not is_code and not _packages_of(kind) & _MACHINERY
+
+
 def _is_a_helper(value: Any) -> bool:
-    """Whether it is an object such as an agent or a replay buffer, and neither an engine's nor another thread's."""
-    if not type(value).__dictoffset__ or isroutine(value) or isinstance(value, type | ModuleType):
+    """Whether it is an object of such a class that no other thread uses."""
+    if not is_a_helpers_class(type(value)) or isroutine(value):
         return False
-    if _packages_of(value) & _MACHINERY or type(attributes := getattr(value, "__dict__", None)) is not dict:
+    if type(attributes := getattr(value, "__dict__", None)) is not dict:
         return False
-    return not any(_packages_of(each) & _CONCURRENCY for each in list(attributes.values()))
+    return not any(_packages_of(type(each)) & _CONCURRENCY for each in list(attributes.values()))
 
 
-def _packages_of(value: Any) -> set[str]:
-    return {str(kind.__module__).partition(".")[0] for kind in type(value).__mro__}
+def _packages_of(kind: type) -> set[str]:
+    return {str(base.__module__).partition(".")[0] for base in kind.__mro__}
 
 
 def _is_an_environment(value: Any) -> bool:

@@ -5,16 +5,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_ballast import names
 from lightning_ballast.rules.buffers import is_statistic
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.parts import Rewindable, StateView
+from lightning_ballast.state.running_values import RunningValues
 from lightning_ballast.state.unsaved import NO_PART_OF_A_BUFFER, UnsavedCopy, is_plain_value, tables_of, unsaved_buffers
 from lightning_ballast.strategy import ShardedModel
 from lightning_ballast.strategy.caching import Contents
@@ -33,6 +34,7 @@ class _Submodules:
         self._children = Contents(part._modules for _, part, _ in tables)
         innermost = {prefix: part for _, part, prefix in self.tables}  # A wrapper has the name of what it wraps.
         self.attributes = {prefix: vars(part) for prefix, part in innermost.items() if not _is_torchs(part)}
+        self.metrics = {prefix for prefix, part in innermost.items() if isinstance(part, Metric)}
         self.with_extra_state = {key: part for key, part in with_extra_state(root).items() if _overrides(part, "set")}
         self._sizes: list[int] | None = None
 
@@ -186,7 +188,7 @@ class ForwardState:
         self._state, self._large_buffers = ModuleState(model.module), model.large_buffers
         self._mark: ModuleMark | None = None
         self._specs, self._copies = None, Copies({}, self._large_buffers)
-        self._unsaved = UnsavedCopy(self._large_buffers)
+        self._unsaved, self._running = UnsavedCopy(self._large_buffers), RunningValues()
 
     @property
     def structure(self) -> object:
@@ -217,20 +219,24 @@ class ForwardState:
         elif buffers:
             self._copies.renew(buffers)
 
+    def take_for_a_skip(self) -> None:
+        """It also copies the running values, but for those of the metrics, which `Tallies` has."""
+        self.take()
+        assert self._mark is not None
+        self._running.take(self._mark.slots, self._mark.attributes, but=self._mark.modules.metrics)
+
     def put_back(self) -> None:
         if self._mark is not None:
             self._state.rewind(self._mark)
             self._copies.put_back(self._state.large_tensors())
-            # A running mean in a plain attribute would carry a NaN into all later steps.
-            for (_, table, key), earlier in zip(self._mark.slots, self._mark.attributes, strict=True):
-                if earlier is not ... and table.get(key) is not earlier and _is_spoiled(table.get(key)):
-                    table[key] = earlier
+            self._running.put_back()
 
     def forget(self) -> None:
         """Drops the copy. If it is still held, the next copy of a large buffer has to move it to the host."""
         self._mark = None
         self._copies.release_large()
         self._unsaved.release_large()
+        self._running.forget()
 
 
 def with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
@@ -281,13 +287,6 @@ def _put_attributes_back(mark: ModuleMark, prefix: str, table: dict[str, Any]) -
     for key in [key for key in table.keys() - earlier.keys() - NO_PART_OF_A_BUFFER if is_plain_value(table[key])]:
         del table[key]
     table.update({key: value for key, value in earlier.items() if is_plain_value(value)})
-
-
-def _is_spoiled(value: Any) -> bool:
-    """Whether it is a number or a dense tensor that is not finite. A matrix may have infinities, as a mask does."""
-    if type(value) is Tensor and is_plain(value) and not value.is_meta:
-        return bool((value.isnan() if value.ndim > 1 else ~value.isfinite()).any())
-    return isinstance(value, float | np.floating) and not np.isfinite(value)
 
 
 def _copied(state: Any) -> Any:
