@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import (
+    ChainDataset,
     ConcatDataset,
     DataLoader,
     IterableDataset,
@@ -352,7 +353,18 @@ class WithALateIterator(IterableDataset):
         return map(sources.noisy, itertools.islice(self.rows, 6))
 
 
-@pytest.mark.parametrize("stream", [WithAPointer, WithAnIterator, WithALateIterator])
+class WrappingAnIterator(IterableDataset):
+    """Its iterator lies two wrappers down, and the rows come round again."""
+
+    def __init__(self):
+        self.inner = ChainDataset([WithAnIterator()])
+        self.inner.datasets[0].rows = itertools.cycle(range(7))
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+@pytest.mark.parametrize("stream", [WithAPointer, WithAnIterator, WithALateIterator, WrappingAnIterator])
 def test_an_endless_stream_goes_on_from_one_limited_epoch_to_the_next(stream, tmp_path):
     options = {"limit_train_batches": 1.0 if stream is WithALateIterator else 3, "max_epochs": 3}
     assert not assert_both_rules(lambda _: DataLoader(stream(), 2), tmp_path, (3, 4, 6, 7), **options)

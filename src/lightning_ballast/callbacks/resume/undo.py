@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from io import IOBase
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_ballast.callbacks.resume.checksums import is_data
 from lightning_ballast.core.generators import GENERATORS, set_state_of, state_of
 
 _LARGEST_ORDER = 2**24
+_DEEPEST_WRAPPING = 30
 
 
 class Undo:
@@ -109,6 +112,32 @@ def _refill(container: Any, kept: Any) -> None:
 def holds_an_iterator(dataset: object) -> bool:
     """What is read from such a dataset may be gone for good."""
     return any(map(_is_iterator, getattr(dataset, "__dict__", {}).values()))
+
+
+def wraps_an_iterator(stream: object) -> bool:
+    """Whether it holds one itself, or a stream inside it holds one that is surely used up by reading."""
+    level = [stream]
+    for _ in range(_DEEPEST_WRAPPING):
+        held = [value for each in level for value in getattr(each, "__dict__", {}).values()]
+        members = {id(member): member for value in held for member in _first_members(value)}.values()
+        if any(map(is_one_shot, members)):
+            return True
+        # Workers read copies, and leave the loader's own dataset as it was.
+        streams = (each for each in members if isinstance(each, Iterable) and not isinstance(each, Iterator))
+        level = [each for each in streams if is_data(each) and not (isinstance(each, DataLoader) and each.num_workers)]
+    return holds_an_iterator(stream)
+
+
+def is_one_shot(value: object) -> bool:
+    """Other iterators may start again when `iter` is called on them."""
+    return type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+
+
+def _first_members(value: Any) -> Iterable[Any]:
+    """Returns the first members of a container, or any other value by itself."""
+    if type(value) in (list, tuple, dict):
+        return islice(value.values() if type(value) is dict else value, 100)
+    return [value]
 
 
 def holds_a_channel(dataset: object) -> bool:
