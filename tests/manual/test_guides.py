@@ -98,24 +98,40 @@ def averaged_part(checkpoint, prefix, **options):
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
+def requeues_of_the_slurm_script(srun, *, state="RUNNING", starts=1):
+    """Runs it against mock commands, and returns its last exit code and how often it has requeued the job."""
+    (script,) = (each for each in blocks("docs/guides/restarts.md", "bash") if "#SBATCH" in each)
+    mocks = f'srun() {{ {srun}; }}; squeue() {{ echo {state}; }}; scontrol() {{ echo "$@"; }}'
+    log = Path("slurm-7.out")
+    for _ in range(starts):
+        with log.open("a") as output:
+            command = ["bash", "-c", f"{mocks}; SLURM_JOB_ID=7 SLURM_RESTART_COUNT=30\n{script}"]
+            code = subprocess.run(command, stdout=output, stderr=output, check=False).returncode
+    return code, log.read_text().count("requeue 7\n")
+
+
 @pytest.mark.parametrize(
-    ("code", "state", "restarts", "is_requeued"),
+    ("code", "state", "requeues"),
     [
-        (1, "RUNNING", 9, True),
-        (lb.Watchdog.EXIT_CODE, "RUNNING", 0, True),
-        (0, "RUNNING", 0, False),
-        (lb.Preemption.EXIT_CODE, "RUNNING", 0, False),
-        (lb.CrashLoop.EXIT_CODE, "RUNNING", 0, False),
-        (1, "COMPLETING", 0, False),
-        (1, "RUNNING", 10, False),
+        (1, "RUNNING", 1),
+        (lb.Watchdog.EXIT_CODE, "RUNNING", 1),
+        (0, "RUNNING", 0),
+        (lb.Preemption.EXIT_CODE, "RUNNING", 0),
+        (1, "COMPLETING", 0),
     ],
 )
-def test_the_slurm_script_requeues_only_after_a_crash(code, state, restarts, is_requeued):
-    (script,) = (each for each in blocks("docs/guides/restarts.md", "bash") if "#SBATCH" in each)
-    mocks = f'srun() {{ return {code}; }}; squeue() {{ echo {state}; }}; scontrol() {{ echo "$@"; }}'
-    variables = f"SLURM_JOB_ID=7 SLURM_RESTART_COUNT={restarts}"
-    job = subprocess.run(["bash", "-c", f"{mocks}; {variables}\n{script}"], capture_output=True, text=True, check=False)
-    assert (job.returncode, job.stdout) == (code, "requeue 7\n" if is_requeued else "")
+def test_the_slurm_script_requeues_only_after_a_crash(code, state, requeues):
+    assert requeues_of_the_slurm_script(f"return {code}", state=state) == (code, requeues)
+
+
+def test_the_slurm_script_limits_the_crashes_however_often_the_job_was_preempted():
+    assert requeues_of_the_slurm_script("return 1", starts=22) == (1, 20)
+
+
+@pytest.mark.parametrize("code", [lb.CrashLoop.EXIT_CODE, 128 + signal.SIGKILL])
+def test_the_slurm_script_gives_up_with_ballast_even_if_srun_has_killed_the_slower_ranks(code):
+    report = f"echo srun: error: node1: task 3: Exited with exit code {lb.CrashLoop.EXIT_CODE} >&2"
+    assert requeues_of_the_slurm_script(f"{report}; return {code}") == (code, 0)
 
 
 def test_the_kubernetes_job_goes_by_ballasts_exit_codes():
