@@ -6,6 +6,7 @@ import json
 import math
 import os
 import signal
+import time
 from pathlib import Path
 
 import lightning
@@ -13,8 +14,14 @@ import pytorch_lightning
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-FAULTS = {"stops": {(1, 1): "preemption", (1, 4): "kill"}, "nan": {(1, 2): "nan"}, "lasting-nan": {(1, 2): "nan"}}
+FAULTS = {
+    "stops": {(1, 0): "preemption", (1, 2): "slow-step", (1, 5): "kill"},
+    "nan": {(1, 2): "nan"},
+    "lasting-nan": {(1, 2): "nan"},
+}
 """For each kind of run, the epoch and the batch of each fault."""
+SECONDS_UNTIL_A_SAVE, SECONDS_OF_A_WRITE = 6, 3
+"""The slow step makes a periodic save due under the default settings, and the kill waits for its write."""
 
 trained_modules = []
 """It lies outside the observer, which a project may copy or pickle."""
@@ -65,7 +72,10 @@ class Observer(lightning.Callback, pytorch_lightning.Callback):
 def _cause(fault):
     if fault == "preemption":
         signal.raise_signal(signal.SIGTERM)
+    elif fault == "slow-step":
+        time.sleep(SECONDS_UNTIL_A_SAVE)
     elif fault == "kill":
+        time.sleep(SECONDS_OF_A_WRITE)
         os.killpg(0, signal.SIGKILL)
     else:
         _spoil_the_next_output()

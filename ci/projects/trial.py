@@ -10,6 +10,7 @@ import subprocess
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 
 from ci.projects.environments import ROOT
 
@@ -111,12 +112,11 @@ class Trial:
         assert left_out <= may_be_idle, f"It has left out {left_out}."
 
     def restart(self):
-        """After a preemption and a kill in mid-epoch, the same command gives the same bits."""
+        """The same command gives the same bits, from a preemption's save and then, after a kill, a periodic one."""
         stopped = Run(self, "stops", codes=(75, -signal.SIGKILL, 0))
         events = stopped.events("start", "batch", rank=0)
-        last_start = max(index for index, each in enumerate(events) if each["event"] == "start")
-        first = events[last_start + 1]
-        assert first["epoch"] == 1 and first["batch"] > 0, f"It did not go on in mid-epoch, but at {first}."
+        firsts = [(each["epoch"], each["batch"]) for before, each in pairwise(events) if before["event"] == "start"]
+        assert firsts[0] < (1, 0) < firsts[1] < firsts[2] <= (1, 5), f"The starts began at the batches {firsts}."
         assert stopped.live_weights() == self.protected.live_weights(), "The live weights differ."
         assert stopped.events("end") == self.protected.events("end"), "The averages differ."
         assert stopped.events("result") == self.protected.events("result"), "The final weights or scores differ."
