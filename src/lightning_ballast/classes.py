@@ -1,6 +1,7 @@
 """Recognises a library's classes by name, where they must not be imported or exist in two packages."""
 
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
+from typing import Any
 
 _LIBRARIES = (
     *("lightning", "pytorch_lightning", "lightning_fabric", "torch", "deepspeed"),
@@ -26,6 +27,16 @@ def has_method_of(instance: object, class_name: str, method: str) -> bool:
 
 def _is_a_librarys(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in _LIBRARIES
+
+
+def attributes_of(owner: object) -> dict[str, Any] | None:
+    """It goes past any `__getattribute__` of the user's. Functions and classes have none that count."""
+    if not type(owner).__dictoffset__ or issubclass(type(owner), FunctionType | type):
+        return None
+    try:
+        return object.__getattribute__(owner, "__dict__")
+    except Exception:  # A proxy may have no target yet, and from Python 3.12 on a `TypeVar` hides its attributes.
+        return None
 
 
 def slots_of(kind: type) -> list[MemberDescriptorType]:

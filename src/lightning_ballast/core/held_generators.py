@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lightning_ballast.classes import slots_of
+from lightning_ballast.classes import attributes_of, slots_of
 from lightning_ballast.core.generators import GENERATORS, GLOBAL_GENERATORS, is_users_code, set_state_of, state_of
 from lightning_ballast.errors import UnsupportedError
 
@@ -91,7 +91,7 @@ class HeldGenerators:
                     self._slots[name] = holder, key
                 else:
                     holders += [(name, inner) for inner in _holders_in(value) if inner]
-                    if (own := _attributes_of(value)) is not None and kind.__weakrefoffset__:
+                    if (own := attributes_of(value)) is not None and kind.__weakrefoffset__:
                         self._owners[name] = value
                         self._shapes[name] = len(own), [each for each, held in list(own.items()) if _is_unset(held)]
         return cut
@@ -108,7 +108,7 @@ class HeldGenerators:
     def may_have_grown(self) -> bool:
         """Whether an object has got another attribute since the search, or a value for one that had none."""
         for name, owner in self._owners.items():
-            own, (size, empty) = _attributes_of(owner) or {}, self._shapes[name]
+            own, (size, empty) = attributes_of(owner) or {}, self._shapes[name]
             if len(own) > size or not all(_is_unset(own.get(key)) for key in empty):
                 return True
         return False
@@ -233,19 +233,9 @@ def _holders_in(owner: Any) -> list[Any]:
     for slot in slots_of(kind):
         with suppress(AttributeError):
             slots[slot.__name__] = slot.__get__(owner)
-    attributes = _attributes_of(owner) or {}
+    attributes = attributes_of(owner) or {}
     items = owner if issubclass(kind, dict | list | tuple) else ()
     return [_Attributes(attributes, attributes), slots, items, {"class": kind}]
-
-
-def _attributes_of(owner: Any) -> dict[str, Any] | None:
-    """It goes past any `__getattribute__` of the user's. Functions and classes have none that count."""
-    if not type(owner).__dictoffset__ or isinstance(owner, FunctionType | type):
-        return None
-    try:
-        return object.__getattribute__(owner, "__dict__")
-    except AttributeError:  # From Python 3.12 on, a `TypeVar` has room for attributes and does not show it.
-        return None
 
 
 def _filled(attributes: dict[str, Any]) -> set[str]:

@@ -1,13 +1,14 @@
 """Running means that a model keeps outside its buffers, such as a REINFORCE baseline or a scaler of rewards."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ballast.classes import attributes_of
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.attributes import Slot, holds_values, is_a_helpers_class, view_of
 from lightning_ballast.strategy.large_buffers import LargeBuffers, is_large
@@ -23,6 +24,25 @@ ModuleSlot = tuple[str, dict[str, Any], str]
 """A module's prefix, its attributes, and the name of one."""
 
 
+class _Array(NamedTuple):
+    """Where an array was. A reference to it would keep its memory alive, and make NumPy refuse to resize it."""
+
+    slot: Slot
+    address: int
+    is_numpy: bool
+    is_trained: bool
+
+    def put_back(self, copy: Tensor) -> None:
+        table, key = self.slot
+        if not _is_worse(now := table.get(key), copy):
+            return
+        floats = _floats_of(now)
+        if floats is not None and floats.data_ptr() == self.address and _kind_of(floats) == _kind_of(copy):
+            floats.data.copy_(copy)
+        else:
+            table[key] = copy.numpy().copy() if self.is_numpy else copy.clone().requires_grad_(self.is_trained)
+
+
 class RunningValues:
     """The numbers and the small arrays in modules' attributes, and in the dicts and helper objects that those hold.
 
@@ -36,11 +56,11 @@ class RunningValues:
         self._types: list[type] = []
         self._to_search: list[Slot] = []
         self._is_a_helper: dict[type, bool] = {}
-        self._members: list[tuple[Slot, Any]] = []
-        self._arrays: dict[str, Tensor] = {}
-        """They need copies, since `+=` changes them in place."""
+        self._numbers: list[tuple[Slot, Any]] = []
+        self._arrays: list[_Array] = []
         self._kinds: list[Any] = []
         self._copies = Copies({})
+        """Those of the arrays, which `+=` changes in place."""
 
     def take(self, slots: Sequence[ModuleSlot], values: Sequence[Any], *, but: Collection[str]) -> None:
         """`values` are those in the `slots`. The modules whose prefixes are in `but` are not searched."""
@@ -53,38 +73,43 @@ class RunningValues:
                 if prefix not in but and (kind in _ARRAYS or self._has_members(kind))
             ]
         self._slots, self._values, self._types = slots, values, types
-        self._search(self._to_search, _DEPTH, seen=set())
 
-        kinds = [(each.shape, each.dtype, each.device) for each in self._arrays.values()]
-        if kinds == self._kinds:
-            self._copies.renew(self._arrays)
+        views: dict[str, Tensor] = {}
+        for slot, value in self._search(self._to_search, _DEPTH, seen=set()):
+            if type(value) in _NUMBERS:
+                self._numbers.append((slot, value))
+            elif (floats := _floats_of(value)) is not None and not is_large(floats):
+                is_numpy = type(value) is np.ndarray
+                is_trained = not is_numpy and value.requires_grad and value.is_leaf
+                self._arrays.append(_Array(slot, floats.data_ptr(), is_numpy, is_trained))
+                views[str(len(views))] = floats
+        if (kinds := list(map(_kind_of, views.values()))) == self._kinds:
+            self._copies.renew(views)
         else:
-            self._kinds, self._copies = kinds, Copies(self._arrays, LargeBuffers())
+            self._kinds, self._copies = kinds, Copies(views, LargeBuffers())
 
     def put_back(self) -> None:
+        for array, copy in zip(self._arrays, self._copies.values.values(), strict=False):
+            array.put_back(copy)
         attributes = (((table, key), value) for (_, table, key), value in zip(self._slots, self._values, strict=False))
-        for (table, key), earlier in chain(attributes, self._members):
-            if earlier is not ... and table.get(key) is not earlier and _is_spoiled(table.get(key)):
+        for (table, key), earlier in chain(attributes, self._numbers):
+            if earlier is not ... and table.get(key) is not earlier and _is_worse(table.get(key), earlier):
                 table[key] = earlier
-        self._copies.put_back({name: each for name, each in self._arrays.items() if _is_spoiled(each)})
 
     def forget(self) -> None:
-        self._values, self._members, self._arrays = (), [], {}
+        self._values, self._numbers, self._arrays = (), [], []
 
-    def _search(self, slots: Iterable[Slot], depth: int, seen: set[int]) -> None:
+    def _search(self, slots: Iterable[Slot], depth: int, seen: set[int]) -> Iterator[tuple[Slot, Any]]:
+        """Finds the numbers and the arrays that these slots lead to."""
         for table, key in slots:
             value = table.get(key, ...)
-            if (kind := type(value)) in _NUMBERS:
-                self._members.append(((table, key), value))
-            elif kind in _ARRAYS:
-                if (floats := _floats_of(value)) is not None and not is_large(floats):
-                    self._members.append(((table, key), value))
-                    self._arrays[str(len(self._arrays))] = floats
+            if (kind := type(value)) in _NUMBERS or kind in _ARRAYS:
+                yield (table, key), value
             elif depth and id(value) not in seen and self._has_members(kind):
                 seen.add(id(value))
-                members = value if kind is dict else getattr(value, "__dict__", None)
+                members = value if kind is dict else attributes_of(value)
                 if type(members) is dict and len(members) <= _MOST_MEMBERS:
-                    self._search([(members, name) for name in list(members)], depth - 1, seen)
+                    yield from self._search([(members, name) for name in list(members)], depth - 1, seen)
 
     def _has_members(self, kind: type) -> bool:
         if kind not in self._is_a_helper:
@@ -92,17 +117,28 @@ class RunningValues:
         return kind is dict or self._is_a_helper[kind]
 
 
-def _floats_of(value: Tensor | np.ndarray) -> Tensor | None:
-    """A view of its values, if they are floats and can be written to."""
-    view = view_of(value) if isinstance(value, np.ndarray) else value
-    if view is None or view.dtype not in _FLOATS:
+def _floats_of(value: Any) -> Tensor | None:
+    """A view of its values, if it is an array of floats that can be written to."""
+    view = view_of(value) if type(value) is np.ndarray else value
+    if type(view) is not Tensor or view.dtype not in _FLOATS:
         return None
     view = view.detach() if view.requires_grad else view
     return view if holds_values(view) else None
 
 
-def _is_spoiled(value: Any) -> bool:
-    """Whether it is a number or an array that is not finite. A matrix may have infinities, as a mask does."""
-    if type(value) in _ARRAYS and (floats := _floats_of(value)) is not None:
-        return bool((floats.isnan() if floats.ndim > 1 else ~floats.isfinite()).any())
-    return isinstance(value, float | np.floating) and not np.isfinite(value)
+def _kind_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _is_worse(now: Any, earlier: Any) -> bool:
+    """A mask has infinities all along, and a table may mark its gaps with NaN. Neither is the step's doing."""
+    return _damage(now) > _damage(earlier)
+
+
+def _damage(value: Any) -> tuple[bool, bool]:
+    """Whether it has a NaN, and whether it has an infinity. Those of a matrix do not count, since it may be a mask."""
+    if issubclass(type(value), float | np.floating):
+        return bool(np.isnan(value)), bool(np.isinf(value))
+    if (floats := _floats_of(value)) is None:
+        return False, False
+    return bool(floats.isnan().any()), floats.ndim < 2 and bool(floats.isinf().any())

@@ -1,5 +1,8 @@
 """A NaN does not live on in a running mean that is no buffer."""
 
+import weakref
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -73,3 +76,56 @@ def test_other_attributes_are_left_alone():
     fit("single", model, [lb.NonFiniteGuard(), lb.BlackBox()])
     assert model.total == 15 and all(model.statistics[name] is each for name, each in others.items())
     assert mask.isneginf().all()
+
+
+def fit_with_a_skip(change, **attributes):
+    """`change` gets a helper with these attributes and the batch's index, in each step. The third is skipped."""
+
+    class Changing(WithBaseline):
+        def training_step(self, batch, batch_idx):
+            change(self.agent, batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    vars((model := Changing("module", float)).agent).update(attributes)
+    fit("single", model, [guard := lb.NonFiniteGuard(), lb.ExactResume()])
+    assert guard.num_skipped == 1
+    return model.agent
+
+
+def test_a_step_can_free_or_resize_what_a_helper_holds():
+    def change(agent, index):
+        if not index:
+            agent.history = np.zeros(1)
+        agent.history.resize(index + 2)
+        storage, agent.first = weakref.ref(agent.first.untyped_storage()), torch.zeros(9)[0]
+        assert not index or storage() is None
+
+    fit_with_a_skip(change, first=torch.zeros(()))
+
+
+def test_what_was_not_finite_before_the_step_stays_as_the_step_has_left_it():
+    def change(agent, index):
+        assert len(agent.mask) == index + 1
+        agent.mask, agent.history[index] = torch.full((index + 2,), -torch.inf), index
+
+    agent = fit_with_a_skip(change, mask=torch.full((1,), -torch.inf), history=np.full(6, np.nan))
+    assert agent.history[:5].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, partial(torch.tensor, requires_grad=True)])
+def test_a_replaced_array_comes_back_as_what_it_was(kind):
+    def change(agent, index):
+        if index == 2:
+            agent.lowest = kind([np.nan])
+
+    lowest, expected = fit_with_a_skip(change, lowest=kind([np.inf])).lowest, kind([np.inf])
+    assert repr(lowest) == repr(expected)
+
+
+def test_a_proxy_that_is_not_ready_is_passed_over():
+    class Unbound:
+        @property
+        def __dict__(self):
+            raise RuntimeError("It is not bound yet.")
+
+    assert type(fit_with_a_skip(lambda *_: None, proxy=Unbound()).proxy) is Unbound
