@@ -370,6 +370,33 @@ def test_an_endless_stream_goes_on_from_one_limited_epoch_to_the_next(stream, tm
     assert not assert_both_rules(lambda _: DataLoader(stream(), 2), tmp_path, (3, 4, 6, 7), **options)
 
 
+class Renewing(IterableDataset):
+    """It keeps its iterator, but makes a new one for each pass."""
+
+    def __init__(self, get_seed):
+        self.get_seed, self.rows, self.loaded = get_seed, iter(()), itertools.count().__next__
+
+    def __iter__(self):
+        self.rows = iter(random.Random(self.get_seed()).sample(range(1000), 8))
+        for row in self.rows:
+            self.loaded()
+            yield {"row": row}
+
+
+@pytest.mark.parametrize(("counter", "stop"), [("global_step", 2), ("global_step", 6), (None, 18), (None, 20)])
+def test_a_wrapped_stream_that_renews_its_iterator_resumes_without_its_earlier_epochs(counter, stop, tmp_path):
+    streams = []
+
+    def make(module):
+        trainer = module.trainer
+        streams.append(Renewing(lambda: getattr(trainer, counter) if counter else random.random()))
+        return DataLoader(ChainDataset(streams[-1:]), 2)
+
+    whole = read("single", make, lb.ExactResume(), saving_after([stop], tmp_path), max_epochs=6)
+    assert_resumes_exactly("single", make, whole, tmp_path, stop, max_epochs=6)
+    assert counter or streams[-1].loaded() < 3 * 8
+
+
 @pytest.mark.parametrize("drawer", ["training_step", "collate_fn"])
 def test_a_stream_that_refers_to_the_model_leaves_its_generator_exact(drawer, tmp_path):
     class Collating(Reader):

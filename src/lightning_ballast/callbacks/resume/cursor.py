@@ -126,6 +126,8 @@ class Source:
     """Whether a pass may go on where the last one has stopped."""
     is_one_shot: bool = False
     """Whether it surely does, so that an item that was looked at cannot be had again."""
+    wrapped_iterators: Callable[[], list[object]] = list
+    """Those that it now holds further in, if they are the only sign that it `is_iterator`."""
     is_live: bool = False
     """Whether it may give each item only once. It is then opened a second time only after it has repeated one."""
     is_quiet: bool = False

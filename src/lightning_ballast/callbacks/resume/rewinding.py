@@ -21,6 +21,8 @@ class RewindingCursor(Cursor):
         super().__init__(source)
         self._expected: tuple[Position, Snapshot | None] = self.position, None
         self._undo = Undo([])
+        self._iterators: list[object] = []
+        """The wrapped ones from before the trials, until an opening has shown whether the source keeps them."""
         self._may_be_behind = False
         """Whether the source lacks the passes that an earlier run has made, and it is not known if that matters."""
         self._has_replayed = False
@@ -39,7 +41,7 @@ class RewindingCursor(Cursor):
             self.source.forget_state()
         if self._may_be_behind and self.position.earlier:
             self._catch_up()
-        self._may_be_behind, self._undo = False, Undo([])
+        self._may_be_behind, self._undo, self._iterators = False, Undo([]), []
 
     @override
     def close(self) -> None:
@@ -75,13 +77,21 @@ class RewindingCursor(Cursor):
         """Puts so many of the unseen batches before the others, and frees what the trials have kept."""
         if giving_back:
             self._ahead[:0] = self.unseen()[:giving_back]
-        self._undo, self._tried = Undo([]), None
+        self._undo, self._tried, self._iterators = Undo([]), None, []
 
     def _begin_trials(self) -> None:
         self.is_resumed, self._has_met_the_ids, self._goes_by_ids = True, False, False
         self._tried = None if self._is_order else []
         self._held = HeldGenerators(self.source.parts, [self.source.dataset])
         self._undo = Undo(self.source.parts.values(), leaving=self.source.dataset)
+        self._iterators = self.source.wrapped_iterators()
+
+    def _notices_renewed_iterators(self) -> bool:
+        """Whether the first opening has replaced all wrapped iterators. If so, it no longer counts as an iterator."""
+        before, self._iterators = self._iterators, []
+        if is_renewed := bool(before) and set(map(id, before)).isdisjoint(map(id, self.source.wrapped_iterators())):
+            self.source.is_iterator = False
+        return is_renewed
 
     def _take_back(self, position: Position) -> None:
         """Closes the source, and leaves it as it was before the trials."""
@@ -109,7 +119,9 @@ class RewindingCursor(Cursor):
             return True
         # Replaying is the dearest way for a stream. For an order it is cheap, and a short head may mislead.
         if self._is_order or self.source.is_iterator:
-            return self._opens_as_before(saved, replays=True)
+            is_there = self._opens_as_before(saved, replays=True)
+            self._notices_renewed_iterators()
+            return is_there
         if (is_there := self._opens_as_before(saved)) and saved.offset:
             return True
         if saved.earlier and self.source.may_remember and self._is_worth_a_replay(saved, self._undo.sees_a_change):
@@ -194,7 +206,11 @@ class RewindingCursor(Cursor):
         """Reads earlier passes again, for as long as they come out the same. Of most streams it reads the heads."""
         reads_all = self._is_order or self.source.is_iterator or self._goes_on_where_it_was(passes[0])
         for earlier in passes:
-            if not self._open_earlier(earlier):
+            begins_as_before = self._open_earlier(earlier)
+            if self._notices_renewed_iterators():
+                self._take_back(Position())
+                return not self._may_depend_on(passes) or self._replay(passes)
+            if not begins_as_before:
                 if self.source.is_iterator and not (self._has_met_the_ids or self._undo.sees_a_change()):
                     # No undo can rewind it, so its batch is kept for the run.
                     self.source.is_live = self.source.is_one_shot = True

@@ -16,7 +16,7 @@ from lightning_ballast.callbacks.resume.cursor import Position
 from lightning_ballast.callbacks.resume.feed import Feed, Place, Setting, difference, has_state, length_of, tell_epoch
 from lightning_ballast.callbacks.resume.seeking import SeekingCursor
 from lightning_ballast.callbacks.resume.stream_workers import PersistentWorkers, WithRandomState
-from lightning_ballast.callbacks.resume.undo import holds_a_channel, is_one_shot, wraps_an_iterator
+from lightning_ballast.callbacks.resume.undo import holds_a_channel, holds_an_iterator, is_one_shot, iterators_inside
 from lightning_ballast.classes import is_a
 from lightning_ballast.core.generators import seed_host
 from lightning_ballast.core.loader_workers import end_workers, order_no_more
@@ -45,7 +45,9 @@ class StreamFeed(Feed):
         self._workers = PersistentWorkers() if is_persistent and isinstance(loader, DataLoader) else None
         # A loader's state for a dataset that has none is a count, and loading it would read that many batches.
         is_live = holds_a_channel(self._dataset) and not has_state(self._dataset)
-        is_iterator = isinstance(loader, Iterator) or (not has_workers and wraps_an_iterator(self._dataset))
+        is_iterator = isinstance(loader, Iterator) or (not has_workers and holds_an_iterator(self._dataset))
+        may_wrap_one = not (is_iterator or has_workers or is_live)
+        wrapped_iterators = partial(iterators_inside, self._dataset if may_wrap_one else None)
         source = self._source(
             self._open,
             parts={} if is_list else {"loader": self._reader},
@@ -57,7 +59,8 @@ class StreamFeed(Feed):
             remembers_in_workers=is_persistent,
             may_skip=not is_list,
             is_live=is_live,
-            is_iterator=is_iterator and not is_live,
+            is_iterator=(is_iterator and not is_live) or bool(wrapped_iterators()),
+            wrapped_iterators=wrapped_iterators,
             is_one_shot=is_one_shot(loader),
         )
         self.cursor = SeekingCursor(source)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_ballast.callbacks.resume.checksums import is_data
+from lightning_ballast.classes import attributes_of
 from lightning_ballast.core.generators import GENERATORS, set_state_of, state_of
 
 _LARGEST_ORDER = 2**24
@@ -114,18 +115,24 @@ def holds_an_iterator(dataset: object) -> bool:
     return any(map(_is_iterator, getattr(dataset, "__dict__", {}).values()))
 
 
-def wraps_an_iterator(stream: object) -> bool:
-    """Whether it holds one itself, or a stream inside it holds one that is surely used up by reading."""
-    level = [stream]
+def iterators_inside(stream: object) -> list[object]:
+    """The one-shot iterators that it holds, or that the streams inside it hold."""
+    found: list[object] = []
+    level, seen = [stream], {id(stream)}
     for _ in range(_DEEPEST_WRAPPING):
-        held = [value for each in level for value in getattr(each, "__dict__", {}).values()]
-        members = {id(member): member for value in held for member in _first_members(value)}.values()
-        if any(map(is_one_shot, members)):
-            return True
-        # Workers read copies, and leave the loader's own dataset as it was.
-        streams = (each for each in members if isinstance(each, Iterable) and not isinstance(each, Iterator))
-        level = [each for each in streams if is_data(each) and not (isinstance(each, DataLoader) and each.num_workers)]
-    return holds_an_iterator(stream)
+        held = [value for each in level for value in list((attributes_of(each) or {}).values())]
+        new = {id(member): member for value in held for member in _first_members(value) if id(member) not in seen}
+        seen.update(new)
+        found += filter(is_one_shot, new.values())
+        level = list(filter(_is_a_stream, new.values()))
+    return found
+
+
+def _is_a_stream(value: object) -> bool:
+    """A loader with workers does not count. They read copies, and leave its own dataset as it was."""
+    kind = type(value)
+    has_workers = issubclass(kind, DataLoader) and getattr(value, "num_workers", 0) > 0
+    return issubclass(kind, Iterable) and not issubclass(kind, Iterator) and is_data(value) and not has_workers
 
 
 def is_one_shot(value: object) -> bool:
@@ -133,10 +140,10 @@ def is_one_shot(value: object) -> bool:
     return type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
 
 
-def _first_members(value: Any) -> Iterable[Any]:
-    """Returns the first members of a container, or any other value by itself."""
+def _first_members(value: Any) -> list[Any]:
+    """Returns the first members of a container, which another thread may change, or any other value by itself."""
     if type(value) in (list, tuple, dict):
-        return islice(value.values() if type(value) is dict else value, 100)
+        return list(islice(value.values() if type(value) is dict else value, 100))
     return [value]
 
 
