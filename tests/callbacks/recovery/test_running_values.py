@@ -92,15 +92,13 @@ def fit_with_a_skip(change, **attributes):
     return model.agent
 
 
-def test_a_step_can_free_or_resize_what_a_helper_holds():
+def test_a_step_can_free_what_a_helper_holds():
     def change(agent, index):
-        if not index:
-            agent.history = np.zeros(1)
-        agent.history.resize(index + 2)
-        storage, agent.first = weakref.ref(agent.first.untyped_storage()), torch.zeros(9)[0]
-        assert not index or storage() is None
+        earlier = weakref.ref(agent.history), weakref.ref(agent.first.untyped_storage())
+        agent.history, agent.first = np.zeros(2), torch.zeros(9)[0]
+        assert not index or all(each() is None for each in earlier)
 
-    fit_with_a_skip(change, first=torch.zeros(()))
+    fit_with_a_skip(change, history=np.zeros(2), first=torch.zeros(()))
 
 
 def test_what_was_not_finite_before_the_step_stays_as_the_step_has_left_it():
