@@ -202,3 +202,29 @@ def test_refusals():
         fit("single", Ramp(optimizer=torch.optim.LBFGS), [lb.NonFiniteGuard()])
     with pytest.raises(lb.ConfigurationError, match="'skip', 'raise'; got 'warn'"):
         lb.NonFiniteGuard("warn")
+
+
+@pytest.mark.parametrize("kind", [float, torch.Tensor.detach])
+def test_a_nan_does_not_live_on_in_a_running_mean_that_is_a_plain_attribute(kind):
+    class WithBaseline(Ramp):
+        baseline = None
+
+        def training_step(self, batch, batch_idx):
+            reward = torch.tensor(torch.nan if batch_idx == 1 else 1.0)
+            self.baseline = kind(reward if self.baseline is None else (self.baseline + reward) / 2)
+            return self.baseline * super().training_step(batch, batch_idx)
+
+    trainer = fit("single", WithBaseline(), [guard := lb.NonFiniteGuard()])
+    assert guard.num_skipped == 1
+    assert_close(full_weights(trainer)["body.w"], filled(3))
+
+
+def test_an_attention_mask_that_was_cached_in_a_skipped_step_stays_with_its_length():
+    class WithMask(Ramp):
+        def training_step(self, batch, batch_idx):
+            if getattr(self, "length", 0) < (length := 3 if batch_idx else 2):
+                self.length, self.mask = length, torch.full((length, length), -torch.inf).triu(1)
+            return super().training_step(batch, batch_idx) * (torch.nan if batch_idx == 1 else 1)
+
+    fit("single", model := WithMask(), [guard := lb.NonFiniteGuard()])
+    assert (guard.num_skipped, len(model.mask)) == (1, model.length)
