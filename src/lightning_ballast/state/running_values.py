@@ -12,6 +12,7 @@ from lightning_ballast.classes import attributes_of
 from lightning_ballast.shardwise.copies import Copies
 from lightning_ballast.state.attributes import Slot, holds_values, is_a_helpers_class, view_of
 from lightning_ballast.strategy.large_buffers import LargeBuffers, is_large
+from lightning_ballast.strategy.shard import TensorSpec
 
 _DEPTH, _MOST_MEMBERS = 2, 64
 """The search runs in each step. A deeper or a longer table holds data or settings."""
@@ -37,7 +38,7 @@ class _Array(NamedTuple):
         if not _is_worse(now := table.get(key), copy):
             return
         floats = _floats_of(now)
-        if floats is not None and floats.data_ptr() == self.address and _kind_of(floats) == _kind_of(copy):
+        if floats is not None and floats.data_ptr() == self.address and TensorSpec.of(floats) == TensorSpec.of(copy):
             floats.data.copy_(copy)
         else:
             table[key] = copy.numpy().copy() if self.is_numpy else copy.clone().requires_grad_(self.is_trained)
@@ -58,7 +59,7 @@ class RunningValues:
         self._is_a_helper: dict[type, bool] = {}
         self._numbers: list[tuple[Slot, Any]] = []
         self._arrays: list[_Array] = []
-        self._kinds: list[Any] = []
+        self._specs: list[TensorSpec] = []
         self._copies = Copies({})
         """Those of the arrays, which `+=` changes in place."""
 
@@ -83,10 +84,10 @@ class RunningValues:
                 is_trained = not is_numpy and value.requires_grad and value.is_leaf
                 self._arrays.append(_Array(slot, floats.data_ptr(), is_numpy, is_trained))
                 views[str(len(views))] = floats
-        if (kinds := list(map(_kind_of, views.values()))) == self._kinds:
+        if (specs := [TensorSpec.of(each) for each in views.values()]) == self._specs:
             self._copies.renew(views)
         else:
-            self._kinds, self._copies = kinds, Copies(views, LargeBuffers())
+            self._specs, self._copies = specs, Copies(views, LargeBuffers())
 
     def put_back(self) -> None:
         for array, copy in zip(self._arrays, self._copies.values.values(), strict=False):
@@ -124,10 +125,6 @@ def _floats_of(value: Any) -> Tensor | None:
         return None
     view = view.detach() if view.requires_grad else view
     return view if holds_values(view) else None
-
-
-def _kind_of(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _is_worse(now: Any, earlier: Any) -> bool:
